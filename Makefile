@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+NATIVE := $(wildcard splitflash/kernels/cpu/native/*)
+
+.PHONY: serve test test-slow lint format
+
+serve: .venv/installed
+	@exec $(BIN)/splitflash serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-slow: .venv/installed-tests
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: .venv/installed-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed-tests
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt setup.py $(NATIVE) | $(BIN)/pip
+	@echo "Installing into .venv, which takes a few minutes the first time"
+	$(PIP) --editable '.[plot]'
+	@touch $@
+
+# The dflash oracle pins a data set library that its model code does not import.
+.venv/installed-tests: .venv/installed
+	$(PIP) --editable '.[test]'
+	$(PIP) --no-deps dflash==0.1.0
+	@touch $@

@@ -1,0 +1,112 @@
+"""The op interface. Models call these ops and know no back end.
+
+Activations have the model's dtype, and ops accumulate in float32. Index tensors are int64. Every
+tensor is contiguous unless an op says otherwise. No op changes an argument, except `rope_store`
+its cache and `truncate` its scores.
+
+A cache is one tensor, `[page, kv_head, layer, k/v, token, dim]`, seen as one space of rows:
+position `p` of a sequence is row `table[p // page_size] * page_size + p % page_size`.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """An RMSNorm over the last dimension."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A weight in the layout of the back end that packed it. Only that back end reads it."""
+
+    data: Tensor
+    bias: Tensor | None
+    inputs: int
+    outputs: int
+    gated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    """What happens to queries and keys between their projection and attention."""
+
+    table: Tensor  # [position, head_dim] float32: the cosines, then the sines
+    q_norm: Norm | None  # per head, before the rotation
+    k_norm: Norm | None
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Ragged sequences over one cache. A sequence's queries are its last positions."""
+
+    query_starts: Tensor  # [sequence + 1], into the tokens
+    lengths: Tensor  # [sequence], the queries included
+    first_visible: Tensor  # [sequence]: earlier positions are hidden. At most the first query's.
+    slots: Tensor  # [sequence], each one's line of `table`
+    table: Tensor  # [slot, page index] -> page
+    positions: Tensor  # [token]
+    rows: Tensor  # [token], where each one's K and V are stored
+    max_queries: int  # of any one sequence, so that a launch needs no read from the device
+
+
+class Kernels(Protocol):
+    name: str
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """Prepare an `[outputs, inputs]` weight, once.
+
+        A gated weight is the gate's rows and then the up projection's, and has half as many
+        outputs as rows.
+        """
+
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        """Rows of a packed weight, so that a tied head is held only once."""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """Normalize `[token, width]`."""
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """`residual + matrix(norm(x))`, where a gated matrix gives `silu(gate) * up`."""
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`matrix(x)` in float32."""
+
+    def rope_store(
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
+    ) -> Tensor:
+        """Norm and rotate Q and K, store K and V at `batch.rows`, and return Q.
+
+        `qkv` is `[token, (heads + 2 * kv_heads) * head_dim]`, and may be a slice of the columns of
+        a wider tensor. Q is `[token, heads, head_dim]`. A drafter's context has no query heads.
+        """
+
+    def attention(
+        self, q: Tensor, cache: Tensor, layer: int, batch: Batch, causal: bool, window: int | None
+    ) -> Tensor:
+        """Paged attention with grouped heads, giving `[token, heads * head_dim]`.
+
+        A query sees the keys from `first_visible` to its sequence's end, or to itself if `causal`,
+        that are less than `window` positions away. Rows that no query of the sequence sees may
+        hold anything, NaN included. The result does not depend on page size or placement.
+        """
+
+    def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        """Set to -inf the float32 `[row, vocab]` scores that top-k, and then top-p, leave out.
+
+        `top_k` (0 for all) and `top_p` (float32) are per row. Ties with the last kept score stay.
+        """
+
+    def draw(self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor) -> Tensor:
+        """The first argmax of each float32 row, after adding `noise.gumbel` where `noisy` (bool).
+
+        With the noise, that is a sample from the row's softmax.
+        """

@@ -1,0 +1,96 @@
+"""Every op in plain torch: the oracle of the other back ends, and the last resort."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from splitflash.kernels.base import Batch, Matrix, Norm, Rotary
+from splitflash.kernels.noise import gumbel
+
+
+class ReferenceKernels:
+    name = "reference"
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        rows, inputs = weight.shape
+        return Matrix(weight, bias, inputs, rows // 2 if gated else rows, gated)
+
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        return F.embedding(tokens, matrix.data)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return _rms_norm(x.float(), norm).to(x.dtype)
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        y = F.linear(x if norm is None else self.norm(x, norm), matrix.data, matrix.bias)
+        if matrix.gated:
+            gate, up = y.chunk(2, dim=-1)
+            y = F.silu(gate) * up
+        return y if residual is None else residual + y
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return F.linear(x, matrix.data, matrix.bias).float()
+
+    def rope_store(
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
+    ) -> Tensor:
+        _, kv_heads, _, _, page_size, head_dim = cache.shape
+        heads = qkv.unflatten(1, (-1, head_dim))
+        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        angles = rotary.table[batch.positions, None]
+        pages, offsets = batch.rows // page_size, batch.rows % page_size
+        cache[pages, :, layer, 0, offsets] = _rotate(k, rotary.k_norm, angles)
+        cache[pages, :, layer, 1, offsets] = v
+        return _rotate(q, rotary.q_norm, angles)
+
+    def attention(
+        self, q: Tensor, cache: Tensor, layer: int, batch: Batch, causal: bool, window: int | None
+    ) -> Tensor:
+        page_size = cache.shape[4]
+        out = torch.empty_like(q)
+        starts = batch.query_starts.tolist()
+        sequences = (batch.slots.tolist(), batch.first_visible.tolist(), batch.lengths.tolist())
+        for start, end, slot, first, length in zip(starts, starts[1:], *sequences, strict=False):
+            if window is not None:
+                first = max(first, length - (end - start) - window + 1)
+            keys = torch.arange(first, length, device=q.device)
+            kv = cache[batch.table[slot, keys // page_size], :, layer, :, keys % page_size]
+            k, v = kv.float().permute(2, 1, 0, 3)  # each [kv_head, key, dim]
+            distance = batch.positions[start:end, None] - keys
+            visible = distance >= 0 if causal else torch.ones_like(distance, dtype=torch.bool)
+            if window is not None:
+                visible &= distance.abs() < window
+            queries = q[start:end].float().transpose(0, 1)
+            mixed = F.scaled_dot_product_attention(
+                queries[None], k[None], v[None], visible, enable_gqa=True
+            )
+            out[start:end] = mixed[0].transpose(0, 1)
+        return out.flatten(1)
+
+    def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        vocab_size = scores.shape[1]
+        ranked = scores.sort(dim=1, descending=True).values
+        last = torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size)[:, None] - 1
+        probs = ranked.masked_fill(ranked < ranked.gather(1, last), -torch.inf).softmax(dim=1)
+        nucleus = (probs.cumsum(dim=1) < top_p[:, None]).sum(dim=1, keepdim=True)
+        last = torch.where(top_p[:, None] < 1, last.minimum(nucleus), last)
+        scores.masked_fill_(scores < ranked.gather(1, last), -torch.inf)
+
+    def draw(self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor) -> Tensor:
+        # Asking is free on a CPU, and saves greedy rows the noise. A GPU would have to wait.
+        if scores.is_cuda or noisy.any():
+            scores = scores + gumbel(seeds, counters, scores.shape[1]) * noisy[:, None]
+        return scores.argmax(dim=1)
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _rotate(x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
+    """RoPE on `[token, head, dim]`, pairing each dimension with the one half a head away."""
+    low, high = (x.float() if norm is None else _rms_norm(x.float(), norm)).chunk(2, dim=-1)
+    cos, sin = angles.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
