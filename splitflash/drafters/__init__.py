@@ -1,0 +1,1 @@
+"""Drafters: one interface (`base`), the DFlash family, and the bundled starter checkpoint."""

@@ -1,0 +1,158 @@
+"""Everything that travels over ZeroMQ. A frame is a msgpack list of these typed messages."""
+
+from typing import Literal
+
+import msgspec
+
+PROTOCOL_VERSION = 1
+
+FinishReason = Literal["stop", "length"]
+Route = Literal["disaggregated", "local"]
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A part of a message."""
+
+
+class Tagged(Record, frozen=True, tag=True):
+    """A message."""
+
+
+class Sampling(Record, frozen=True):
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0  # signed, 64 bits
+    coupled: bool = False  # how drafts are verified; otherwise by rejection
+
+
+class Job(Record, frozen=True):
+    """What to generate. The router has checked that it fits the model and the pools."""
+
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+    cache_salt: str = ""
+
+
+class Origin(Record, frozen=True):
+    """How a request's prompt was computed."""
+
+    route: Route
+    cached_tokens: int
+    queue_s: float
+    prefill_s: float
+    handoff_s: float = 0.0  # from the prompt's end to decode's start: what prefill did not hide
+    transfer_s: float = 0.0  # with a read in flight, hidden or not
+    target_bytes: int = 0
+    draft_bytes: int = 0
+
+
+# Router to worker
+
+
+class Hello(Tagged, frozen=True):
+    """The sender is the router, and wants every `Status` from now on."""
+
+
+class Submit(Tagged, frozen=True):
+    job: Job
+    prefill: str | None = None  # the worker to fetch the prompt's pages from
+
+
+class Abort(Tagged, frozen=True):
+    id: str
+
+
+# Worker to router
+
+
+class Output(Tagged, frozen=True):
+    """What one step yielded for one request. The first, and only the first, has `origin`."""
+
+    id: str
+    tokens: list[int]
+    finish_reason: FinishReason | None = None
+    origin: Origin | None = None
+
+
+class Status(Tagged, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    pages_in_use: int = 0
+    pages_total: int = 0
+    open_transfers: int = 0
+    preemptions: int = 0
+    fallbacks: int = 0
+
+
+# The hand-off, in order. Decode sends Fetch, Confirm and Cancel.
+
+
+class LeaseId(Record, frozen=True):
+    request: str
+    attempt: int
+    incarnation: str  # of the prefill worker
+
+
+class Fetch(Tagged, frozen=True):
+    """Compute this prompt. Decode has reserved its pages."""
+
+    lease: LeaseId
+    job: Job
+    wanted_from: dict[str, int]  # by cache group: the index of the first page that decode lacks
+
+
+class PageRun(Record, frozen=True):
+    """Pages at consecutive positions of one request."""
+
+    group: str
+    first_index: int
+    pages: list[int]
+
+
+class Offer(Tagged, frozen=True):
+    """These pages are finished, and may be read. The last offer has the first token."""
+
+    lease: LeaseId
+    runs: list[PageRun]
+    first: Output | None = None
+
+
+class Working(Tagged, frozen=True):
+    """Prefill is alive, and these prompts are still in its queue or its steps."""
+
+    leases: list[LeaseId]
+
+
+class Confirm(Tagged, frozen=True):
+    """Every read has ended. Did the lease stand until now?"""
+
+    lease: LeaseId
+
+
+class Confirmed(Tagged, frozen=True):
+    lease: LeaseId
+    stood: bool
+
+
+class Cancel(Tagged, frozen=True):
+    lease: LeaseId
+
+
+Message = (
+    Hello | Submit | Abort | Output | Status | Fetch | Offer | Working | Confirm | Confirmed | Cancel
+)
+
+_decoder = msgspec.msgpack.Decoder(list[Message])
+
+
+def encode(messages: list[Message]) -> bytes:
+    return msgspec.msgpack.encode(messages)
+
+
+def decode(frame: bytes) -> list[Message]:
+    """Raises `msgspec.DecodeError` on a frame that is not ours."""
+    return _decoder.decode(frame)

@@ -1,0 +1,1 @@
+"""Target models: finding a checkpoint, describing it, loading it and running it."""

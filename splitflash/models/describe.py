@@ -1,0 +1,103 @@
+"""Reads a checkpoint's config into a spec, and refuses by name what we would compute wrongly.
+
+Defaults and RoPE variants come from transformers. It is slow to import, so workers are sent the
+finished spec and never import this module.
+"""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from splitflash.errors import SetupError
+from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.spec import Architecture, ModelSpec, Visibility
+
+_FAMILIES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+_DTYPES = ("bfloat16", "float16", "float32")
+# `dynamic` departs from `default` only past max_position_embeddings, where we do not serve.
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+
+
+def describe_model(checkpoint: Checkpoint) -> ModelSpec:
+    raw = checkpoint.json("config.json")
+    name = (raw.get("architectures") or [raw.get("model_type")])[0]
+    family = _FAMILIES.get(name, name)
+    if family not in _FAMILIES.values():
+        raise SetupError(
+            f"{checkpoint.name} has the architecture {name}, which is not supported. "
+            f"These are: {', '.join(_FAMILIES)}."
+        )
+    config = parse_config(checkpoint, family, raw)
+    layers = tuple(Visibility(window=window) for window in layer_windows(config))
+    dtype = str(config.dtype).removeprefix("torch.")
+    eos = checkpoint.json("generation_config.json").get("eos_token_id", raw.get("eos_token_id"))
+    return ModelSpec(
+        checkpoint=checkpoint,
+        architecture=describe_architecture(checkpoint, config, layers),
+        tied_head=config.tie_word_embeddings,
+        dtype=dtype if dtype in _DTYPES else "float32",
+        max_positions=_max_positions(config),
+        eos_token_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
+    )
+
+
+def parse_config(checkpoint: Checkpoint, family: str, raw: dict[str, Any]) -> PreTrainedConfig:
+    """Fill in the family's defaults. No code that the checkpoint names is ever run."""
+    if scheme := raw.get("quantization_config"):
+        raise unsupported(checkpoint, "quantization_config", scheme.get("quant_method"))
+    try:
+        return AutoConfig.for_model(family, **{k: v for k, v in raw.items() if k != "model_type"})
+    except Exception as error:  # transformers validates with errors of many types
+        raise SetupError(f"{checkpoint.name}: config.json is not valid: {error}") from None
+
+
+def layer_windows(config: PreTrainedConfig) -> list[int | None]:
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def describe_architecture(
+    checkpoint: Checkpoint, config: PreTrainedConfig, layers: tuple[Visibility, ...]
+) -> Architecture:
+    rope: dict[str, Any] = dict(config.rope_parameters or {})
+    if config.hidden_act != "silu":
+        raise unsupported(checkpoint, "hidden_act", config.hidden_act)
+    if rope["rope_type"] not in _ROPE_TYPES:
+        raise unsupported(checkpoint, "rope_type", rope["rope_type"])
+    if (share := rope.get("partial_rotary_factor")) not in (None, 1):
+        raise unsupported(checkpoint, "partial_rotary_factor", share)
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if rope["rope_type"] == "default":
+        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return Architecture(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        heads=heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        norm_eps=config.rms_norm_eps,
+        qk_norm=config.model_type == "qwen3",
+        layers=layers,
+        rope_frequencies=tuple(frequencies.tolist()),
+        rope_scale=float(scale),
+    )
+
+
+def unsupported(checkpoint: Checkpoint, key: str, value: object) -> SetupError:
+    return SetupError(f"{checkpoint.name} sets {key} to {value!r}, which is not supported")
+
+
+def _max_positions(config: PreTrainedConfig) -> int:
+    """Qwen's advice for YaRN leaves max_position_embeddings at the unstretched length."""
+    rope: dict[str, Any] = dict(config.rope_parameters or {})
+    stretched = 0
+    if rope["rope_type"] == "yarn" and rope.get("factor"):
+        stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
+    return max(config.max_position_embeddings, stretched)
