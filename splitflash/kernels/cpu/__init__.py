@@ -1,0 +1,199 @@
+"""The native back end: C++ kernels whose result for a row does not depend on its company."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splitflash.kernels.base import Batch, Matrix, Norm, Rotary
+from splitflash.kernels.cpu.fields import Paging, address, norm_fields
+from splitflash.kernels.cpu.packing import PackedMatrix, Packer
+
+try:
+    _native: Any = importlib.import_module("splitflash.kernels.cpu._native")
+except ModuleNotFoundError:
+    _native = None
+
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_NO_WINDOW = 1 << 60
+
+
+def levels() -> list[str]:
+    """The instruction-set levels that run here, best first. Empty without the extension."""
+    return list(_native.levels()) if _native else []
+
+
+class CpuKernels:
+    """Owns `threads - 1` helper threads. Calls from several Python threads take turns."""
+
+    name = "cpu"
+
+    def __init__(self, threads: int, level: str | None = None) -> None:
+        runnable = levels()
+        if not runnable:
+            raise RuntimeError("splitflash has no native kernels: reinstall it with a C++ compiler")
+        self.level = level or runnable[0]
+        if self.level not in runnable:
+            raise ValueError(f"this processor runs {', '.join(runnable)}, but not {level}")
+        self._runtime = _native.start(self.level, threads)
+        self._lanes = _native.levels()[self.level]
+        self._packer = Packer(self._lanes)
+        self._last_paging: Paging | None = None
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        if weight.dtype not in _DTYPES:
+            raise ValueError(f"the native kernels do not support {weight.dtype}")
+        return self._packer.pack(weight, bias, gated)
+
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        matrix, rows = self._packed(matrix), tokens.numel()
+        if matrix.gated:
+            raise ValueError("a gated matrix is no embedding")
+        out = torch.empty(rows, matrix.inputs, dtype=matrix.dtype)
+        _native.embed(
+            self._runtime,
+            _DTYPES[matrix.dtype],
+            *matrix.fields,
+            address(tokens, torch.int64, rows),
+            rows,
+            out.data_ptr(),
+        )
+        return out
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        rows, width = x.shape
+        out = torch.empty_like(x)
+        _native.normalize(
+            self._runtime,
+            _DTYPES[x.dtype],
+            *norm_fields(norm, x.dtype, width),
+            address(x, x.dtype, rows, width),
+            rows,
+            width,
+            out.data_ptr(),
+        )
+        return out
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        return self._multiply(x, self._packed(matrix), norm, residual, False)
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._multiply(x, self._packed(matrix), None, None, True)
+
+    def rope_store(
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
+    ) -> Tensor:
+        paging = self._paging(cache, batch)
+        dtype, head_dim = paging.dtype, paging.head_dim
+        (tokens, width), (row_stride, column_stride) = qkv.shape, qkv.stride()
+        heads = width // head_dim - 2 * paging.kv_heads
+        if heads < 0 or width % head_dim or tokens != paging.tokens or qkv.dtype is not dtype:
+            raise ValueError(f"{qkv.dtype} qkv of {tokens} x {width} does not fit cache and batch")
+        if not qkv.is_cpu or (tokens and column_stride != 1):
+            raise ValueError("qkv must have contiguous rows on the CPU")
+        max_positions = rotary.table.shape[0]
+        q = torch.empty(tokens, heads, head_dim, dtype=dtype)
+        _native.rope_store(
+            self._runtime,
+            _DTYPES[dtype],
+            *paging.fields,
+            layer,
+            *norm_fields(rotary.q_norm, dtype, head_dim),
+            *norm_fields(rotary.k_norm, dtype, head_dim),
+            address(rotary.table, torch.float32, max_positions, head_dim),
+            max_positions,
+            qkv.data_ptr(),
+            row_stride,
+            heads,
+            q.data_ptr(),
+        )
+        return q
+
+    def attention(
+        self, q: Tensor, cache: Tensor, layer: int, batch: Batch, causal: bool, window: int | None
+    ) -> Tensor:
+        paging, heads = self._paging(cache, batch), q.shape[1]
+        if heads % paging.kv_heads:
+            raise ValueError(f"{heads} heads cannot share {paging.kv_heads} KV heads")
+        if window is not None and window < 1:
+            raise ValueError(f"a window of {window} shows no key")
+        out = torch.empty(paging.tokens, heads * paging.head_dim, dtype=paging.dtype)
+        _native.attention(
+            self._runtime,
+            _DTYPES[paging.dtype],
+            *paging.fields,
+            layer,
+            address(q, paging.dtype, paging.tokens, heads, paging.head_dim),
+            heads,
+            causal,
+            _NO_WINDOW if window is None else min(window, _NO_WINDOW),
+            out.data_ptr(),
+        )
+        return out
+
+    def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        rows, vocab_size = scores.shape
+        _native.truncate(
+            self._runtime,
+            _DTYPES[torch.float32],
+            address(scores, torch.float32, rows, vocab_size),
+            rows,
+            vocab_size,
+            address(top_k, torch.int64, rows),
+            address(top_p, torch.float32, rows),
+        )
+
+    def draw(self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor) -> Tensor:
+        rows, vocab_size = scores.shape
+        if not vocab_size:
+            raise ValueError("there is no token to draw")
+        out = torch.empty(rows, dtype=torch.int64)
+        _native.draw(
+            self._runtime,
+            _DTYPES[torch.float32],
+            address(scores, torch.float32, rows, vocab_size),
+            rows,
+            vocab_size,
+            address(seeds, torch.int64, rows),
+            address(counters, torch.int64, rows),
+            address(noisy, torch.bool, rows),
+            out.data_ptr(),
+        )
+        return out
+
+    def _multiply(
+        self,
+        x: Tensor,
+        matrix: PackedMatrix,
+        norm: Norm | None,
+        residual: Tensor | None,
+        float_out: bool,
+    ) -> Tensor:
+        rows, dtype = x.shape[0], matrix.dtype
+        out = torch.empty(rows, matrix.outputs, dtype=torch.float32 if float_out else dtype)
+        _native.linear(
+            self._runtime,
+            _DTYPES[dtype],
+            *matrix.fields,
+            *norm_fields(norm, dtype, matrix.inputs),
+            address(x, dtype, rows, matrix.inputs),
+            0 if residual is None else address(residual, dtype, rows, matrix.outputs),
+            rows,
+            out.data_ptr(),
+            float_out,
+        )
+        return out
+
+    def _packed(self, matrix: Matrix) -> PackedMatrix:
+        if isinstance(matrix, PackedMatrix) and matrix.lanes == self._lanes:
+            return matrix
+        raise ValueError("this matrix was packed by another back end or level")
+
+    def _paging(self, cache: Tensor, batch: Batch) -> Paging:
+        paging = self._last_paging
+        if paging is None or paging.batch is not batch or paging.cache is not cache:
+            paging = self._last_paging = Paging(cache, batch)
+        return paging

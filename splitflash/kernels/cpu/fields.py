@@ -1,0 +1,49 @@
+"""Tensors as the fields of the structs in native/ops.h.
+
+The native code trusts addresses and sizes, so every tensor's shape, dtype and layout is checked
+here. It checks the indices that tensors hold itself.
+"""
+
+import torch
+from torch import Tensor
+
+from splitflash.kernels.base import Batch, Norm
+
+_NO_NORM = (0, 0.0)
+
+
+def address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    if tensor.shape == shape and tensor.dtype is dtype and tensor.is_contiguous() and tensor.is_cpu:
+        return tensor.data_ptr()
+    raise ValueError(
+        f"expected a contiguous {dtype} tensor of shape {shape} on the CPU, got a {tensor.dtype} "
+        f"one of shape {tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
+    )
+
+
+def norm_fields(norm: Norm | None, dtype: torch.dtype, width: int) -> tuple[int, float]:
+    return _NO_NORM if norm is None else (address(norm.weight, dtype, width), norm.eps)
+
+
+class Paging:
+    """A cache and a batch, checked once for all the layers of a step."""
+
+    def __init__(self, cache: Tensor, batch: Batch) -> None:
+        self.cache, self.batch, self.dtype = cache, batch, cache.dtype
+        pages, self.kv_heads, layers, _, page_size, self.head_dim = cache.shape
+        if not cache.numel() or self.head_dim % 2:
+            raise ValueError("a cache must not be empty, and its head_dim must be even")
+        sequences, self.tokens = batch.lengths.numel(), batch.positions.numel()
+        slots, width = batch.table.shape
+        self.fields = (
+            address(cache, self.dtype, pages, self.kv_heads, layers, 2, page_size, self.head_dim),
+            *(pages, self.kv_heads, layers, page_size, self.head_dim),
+            address(batch.query_starts, torch.int64, sequences + 1),
+            address(batch.lengths, torch.int64, sequences),
+            address(batch.first_visible, torch.int64, sequences),
+            address(batch.slots, torch.int64, sequences),
+            address(batch.table, torch.int64, slots, width),
+            address(batch.positions, torch.int64, self.tokens),
+            address(batch.rows, torch.int64, self.tokens),
+            *(sequences, self.tokens, slots, width),
+        )

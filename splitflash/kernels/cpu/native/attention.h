@@ -1,0 +1,273 @@
+// Paged attention with a running softmax.
+//
+// A row is one head of one query. It takes its keys in blocks that start at multiples of
+// BLOCK_KEYS, whatever the pages and the other rows are. Within a block it adds up just the values
+// that it sees, in order of position. So its bits depend on its query and its visible keys alone.
+#pragma once
+
+#include "cache.h"
+#include "panel.h"
+
+namespace splitflash {
+namespace {
+
+constexpr Index BLOCK_KEYS = 64;
+// Rows that share the work of unpacking a block.
+constexpr Index TASK_ROWS = 96;
+
+struct Span {
+  Index begin, end;
+
+  bool empty() const { return begin >= end; }
+  Span operator&(Span other) const { return {max(begin, other.begin), min(end, other.end)}; }
+  Span operator-(Index origin) const { return {begin - origin, end - origin}; }
+};
+
+// out[row] += weights[row, keys] @ values[keys], where out and values are `width` wide.
+template <int ROWS>
+__attribute__((noinline)) void mix_rows(const float* weights, const float* values, Span keys,
+                                        Index width, float* out) {
+  for (Index column = 0; column < width; column += PANEL_WIDTH) {
+    Vec sums[ROWS][2];
+#pragma GCC unroll 32
+    for (int i = 0; i < 2 * ROWS; ++i)
+      sums[i / 2][i % 2] = load(out + i / 2 * width + column + i % 2 * LANES);
+    const float* value = values + column * BLOCK_KEYS + keys.begin * PANEL_WIDTH;
+#pragma GCC unroll 2
+    for (Index key = keys.begin; key < keys.end; ++key, value += PANEL_WIDTH)
+      accumulate(sums, weights + key, BLOCK_KEYS, load(value), load(value + LANES));
+#pragma GCC unroll 32
+    for (int i = 0; i < 2 * ROWS; ++i)
+      store(out + i / 2 * width + column + i % 2 * LANES, sums[i / 2][i % 2]);
+  }
+}
+
+// Up to TASK_ROWS rows of one sequence and one KV head.
+template <class T>
+class Attender {
+  // Keys become a panel of this type. Pairs of bfloat16 move as they are, as one word.
+  using Key = std::conditional_t<IS_BFLOAT16<T>, BFloat16, float>;
+
+ public:
+  static Index scratch_floats(Index head_dim) {
+    return (2 * TASK_ROWS + 2 * BLOCK_KEYS) * round_up(head_dim, 2 * DEPTH_STEP);
+  }
+
+  // Rows are numbered by query, and then by head within the group.
+  Attender(const Attention& op, Index sequence, Index kv_head, Span rows, float* scratch)
+      : op_(op),
+        dim_(op.cache.head_dim),
+        depth_(round_up(dim_, DEPTH_STEP)),
+        width_(round_up(dim_, 2 * DEPTH_STEP)),
+        kv_head_(kv_head),
+        pages_(op.batch.table + op.batch.slots[sequence] * op.batch.table_width),
+        scale_(LOG2_E / __builtin_sqrtf(dim_)),
+        tiling_(rows.end - rows.begin),
+        queries_(reinterpret_cast<Operand<Key>*>(scratch)),
+        mixed_(scratch + TASK_ROWS * width_),
+        keys_(reinterpret_cast<Key*>(mixed_ + TASK_ROWS * width_)),
+        values_(mixed_ + (TASK_ROWS + BLOCK_KEYS) * width_) {
+    const Batch& batch = op.batch;
+    const Index group = op.heads / op.cache.kv_heads, length = batch.lengths[sequence];
+    for (Index i = 0; i < tiling_.rows; ++i) {
+      const Index token = batch.query_starts[sequence] + (rows.begin + i) / group;
+      const Index position = length - (batch.query_starts[sequence + 1] - token);
+      const Index head = kv_head * group + (rows.begin + i) % group;
+      const Span allowed = {batch.first_visible[sequence], op.causal ? position + 1 : length};
+      const Span near = {position - op.window + 1, position + op.window};
+      rows_[i] = {Vec{}, -INFINITE, allowed & near, (token * op.heads + head) * dim_};
+      const T* query = static_cast<const T*>(op.q) + rows_[i].offset;
+      fill_row<T>(tile_at(i / tiling_.height), i % tiling_.height, {query, dim_, {}}, dim_);
+    }
+    __builtin_memset(mixed_, 0, tiling_.rows * width_ * sizeof(float));
+  }
+
+  void run() {
+    const Span seen = seen_by_any(0, tiling_.rows);
+    for (Index start = seen.begin - seen.begin % BLOCK_KEYS; start < seen.end; start += BLOCK_KEYS) {
+      unpack(start, seen);
+      for (Index tile = 0; tile < tiling_.tiles; ++tile) attend(tile, start);
+    }
+    for (Index i = 0; i < tiling_.rows; ++i) {
+      const float total = sum_of(rows_[i].totals);
+      T* out = static_cast<T*>(op_.out) + rows_[i].offset;
+      for (Index d = 0; d < dim_; d += LANES)
+        store(out + d, load(mixed_ + i * width_ + d) / total, dim_ - d);
+    }
+  }
+
+ private:
+  struct Row {
+    Vec totals;  // of the weights so far, by position modulo LANES
+    float peak;  // the score to which those weights are relative
+    Span visible;
+    Index offset;  // in q and in out
+  };
+
+  Operand<Key>* tile_at(Index tile) const { return queries_ + tile * depth_ * TILE_ROWS; }
+
+  // Neither end of a row's span lies before that of the row above.
+  Span seen_by_any(Index first, Index count) const {
+    return {rows_[first].visible.begin, rows_[first + count - 1].visible.end};
+  }
+
+  Span seen_by_all(Index first, Index count) const {
+    return rows_[first].visible & rows_[first + count - 1].visible;
+  }
+
+  // Calls body(position, key) for each position.
+  template <class Body>
+  INLINE void each_key(Span positions, const Body& body) const {
+    const Index page_size = op_.cache.page_size;
+    for (Index position = positions.begin; position < positions.end;) {
+      const Index page = position / page_size, end = min(positions.end, (page + 1) * page_size);
+      const T* key = key_at<T>(op_.cache, pages_[page], kv_head_, op_.layer, position % page_size);
+      for (; position < end; ++position, key += dim_) body(position, key);
+    }
+  }
+
+  // Turns the seen part of a block into panels: K with a column for each key, V for each dimension.
+  void unpack(Index start, Span seen) {
+    const Span block = seen & Span{start, start + BLOCK_KEYS};
+    const Index dim = dim_, width = width_, to_value = value_offset(op_.cache);
+    float* const values = values_;
+    const T* keys[BLOCK_KEYS];
+    each_key(block, [&](Index position, const T* key) {
+      keys[position - start] = key;
+      float* to = values + (position - start) * PANEL_WIDTH;
+      for (Index d = 0; d < width; d += PANEL_WIDTH, to += BLOCK_KEYS * PANEL_WIDTH) {
+        store(to, load(key + to_value + d, dim - d));
+        store(to + LANES, load(key + to_value + d + LANES, dim - d - LANES));
+      }
+    });
+    // Unseen keys' scores are masked, so any readable row can stand in for them.
+    const Span held = block - start;
+    for (Index i = 0; i < held.begin; ++i) keys[i] = keys[held.begin];
+    for (Index i = held.end; i < BLOCK_KEYS; ++i) keys[i] = keys[held.begin];
+    const Span panels = whole_panels(held);
+    for (Index i = panels.begin; i < panels.end; i += LANES) {
+      transpose_keys(keys + i, keys_ + (i - i % PANEL_WIDTH) * width + i % PANEL_WIDTH * PAIR<Key>);
+      prefetch(seen & Span{start + BLOCK_KEYS + i, start + BLOCK_KEYS + i + LANES});
+    }
+  }
+
+  static Span whole_panels(Span keys) {
+    return {keys.begin - keys.begin % PANEL_WIDTH, round_up(keys.end, PANEL_WIDTH)};
+  }
+
+  // Writes LANES keys as columns of a panel.
+  INLINE void transpose_keys(const T* const* keys, Key* to) const {
+    const Index dim = dim_;
+    for (Index d = 0; d < depth_; d += LANES * PAIR<Key>) {
+      Vec square[LANES];
+#pragma GCC unroll 16
+      for (int i = 0; i < LANES; ++i) {
+        if constexpr (IS_BFLOAT16<T>)
+          square[i] = load(reinterpret_cast<const float*>(keys[i] + d), (dim - d) / 2);
+        else square[i] = load(keys[i] + d, dim - d);
+      }
+      transpose(square, EachLane{});
+#pragma GCC unroll 16
+      for (int i = 0; i < LANES; ++i) write(to + (d + i * PAIR<Key>) * PANEL_WIDTH, square[i]);
+    }
+  }
+
+  INLINE void prefetch(Span positions) const {
+    each_key(positions, [&](Index, const T* key) {
+      for (Index d = 0; d < dim_; d += CACHE_LINE / sizeof(T)) {
+        __builtin_prefetch(key + d);
+        __builtin_prefetch(key + value_offset(op_.cache) + d);
+      }
+    });
+  }
+
+  // Takes one tile of rows through the block at `start`.
+  void attend(Index tile, Index start) {
+    const Index first = tiling_.first(tile), count = tiling_.count(tile);
+    const Span block = {0, BLOCK_KEYS}, seen = (seen_by_any(first, count) - start) & block;
+    if (seen.empty()) return;
+    const Span panels = whole_panels(seen);
+    for (Index key = panels.begin; key < panels.end; key += PANEL_WIDTH)
+      multiply<Key>(tile_at(tile), count, keys_ + key * width_, depth_,
+                    {reinterpret_cast<const char*>(keys_), 0}, weights_[0] + key, BLOCK_KEYS);
+
+    // Keys that only some rows see are mixed row by row: a weight of 0 would not hide a NaN.
+    Span shared = (seen_by_all(first, count) - start) & block;
+    if (shared.empty()) shared = {0, 0};
+    const auto mix_alone = [&](Index i, Span part) {
+      const Span keys = (rows_[first + i].visible - start) & part;
+      if (!keys.empty()) mix_rows<1>(weights_[i], values_, keys, width_, mixed(first + i));
+    };
+    for (Index i = 0; i < count; ++i) {
+      weigh(first + i, (rows_[first + i].visible - start) & block, weights_[i]);
+      mix_alone(i, {0, shared.begin});
+    }
+    with_constant(count, [&](auto height) {
+      mix_rows<decltype(height)::value>(weights_[0], values_, shared, width_, mixed(first));
+    });
+    for (Index i = 0; i < count; ++i) mix_alone(i, {shared.end, BLOCK_KEYS});
+  }
+
+  float* mixed(Index row) const { return mixed_ + row * width_; }
+
+  // Turns a row's scores into weights, and rescales its sums if there is a new peak.
+  INLINE void weigh(Index index, Span visible, float* scores) {
+    if (visible.empty()) return;
+    for (Index key = 0; key < visible.begin; ++key) scores[key] = -INFINITE;
+    for (Index key = visible.end; key < BLOCK_KEYS; ++key) scores[key] = -INFINITE;
+    Row& row = rows_[index];
+    Vec peaks = load(scores);
+    for (Index key = LANES; key < BLOCK_KEYS; key += LANES) peaks = max(load(scores + key), peaks);
+    if (any(peaks > row.peak)) {
+      const float peak = max_of(peaks);
+      const Vec shrink = exp2(splat((row.peak - peak) * scale_));
+      float* sums = mixed(index);
+      for (Index d = 0; d < width_; d += LANES) store(sums + d, load(sums + d) * shrink);
+      row.totals *= shrink;
+      row.peak = peak;
+    }
+    const Vec peak = splat(row.peak), scale = splat(scale_);
+    Vec totals = row.totals;
+    for (Index key = 0; key < BLOCK_KEYS; key += LANES) {
+      const Vec weights = exp2((load(scores + key) - peak) * scale);
+      store(scores + key, weights);
+      totals += weights;
+    }
+    row.totals = totals;
+  }
+
+  const Attention& op_;
+  const Index dim_, depth_, width_, kv_head_;  // depth_ and width_ are dim_, padded
+  const Index* const pages_;
+  const float scale_;
+  const Tiling tiling_;
+  Operand<Key>* const queries_;  // tiles
+  float* const mixed_;           // [row, width]
+  Key* const keys_;              // [panel, width, PANEL_WIDTH]
+  float* const values_;          // [panel, key, PANEL_WIDTH]
+  Row rows_[TASK_ROWS];
+  alignas(CACHE_LINE) float weights_[TILE_ROWS][BLOCK_KEYS];
+};
+
+template <class T>
+void attention(const Attention& op, Pool& pool) {
+  const Index kv_heads = op.cache.kv_heads, sequences = op.batch.sequences;
+  const auto rows_of = [&](Index s) {
+    return (op.batch.query_starts[s + 1] - op.batch.query_starts[s]) * (op.heads / kv_heads);
+  };
+  Index parts = 0;
+  for (Index s = 0; s < sequences; ++s) parts = max(parts, ceil_div(rows_of(s), TASK_ROWS));
+  const Index floats = Attender<T>::scratch_floats(op.cache.head_dim);
+  float* scratch = static_cast<float*>(pool.scratch(pool.threads() * floats * sizeof(float)));
+
+  parallel(pool, sequences * kv_heads * parts, [&](Index task, int thread) {
+    const Index sequence = task / parts / kv_heads, kv_head = task / parts % kv_heads;
+    // Later queries see more keys. They go first, so that short tasks fill the gaps at the end.
+    const Index first = (parts - 1 - task % parts) * TASK_ROWS;
+    const Span rows = {first, min(first + TASK_ROWS, rows_of(sequence))};
+    if (!rows.empty()) Attender<T>(op, sequence, kv_head, rows, scratch + thread * floats).run();
+  });
+}
+
+}  // namespace
+}  // namespace splitflash

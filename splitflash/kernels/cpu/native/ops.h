@@ -1,0 +1,124 @@
+// The arguments of each op, in the order in which Python passes them, and the table of functions
+// that each instruction-set level fills in. A `void*` points to values of the op's dtype.
+#pragma once
+
+#include <cstdint>
+
+namespace splitflash {
+
+using Index = std::int64_t;
+
+class Pool;
+
+enum Dtype { FLOAT32, BFLOAT16, FLOAT16, DTYPES };
+
+// A packed weight's inputs are padded with zeros to a multiple of this.
+constexpr Index DEPTH_STEP = 16;
+
+struct Norm {
+  const void* weight;  // null for no norm
+  float eps;
+};
+
+struct Matrix {
+  const void* panels;  // see panel.h
+  const float* bias;   // [panel, column], or null
+  Index inputs, outputs;
+  bool gated;
+};
+
+struct Cache {
+  void* data;  // [page, kv_head, layer, k/v, token, dim]
+  Index pages, kv_heads, layers, page_size, head_dim;
+};
+
+struct Batch {
+  const Index *query_starts, *lengths, *first_visible, *slots, *table, *positions, *rows;
+  Index sequences, tokens, table_slots, table_width;
+};
+
+struct Embed {
+  Matrix matrix;
+  const Index* tokens;
+  Index rows;
+  void* out;
+};
+
+struct Normalize {
+  Norm norm;
+  const void* x;
+  Index rows, width;
+  void* out;
+};
+
+struct Linear {
+  Matrix matrix;
+  Norm norm;
+  const void* x;
+  const void* residual;  // or null
+  Index rows;
+  void* out;
+  bool float_out;
+};
+
+struct RopeStore {
+  Cache cache;
+  Batch batch;
+  Index layer;
+  Norm q_norm, k_norm;
+  const float* angles;  // [position, head_dim]
+  Index max_positions;
+  const void* qkv;
+  Index qkv_stride, heads;
+  void* q;
+};
+
+struct Attention {
+  Cache cache;
+  Batch batch;
+  Index layer;
+  const void* q;
+  Index heads;
+  bool causal;
+  Index window;  // longer than any sequence, for none
+  void* out;
+};
+
+struct Truncate {
+  float* scores;
+  Index rows, vocab_size;
+  const Index* top_k;
+  const float* top_p;
+};
+
+struct Draw {
+  const float* scores;
+  Index rows, vocab_size;
+  const Index *seeds, *counters;
+  const std::uint8_t* noisy;
+  Index* out;
+};
+
+template <class Op>
+using Kernel = void (*)(const Op&, Pool&);
+
+struct Kernels {
+  Kernel<Embed> embed;
+  Kernel<Normalize> normalize;
+  Kernel<Linear> linear;
+  Kernel<RopeStore> rope_store;
+  Kernel<Attention> attention;
+  Kernel<Truncate> truncate;
+  Kernel<Draw> draw;
+};
+
+struct Level {
+  const char* name;
+  int lanes;
+  Kernels kernels[DTYPES];
+};
+
+// Each is level.cpp, compiled with other flags. Only `plain` exists on every processor.
+extern const Level avx512_bf16, avx512, avx2, plain;
+
+}  // namespace splitflash

@@ -1,0 +1,120 @@
+// The inner loop of every product: a tile of rows times a panel of columns.
+//
+//   panel  [depth / PAIR, PANEL_WIDTH, PAIR]            PAIR is 2 for bfloat16, and 1 otherwise
+//   tile   [depth / DEPTH_STEP, TILE_ROWS, DEPTH_STEP]  so that every offset is a constant
+//
+// Each result has a lane to itself and is summed in order of depth. Its bits therefore depend on
+// its own row and column, and on nothing else.
+#pragma once
+
+#include "norm.h"
+
+namespace splitflash {
+namespace {
+
+constexpr Index PANEL_WIDTH = 2 * LANES;
+
+template <class T>
+constexpr Index PAIR = IS_BFLOAT16<T> ? 2 : 1;
+
+// What a tile holds, to be multiplied with a panel of T.
+template <class T>
+using Operand = std::conditional_t<IS_BFLOAT16<T> && HAS_DOT_PAIRS, BFloat16, float>;
+
+// Cuts rows into tiles of nearly equal height: 4 and 4 keep the multipliers busier than 6 and 2.
+struct Tiling {
+  Index rows, tiles, height;
+
+  explicit Tiling(Index rows)
+      : rows(rows), tiles(ceil_div(rows, TILE_ROWS)), height(ceil_div(rows, tiles)) {}
+
+  Index first(Index tile) const { return tile * height; }
+  Index count(Index tile) const { return min(height, rows - first(tile)); }
+};
+
+// Writes one row of a tile, rounded to T and padded with zeros.
+template <class T>
+INLINE void fill_row(Operand<T>* tile, Index row, const NormedRow<T>& x, Index width) {
+  for (Index step = 0; step < width; step += DEPTH_STEP) {
+    Operand<T>* to = tile + step * TILE_ROWS + row * DEPTH_STEP;
+    for (Index i = 0; i < DEPTH_STEP; i += LANES)
+      store(to + i, rounded<T>(x.at(step + i, width - step - i)));
+  }
+}
+
+// Calls body(std::integral_constant<int, rows>), for 1 to TILE_ROWS rows.
+template <int ROWS = TILE_ROWS, class Body>
+INLINE void with_constant(Index rows, const Body& body) {
+  if (rows == ROWS) body(std::integral_constant<int, ROWS>{});
+  else if constexpr (ROWS > 1) with_constant<ROWS - 1>(rows, body);
+}
+
+// sums[row] += x[row * stride] * (left, right)
+template <int ROWS>
+INLINE void accumulate(Vec (&sums)[ROWS][2], const float* x, Index stride, Vec left, Vec right) {
+#pragma GCC unroll 16
+  for (int row = 0; row < ROWS; ++row) {
+    const Vec factor = splat(x[row * stride]);
+    sums[row][0] = madd(factor, left, sums[row][0]);
+    sums[row][1] = madd(factor, right, sums[row][1]);
+  }
+}
+
+// Two steps of depth.
+template <int ROWS, class T>
+INLINE void accumulate_pair(Vec (&sums)[ROWS][2], const Operand<T>* x, const T* w) {
+  if constexpr (!IS_BFLOAT16<T>) {
+    accumulate(sums, x, DEPTH_STEP, load(w), load(w + LANES));
+    accumulate(sums, x + 1, DEPTH_STEP, load(w + 2 * LANES), load(w + 3 * LANES));
+  } else if constexpr (HAS_DOT_PAIRS) {
+    const Words left = read<Words>(w), right = read<Words>(w + 2 * LANES);
+#pragma GCC unroll 16
+    for (int row = 0; row < ROWS; ++row) {
+      const Words factors = Words{} + read<std::uint32_t>(x + row * DEPTH_STEP);
+      sums[row][0] = dot_pairs(factors, left, sums[row][0]);
+      sums[row][1] = dot_pairs(factors, right, sums[row][1]);
+    }
+  } else {
+    const Words left = read<Words>(w), right = read<Words>(w + 2 * LANES);
+    accumulate(sums, x, DEPTH_STEP, (Vec)(left << 16), (Vec)(right << 16));
+    accumulate(sums, x + 1, DEPTH_STEP, (Vec)(left & 0xffff0000), (Vec)(right & 0xffff0000));
+  }
+}
+
+// What to fetch meanwhile: `stride` bytes for each cache line of the panel that is read.
+struct Prefetch {
+  const char* next;
+  Index stride;
+};
+
+template <int ROWS, class T>
+__attribute__((noinline)) void multiply_rows(const Operand<T>* tile, const T* panel, Index depth,
+                                             Prefetch ahead, float* out, Index out_stride) {
+  constexpr Index PAIR_LINES = ceil_div(2 * PANEL_WIDTH * sizeof(T), CACHE_LINE);
+  Vec sums[ROWS][2] = {};
+  for (Index step = 0; step < depth; step += DEPTH_STEP, tile += TILE_ROWS * DEPTH_STEP) {
+#pragma GCC unroll 2
+    for (Index i = 0; i < DEPTH_STEP; i += 2, panel += 2 * PANEL_WIDTH) {
+      for (Index line = 0; line < PAIR_LINES; ++line, ahead.next += ahead.stride)
+        __builtin_prefetch(ahead.next);
+      accumulate_pair<ROWS, T>(sums, tile + i, panel);
+    }
+  }
+#pragma GCC unroll 16
+  for (int row = 0; row < ROWS; ++row) {
+    store(out + row * out_stride, sums[row][0]);
+    store(out + row * out_stride + LANES, sums[row][1]);
+  }
+}
+
+// out[row, column] = tile[row] . panel[column]
+template <class T>
+INLINE void multiply(const Operand<T>* tile, Index rows, const T* panel, Index depth,
+                     Prefetch ahead, float* out, Index out_stride) {
+  with_constant(rows, [&](auto height) {
+    multiply_rows<decltype(height)::value, T>(tile, panel, depth, ahead, out, out_stride);
+  });
+}
+
+}  // namespace
+}  // namespace splitflash
