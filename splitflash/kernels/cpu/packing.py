@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from splitflash.kernels.base import Matrix
 
 _DEPTH_STEP = 16
+_STREAMS = 4
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _REGION_BYTES = 64 << 20
@@ -36,9 +37,11 @@ class Packer:
         rows, inputs = weight.shape
         if not rows or not inputs or (bias is not None and bias.shape != (rows,)):
             raise ValueError("a weight must not be empty, and a bias needs a value for each row")
-        pair = 2 if weight.dtype == torch.bfloat16 else 1
         columns = self._by_panel(_pad(weight.detach(), 1, _DEPTH_STEP), gated)
-        panels = columns.unflatten(3, (-1, pair)).permute(0, 3, 1, 2, 4)
+        # [stream, panel, slice, 2, lane, step]
+        panels = columns.unflatten(3, (-1, _STREAMS, 2)).permute(4, 0, 3, 1, 2, 5)
+        if weight.dtype != torch.bfloat16:
+            panels = panels.movedim(5, 3)
         data = self._allocate(panels.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
         if bias is not None:
             bias = self._by_panel(bias.detach().float()[:, None], gated).contiguous()

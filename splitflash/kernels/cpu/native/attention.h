@@ -14,6 +14,7 @@ namespace {
 constexpr Index BLOCK_KEYS = 64;
 // Rows that share the work of unpacking a block.
 constexpr Index TASK_ROWS = 96;
+constexpr Index WIDTH_STEP = PANEL_WIDTH > DEPTH_STEP ? PANEL_WIDTH : DEPTH_STEP;
 
 struct Span {
   Index begin, end;
@@ -23,19 +24,45 @@ struct Span {
   Span operator-(Index origin) const { return {begin - origin, end - origin}; }
 };
 
+// PANEL_WIDTH dimensions of a value as two vectors. In bfloat16 these are the even and the odd
+// ones, which are the cheapest to widen.
+template <class T>
+INLINE void load_halves(const T* from, Vec& left, Vec& right) {
+  if constexpr (IS_BFLOAT16<T>) {
+    const Words pairs = read<Words>(from);
+    left = (Vec)(pairs << 16), right = (Vec)(pairs & 0xffff0000);
+  } else {
+    left = load(from), right = load(from + LANES);
+  }
+}
+
+template <class T>
+INLINE void store_halves(T* to, Vec left, Vec right, Index count) {
+  if constexpr (IS_BFLOAT16<T>) {
+    const Words pairs = round_to_bfloat16(left) >> 16 | round_to_bfloat16(right);
+    store(reinterpret_cast<float*>(to), (Vec)pairs, count / 2);
+  } else {
+    store(to, left, count);
+    store(to + LANES, right, count - LANES);
+  }
+}
+
 // out[row] += weights[row, keys] @ values[keys], where out and values are `width` wide.
-template <int ROWS>
-__attribute__((noinline)) void mix_rows(const float* weights, const float* values, Span keys,
+// `values` goes on into the next block, which is prefetched.
+template <int ROWS, class T>
+__attribute__((noinline)) void mix_rows(const float* weights, const T* const* values, Span keys,
                                         Index width, float* out) {
   for (Index column = 0; column < width; column += PANEL_WIDTH) {
-    Vec sums[ROWS][2];
+    Vec sums[ROWS][2], left, right;
 #pragma GCC unroll 32
     for (int i = 0; i < 2 * ROWS; ++i)
       sums[i / 2][i % 2] = load(out + i / 2 * width + column + i % 2 * LANES);
-    const float* value = values + column * BLOCK_KEYS + keys.begin * PANEL_WIDTH;
 #pragma GCC unroll 2
-    for (Index key = keys.begin; key < keys.end; ++key, value += PANEL_WIDTH)
-      accumulate(sums, weights + key, BLOCK_KEYS, load(value), load(value + LANES));
+    for (Index key = keys.begin; key < keys.end; ++key) {
+      __builtin_prefetch(values[BLOCK_KEYS + key] + column);
+      load_halves(values[key] + column, left, right);
+      accumulate(sums, weights + key, BLOCK_KEYS, left, right);
+    }
 #pragma GCC unroll 32
     for (int i = 0; i < 2 * ROWS; ++i)
       store(out + i / 2 * width + column + i % 2 * LANES, sums[i / 2][i % 2]);
@@ -50,7 +77,7 @@ class Attender {
 
  public:
   static Index scratch_floats(Index head_dim) {
-    return (2 * TASK_ROWS + 2 * BLOCK_KEYS) * round_up(head_dim, 2 * DEPTH_STEP);
+    return (2 * TASK_ROWS + 2 * BLOCK_KEYS) * round_up(head_dim, WIDTH_STEP);
   }
 
   // Rows are numbered by query, and then by head within the group.
@@ -58,7 +85,7 @@ class Attender {
       : op_(op),
         dim_(op.cache.head_dim),
         depth_(round_up(dim_, DEPTH_STEP)),
-        width_(round_up(dim_, 2 * DEPTH_STEP)),
+        width_(round_up(dim_, WIDTH_STEP)),
         kv_head_(kv_head),
         pages_(op.batch.table + op.batch.slots[sequence] * op.batch.table_width),
         scale_(LOG2_E / __builtin_sqrtf(dim_)),
@@ -66,7 +93,7 @@ class Attender {
         queries_(reinterpret_cast<Operand<Key>*>(scratch)),
         mixed_(scratch + TASK_ROWS * width_),
         keys_(reinterpret_cast<Key*>(mixed_ + TASK_ROWS * width_)),
-        values_(mixed_ + (TASK_ROWS + BLOCK_KEYS) * width_) {
+        padded_values_(reinterpret_cast<T*>(mixed_ + (TASK_ROWS + BLOCK_KEYS) * width_)) {
     const Batch& batch = op.batch;
     const Index group = op.heads / op.cache.kv_heads, length = batch.lengths[sequence];
     for (Index i = 0; i < tiling_.rows; ++i) {
@@ -91,8 +118,9 @@ class Attender {
     for (Index i = 0; i < tiling_.rows; ++i) {
       const float total = sum_of(rows_[i].totals);
       T* out = static_cast<T*>(op_.out) + rows_[i].offset;
-      for (Index d = 0; d < dim_; d += LANES)
-        store(out + d, load(mixed_ + i * width_ + d) / total, dim_ - d);
+      const float* sums = mixed(i);
+      for (Index d = 0; d < dim_; d += PANEL_WIDTH)
+        store_halves(out + d, load(sums + d) / total, load(sums + d + LANES) / total, dim_ - d);
     }
   }
 
@@ -106,6 +134,10 @@ class Attender {
 
   Operand<Key>* tile_at(Index tile) const { return queries_ + tile * depth_ * TILE_ROWS; }
 
+  Panel<Key> panel_with(Index key) const {
+    return {keys_, key / PANEL_WIDTH, BLOCK_KEYS / PANEL_WIDTH, width_};
+  }
+
   // Neither end of a row's span lies before that of the row above.
   Span seen_by_any(Index first, Index count) const {
     return {rows_[first].visible.begin, rows_[first + count - 1].visible.end};
@@ -115,39 +147,31 @@ class Attender {
     return rows_[first].visible & rows_[first + count - 1].visible;
   }
 
-  // Calls body(position, key) for each position.
-  template <class Body>
-  INLINE void each_key(Span positions, const Body& body) const {
-    const Index page_size = op_.cache.page_size;
-    for (Index position = positions.begin; position < positions.end;) {
-      const Index page = position / page_size, end = min(positions.end, (page + 1) * page_size);
-      const T* key = key_at<T>(op_.cache, pages_[page], kv_head_, op_.layer, position % page_size);
-      for (; position < end; ++position, key += dim_) body(position, key);
-    }
-  }
-
-  // Turns the seen part of a block into panels: K with a column for each key, V for each dimension.
+  // Finds the seen keys and values of a block and of the next, and turns its keys into panels.
   void unpack(Index start, Span seen) {
-    const Span block = seen & Span{start, start + BLOCK_KEYS};
-    const Index dim = dim_, width = width_, to_value = value_offset(op_.cache);
-    float* const values = values_;
-    const T* keys[BLOCK_KEYS];
-    each_key(block, [&](Index position, const T* key) {
-      keys[position - start] = key;
-      float* to = values + (position - start) * PANEL_WIDTH;
-      for (Index d = 0; d < width; d += PANEL_WIDTH, to += BLOCK_KEYS * PANEL_WIDTH) {
-        store(to, load(key + to_value + d, dim - d));
-        store(to + LANES, load(key + to_value + d + LANES, dim - d - LANES));
-      }
-    });
+    const Index page_size = op_.cache.page_size, dim = dim_, to_value = value_offset(op_.cache);
+    const Span found = (seen - start) & Span{0, 2 * BLOCK_KEYS};
+    const T* keys[2 * BLOCK_KEYS];
+    for (Index i = found.begin; i < found.end;) {
+      const Index page = pages_[(start + i) / page_size], token = (start + i) % page_size;
+      const T* key = key_at<T>(op_.cache, page, kv_head_, op_.layer, token);
+      for (const Index end = min(found.end, i + page_size - token); i < end; ++i, key += dim)
+        keys[i] = key;
+    }
     // Unseen keys' scores are masked, so any readable row can stand in for them.
-    const Span held = block - start;
-    for (Index i = 0; i < held.begin; ++i) keys[i] = keys[held.begin];
-    for (Index i = held.end; i < BLOCK_KEYS; ++i) keys[i] = keys[held.begin];
-    const Span panels = whole_panels(held);
-    for (Index i = panels.begin; i < panels.end; i += LANES) {
-      transpose_keys(keys + i, keys_ + (i - i % PANEL_WIDTH) * width + i % PANEL_WIDTH * PAIR<Key>);
-      prefetch(seen & Span{start + BLOCK_KEYS + i, start + BLOCK_KEYS + i + LANES});
+    for (Index i = 0; i < found.begin; ++i) keys[i] = keys[found.begin];
+    for (Index i = found.end; i < 2 * BLOCK_KEYS; ++i) keys[i] = keys[found.begin];
+    for (Index i = 0; i < 2 * BLOCK_KEYS; ++i) values_[i] = keys[i] + to_value;
+
+    const Span held = found & Span{0, BLOCK_KEYS}, panels = whole_panels(held);
+    for (Index i = panels.begin; i < panels.end; i += LANES)
+      transpose_keys(keys + i, panel_with(i), i % PANEL_WIDTH);
+    if (dim == width_) return;
+    for (Index i = held.begin; i < held.end; ++i) {
+      T* padded = padded_values_ + i * width_;
+      __builtin_memcpy(padded, values_[i], dim * sizeof(T));
+      __builtin_memset(padded + dim, 0, (width_ - dim) * sizeof(T));
+      values_[i] = padded;
     }
   }
 
@@ -155,30 +179,22 @@ class Attender {
     return {keys.begin - keys.begin % PANEL_WIDTH, round_up(keys.end, PANEL_WIDTH)};
   }
 
-  // Writes LANES keys as columns of a panel.
-  INLINE void transpose_keys(const T* const* keys, Key* to) const {
+  // Writes LANES keys as columns of a panel, and prefetches those of the next block.
+  INLINE void transpose_keys(const T* const* keys, Panel<Key> panel, Index column) const {
     const Index dim = dim_;
     for (Index d = 0; d < depth_; d += LANES * PAIR<Key>) {
       Vec square[LANES];
 #pragma GCC unroll 16
       for (int i = 0; i < LANES; ++i) {
+        __builtin_prefetch(keys[BLOCK_KEYS + i] + d);
         if constexpr (IS_BFLOAT16<T>)
           square[i] = load(reinterpret_cast<const float*>(keys[i] + d), (dim - d) / 2);
         else square[i] = load(keys[i] + d, dim - d);
       }
       transpose(square, EachLane{});
 #pragma GCC unroll 16
-      for (int i = 0; i < LANES; ++i) write(to + (d + i * PAIR<Key>) * PANEL_WIDTH, square[i]);
+      for (int i = 0; i < LANES; ++i) write(panel.at(d + i * PAIR<Key>, column), square[i]);
     }
-  }
-
-  INLINE void prefetch(Span positions) const {
-    each_key(positions, [&](Index, const T* key) {
-      for (Index d = 0; d < dim_; d += CACHE_LINE / sizeof(T)) {
-        __builtin_prefetch(key + d);
-        __builtin_prefetch(key + value_offset(op_.cache) + d);
-      }
-    });
   }
 
   // Takes one tile of rows through the block at `start`.
@@ -188,8 +204,8 @@ class Attender {
     if (seen.empty()) return;
     const Span panels = whole_panels(seen);
     for (Index key = panels.begin; key < panels.end; key += PANEL_WIDTH)
-      multiply<Key>(tile_at(tile), count, keys_ + key * width_, depth_,
-                    {reinterpret_cast<const char*>(keys_), 0}, weights_[0] + key, BLOCK_KEYS);
+      multiply<Key>(tile_at(tile), count, panel_with(key), depth_, Prefetch{}, weights_[0] + key,
+                    BLOCK_KEYS);
 
     // Keys that only some rows see are mixed row by row: a weight of 0 would not hide a NaN.
     Span shared = (seen_by_all(first, count) - start) & block;
@@ -243,8 +259,9 @@ class Attender {
   const Tiling tiling_;
   Operand<Key>* const queries_;  // tiles
   float* const mixed_;           // [row, width]
-  Key* const keys_;              // [panel, width, PANEL_WIDTH]
-  float* const values_;          // [panel, key, PANEL_WIDTH]
+  Key* const keys_;              // a matrix with a column for each key
+  T* const padded_values_;       // [key, width], unless the cache's rows are that wide
+  const T* values_[2 * BLOCK_KEYS];
   Row rows_[TASK_ROWS];
   alignas(CACHE_LINE) float weights_[TILE_ROWS][BLOCK_KEYS];
 };
@@ -255,16 +272,21 @@ void attention(const Attention& op, Pool& pool) {
   const auto rows_of = [&](Index s) {
     return (op.batch.query_starts[s + 1] - op.batch.query_starts[s]) * (op.heads / kv_heads);
   };
-  Index parts = 0;
-  for (Index s = 0; s < sequences; ++s) parts = max(parts, ceil_div(rows_of(s), TASK_ROWS));
+  Index most_rows = 0;
+  for (Index s = 0; s < sequences; ++s) most_rows = max(most_rows, rows_of(s));
+  if (most_rows == 0) return;
+  // Tasks get fewer rows where threads would otherwise idle.
+  const Index wanted_parts = ceil_div(2 * pool.threads(), sequences * kv_heads);
+  const Index task_rows = min(TASK_ROWS, round_up(ceil_div(most_rows, wanted_parts), TILE_ROWS));
+  const Index parts = ceil_div(most_rows, task_rows);
   const Index floats = Attender<T>::scratch_floats(op.cache.head_dim);
   float* scratch = static_cast<float*>(pool.scratch(pool.threads() * floats * sizeof(float)));
 
   parallel(pool, sequences * kv_heads * parts, [&](Index task, int thread) {
     const Index sequence = task / parts / kv_heads, kv_head = task / parts % kv_heads;
     // Later queries see more keys. They go first, so that short tasks fill the gaps at the end.
-    const Index first = (parts - 1 - task % parts) * TASK_ROWS;
-    const Span rows = {first, min(first + TASK_ROWS, rows_of(sequence))};
+    const Index first = (parts - 1 - task % parts) * task_rows;
+    const Span rows = {first, min(first + task_rows, rows_of(sequence))};
     if (!rows.empty()) Attender<T>(op, sequence, kv_head, rows, scratch + thread * floats).run();
   });
 }

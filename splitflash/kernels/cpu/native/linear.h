@@ -13,8 +13,18 @@ namespace {
 constexpr Index BLOCK_BYTES = 192 << 10;
 // Small enough that threads finish together, and large enough that claiming it costs nothing.
 constexpr Index TASK_BYTES = 32 << 10;
-// Covers the latency of memory.
-constexpr Index PREFETCH_BYTES = 2 << 10;
+// In each stream. Covers the latency of memory.
+constexpr Index PREFETCH_BYTES = 512;
+
+INLINE Index panel_count(const Matrix& matrix) {
+  return ceil_div(matrix.outputs, matrix.gated ? LANES : PANEL_WIDTH);
+}
+
+template <class T>
+INLINE Panel<T> panel_of(const Matrix& matrix, Index index) {
+  const Index depth = round_up(matrix.inputs, DEPTH_STEP);
+  return {static_cast<T*>(matrix.panels), index, panel_count(matrix), depth};
+}
 
 template <class T>
 class Product {
@@ -34,7 +44,7 @@ class Product {
       for (Index tile = 2 * task; tile < min(2 * task + 2, tiling_.tiles); ++tile) fill(tile);
     });
 
-    const Index panels = ceil_div(op_.matrix.outputs, op_.matrix.gated ? LANES : PANEL_WIDTH);
+    const Index panels = panel_count(op_.matrix);
     const Index task_panels = max<Index>(1, TASK_BYTES / panel_bytes_);
     const Index groups = ceil_div(panels, task_panels);
     const Index blocks = ceil_div(tiling_.tiles, max<Index>(4, BLOCK_BYTES / tile_bytes_));
@@ -58,14 +68,14 @@ class Product {
   // One panel times some tiles. Each tile prefetches its share of the weights that come next, so
   // memory is read at an even pace while the first tile never has to wait.
   void sweep(Index panel, Index first_tile, Index end_tile) const {
-    const T* weights = static_cast<const T*>(op_.matrix.panels) + panel * depth_ * PANEL_WIDTH;
-    const Index tiles = end_tile - first_tile, share = panel_bytes_ / tiles;
-    Prefetch ahead = {reinterpret_cast<const char*>(weights) + panel_bytes_ - share + PREFETCH_BYTES,
-                      ceil_div(min<Index>(CACHE_LINE, 2 * PANEL_WIDTH * sizeof(T)), tiles)};
+    const Panel<T> weights = panel_of<T>(op_.matrix, panel);
+    const Index tiles = end_tile - first_tile;
+    const Index length = depth_ * PANEL_WIDTH / STREAMS, share = length / tiles;
+    Prefetch prefetch = {length - share + PREFETCH_BYTES / Index{sizeof(T)}, ceil_div(SLICE, tiles)};
     alignas(CACHE_LINE) float sums[TILE_ROWS][PANEL_WIDTH];
-    for (Index tile = first_tile; tile < end_tile; ++tile, ahead.next += share) {
+    for (Index tile = first_tile; tile < end_tile; ++tile, prefetch.distance += share) {
       const Index rows = tiling_.count(tile);
-      multiply<T>(tile_at(tile), rows, weights, depth_, ahead, sums[0], PANEL_WIDTH);
+      multiply<T>(tile_at(tile), rows, weights, depth_, prefetch, sums[0], PANEL_WIDTH);
       for (Index row = 0; row < rows; ++row) finish(tiling_.first(tile) + row, panel, sums[row]);
     }
   }
@@ -102,13 +112,11 @@ void linear(const Linear& op, Pool& pool) {
 
 template <class T>
 void embed(const Embed& op, Pool& pool) {
-  const Index width = op.matrix.inputs, depth = round_up(width, DEPTH_STEP);
+  const Index width = op.matrix.inputs;
   parallel_rows(pool, op.rows, [&](Index row) {
-    const Index panel = op.tokens[row] / PANEL_WIDTH, column = op.tokens[row] % PANEL_WIDTH;
-    const T* from =
-        static_cast<const T*>(op.matrix.panels) + panel * depth * PANEL_WIDTH + column * PAIR<T>;
-    T* to = static_cast<T*>(op.out) + row * width;
-    for (Index i = 0; i < width; ++i) to[i] = from[(i - i % PAIR<T>) * PANEL_WIDTH + i % PAIR<T>];
+    const Panel<T> panel = panel_of<T>(op.matrix, op.tokens[row] / PANEL_WIDTH);
+    T* out = static_cast<T*>(op.out) + row * width;
+    for (Index i = 0; i < width; ++i) out[i] = *panel.at(i, op.tokens[row] % PANEL_WIDTH);
   });
 }
 

@@ -21,7 +21,7 @@ struct Norm {
 };
 
 struct Matrix {
-  const void* panels;  // see panel.h
+  void* panels;        // see panel.h
   const float* bias;   // [panel, column], or null
   Index inputs, outputs;
   bool gated;

@@ -1,7 +1,8 @@
 // The inner loop of every product: a tile of rows times a panel of columns.
 //
-//   panel  [depth / PAIR, PANEL_WIDTH, PAIR]            PAIR is 2 for bfloat16, and 1 otherwise
-//   tile   [depth / DEPTH_STEP, TILE_ROWS, DEPTH_STEP]  so that every offset is a constant
+//   tile    [depth / DEPTH_STEP, TILE_ROWS, DEPTH_STEP], so that every offset is a constant
+//   slice   two steps of depth: [PANEL_WIDTH, 2] in bfloat16, and [2, PANEL_WIDTH] otherwise
+//   matrix  [STREAMS, panel, depth / 2 / STREAMS, slice]: slices are dealt to the streams in turn
 //
 // Each result has a lane to itself and is summed in order of depth. Its bits therefore depend on
 // its own row and column, and on nothing else.
@@ -12,10 +13,29 @@
 namespace splitflash {
 namespace {
 
-constexpr Index PANEL_WIDTH = 2 * LANES;
+constexpr Index PANEL_WIDTH = 2 * LANES, SLICE = 2 * PANEL_WIDTH;
+// A core reads several distant runs of memory faster than it reads one.
+constexpr Index STREAMS = 4;
 
+// Values that share a lane of a slice.
 template <class T>
 constexpr Index PAIR = IS_BFLOAT16<T> ? 2 : 1;
+
+template <class T>
+struct Panel {
+  T* data;
+  Index stream_stride;
+
+  // The panel at `index` of a matrix that has `count`.
+  Panel(T* matrix, Index index, Index count, Index depth)
+      : data(matrix + index * depth * PANEL_WIDTH / STREAMS),
+        stream_stride(count * depth * PANEL_WIDTH / STREAMS) {}
+
+  INLINE T* at(std::uint64_t step, Index column) const {
+    T* slice = data + step / 2 % STREAMS * stream_stride + step / 2 / STREAMS * SLICE;
+    return slice + (IS_BFLOAT16<T> ? 2 * column + step % 2 : step % 2 * PANEL_WIDTH + column);
+  }
+};
 
 // What a tile holds, to be multiplied with a panel of T.
 template <class T>
@@ -60,9 +80,9 @@ INLINE void accumulate(Vec (&sums)[ROWS][2], const float* x, Index stride, Vec l
   }
 }
 
-// Two steps of depth.
+// The two steps of depth that the slice at `w` holds.
 template <int ROWS, class T>
-INLINE void accumulate_pair(Vec (&sums)[ROWS][2], const Operand<T>* x, const T* w) {
+INLINE void accumulate_slice(Vec (&sums)[ROWS][2], const Operand<T>* x, const T* w) {
   if constexpr (!IS_BFLOAT16<T>) {
     accumulate(sums, x, DEPTH_STEP, load(w), load(w + LANES));
     accumulate(sums, x + 1, DEPTH_STEP, load(w + 2 * LANES), load(w + 3 * LANES));
@@ -81,23 +101,29 @@ INLINE void accumulate_pair(Vec (&sums)[ROWS][2], const Operand<T>* x, const T* 
   }
 }
 
-// What to fetch meanwhile: `stride` bytes for each cache line of the panel that is read.
+// What to fetch meanwhile in each stream: from `distance` values past the panel's start, and
+// `stride` values further for each slice that is read.
 struct Prefetch {
-  const char* next;
-  Index stride;
+  Index distance, stride;
 };
 
 template <int ROWS, class T>
-__attribute__((noinline)) void multiply_rows(const Operand<T>* tile, const T* panel, Index depth,
-                                             Prefetch ahead, float* out, Index out_stride) {
-  constexpr Index PAIR_LINES = ceil_div(2 * PANEL_WIDTH * sizeof(T), CACHE_LINE);
+__attribute__((noinline)) void multiply_rows(const Operand<T>* tile, Panel<T> panel, Index depth,
+                                             Prefetch prefetch, float* out, Index out_stride) {
+  const T* ahead = panel.data + prefetch.distance;
   Vec sums[ROWS][2] = {};
   for (Index step = 0; step < depth; step += DEPTH_STEP, tile += TILE_ROWS * DEPTH_STEP) {
-#pragma GCC unroll 2
-    for (Index i = 0; i < DEPTH_STEP; i += 2, panel += 2 * PANEL_WIDTH) {
-      for (Index line = 0; line < PAIR_LINES; ++line, ahead.next += ahead.stride)
-        __builtin_prefetch(ahead.next);
-      accumulate_pair<ROWS, T>(sums, tile + i, panel);
+#pragma GCC unroll 1
+    for (Index i = 0; i < DEPTH_STEP; i += 2 * STREAMS) {
+#pragma GCC unroll 8
+      for (Index stream = 0; stream < STREAMS; ++stream) {
+        const Index offset = stream * panel.stream_stride;
+        for (Index line = 0; line < SLICE; line += CACHE_LINE / sizeof(T))
+          __builtin_prefetch(ahead + offset + line);
+        accumulate_slice<ROWS, T>(sums, tile + i + 2 * stream, panel.data + offset);
+      }
+      panel.data += SLICE;
+      ahead += prefetch.stride;
     }
   }
 #pragma GCC unroll 16
@@ -109,10 +135,10 @@ __attribute__((noinline)) void multiply_rows(const Operand<T>* tile, const T* pa
 
 // out[row, column] = tile[row] . panel[column]
 template <class T>
-INLINE void multiply(const Operand<T>* tile, Index rows, const T* panel, Index depth,
-                     Prefetch ahead, float* out, Index out_stride) {
+INLINE void multiply(const Operand<T>* tile, Index rows, Panel<T> panel, Index depth,
+                     Prefetch prefetch, float* out, Index out_stride) {
   with_constant(rows, [&](auto height) {
-    multiply_rows<decltype(height)::value, T>(tile, panel, depth, ahead, out, out_stride);
+    multiply_rows<decltype(height)::value, T>(tile, panel, depth, prefetch, out, out_stride);
   });
 }
 
