@@ -143,7 +143,17 @@ class Cancel(Tagged, frozen=True):
 
 
 Message = (
-    Hello | Submit | Abort | Output | Status | Fetch | Offer | Working | Confirm | Confirmed | Cancel
+    Hello
+    | Submit
+    | Abort
+    | Output
+    | Status
+    | Fetch
+    | Offer
+    | Working
+    | Confirm
+    | Confirmed
+    | Cancel
 )
 
 _decoder = msgspec.msgpack.Decoder(list[Message])

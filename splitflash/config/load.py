@@ -55,6 +55,12 @@ def load_config(file: Path | None = None, flags: Mapping[str, Any] | None = None
         raise SetupError(f"{where(path)}{path}: {problem}") from None
 
 
+def override(config: Config, settings: Settings, defaults: Settings | None = None) -> Config:
+    """A copy with `settings`, and with `defaults` wherever the user gave nothing."""
+    given = _flatten(config.model_dump(exclude_unset=True))
+    return load_config(flags=(defaults or {}) | given | settings)
+
+
 def parse_assignment(text: str) -> Settings:
     """`--set KEY.PATH=VALUE`, with the value read as YAML."""
     path, equals, value = text.partition("=")
@@ -86,7 +92,9 @@ def parse_speculative_config(text: str) -> Settings:
     for key, value in given.items():
         if key in _METHOD_KEYS:
             if str(value).lower() != "dflash":
-                raise SetupError(f"--speculative-config: {key} {value!r} is not supported: dflash is")
+                raise SetupError(
+                    f"--speculative-config: {key} {value!r} is not supported: dflash is"
+                )
             continue
         if key not in _SPECULATIVE_KEYS:
             keys = ", ".join([*_METHOD_KEYS, *_SPECULATIVE_KEYS])

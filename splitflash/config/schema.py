@@ -112,6 +112,10 @@ class Config(Section):
     prefill: Role = Role()
     decode: Role = Role()
 
+    @property
+    def roles(self) -> tuple[RoleName, ...]:
+        return ("prefill", "decode") if self.prefill.replicas else ("decode",)
+
     def role(self, name: RoleName) -> Role:
         """A role's settings: the shared ones, under its own."""
         own = self.prefill if name == "prefill" else self.decode

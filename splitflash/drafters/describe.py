@@ -17,7 +17,12 @@ from splitflash.models.spec import ModelSpec, Visibility
 
 BUNDLED = Checkpoint("the bundled drafter", Path(__file__).parent / "starter")
 
-_UNSUPPORTED_KEYS = ("attention_sink_bias", "attention_value_scale", "use_swa", "backbone_rotary_base")
+_UNSUPPORTED_KEYS = (
+    "attention_sink_bias",
+    "attention_value_scale",
+    "use_swa",
+    "backbone_rotary_base",
+)
 
 
 class MisfitError(SetupError):

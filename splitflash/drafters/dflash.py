@@ -60,7 +60,7 @@ class DFlashProposer:
 
     def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Tensor:
         spec = self.spec
-        # The block keeps its trained size however few drafts are wanted: a shorter one drafts worse.
+        # The block keeps its trained size however few drafts are wanted: shorter ones draft worse.
         block = F.pad(anchors[:, None], (0, spec.block_size - 1), value=spec.mask_token_id)
         x = self.target.embed(block.flatten())
         if spec.embedding_scale != 1:

@@ -62,7 +62,9 @@ def verified_page_sizes(
     return frozenset(filter(passes, candidates))
 
 
-def _agree(ours: Iterable[torch.Tensor], oracle: Iterable[torch.Tensor], dtype: torch.dtype) -> bool:
+def _agree(
+    ours: Iterable[torch.Tensor], oracle: Iterable[torch.Tensor], dtype: torch.dtype
+) -> bool:
     tolerance = _TOLERANCE[dtype]
     return all(
         torch.allclose(a.float(), b.float(), rtol=tolerance, atol=tolerance)
@@ -85,7 +87,11 @@ def _products(kernels: Kernels, dtype: torch.dtype) -> Iterator[torch.Tensor]:
 
 
 def _attentions(
-    kernels: Kernels, page_size: int, geometry: tuple[int, int, int], dtype: torch.dtype, device: str
+    kernels: Kernels,
+    page_size: int,
+    geometry: tuple[int, int, int],
+    dtype: torch.dtype,
+    device: str,
 ) -> Iterator[torch.Tensor]:
     """Eight queries that straddle the edge between two pages, which lie out of order."""
     heads, kv_heads, head_dim = geometry

@@ -78,7 +78,9 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         if whole := self.file("model.safetensors"):
             return [whole]
-        shards = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
+        shards = sorted(
+            set(self.json("model.safetensors.index.json").get("weight_map", {}).values())
+        )
         if not shards:
             raise SetupError(f"{self.name} has no model.safetensors, and no index of shards")
         paths = {shard: self.file(shard) for shard in shards}

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Sequence
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -49,7 +50,7 @@ class Weights:
             digest.update(f"{name}:{zlib.crc32(data)};".encode())
         return digest.hexdigest()[:16]
 
-    def _stack(self, parts: list[tuple[str, tuple[int, ...]]]) -> Tensor:
+    def _stack(self, parts: Sequence[tuple[str, tuple[int, ...]]]) -> Tensor:
         """Always a copy, so that nothing keeps a file mapped."""
         return torch.cat([self._read(*part) for part in parts]).to(self.device, self.dtype)
 

@@ -1,0 +1,3 @@
+from splitflash.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares its cases within one run."""

@@ -1,0 +1,27 @@
+"""The `splitflash` command. Each command imports what it needs, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from splitflash.cli import bench, serve
+from splitflash.errors import SetupError
+from splitflash.logs import configure_logging
+
+app = typer.Typer(
+    help="An LLM server that splits prefill from decode and keeps its speculative speed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(serve.serve)
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> None:
+    configure_logging()
+    try:
+        app()
+    except SetupError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

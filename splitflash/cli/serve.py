@@ -1,0 +1,22 @@
+"""`splitflash serve`."""
+
+from typing import Annotated
+
+from typer import Exit, Option
+
+from splitflash.cli.options import Flags, with_model_flags
+
+
+@with_model_flags
+def serve(
+    flags: Flags,
+    topology: Annotated[str | None, Option(help="1P1D (the default) or aggregated.")] = None,
+    host: Annotated[str | None, Option(help="Where to listen.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, Option(help="0 takes a free one.", show_default="8000")] = None,
+    served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
+) -> None:
+    """Serve a model over OpenAI's API."""
+    config = flags.load(topology, host=host, port=port, served_model_name=served_model_name)
+    from splitflash.cluster.serve import serve
+
+    raise Exit(serve(config))

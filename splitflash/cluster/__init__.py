@@ -1,0 +1,1 @@
+"""From settings to running workers: resolving, placing and supervising them with Ray."""

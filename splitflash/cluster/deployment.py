@@ -1,0 +1,217 @@
+"""Resolves the settings into each role's exact spec, or refuses them. No weights are read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from splitflash.cluster.layout import DraftPlan, Wish, plan_draft_kv
+from splitflash.cluster.models import Models
+from splitflash.config.schema import Config, DraftTransfer, Role, RoleName
+from splitflash.drafters.base import DrafterSpec
+from splitflash.engine.spec import DRAFT, TARGET, EngineSpec, Limits, Paging, pages_for
+from splitflash.errors import SetupError
+from splitflash.models.spec import Architecture
+
+Capabilities = Mapping[RoleName, Mapping[str, frozenset[int]]]
+"""For each role and cache group, the page sizes that its kernels are verified for."""
+
+# A pool left unsized takes this much, or up to four times it to hold one longest sequence.
+_POOL_BYTES = {"cpu": 512 << 20, "cuda": 4 << 30}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    engines: dict[RoleName, EngineSpec]
+    draft_transfer: DraftTransfer
+    notes: list[str]  # choices that the operator should hear of
+
+    @property
+    def max_length(self) -> int:
+        """Of a prompt and its answer together."""
+        limits = self.engines["decode"].limits
+        return min(limits.max_length, _capacity(limits) - limits.lookahead + 1)
+
+    @property
+    def max_prompt(self) -> int:
+        pools = [_capacity(e.limits) - e.limits.lookahead for e in self.engines.values()]
+        return min(self.max_length - 1, *pools)
+
+
+def page_size_candidates(config: Config) -> frozenset[int]:
+    roles = [config.role(role) for role in config.roles]
+    asked = {
+        size for r in roles for size in (r.kv_cache.page_size, r.speculative.page_size) if size
+    }
+    return frozenset({16, 32, 64, 128, 256} | asked)
+
+
+def resolve_dtype(config: Config, models: Models) -> str:
+    return models.target.dtype if config.dtype == "auto" else config.dtype
+
+
+def resolve(
+    config: Config, models: Models, device: str = "cpu", capabilities: Capabilities | None = None
+) -> Deployment:
+    """Without `capabilities`, every page size counts as verified: enough for an early refusal."""
+    roles = {name: config.role(name) for name in config.roles}
+    anything = dict.fromkeys((TARGET, DRAFT), page_size_candidates(config))
+    capabilities = capabilities or dict.fromkeys(roles, anything)
+    _check_topology(config)
+    _check_page_sizes(roles, capabilities)
+
+    plan, drafters, notes = None, {}, []
+    if "decode" in models.drafters:
+        wishes = {
+            name: Wish(
+                roles[name].speculative,
+                drafter.architecture.window,
+                roles[name].kv_cache.page_size,
+                capabilities[name][DRAFT],
+            )
+            for name, drafter in models.drafters.items()
+            if name in roles
+        }
+        plan = plan_draft_kv(wishes, config.transfer.draft_kv if "prefill" in roles else None)
+        # Prefill has no use for draft KV that stays where it is.
+        drafters = {
+            name: drafter
+            for name, drafter in models.drafters.items()
+            if name == "decode" or plan.transfer != "off"
+        }
+        notes = _notes(plan, drafters, roles)
+
+    engines = {
+        name: _engine(config, name, models, drafters.get(name), plan, device) for name in roles
+    }
+    deployment = Deployment(engines, plan.transfer if plan else "off", notes)
+    if deployment.max_length < engines["decode"].limits.max_length:
+        notes.append(
+            f"The KV cache holds requests of up to {deployment.max_length} tokens, fewer than "
+            "max_model_len. Raise kv_cache.max_tokens for longer ones."
+        )
+    return deployment
+
+
+def _check_topology(config: Config) -> None:
+    if config.prefill.replicas > 1 or config.decode.replicas != 1:
+        raise SetupError(
+            f"the topology {config.prefill.replicas}P{config.decode.replicas}D is not supported. "
+            "Use 1P1D or aggregated."
+        )
+
+
+def _check_page_sizes(roles: dict[RoleName, Role], capabilities: Capabilities) -> None:
+    sizes = {name: role.kv_cache.page_size for name, role in roles.items()}
+    if len(set(sizes.values())) > 1:
+        raise SetupError(
+            f"prefill and decode disagree on kv_cache.page_size ({sizes['prefill']} against "
+            f"{sizes['decode']}), and pages travel whole. Set it once, for both."
+        )
+    for name, size in sizes.items():
+        if size not in (verified := capabilities[name][TARGET]):
+            way_out = f"one of {sorted(verified)}" if verified else "kernels.backend=reference"
+            raise SetupError(
+                f"{name}'s kernels are not verified for kv_cache.page_size={size} on this device. "
+                f"Use {way_out}."
+            )
+
+
+def _notes(
+    plan: DraftPlan, drafters: dict[RoleName, DrafterSpec], roles: dict[RoleName, Role]
+) -> list[str]:
+    notes = []
+    if plan.reason:
+        notes.append(
+            f"Draft KV is in an unpaired pool, with pages of {plan.page_size}: {plan.reason}."
+        )
+    if "prefill" in roles and plan.transfer == "off":
+        notes.append("The prompt's draft KV does not travel, which lowers acceptance.")
+    computer: RoleName = "prefill" if "prefill" in roles else "decode"
+    unwindowed = computer in drafters and drafters[computer].architecture.window is None
+    if plan.layout != "paired" and unwindowed and roles[computer].kv_cache.prefix_reuse:
+        notes.append(
+            f"No prefix can be reused: draft KV in the {plan.layout} layout is not cached, and "
+            "this drafter sees its whole context. Set speculative.window, or use the paired layout."
+        )
+    return notes
+
+
+def _engine(
+    config: Config,
+    name: RoleName,
+    models: Models,
+    drafter: DrafterSpec | None,
+    plan: DraftPlan | None,
+    device: str,
+) -> EngineSpec:
+    role, model, dtype = config.role(name), models.target, resolve_dtype(config, models)
+    scheduler, page_size = role.scheduler, role.kv_cache.page_size
+    length = config.max_model_len or model.max_positions
+    if length > model.max_positions:
+        raise SetupError(
+            f"max_model_len is {length}, but {config.model} has {model.max_positions} positions"
+        )
+    drafts = block_rows = 0
+    if name == "decode":
+        drafts = (role.speculative.num_speculative_tokens or drafter.max_drafts) if drafter else 0
+        block_rows = max(drafts + 1, drafter.block_size if drafter else 0)
+    overlap = device == "cuda" if scheduler.overlap == "auto" else scheduler.overlap
+    steps_in_flight = 2 if overlap else 1
+    lookahead = block_rows * steps_in_flight
+
+    tokens = role.kv_cache.max_tokens
+    if tokens is None:
+        budget = _POOL_BYTES[device] // _token_bytes(model.architecture, dtype)
+        tokens = max(budget, min(length + lookahead + page_size, 4 * budget))
+        tokens = min(tokens, scheduler.max_running * (length + lookahead + page_size))
+    target = Paging(page_size, tokens // page_size)
+    if target.pages * page_size <= lookahead:
+        raise SetupError(
+            f"{name}'s kv_cache.max_tokens={tokens} holds no request. "
+            f"Raise it to {pages_for(lookahead + 1, page_size) * page_size} or more."
+        )
+
+    draft = None
+    if drafter and plan:
+        window = drafter.architecture.window
+        kept = length if window is None or plan.transfer == "full" else min(window, length)
+        draft = _draft_paging(plan, target, window, kept + lookahead, scheduler.max_running)
+    limits = Limits(
+        max_batch_tokens=scheduler.max_batch_tokens,
+        prefill_chunk=scheduler.prefill_chunk or scheduler.max_batch_tokens,
+        max_running=scheduler.max_running,
+        max_length=length,
+        target=target,
+        draft=draft,
+        layout=plan.layout if draft and plan else "paired",
+        max_drafts=drafts,
+        block_rows=block_rows,
+        steps_in_flight=steps_in_flight,
+        prefix_reuse=role.kv_cache.prefix_reuse,
+        pad_batches=scheduler.pad_batches,
+    )
+    return EngineSpec(model, drafter, limits, dtype, device, role.speculative.adaptive)
+
+
+def _draft_paging(
+    plan: DraftPlan, target: Paging, window: int | None, span: int, slots: int
+) -> Paging:
+    """`span` is the most positions that one request keeps. They may start anywhere in a page."""
+    like_target = pages_for(target.pages * target.page_size, plan.page_size)
+    per_request = min(pages_for(span, plan.page_size) + 1, like_target)
+    pages = {
+        "paired": target.pages,
+        "unpaired": min(like_target, slots * per_request),
+        "dense": slots * per_request,
+    }
+    return Paging(plan.page_size, pages[plan.layout], window)
+
+
+def _token_bytes(arch: Architecture, dtype: str) -> int:
+    itemsize: int = getattr(torch, dtype).itemsize
+    return len(arch.layers) * 2 * arch.kv_heads * arch.head_dim * itemsize
+
+
+def _capacity(limits: Limits) -> int:
+    return limits.target.pages * limits.target.page_size

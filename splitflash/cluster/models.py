@@ -1,0 +1,60 @@
+"""Finds the model and each role's drafter that the settings name."""
+
+import logging
+from dataclasses import dataclass
+
+from splitflash.config.schema import Config, RoleName, Speculative
+from splitflash.drafters.base import DrafterSpec
+from splitflash.drafters.describe import BUNDLED, MisfitError, describe_drafter
+from splitflash.errors import SetupError
+from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.describe import describe_model
+from splitflash.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Models:
+    target: ModelSpec
+    drafters: dict[RoleName, DrafterSpec]  # of the roles that have one
+
+    def download_weights(self) -> None:
+        self.target.checkpoint.weight_files()
+        for drafter in self.drafters.values():
+            drafter.checkpoint.weight_files()
+
+
+def find_models(config: Config) -> Models:
+    """Reads configs only, so that a refusal comes before any large download."""
+    target = describe_model(Checkpoint.find(config.model, config.revision))
+    drafters = {
+        role: drafter
+        for role in config.roles
+        if (drafter := _find_drafter(config.role(role).speculative, target))
+    }
+    if "decode" not in drafters and config.role("decode").speculative.model is None:
+        log.warning(
+            "Serving without speculation: the bundled drafter was not made for %s. "
+            "Name its drafter with --draft.",
+            config.model,
+        )
+    return Models(target, drafters)
+
+
+def _find_drafter(settings: Speculative, target: ModelSpec) -> DrafterSpec | None:
+    if settings.model == "none":
+        return None
+    checkpoint = Checkpoint.find(settings.model) if settings.model else BUNDLED
+    try:
+        drafter = describe_drafter(checkpoint, target)
+    except MisfitError:
+        if settings.model:
+            raise
+        return None
+    if (drafts := settings.num_speculative_tokens or 0) > drafter.max_drafts:
+        raise SetupError(
+            f"speculative.num_speculative_tokens is {drafts}, but {checkpoint.name} drafts at most "
+            f"{drafter.max_drafts} tokens a step. Lower it, or leave it unset."
+        )
+    return drafter.with_window(settings.window) if settings.window else drafter

@@ -1,0 +1,1 @@
+"""An engine, and the receiving half of a hand-off. Given a bare prompt, it prefills it itself."""

@@ -1,0 +1,212 @@
+"""Reserves a prompt's pages, pulls them, confirms the lease, and decodes. In doubt, recomputes."""
+
+import itertools
+import logging
+import time
+
+from msgspec.structs import replace
+
+from splitflash.decode_worker.pull import Pull, Want
+from splitflash.engine.core import Engine
+from splitflash.engine.pool import SCRATCH
+from splitflash.engine.request import Request, Stage
+from splitflash.engine.spec import DRAFT, TARGET, pages_for
+from splitflash.errors import SetupError
+from splitflash.messages import (
+    Cancel,
+    Confirm,
+    Confirmed,
+    Fetch,
+    LeaseId,
+    Message,
+    Offer,
+    Submit,
+    Working,
+)
+from splitflash.transfer.handshake import Card, common_groups
+from splitflash.transfer.transport import Copy, TransferError, Transport
+from splitflash.worker.base import HEARTBEAT_S, ROUTER, Worker
+
+log = logging.getLogger(__name__)
+
+_READ_POLL_S = 0.001  # NIXL has nothing to wait on
+_ABANDONED_POLL_S = 0.05
+
+
+class DecodeWorker(Worker):
+    route = "local"
+
+    def __init__(
+        self,
+        name: str,
+        incarnation: str,
+        engine: Engine,
+        transport: Transport | None,
+        *,
+        whole_draft: bool,
+        timeout_s: float,
+    ) -> None:
+        super().__init__(name, incarnation, engine)
+        self._transport, self._whole_draft, self._timeout_s = transport, whole_draft, timeout_s
+        self._peers: dict[str, tuple[Card, list[str]]] = {}  # with the groups that travel
+        self._unasked: dict[Request, str] = {}  # they wait for pages, and then ask this peer
+        self._pulls: dict[str, Pull] = {}  # by request id
+        self._abandoned: list[Pull] = []  # their reads have not ended
+        self._attempts = itertools.count()
+        self._fallbacks = 0
+
+    def meet(self, peer: Card) -> None:
+        """Check that we agree with a prefill worker, and that a page can be read from it."""
+        assert self._transport
+        groups = common_groups(peer, self.card(self._transport.address))
+        self._transport.meet(peer)
+        probe = self._transport.read(peer, [Copy(group, [SCRATCH], [SCRATCH]) for group in groups])
+        deadline = time.monotonic() + max(self._timeout_s, 10)
+        while not probe.done():
+            if time.monotonic() > deadline:
+                raise SetupError(f"{self.name} got no answer to a read from {peer.name}")
+            time.sleep(_READ_POLL_S)
+        self._peers[peer.name] = peer, groups
+
+    def receive(self, sender: str, message: Message) -> None:
+        match message:
+            case Submit(job=job, prefill=peer) if peer in self._peers:
+                has_draft = DRAFT in self._peers[peer][1]
+                request = Request(
+                    job,
+                    remote_prompt=True,
+                    context_start=0 if has_draft else len(job.prompt),
+                    whole_draft=has_draft and self._whole_draft,
+                )
+                self._unasked[request] = peer
+                self.start(request)
+            case Working(leases=leases):
+                for pull in filter(None, map(self._pull_under, leases)):
+                    pull.deadline = self.clock() + self._timeout_s
+            case Offer(lease=lease) | Confirmed(lease=lease):
+                if (current := self._pull_under(lease)) is not None:
+                    self._hear(current, message)
+            case _:
+                super().receive(sender, message)
+
+    def tend(self) -> None:
+        for pull in list(self._pulls.values()):
+            try:
+                self._advance(pull)
+            except TransferError as error:
+                self._fall_back(pull, str(error))
+        self._abandoned = [pull for pull in self._abandoned if not self._let_go(pull)]
+
+    def launched(self) -> None:
+        """Prefill hears of a prompt only once we hold its pages, or two pools could deadlock."""
+        for request in self.scheduler.admitted:
+            if request.stage is Stage.FILLING and request in self._unasked:
+                self._ask(request, *self._peers[self._unasked.pop(request)])
+
+    def patience_s(self) -> float:
+        if any(pull.reads for pull in self._pulls.values()):
+            return _READ_POLL_S
+        deadlines = [pull.deadline - self.clock() for pull in self._pulls.values()]
+        return max(0, min([_ABANDONED_POLL_S if self._abandoned else HEARTBEAT_S, *deadlines]))
+
+    def end(self, request: Request) -> None:
+        self._unasked.pop(request, None)
+        if pull := self._pulls.get(request.job.id):
+            self._abandon(pull)
+        super().end(request)
+
+    def transfers(self) -> tuple[int, int]:
+        return len(self._pulls) + len(self._abandoned), self._fallbacks
+
+    def _ask(self, request: Request, peer: Card, groups: list[str]) -> None:
+        lease = LeaseId(request.job.id, next(self._attempts), peer.incarnation)
+        wants = {group: self._want(request, group) for group in groups}
+        pin = self.scheduler.pages.pin(request)
+        deadline = self.clock() + self._timeout_s
+        self._pulls[request.job.id] = Pull(lease, peer, request, wants, pin, deadline)
+        wanted_from = {group: want.first for group, want in wants.items()}
+        self.outbox[peer.name].append(Fetch(lease, request.job, wanted_from))
+
+    def _want(self, request: Request, group: str) -> Want:
+        limits, pages = self.engine.limits, self.scheduler.pages
+        size, table = limits.groups[group].page_size, pages.table(request, group)
+        first = needed = request.cached // size
+        if limits.table_of(group) != TARGET:
+            first = table.first
+            needed = pages.draft_needed_from(request, request.prefill_end) // size
+        return Want(first, needed, table.pages[: pages_for(request.prefill_end, size)])
+
+    def _pull_under(self, lease: LeaseId) -> Pull | None:
+        """None for a message from an earlier attempt, or from an earlier incarnation."""
+        pull = self._pulls.get(lease.request)
+        return pull if pull and pull.lease == lease else None
+
+    def _hear(self, pull: Pull, message: Offer | Confirmed) -> None:
+        assert self._transport
+        now = self.clock()
+        pull.deadline = now + self._timeout_s
+        if isinstance(message, Confirmed):
+            if message.stood and pull.confirming:
+                self._arrive(pull)
+            else:
+                self._fall_back(pull, "its lease did not stand")
+        elif message.first and message.first.finish_reason:
+            self.outbox[ROUTER].append(message.first)
+            self.end(pull.request)
+        else:
+            pull.first, pull.first_at = message.first, now
+            try:
+                if message.runs:
+                    pull.read(self._transport, message.runs, now)
+            except TransferError as error:
+                self._fall_back(pull, str(error))
+
+    def _advance(self, pull: Pull) -> None:
+        pull.poll(self.clock)
+        if pull.first and not pull.reads and not pull.confirming:
+            pull.check_complete()
+            pull.confirming, pull.deadline = True, self.clock() + self._timeout_s
+            self.outbox[pull.peer.name].append(Confirm(pull.lease))
+        elif self.clock() >= pull.deadline:
+            raise TransferError(f"nothing came for {self._timeout_s:g} s")
+
+    def _arrive(self, pull: Pull) -> None:
+        assert pull.first and pull.first.origin
+        request, remote = pull.request, pull.first.origin
+        origin = replace(
+            remote,
+            queue_s=remote.queue_s + request.admitted_at - request.arrived_at,
+            handoff_s=self.clock() - pull.first_at,
+            transfer_s=pull.reading_s,
+            target_bytes=pull.bytes_read[TARGET],
+            draft_bytes=pull.bytes_read[DRAFT],
+        )
+        del self._pulls[request.job.id]
+        self.scheduler.pages.unpin(pull.pin)
+        self.emit(self.scheduler.filled(request, *pull.first.tokens), origin)
+
+    def _fall_back(self, pull: Pull, reason: str) -> None:
+        request = pull.request
+        log.warning(
+            "[%s] recomputing the prompt, from %s: %s", request.job.id, pull.peer.name, reason
+        )
+        self._fallbacks += 1
+        self._abandon(pull)
+        request.context_start = 0  # what is computed here has draft KV
+        self.scheduler.requeue(request)
+
+    def _abandon(self, pull: Pull) -> None:
+        del self._pulls[pull.request.job.id]
+        self.outbox[pull.peer.name].append(Cancel(pull.lease))
+        if not self._let_go(pull):
+            self._abandoned.append(pull)
+
+    def _let_go(self, pull: Pull) -> bool:
+        """Unpin a pull's pages, unless a read may still write them."""
+        try:
+            pull.poll(self.clock)
+        except TransferError as error:
+            log.debug("[%s] an abandoned read failed: %s", pull.lease.request, error)
+        if not pull.reads:
+            self.scheduler.pages.unpin(pull.pin)
+        return not pull.reads

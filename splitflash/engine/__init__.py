@@ -1,0 +1,1 @@
+"""One engine, with no roles. A step is plan (`scheduler`), launch (`runner`) and commit."""

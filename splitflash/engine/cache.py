@@ -1,0 +1,41 @@
+"""The KV cache's memory: one tensor for each group."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
+from splitflash.errors import SetupError
+
+
+def allocate_caches(spec: EngineSpec) -> dict[str, Tensor]:
+    """`[page, kv_head, layer, k/v, token, dim]`, so that a page is one run of bytes."""
+    architectures = {TARGET: spec.model.architecture}
+    if spec.drafter:
+        architectures[DRAFT] = spec.drafter.architecture
+    caches = {}
+    for group, paging in spec.limits.groups.items():
+        arch = architectures[group]
+        page = (arch.kv_heads, len(arch.layers), 2, paging.page_size, arch.head_dim)
+        caches[group] = allocate((paging.pages + 1, *page), getattr(torch, spec.dtype), spec.device)
+    return caches
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
+    """On a CPU, memory is taken as it is first written, in huge pages: they transfer faster."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        if device != "cpu":
+            return torch.zeros(shape, dtype=dtype, device=device)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError, torch.OutOfMemoryError):
+        raise SetupError(
+            f"there is no room for a KV cache of {size / 2**30:.1f} GiB. Lower kv_cache.max_tokens "
+            "(for a dense arena: max_model_len or scheduler.max_running)."
+        ) from None
+    with contextlib.suppress(OSError):  # the kernel may have no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

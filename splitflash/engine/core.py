@@ -1,0 +1,66 @@
+"""The step loop: plan, launch, commit. Overlap is the same loop with two steps in flight."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+
+from splitflash.engine.plan import Plan, StepResult
+from splitflash.engine.runner import Runner
+from splitflash.engine.scheduler import Emission, Scheduler, Step
+from splitflash.engine.width import AdaptiveWidth
+
+
+class Engine:
+    """Steps run in order on a thread of their own, so a long one keeps no message waiting.
+
+    All else, the scheduler included, belongs to the caller's thread.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        clock: Callable[[], float] = time.monotonic,
+        stream: Executor | None = None,
+    ) -> None:
+        self.runner, self.clock, self.limits = runner, clock, runner.spec.limits
+        self.scheduler = Scheduler(self.limits, clock)
+        self.on_step_done: Callable[[], object] = lambda: None  # called on the steps' thread
+        self._stream = stream or ThreadPoolExecutor(1, thread_name_prefix="steps")
+        self._in_flight: deque[tuple[Step, Future[tuple[StepResult, float]]]] = deque()
+        adapts = runner.spec.adaptive and self.limits.max_drafts > 1
+        self._widths = AdaptiveWidth(self.limits.max_drafts) if adapts else None
+
+    def launch(self) -> None:
+        """Admit what fits, and start as many steps as may be in flight."""
+        while len(self._in_flight) < self.limits.steps_in_flight:
+            if (step := self.scheduler.plan(self._choose_width)) is None:
+                return
+            future = self._stream.submit(self._run, step.plan)
+            future.add_done_callback(lambda _: self.on_step_done())
+            self._in_flight.append((step, future))
+        self.scheduler.admit()  # so that a peer can start on a prompt while this step runs
+
+    def commit(self) -> list[Emission]:
+        """The tokens of every step that has ended. Never waits."""
+        emissions = []
+        while self._in_flight and self._in_flight[0][1].done():
+            step, future = self._in_flight.popleft()
+            result, seconds = future.result()
+            emissions += self.scheduler.commit(step, result)
+            self._learn(step.plan, result, seconds)
+        return emissions
+
+    def _run(self, plan: Plan) -> tuple[StepResult, float]:
+        started = time.perf_counter()
+        return self.runner.run(plan), time.perf_counter() - started
+
+    def _choose_width(self, blocks: int) -> int:
+        return self._widths.choose(blocks) if self._widths else self.limits.max_drafts
+
+    def _learn(self, plan: Plan, result: StepResult, seconds: float) -> None:
+        if self._widths and plan.blocks:
+            for tokens in result[: len(plan.blocks)]:
+                self._widths.record_acceptance(plan.width, len(tokens) - 1)
+            if not plan.chunks:
+                self._widths.record_time(plan.width, len(plan.blocks), seconds)

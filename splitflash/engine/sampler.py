@@ -1,0 +1,127 @@
+"""Draws drafts and verifies them. A first token is the verification of no drafts.
+
+Randomness is a function of the request's seed and the token's position, so no result depends on
+the batch, or on which worker runs the step.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from splitflash.kernels.base import Kernels
+from splitflash.kernels.noise import uniform
+from splitflash.messages import Sampling
+
+
+class _Stream(IntEnum):
+    """Independent noise for each use at a position."""
+
+    TARGET = 0
+    DRAFT = 1
+    ACCEPT = 2
+
+
+class Drafts(NamedTuple):
+    tokens: Tensor  # [sequence, width]
+    scores: Tensor | None  # [sequence, width, vocab]: what they were drawn from
+
+
+class Verdict(NamedTuple):
+    tokens: Tensor  # [sequence, width + 1], of which the first `counts` stand
+    counts: Tensor  # [sequence]: the accepted drafts, and the target's own token after them
+    last: Tensor  # [sequence]: that token
+
+
+class Sampler:
+    """For one step of some sequences. `positions` is where each one's first new token goes."""
+
+    def __init__(self, kernels: Kernels, options: Sequence[Sampling], positions: Tensor) -> None:
+        def column(values: Sequence[float], dtype: torch.dtype) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=positions.device)
+
+        noisy = [option.temperature > 0 for option in options]
+        rejecting = [hot and not option.coupled for hot, option in zip(noisy, options, strict=True)]
+        self._kernels, self._positions = kernels, positions
+        self._seeds = column([option.seed for option in options], torch.int64)
+        self._noisy = column(noisy, torch.bool)
+        # Each of these stays None, and costs nothing, unless some sequence asks for it.
+        self._rejecting = column(rejecting, torch.bool) if any(rejecting) else None
+        self._temperatures = self._cuts = None
+        if any(option.temperature not in (0, 1) for option in options):
+            self._temperatures = column([o.temperature or 1 for o in options], torch.float32)
+        if any(o.temperature and (o.top_k or o.top_p < 1) for o in options):
+            top_k = column([option.top_k for option in options], torch.int64)
+            self._cuts = top_k, column([option.top_p for option in options], torch.float32)
+
+    def draft(self, logits: Tensor) -> Drafts:
+        """Coupled drafts share the target's noise. Rejection needs them independent of it."""
+        scores = self._scores(logits)
+        stream = _Stream.TARGET if self._rejecting is None else self._rejecting * _Stream.DRAFT
+        return Drafts(self._draw(scores, self._positions, stream), scores)
+
+    def verify(self, logits: Tensor, drafts: Drafts) -> Verdict:
+        """`logits` is `[sequence, width + 1, vocab]`, and is overwritten."""
+        scores = self._scores(logits)
+        picks = self._draw(scores, self._positions, _Stream.TARGET)
+        accepted = _leading(picks[:, :-1] == drafts.tokens)
+        last = _at(picks, accepted)
+        if self._rejecting is not None and drafts.scores is not None:
+            kept, replacement = self._reject(scores, drafts.tokens, drafts.scores)
+            accepted = torch.where(self._rejecting, kept, accepted)
+            last = torch.where(self._rejecting, replacement, last)
+        tokens = F.pad(drafts.tokens, (0, 1)).scatter_(1, accepted[:, None], last[:, None])
+        return Verdict(tokens, accepted + 1, last)
+
+    def _reject(
+        self, scores: Tensor, drafts: Tensor, draft_scores: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Keep draft x with probability p(x) / q(x). Draw the next token from max(p - q, 0)."""
+        width = drafts.shape[1]
+        p, q = scores.softmax(dim=-1), draft_scores.softmax(dim=-1)
+        p_draft, q_draft = (probs.gather(2, drafts[..., None])[..., 0] for probs in (p, q))
+        counters = self._counters(self._positions, width, _Stream.ACCEPT)
+        kept = _leading(uniform(self._seeds[:, None], counters) * q_draft < p_draft)
+
+        p = _at(p, kept)
+        excess = (p - _at(q, kept.clamp(max=width - 1)) * (kept < width)[:, None]).clamp_(min=0)
+        excess = torch.where(excess.amax(dim=1, keepdim=True) > 0, excess, p)  # if p equals q
+        return kept, self._draw(excess.log_()[:, None], self._positions + kept, _Stream.TARGET)[
+            :, 0
+        ]
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        """Log-probabilities up to a constant, after temperature, top-k and top-p."""
+        if self._temperatures is not None:
+            logits /= self._temperatures[:, None, None]
+        if self._cuts is not None:
+            top_k, top_p = (cut.repeat_interleave(logits.shape[1]) for cut in self._cuts)
+            self._kernels.truncate(logits.flatten(0, 1), top_k, top_p)
+        return logits
+
+    def _draw(self, scores: Tensor, positions: Tensor, stream: int | Tensor) -> Tensor:
+        sequences, width, _ = scores.shape
+        counters = self._counters(positions, width, stream).flatten()
+        seeds, noisy = (values.repeat_interleave(width) for values in (self._seeds, self._noisy))
+        return self._kernels.draw(scores.flatten(0, 1), seeds, counters, noisy).view(
+            sequences, width
+        )
+
+    @staticmethod
+    def _counters(positions: Tensor, width: int, stream: int | Tensor) -> Tensor:
+        stride = len(_Stream)
+        offsets = torch.arange(0, width * stride, stride, device=positions.device)
+        return (positions * stride + stream)[:, None] + offsets
+
+
+def _leading(flags: Tensor) -> Tensor:
+    """How many of each row's flags hold before the first that does not."""
+    return flags.cumprod(dim=1).sum(dim=1)
+
+
+def _at(values: Tensor, index: Tensor) -> Tensor:
+    """`values[s, index[s]]` for each sequence s."""
+    return values[torch.arange(len(index), device=index.device), index]

@@ -1,0 +1,209 @@
+"""Decides what each step runs. It counts tokens and pages, and touches no tensor."""
+
+import bisect
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from splitflash.engine.pages import PageManager
+from splitflash.engine.plan import Block, Chunk, Join, Plan, StepResult
+from splitflash.engine.request import Request, Stage
+from splitflash.engine.spec import Limits
+from splitflash.messages import FinishReason
+
+_SENIORITY = attrgetter("arrival")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    plan: Plan
+    requests: tuple[Request, ...]  # of its blocks, then of its chunks
+
+
+@dataclass(frozen=True, slots=True)
+class Emission:
+    request: Request
+    tokens: list[int]
+    finish_reason: FinishReason | None
+
+
+class Scheduler:
+    """First come, first served. The oldest request can always grow, so none deadlocks."""
+
+    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
+        self.limits, self.pages, self._clock = limits, PageManager(limits), clock
+        self.waiting: list[Request] = []  # both lists are oldest first
+        self.admitted: list[Request] = []
+        self.preemptions = 0
+        self._free_slots = list(reversed(range(limits.max_running)))
+        self._short_of_pages = False  # then what is freed goes to running requests, not new ones
+        self._arrivals, self._steps = itertools.count(), itertools.count(1)
+
+    def add(self, request: Request) -> None:
+        request.arrival, request.arrived_at = next(self._arrivals), self._clock()
+        self.waiting.append(request)
+
+    def finish(self, request: Request) -> None:
+        """End a request at any stage. Steps in flight keep its slot and pages until they commit."""
+        if request.stage is not Stage.FINISHED:
+            (self.waiting if request.stage is Stage.WAITING else self.admitted).remove(request)
+            request.stage = Stage.FINISHED
+        if request.steps_in_flight == 0:
+            self._vacate(request)
+
+    def filled(self, request: Request, first_token: int) -> Emission:
+        """A peer's pages have arrived, with the token that it sampled."""
+        request.stage, request.remote_prompt, request.whole_draft = Stage.RUNNING, False, False
+        request.computed = request.scheduled = request.prefill_end
+        return self._emit(request, [first_token])
+
+    def requeue(self, request: Request) -> None:
+        """Take back a request's pages. It keeps its seniority, and rebuilds its KV to resume."""
+        assert request.steps_in_flight == 0
+        self._vacate(request)
+        self.admitted.remove(request)
+        request.stage, request.remote_prompt, request.whole_draft = Stage.WAITING, False, False
+        bisect.insort(self.waiting, request, key=_SENIORITY)
+
+    def admit(self) -> None:
+        """Reserve a slot, the whole prompt and a first look-ahead, so that no chunk lacks pages."""
+        while self.waiting and self._free_slots and not self._short_of_pages:
+            request = self.waiting[0]
+            request.prefill_end = len(request.tokens) - bool(request.generated)
+            end = request.prefill_end + (self.limits.lookahead if request.decodes else 0)
+            if not self.pages.reserve(request, self._free_slots[-1], end):
+                return
+            self._free_slots.pop()
+            request.stage = Stage.FILLING if request.remote_prompt else Stage.RUNNING
+            request.computed = request.scheduled = request.cached
+            request.joined, request.admitted_at = False, self._clock()
+            bisect.insort(self.admitted, self.waiting.pop(0), key=_SENIORITY)
+
+    def plan(self, choose_width: Callable[[int], int]) -> Step | None:
+        """The next step, or None if nothing can run. `choose_width` is told how many blocks."""
+        if not self._grow():
+            return None
+        self.admit()
+        running = [request for request in self.admitted if request.stage is Stage.RUNNING]
+        decoding = [request for request in running if request.wants_block and self._cover(request)]
+        prefilling = [request for request in running if request.scheduled < request.prefill_end]
+        if not decoding and not prefilling:
+            return None
+
+        # Blocks go first, taking turns if they must, but leave a quarter of the step to prompts.
+        budget = self.limits.max_batch_tokens
+        width = choose_width(len(decoding)) if decoding else 0
+        backlog = sum(request.prefill_end - request.scheduled for request in prefilling)
+        room = max(1, (budget - min(backlog, budget // 4)) // (width + 1))
+        decoding = sorted(decoding, key=attrgetter("last_step"))[:room]
+        sizes = self._chunk_sizes(prefilling, max(1, budget - len(decoding) * (width + 1)))
+        return self._step(decoding, sizes, width)
+
+    def commit(self, step: Step, result: StepResult) -> list[Emission]:
+        emissions = []
+        work: tuple[Block | Chunk, ...] = (*step.plan.blocks, *step.plan.chunks)
+        for request, item, tokens in zip(step.requests, work, result, strict=True):
+            request.steps_in_flight -= 1
+            request.tokens_in_flight -= bool(tokens)
+            if request.stage is Stage.FINISHED:
+                self.finish(request)
+            elif tokens:
+                emissions.append(self._emit(request, tokens))
+            elif isinstance(item, Chunk):
+                request.computed += len(item.tokens)
+                self.pages.settle(request)
+        return emissions
+
+    def _emit(self, request: Request, tokens: list[int]) -> Emission:
+        accepted, reason = request.accept(tokens)
+        request.computed = len(request.tokens) - 1
+        self.pages.settle(request)
+        if reason:
+            self.finish(request)
+        return Emission(request, accepted, reason)
+
+    def _max_start(self, request: Request) -> int:
+        """Where a request's next block starts, if every draft in flight is accepted."""
+        if request.computed < request.prefill_end:
+            return request.prefill_end
+        return request.computed + request.steps_in_flight * (self.limits.max_drafts + 1)
+
+    def _cover(self, request: Request) -> bool:
+        return self.pages.extend(request, self._max_start(request) + self.limits.block_rows)
+
+    def _starved(self) -> Request | None:
+        """Grow requests, oldest first. Returns the first whose next block finds no pages."""
+        for request in self.admitted:
+            if request.stage is Stage.RUNNING and request.wants_block and not self._cover(request):
+                return request
+        return None
+
+    def _grow(self) -> bool:
+        """Preempt the youngest for the oldest. False if a victim's step must commit first."""
+        self._short_of_pages = True
+        while starved := self._starved():
+            # Pages that a peer is filling are not taken: that would waste its work.
+            juniors = self.admitted[self.admitted.index(starved) + 1 :]
+            victims = [request for request in juniors if request.stage is Stage.RUNNING]
+            if not victims:
+                return True
+            if victims[-1].steps_in_flight:
+                return False
+            self.requeue(victims[-1])
+            self.preemptions += 1
+        self._short_of_pages = False
+        return True
+
+    def _chunk_sizes(self, prefilling: list[Request], budget: int) -> dict[Request, int]:
+        sizes = {}
+        for request in prefilling:
+            size = min(request.prefill_end - request.scheduled, self.limits.prefill_chunk, budget)
+            if size == 0:
+                break
+            sizes[request] = size
+            budget -= size
+        return sizes
+
+    def _step(self, decoding: list[Request], sizes: dict[Request, int], width: int) -> Step:
+        requests = (*decoding, *sizes)
+        bucket = min(1 << (len(decoding) - 1).bit_length(), self.limits.max_running)
+        plan = Plan(
+            joins=tuple(self._join(request) for request in requests if not request.joined),
+            updates=tuple(update for r in requests for update in self.pages.updates(r)),
+            blocks=tuple(self._block(request) for request in decoding),
+            chunks=tuple(self._chunk(request, size) for request, size in sizes.items()),
+            width=width,
+            padding=bucket - len(decoding) if decoding and self.limits.pad_batches else 0,
+        )
+        number = next(self._steps)
+        for request in requests:
+            request.steps_in_flight += 1
+            request.last_step = number
+        return Step(plan, requests)
+
+    def _join(self, request: Request) -> Join:
+        assert request.slot is not None
+        request.joined = True
+        answer = tuple(request.tokens[len(request.job.prompt) :])
+        return Join(request.slot, request.job, request.computed, request.context_start, answer)
+
+    def _block(self, request: Request) -> Block:
+        assert request.slot is not None
+        request.tokens_in_flight += 1
+        return Block(request.slot, self._max_start(request))
+
+    def _chunk(self, request: Request, size: int) -> Chunk:
+        assert request.slot is not None
+        start, end = request.scheduled, request.scheduled + size
+        samples = end == len(request.tokens)  # a resumed request stops one short, at its anchor
+        request.scheduled = end
+        request.tokens_in_flight += samples
+        return Chunk(request.slot, start, tuple(request.tokens[start:end]), samples)
+
+    def _vacate(self, request: Request) -> None:
+        self.pages.release(request)
+        if request.slot is not None:
+            self._free_slots.append(request.slot)
+            request.slot = None

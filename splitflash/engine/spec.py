@@ -1,0 +1,62 @@
+"""Everything that an engine needs to start, with no `auto` left to resolve."""
+
+from dataclasses import dataclass
+
+from splitflash.config.schema import Layout
+from splitflash.drafters.base import DrafterSpec
+from splitflash.models.spec import ModelSpec
+
+TARGET, DRAFT = "target", "draft"
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    return -(-tokens // page_size)
+
+
+@dataclass(frozen=True)
+class Paging:
+    """How one cache group's rows are cut into pages."""
+
+    page_size: int
+    pages: int  # besides the scratch page
+    window: int | None = None  # a query sees only keys that are less than this far back
+
+
+@dataclass(frozen=True)
+class Limits:
+    """All that the scheduler knows: counts of tokens and pages."""
+
+    max_batch_tokens: int
+    prefill_chunk: int
+    max_running: int
+    max_length: int
+    target: Paging
+    draft: Paging | None = None
+    layout: Layout = "paired"
+    max_drafts: int = 0  # K
+    block_rows: int = 1  # rows that a decode step may write past a request's length
+    steps_in_flight: int = 1
+    prefix_reuse: bool = True
+    pad_batches: bool = False
+
+    @property
+    def lookahead(self) -> int:
+        return self.block_rows * self.steps_in_flight
+
+    @property
+    def groups(self) -> dict[str, Paging]:
+        return {TARGET: self.target} | ({DRAFT: self.draft} if self.draft else {})
+
+    def table_of(self, group: str) -> str:
+        """The group whose page table addresses this one."""
+        return TARGET if self.layout == "paired" else group
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: ModelSpec
+    drafter: DrafterSpec | None
+    limits: Limits
+    dtype: str
+    device: str
+    adaptive: bool = False

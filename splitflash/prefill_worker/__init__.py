@@ -1,0 +1,1 @@
+"""An engine, and the sending half of a hand-off."""

@@ -1,0 +1,132 @@
+"""Computes prompts for decode workers, and lends them the pages."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass
+
+from splitflash.engine.core import Engine
+from splitflash.engine.request import Request, Stage
+from splitflash.engine.scheduler import Emission
+from splitflash.engine.spec import DRAFT, pages_for
+from splitflash.messages import (
+    Cancel,
+    Confirm,
+    Confirmed,
+    Fetch,
+    LeaseId,
+    Message,
+    Offer,
+    Origin,
+    Output,
+    PageRun,
+    Working,
+)
+from splitflash.worker.base import HEARTBEAT_S, Worker
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Lease:
+    """While it stands, the pages that were offered keep their contents."""
+
+    id: LeaseId
+    holder: str
+    request: Request
+    next_index: dict[str, int]  # by group: the first page not yet offered
+    first: Output | None = None
+    expires_at: float | None = None  # set by the last offer
+
+
+class PrefillWorker(Worker):
+    route = "disaggregated"
+
+    def __init__(
+        self, name: str, incarnation: str, engine: Engine, *, whole_draft: bool, timeout_s: float
+    ) -> None:
+        super().__init__(name, incarnation, engine)
+        self._whole_draft, self._timeout_s = whole_draft, timeout_s
+        self._leases: dict[LeaseId, Lease] = {}
+        self._lease_of: dict[Request, Lease] = {}
+        self._reassure_at = 0.0
+
+    def receive(self, sender: str, message: Message) -> None:
+        match message:
+            case Fetch(lease=id) if id.incarnation != self.incarnation:
+                self.outbox[sender].append(Confirmed(id, stood=False))
+            case Fetch(lease=id, job=job, wanted_from=wanted_from):
+                if id not in self._leases:
+                    request = Request(job, decodes=False, whole_draft=self._whole_draft)
+                    lease = Lease(id, sender, request, dict(wanted_from))
+                    self._leases[id] = self._lease_of[request] = lease
+                    self.scheduler.add(request)
+            case Confirm(lease=id):
+                self.outbox[sender].append(Confirmed(id, stood=id in self._leases))
+                self._close(id)
+            case Cancel(lease=id):
+                self._close(id)
+            case _:
+                super().receive(sender, message)
+
+    def emit(self, emission: Emission, origin: Origin | None = None) -> None:
+        if (lease := self._lease_of.get(emission.request)) is None:
+            super().emit(emission, origin)
+        elif emission.finish_reason:  # the answer is whole, and its pages are of no use
+            self.outbox[lease.holder].append(Offer(lease.id, [], self.output(emission)))
+            self._close(lease.id)
+        else:
+            lease.first = self.output(emission)
+
+    def tend(self) -> None:
+        for request in list(self.scheduler.admitted):
+            if (lease := self._lease_of.get(request)) is None:
+                continue
+            if lease.expires_at is None:
+                self._offer(lease)
+            elif self.clock() >= lease.expires_at:
+                log.warning("[%s] %s did not confirm in time", lease.id.request, lease.holder)
+                self.outbox[lease.holder].append(Confirmed(lease.id, stood=False))
+                self._close(lease.id)
+        self._reassure()
+
+    def patience_s(self) -> float:
+        return min(HEARTBEAT_S, self._timeout_s / 4) if self._leases else HEARTBEAT_S
+
+    def transfers(self) -> tuple[int, int]:
+        return len(self._leases), 0
+
+    def _offer(self, lease: Lease) -> None:
+        """Offer the pages that are finished: the full ones, and at the prompt's end its last."""
+        request, runs = lease.request, []
+        assert request.stage is Stage.RUNNING
+        for group, start in lease.next_index.items():
+            if group == DRAFT and not self._whole_draft and not lease.first:
+                continue  # a window travels once the prompt is done
+            size = self.engine.limits.groups[group].page_size
+            end = pages_for(request.computed, size) if lease.first else request.computed // size
+            table = self.scheduler.pages.table(request, group)
+            start = max(start, table.first)
+            if start < end:
+                runs.append(PageRun(group, start, table.pages[start:end]))
+                lease.next_index[group] = end
+        if runs or lease.first:
+            self.outbox[lease.holder].append(Offer(lease.id, runs, lease.first))
+        if lease.first:
+            lease.expires_at = self.clock() + self._timeout_s
+
+    def _reassure(self) -> None:
+        """A long queue is no failure, so decode's deadline is on our silence."""
+        if self.clock() < self._reassure_at:
+            return
+        self._reassure_at = self.clock() + min(HEARTBEAT_S, self._timeout_s / 4)
+        unfinished = defaultdict(list)
+        for lease in self._leases.values():
+            if lease.expires_at is None:
+                unfinished[lease.holder].append(lease.id)
+        for holder, ids in unfinished.items():
+            self.outbox[holder].append(Working(ids))
+
+    def _close(self, id: LeaseId) -> None:
+        if lease := self._leases.pop(id, None):
+            del self._lease_of[lease.request]
+            self.scheduler.finish(lease.request)

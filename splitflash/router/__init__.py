@@ -1,0 +1,1 @@
+"""The HTTP API: tokenizing, choosing workers, and turning tokens back into text. No tensors."""

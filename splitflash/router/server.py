@@ -1,0 +1,83 @@
+"""Runs the app on a thread of its own, from before the workers start until after they drain."""
+
+import asyncio
+import gc
+import socket
+import threading
+from typing import Self
+
+import uvicorn
+import uvloop
+
+from splitflash.config.schema import Config
+from splitflash.errors import SetupError
+from splitflash.router.app import Service, create_app
+from splitflash.router.dispatcher import Dispatcher, WorkerAddress
+from splitflash.router.jobs import ServedModel
+
+_BACKLOG = 4096
+_KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they close it first
+
+
+class HttpServer:
+    """Its methods are for the launcher's thread. Probes are answered as soon as it is entered."""
+
+    def __init__(self, config: Config) -> None:
+        self._socket = _listen(config.host, config.port)
+        host = f"[{config.host}]" if ":" in config.host else config.host
+        self.url = f"http://{host}:{self._socket.getsockname()[1]}"
+        self._service = Service(Dispatcher(config.router.max_queue))
+        settings = uvicorn.Config(
+            create_app(self._service),
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=max(1, round(config.cluster.drain_timeout_s)),
+        )
+        self._uvicorn, self._loop = uvicorn.Server(settings), uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="router", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._uvicorn.force_exit = True
+        self.drain()
+
+    def open(self, model: ServedModel, workers: list[WorkerAddress]) -> None:
+        connecting = self._service.dispatcher.connect(workers)
+        asyncio.run_coroutine_threadsafe(connecting, self._loop).result()
+        gc.freeze()  # a full collection over all that is imported would stall every stream
+        self._service.model = model
+
+    def lose(self, worker: str) -> None:
+        self._loop.call_soon_threadsafe(self._service.dispatcher.lose, worker)
+
+    def drain(self) -> None:
+        """Take no new request, and wait for the open ones, up to `cluster.drain_timeout_s`."""
+        self._uvicorn.should_exit = True
+        self._thread.join()
+
+    def _run(self) -> None:
+        async def serve() -> None:
+            try:
+                await self._uvicorn.serve([self._socket])
+            finally:
+                self._service.dispatcher.disconnect()
+
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(serve())
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0].lower()
+        raise SetupError(
+            f"cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
+        ) from None

@@ -1,0 +1,111 @@
+"""Moves pages with NIXL over UCX. Decode reads, and the source's step loop takes no part."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from nixl import _bindings as nixl
+from torch import Tensor
+
+from splitflash.errors import SetupError
+from splitflash.transfer.handshake import Address, Card, Region
+from splitflash.transfer.transport import Copy, Read, TransferError
+
+# NIXL's Python wrapper fixes this at 0, which spins a core for good, so we use its bindings.
+# The progress thread still wakes at once for traffic.
+_IDLE_DELAY_US = 100_000
+
+
+class NixlTransport:
+    """One thread may call it. `name` must be new for every start of a worker."""
+
+    def __init__(self, name: str, caches: Mapping[str, Tensor]) -> None:
+        self._caches = caches  # registered memory must outlive the agent
+        self._regions = {group: _region(cache) for group, cache in caches.items()}
+        self._agents: dict[str, bytes] = {}  # by incarnation
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, _IDLE_DELAY_US
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+        try:
+            with _translated():
+                self._agent = nixl.nixlAgent(name, config)
+                self._backends = [self._agent.createBackend("UCX", {})]
+                for region in self._regions.values():
+                    span = (region.address, region.pages * region.page_bytes, region.gpu or 0, "")
+                    memory = nixl.nixlRegDList(_memory_type(region), [span])
+                    self._agent.registerMem(memory, self._backends)
+                self.address = Address(self._agent.getLocalMD(), self._regions)
+        except TransferError as error:
+            raise SetupError(f"NIXL cannot start UCX ({error}). {ucx_advice()}") from None
+
+    def meet(self, peer: Card) -> None:
+        with _translated():
+            self._agents[peer.incarnation] = self._agent.loadRemoteMD(peer.address.metadata)
+
+    def read(self, peer: Card, copies: list[Copy]) -> Read:
+        ours = _descriptors([(self._regions[copy.group], copy.ours) for copy in copies])
+        theirs = _descriptors([(peer.address.regions[copy.group], copy.theirs) for copy in copies])
+        with _translated():
+            source = self._agents[peer.incarnation]
+            handle = self._agent.createXferReq(
+                nixl.NIXL_READ, ours, theirs, source, "", self._backends
+            )
+        return _NixlRead(self._agent, handle)
+
+
+class _NixlRead:
+    def __init__(self, agent: Any, handle: int) -> None:
+        self._agent, self._handle = agent, handle
+        self._ended = False
+        self._advance(lambda: agent.postXferReq(handle, ""))
+
+    def done(self) -> bool:
+        if not self._ended:
+            self._advance(lambda: self._agent.getXferStatus(self._handle))
+        return self._ended
+
+    def _advance(self, status: Callable[[], object]) -> None:
+        with _translated():
+            self._ended = True  # also if asking fails
+            try:
+                self._ended = status() != nixl.NIXL_IN_PROG
+            finally:
+                if self._ended:
+                    self._agent.releaseXferReq(self._handle)
+
+
+def ucx_advice() -> str:
+    settings = [f"{key}={value}" for key, value in os.environ.items() if key.startswith("UCX_")]
+    if not settings:
+        return "Check that the workers' hosts can reach each other."
+    return f"Check these settings, or unset them: {', '.join(sorted(settings))}."
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's errors have no common base
+        raise TransferError(f"{type(error).__name__}: {error}") from error
+
+
+def _region(cache: Tensor) -> Region:
+    gpu = cache.get_device() if cache.is_cuda else None
+    return Region(cache.data_ptr(), cache[0].nbytes, len(cache), gpu)
+
+
+def _memory_type(region: Region) -> Any:
+    return nixl.DRAM_SEG if region.gpu is None else nixl.VRAM_SEG
+
+
+def _descriptors(parts: list[tuple[Region, list[int]]]) -> Any:
+    """One (address, length, device) for each page. NIXL merges neighbours."""
+    spans = []
+    for region, pages in parts:
+        if not all(0 <= page < region.pages for page in pages):
+            raise TransferError("a page lies outside its pool")
+        size = region.page_bytes
+        spans += [(region.address + page * size, size, region.gpu or 0) for page in pages]
+    return nixl.nixlXferDList(_memory_type(parts[0][0]), np.array(spans, dtype=np.uint64))

@@ -1,0 +1,1 @@
+"""What both roles share: serving jobs on an engine (`base`), and the socket loop (`loop`)."""

@@ -1,0 +1,138 @@
+"""A worker without its sockets: messages go in by `receive`, and come out in `outbox`."""
+
+import hashlib
+import logging
+from collections import defaultdict
+
+from splitflash.engine.core import Engine
+from splitflash.engine.request import Request
+from splitflash.engine.scheduler import Emission
+from splitflash.engine.spec import DRAFT, TARGET
+from splitflash.messages import (
+    PROTOCOL_VERSION,
+    Abort,
+    Hello,
+    Message,
+    Origin,
+    Output,
+    Route,
+    Status,
+    Submit,
+)
+from splitflash.transfer.handshake import Address, Card, Group
+
+log = logging.getLogger(__name__)
+
+ROUTER = "router"
+HEARTBEAT_S = 1.0
+
+
+class Worker:
+    """Computes the jobs that it is given whole. Each role adds its half of the hand-off."""
+
+    route: Route
+
+    def __init__(self, name: str, incarnation: str, engine: Engine) -> None:
+        self.name, self.incarnation = name, incarnation
+        self.engine, self.scheduler, self.clock = engine, engine.scheduler, engine.clock
+        self.outbox: defaultdict[str, list[Message]] = defaultdict(list)  # by addressee
+        self.requests: dict[str, Request] = {}  # those whose tokens go to the router
+        self._reported: Status | None = None
+        self._report_at = 0.0
+
+    def receive(self, sender: str, message: Message) -> None:
+        match message:
+            case Hello():
+                self._reported = None
+            case Submit(job=job):
+                self.start(Request(job, decodes=job.max_tokens > 1))
+            case Abort(id=id):
+                if request := self.requests.get(id):
+                    self.end(request)
+            case _:
+                log.warning("%s ignores a %s from %s", self.name, type(message).__name__, sender)
+
+    def turn(self) -> None:
+        """Do all that can be done now, without waiting."""
+        for emission in self.engine.commit():
+            self.emit(emission)
+        self.tend()
+        self.engine.launch()
+        self.launched()
+        self._report()
+
+    def tend(self) -> None:
+        """Move hand-offs on, between a commit and the next plan."""
+
+    def launched(self) -> None:
+        """Act on what that plan admitted."""
+
+    def patience_s(self) -> float:
+        """How long the next turn can wait, if no message comes and no step ends."""
+        return HEARTBEAT_S
+
+    def start(self, request: Request) -> None:
+        self.requests[request.job.id] = request
+        self.scheduler.add(request)
+
+    def end(self, request: Request) -> None:
+        self.requests.pop(request.job.id, None)
+        self.scheduler.finish(request)
+
+    def emit(self, emission: Emission, origin: Origin | None = None) -> None:
+        self.outbox[ROUTER].append(self.output(emission, origin))
+        if emission.finish_reason:
+            self.end(emission.request)
+
+    def output(self, emission: Emission, origin: Origin | None = None) -> Output:
+        request = emission.request
+        if origin is None and request.generated == 1:
+            queue_s = request.admitted_at - request.arrived_at
+            origin = Origin(self.route, request.cached, queue_s, self.clock() - request.admitted_at)
+        return Output(request.job.id, emission.tokens, emission.finish_reason, origin)
+
+    def transfers(self) -> tuple[int, int]:
+        """How many hand-offs are open, and how many were ever given up for a recompute."""
+        return 0, 0
+
+    def status(self) -> Status:
+        pools = self.scheduler.pages.pools.values()
+        open_transfers, fallbacks = self.transfers()
+        return Status(
+            running=len(self.scheduler.admitted),
+            waiting=len(self.scheduler.waiting),
+            pages_in_use=sum(pool.in_use for pool in pools),
+            pages_total=sum(pool.total for pool in pools),
+            open_transfers=open_transfers,
+            preemptions=self.scheduler.preemptions,
+            fallbacks=fallbacks,
+        )
+
+    def card(self, address: Address) -> Card:
+        """Describes the groups that were registered with the transport."""
+        groups = {group: self._describe(group) for group in address.regions}
+        return Card(self.name, self.incarnation, PROTOCOL_VERSION, groups, address)
+
+    def _describe(self, group: str) -> Group:
+        runner = self.engine.runner
+        spec, paging = runner.spec, runner.spec.limits.groups[group]
+        drafter = spec.drafter if group == DRAFT else None
+        arch = drafter.architecture if drafter else spec.model.architecture
+        maths = repr((arch, drafter.taps if drafter else ()))
+        return Group(
+            dtype=spec.dtype,
+            page_size=paging.page_size,
+            layers=len(arch.layers),
+            kv_heads=arch.kv_heads,
+            head_dim=arch.head_dim,
+            window=paging.window,
+            layout="paged" if group == TARGET else spec.limits.layout,
+            weights=runner.fingerprints[group],
+            config=hashlib.sha256(maths.encode()).hexdigest()[:16],
+        )
+
+    def _report(self) -> None:
+        status = self.status()
+        if status != self._reported or self.clock() >= self._report_at:
+            self._reported, self._report_at = status, self.clock() + HEARTBEAT_S
+            self.outbox[ROUTER].append(status)

@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+from splitflash.bench.prompts import read_prompts
+from splitflash.errors import SetupError
+
+PROMPTS = ["Où est le café, s'il vous plaît?", 'Say "你好"; twice']
+QUOTED = ['"' + prompt.replace('"', '""') + '"' for prompt in PROMPTS]
+FILES = {
+    "plain.txt": f"\n{PROMPTS[0]}\n\n{PROMPTS[1]}\n",
+    "turns.jsonl": "\n\n".join(json.dumps({"turns": [p, "again"]}) for p in PROMPTS),
+    "questions.txt": "\n".join(json.dumps({"id": 1, "question": p}) for p in PROMPTS),
+    "instructions.jsonl": "\n".join(json.dumps({"instruction": p, "input": ""}) for p in PROMPTS),
+    "array.json": json.dumps([{"prompt": p} for p in PROMPTS], indent=2, ensure_ascii=False),
+    "strings.json": json.dumps(PROMPTS),
+    "commas.csv": f"id,prompt\n1,{QUOTED[0]}\n,\n2,{QUOTED[1]}\n",
+    "semicolons.csv": f"My prompts\n\nID;Prompt\n1;{QUOTED[0]}\n2;{QUOTED[1]}",
+    "column.csv": f"prompt\n{QUOTED[0]}\n{QUOTED[1]}\n",
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_prompts(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(FILES[name].replace("\n", "\r\n").encode(encoding))
+    assert read_prompts(tmp_path / name) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": oops}', "line 3: not valid JSON"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"title": "b"}', "line 2: none of the keys"),
+        ("a.json", b'["a", 7]', "item 2: the prompt must be text"),
+        ("a.csv", b"title\nb\n", "no header names"),
+        ("a.csv", b"prompt\nhello, world\n", "line 2: more fields"),
+        ("a.txt", b"fine\ncaf\xe9\n", "line 2: not Unicode"),
+        ("a.txt", b"\n\n", "no prompts"),
+    ],
+)
+def test_a_bad_file_gets_its_line_and_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SetupError, match=f"{name}.*{message}"):
+        read_prompts(tmp_path / name)

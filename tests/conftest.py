@@ -1,0 +1,45 @@
+import functools
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from hypothesis import HealthCheck, settings
+
+from tests.support import checkpoints, oracles
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the models are tiny, and servers share the cores
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Llama, a drafter trained for it, the settings that serve both, and REF."""
+    folder = tmp_path_factory.mktemp("tiny")
+    target = checkpoints.save_target(folder / "target")
+    drafter = checkpoints.make_drafter(target)
+    checkpoints.train_drafter(drafter, target)
+    drafter.save_pretrained(folder / "drafter")
+    reference = functools.cache(functools.partial(oracles.greedy, target))
+    return SimpleNamespace(
+        target=target,
+        drafter=drafter,
+        model=str(folder / "target"),
+        draft=str(folder / "drafter"),
+        settings={
+            "model": str(folder / "target"),
+            "speculative.model": str(folder / "drafter"),
+            "kv_cache.page_size": 16,
+            "kv_cache.max_tokens": 2048,
+        },
+        ref=lambda prompt, count: reference(tuple(prompt), count),
+    )

@@ -1,0 +1,94 @@
+"""SmolLM2-135M-Instruct with the bundled drafter."""
+
+import ipaddress
+import json
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from dflash.model import DFlashDraftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from splitflash.bench.prompts import read_prompts
+from splitflash.config.schema import DEFAULT_MODEL
+from splitflash.drafters.describe import BUNDLED
+from tests.support import oracles
+from tests.support.rig import Rig
+from tests.support.server import COMMAND, Server, ids, streamed_ids, trace, user
+
+PROMPTS = read_prompts()
+
+
+@pytest.fixture(scope="module")
+def encode():
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    return lambda text: tokenizer.apply_chat_template(user(text), add_generation_prompt=True)[
+        "input_ids"
+    ]
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("count", [20, pytest.param(128, marks=pytest.mark.slow)])
+def test_float32_equals_the_dflash_package_step_for_step(encode, count):
+    settings = {"dtype": "float32", "speculative.adaptive": False}
+    with Server(settings) as server, ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda text: server.generate(user(text), count), PROMPTS[:20]))
+        server.assert_clean()
+    target = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    drafter = DFlashDraftModel.from_pretrained(BUNDLED.folder, dtype=torch.float32)
+    for text, reply in zip(PROMPTS, replies, strict=False):
+        tokens, steps = oracles.speculate(drafter, target, encode(text), count, stop=[2])
+        assert (ids(reply), trace(reply)[: len(steps)]) == (tokens, steps)
+        assert reply["meta_info"]["route"] == "disaggregated"
+    assert max(max(trace(reply)) for reply in replies) > 2
+
+
+def test_the_default_server(encode):
+    """In bfloat16: one answer alone and in company, in any topology, with or without drafts."""
+    prompts, count = [encode(text) for text in PROMPTS[:17]], 24
+    endless = {"ignore_eos": True}
+    plain = Rig({"prefill.replicas": 0, "speculative.model": "none"}, checked=False)
+    expected = [plain.generate(prompt, count).tokens for prompt in prompts]
+    for settings in ({"prefill.replicas": 0}, {"speculative.model": "none"}):
+        rig = Rig(settings, checked=False)
+        results = rig.finish(*(rig.submit(prompt, count) for prompt in prompts))
+        assert [result.tokens for result in results] == expected
+
+    with Server() as server, ThreadPoolExecutor(17) as pool:
+        assert ids(server.generate(prompts[0], count, **endless)) == expected[0]
+        together = pool.map(lambda prompt: ids(server.generate(prompt, count, **endless)), prompts)
+        assert list(together) == expected
+
+        short = server.generate(user("Say yes."), 200)
+        assert (ids(short)[-1], short["choices"][0]["finish_reason"]) == (2, "stop")
+        assert "<|im_end|>" not in short["choices"][0]["message"]["content"]
+        server.assert_clean()
+
+        family = server.family()
+        assert sum(process.memory_info().rss for process in family) < 4 << 30
+        for connection in (c for process in family for c in process.net_connections()):
+            for end in filter(None, (connection.laddr, connection.raddr)):
+                assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback
+
+        stream = server.stream(prompts[1], count, **endless)
+        first = next(stream)
+        server.process.send_signal(signal.SIGTERM)
+        assert streamed_ids([first, *stream]) == expected[1]
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log
+
+
+def test_bench_acceptance(tiny, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(text[:8] for text in PROMPTS))
+    arguments = [f"--model={tiny.model}", f"--draft={tiny.draft}", "--prompts=prompts.txt"]
+    arguments += ["--num-prompts=12", "--max-tokens=30", "--json=out.json", "--plot=out.png"]
+    command = [*COMMAND, "bench", "acceptance", *arguments]
+    table = subprocess.check_output(command, cwd=tmp_path, text=True)
+    runs = {run["name"]: run for run in json.loads((tmp_path / "out.json").read_text())["runs"]}
+    lengths = {name: run["acceptance_length"] for name, run in runs.items()}
+    assert lengths["aggregated"] == lengths["disaggregated"] > lengths["disaggregated-no-draft-kv"]
+    assert [bool(run["draft_bytes"]) for run in runs.values()] == [False, True, False]
+    assert f"{lengths['aggregated']:.3f}" in table
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")

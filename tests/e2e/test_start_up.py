@@ -1,0 +1,41 @@
+"""What stands in the way of a start gets one clear message, and exit status 2."""
+
+import socket
+
+from tests.support.checkpoints import edited_copy
+from tests.support.server import flags, refusal
+
+
+def test_a_missing_model():
+    message = refusal("serve", "--port=0", "--model=nobody/nothing", env={"HF_HUB_OFFLINE": "1"})
+    assert "cannot find the model nobody/nothing" in message
+
+
+def test_a_drafter_made_for_another_model(tiny):
+    assert "made for another model" in refusal("serve", "--port=0", f"--draft={tiny.draft}")
+
+
+def test_a_busy_port():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"{port}: address already in use" in refusal("serve", f"--port={port}")
+
+
+def test_a_mistyped_key():
+    message = refusal("serve", "--set", "speculative.adaptve=false")
+    assert "Did you mean speculative.adaptive?" in message
+
+
+def test_a_ray_cluster_that_is_not_there(tiny):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"--ray-address=127.0.0.1:{unused.getsockname()[1]}"
+        assert "cannot join the Ray cluster" in refusal(
+            "serve", "--port=0", address, *flags(tiny.settings)
+        )
+
+
+def test_g2_real_workers_that_disagree(tiny, tmp_path):
+    other = edited_copy(tiny.draft, tmp_path, rms_norm_eps=0.01)
+    settings = tiny.settings | {"prefill.speculative.model": other}
+    assert "disagree on the draft's config" in refusal("serve", "--port=0", *flags(settings))

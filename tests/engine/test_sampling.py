@@ -1,0 +1,122 @@
+"""Speculation must not change what is sampled."""
+
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from splitflash.engine import sampler
+from splitflash.engine.core import Engine
+from splitflash.messages import Sampling
+from tests.support import checkpoints
+from tests.support.rig import Rig, random_prompt
+
+VOCAB, LENGTH, DRAWS, PROMPT = 5, 4, 4000, [1, 4, 2]
+
+
+@pytest.fixture(scope="module")
+def five(tmp_path_factory):
+    """With five tokens, a random drafter is often right, and all answers can be listed."""
+    folder = tmp_path_factory.mktemp("five")
+    target = checkpoints.save_target(folder / "target", vocab_size=VOCAB)
+    target.lm_head.weight.data *= 0.3
+    target.save_pretrained(folder / "target")
+    checkpoints.make_drafter(target).save_pretrained(folder / "drafter")
+    settings = {"model": str(folder / "target"), "speculative.model": str(folder / "drafter")}
+    return target, settings | {"kv_cache.max_tokens": 4096, "prefill.replicas": 0}
+
+
+@torch.no_grad()
+def exact_distribution(target, temperature=1.0, top_k=0, top_p=1.0):
+    answers = torch.tensor(list(itertools.product(range(VOCAB), repeat=LENGTH)))
+    sequences = torch.cat([torch.tensor(PROMPT).expand(len(answers), -1), answers], dim=1)
+    scores = target(sequences).logits[:, len(PROMPT) - 1 : -1].flatten(0, 1)
+    for warper in (
+        TemperatureLogitsWarper(temperature),
+        TopKLogitsWarper(top_k or VOCAB),
+        TopPLogitsWarper(top_p),
+    ):
+        scores = warper(None, scores)
+    probs = scores.double().softmax(-1).gather(1, answers.view(-1, 1)).view(answers.shape).prod(1)
+    return dict(zip(map(tuple, answers.tolist()), probs.tolist(), strict=True))
+
+
+def p_value(five, coupled=False, **options):
+    target, settings = five
+    rig = Rig(settings, checked=False)
+    results = [
+        rig.submit(PROMPT, LENGTH, sampling=Sampling(seed=seed, coupled=coupled, **options))
+        for seed in range(DRAWS)
+    ]
+    rig.finish(*reversed(results))
+    assert {1, 2, 3} <= {count for result in results for count in result.trace}
+    seen, exact = Counter(tuple(r.tokens) for r in results), exact_distribution(target, **options)
+    assert all(exact[answer] > 0 for answer in seen)
+    common = [answer for answer, p in exact.items() if p * DRAWS >= 5]
+    observed, expected = [seen[a] for a in common], [exact[a] * DRAWS for a in common]
+    rare = DRAWS - sum(observed), DRAWS - sum(expected)
+    if rare[1] > 1e-6:
+        observed, expected = [*observed, rare[0]], [*expected, rare[1]]
+    return chisquare(observed, expected).pvalue
+
+
+@pytest.mark.parametrize("coupled", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"temperature": 1.0}, {"temperature": 1.4, "top_k": 4, "top_p": 0.85}]
+)
+def test_f4_answers_follow_the_targets_distribution(five, coupled, options):
+    assert p_value(five, coupled, **options) > 0.001
+
+
+def test_f4_at_a_width_that_changes_every_step(five, monkeypatch):
+    widths = itertools.cycle([1, 3, 2, 3])
+    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: next(widths))
+    assert p_value(five, temperature=1.0) > 0.001
+
+
+def test_f4_fails_for_a_verifier_that_accepts_too_readily(five, monkeypatch):
+    fair = sampler.uniform
+    monkeypatch.setattr(sampler, "uniform", lambda *keys: fair(*keys) * 0.7)
+    assert p_value(five, temperature=1.0) < 1e-6
+
+
+def sampled(settings, *, coupled, company=0):
+    rig = Rig(settings, seed=company)
+    for other in range(company):
+        sampling = Sampling(
+            other % 3 * 0.6, top_k=other % 2 * 5, seed=other, coupled=other % 4 == 1
+        )
+        rig.submit(random_prompt(5 + other), 30, sampling=sampling)
+    results = [
+        rig.submit(random_prompt(20), 30, sampling=Sampling(0.6, 40, 0.95, seed, coupled))
+        for seed in (-(2**63), 1, 2**40)
+    ]
+    rig.finish(*results)
+    return [result.tokens for result in results], [result.trace for result in results]
+
+
+def test_at_fixed_k_a_seed_gives_one_answer_in_any_batch_and_topology(tiny):
+    tokens, traces = sampled(tiny.settings | {"prefill.replicas": 0}, coupled=False)
+    assert sampled(tiny.settings, coupled=False, company=9) == (tokens, traces)
+    assert len(set(map(tuple, tokens))) == 3
+    assert max(map(max, traces)) > 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"speculative.num_speculative_tokens": 1},
+        {"speculative.adaptive": True},
+        {"transfer.draft_kv": "off"},
+        {"scheduler.overlap": True, "scheduler.pad_batches": True, "kv_cache.max_tokens": 160},
+    ],
+)
+def test_f2_a_coupled_seed_does_not_depend_on_the_drafter(tiny, settings):
+    plain = tiny.settings | {"prefill.replicas": 0, "speculative.model": "none"}
+    tokens, traces = sampled(tiny.settings | settings, coupled=True, company=9)
+    assert tokens == sampled(plain, coupled=True)[0]
+    assert max(map(max, traces)) > 1

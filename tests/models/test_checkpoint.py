@@ -1,0 +1,54 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub.errors import EntryNotFoundError
+
+from splitflash.config.schema import DEFAULT_MODEL
+from splitflash.errors import SetupError
+from splitflash.models import checkpoint
+from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.describe import describe_model
+from tests.support.checkpoints import save_target
+
+
+def test_only_the_needed_files_are_fetched(tmp_path, monkeypatch):
+    hub, cache = tmp_path / "hub", tmp_path / "commit"
+    save_target(hub, shard_size="100KB")
+    needed = {path.name for path in hub.iterdir()}
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "vocab.json", "README.md"):
+        (hub / name).write_text("large")
+    cache.mkdir()
+
+    def download(repo, name, revision):
+        if not (hub / name).exists():
+            raise EntryNotFoundError(name)
+        (cache / name).write_bytes((hub / name).read_bytes())
+        return str(cache / name)
+
+    monkeypatch.setattr(checkpoint, "hf_hub_download", download)
+    found = describe_model(Checkpoint.find("some/model")).checkpoint
+    found.weight_files()
+    found.tokenizer_folder()
+    assert {path.name for path in cache.iterdir()} == needed
+
+
+def test_what_was_fetched_is_found_offline():
+    found = describe_model(Checkpoint.find(DEFAULT_MODEL)).checkpoint
+    expected = [str(path) for path in (*found.weight_files(), found.tokenizer_folder())]
+    script = (
+        "from splitflash.models.checkpoint import Checkpoint\n"
+        f"found = Checkpoint.find({DEFAULT_MODEL!r})\n"
+        "print(*found.weight_files(), found.tokenizer_folder(), sep='\\n')"
+    )
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=offline, text=True)
+    assert printed.splitlines() == expected
+
+
+def test_a_folder_that_is_no_checkpoint(tmp_path):
+    with pytest.raises(SetupError, match=r"no config\.json"):
+        Checkpoint.find(str(tmp_path))
+    with pytest.raises(SetupError, match="no such folder"):
+        Checkpoint.find(str(tmp_path / "missing"))

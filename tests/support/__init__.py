@@ -1,0 +1,1 @@
+"""What tests share: tiny checkpoints, oracles, an in-process cluster and real servers."""

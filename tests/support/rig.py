@@ -1,0 +1,215 @@
+"""A deployment in one process: the real workers, with time, steps and reads under a test's hand.
+
+Messages are encoded as on the wire. Pages move by plain copies, unless a test passes NIXL.
+"""
+
+import itertools
+import random
+from collections import deque
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
+
+import torch
+
+from splitflash import messages
+from splitflash.cluster.deployment import resolve
+from splitflash.cluster.models import find_models
+from splitflash.config.load import load_config
+from splitflash.decode_worker.worker import DecodeWorker
+from splitflash.engine.core import Engine
+from splitflash.engine.runner import Runner
+from splitflash.engine.spec import TARGET
+from splitflash.kernels.select import select_kernels
+from splitflash.messages import Abort, Job, Output, Submit
+from splitflash.prefill_worker.worker import PrefillWorker
+from splitflash.transfer.handshake import Address, Region
+from splitflash.transfer.transport import TransferError
+from tests.support.invariants import check_pages
+
+
+class HeldStream(Executor):
+    """Runs a step only when told to."""
+
+    def __init__(self):
+        self.queue = deque()
+
+    def submit(self, function, *args):
+        self.queue.append((future := Future(), function, args))
+        return future
+
+    def run_one(self):
+        if self.queue:
+            future, function, args = self.queue.popleft()
+            future.set_result(function(*args))
+
+
+@dataclass
+class HeldRead:
+    """Copies as it ends, the worst moment for a page that was reused too early."""
+
+    source: dict
+    sink: dict
+    copies: list
+    ended: bool = False
+    failed: bool = False
+
+    def finish(self):
+        for group, theirs, ours in self.copies:
+            self.sink[group][ours] = torch.nan if self.failed else self.source[group][theirs]
+        self.ended = True
+
+    def done(self):
+        if self.ended and self.failed:
+            raise TransferError("the read failed")
+        return self.ended
+
+
+class CopyTransport:
+    def __init__(self, name, caches):
+        regions = {group: Region(0, c[0].nbytes, len(c), None) for group, c in caches.items()}
+        self.address = Address(metadata=caches, regions=regions)
+        self.pending, self.holding = [], False
+
+    def meet(self, peer):
+        pass
+
+    def read(self, peer, copies):
+        read = HeldRead(peer.address.metadata, self.address.metadata, copies)
+        self.pending.append(read) if self.holding else read.finish()
+        return read
+
+
+@dataclass
+class Result:
+    job: Job
+    outputs: list = field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return [token for output in self.outputs for token in output.tokens]
+
+    @property
+    def trace(self):
+        return [len(output.tokens) for output in self.outputs[1:]]
+
+    @property
+    def origin(self):
+        return self.outputs[0].origin
+
+    @property
+    def finish_reason(self):
+        return self.outputs[-1].finish_reason if self.outputs else None
+
+
+class Rig:
+    """With a `seed`, steps, reads and messages each lag at random."""
+
+    def __init__(self, settings, *, transport=CopyTransport, seed=None, checked=True):
+        config = load_config(flags={"speculative.adaptive": False} | settings)
+        self.deployment = resolve(config, find_models(config))
+        self.now, self.results, self.sent = 0.0, {}, []
+        self.paused = set()  # workers that neither hear nor turn
+        self.tamper = lambda message: [message]
+        self._random = None if seed is None else random.Random(seed)
+        self._check = check_pages if checked else lambda worker: None
+        self._ids = itertools.count()
+        self.workers, self.streams, self.transports, self.inboxes = {}, {}, {}, {}
+        for role, spec in self.deployment.engines.items():
+            self._start(role, spec, config, transport)
+        self.decode, self.prefill = self.workers["decode"], self.workers.get("prefill")
+        if self.prefill:
+            self.decode.meet(self.prefill.card(self.transports["prefill"].address))
+            self.transports["decode"].holding = True
+
+    def _start(self, role, spec, config, transport_class):
+        kernels = select_kernels(config.kernels.backend, "cpu", getattr(torch, spec.dtype), 1)
+        runner, transport = Runner(spec, kernels), None
+        for cache in runner.caches.values():
+            if cache.nbytes < 64 << 20:
+                cache[1:] = torch.nan  # any row that is read before it is written shows
+        self.streams[role], self.inboxes[role] = HeldStream(), deque()
+        engine = Engine(runner, lambda: self.now, self.streams[role])
+        mode = self.deployment.draft_transfer
+        if "prefill" in config.roles:
+            caches = {TARGET: runner.caches[TARGET]} if mode == "off" else runner.caches
+            transport = self.transports[role] = transport_class(role, caches)
+        options = {"whole_draft": mode == "full", "timeout_s": config.transfer.timeout_s}
+        self.workers[role] = (
+            PrefillWorker(role, "first", engine, **options)
+            if role == "prefill"
+            else DecodeWorker(role, "first", engine, transport, **options)
+        )
+
+    @property
+    def pending_reads(self):
+        return getattr(self.transports.get("decode"), "pending", [])
+
+    def submit(self, prompt, max_tokens, *, local=False, **fields):
+        job = Job(f"r{next(self._ids)}", list(prompt), max_tokens, **fields)
+        assert len(prompt) <= self.deployment.max_prompt
+        assert len(prompt) + max_tokens <= self.deployment.max_length
+        peer = "prefill" if self.prefill and not local else None
+        self.inboxes["decode"].append(("router", Submit(job, peer)))
+        self.results[job.id] = Result(job)
+        return self.results[job.id]
+
+    def abort(self, result):
+        self.inboxes["decode"].append(("router", Abort(result.job.id)))
+
+    def generate(self, prompt, max_tokens, **fields):
+        return self.finish(self.submit(prompt, max_tokens, **fields))[0]
+
+    def finish(self, *results):
+        self.until(lambda: all(result.finish_reason for result in results))
+        return results
+
+    def until(self, condition, *, reads=True):
+        for _ in range(20_000):
+            if condition():
+                return
+            self.tick(reads=reads)
+        raise AssertionError(f"stuck: {[worker.status() for worker in self.workers.values()]}")
+
+    def tick(self, *, reads=True):
+        for role, worker in self.workers.items():
+            if role in self.paused:
+                continue
+            while self.inboxes[role] and self._ready():
+                worker.receive(*self.inboxes[role].popleft())
+                self._check(worker)
+            worker.turn()
+            self._check(worker)
+            self._deliver(role, worker)
+            if self._ready():
+                self.streams[role].run_one()
+        for read in list(self.pending_reads) if reads else []:
+            if self._ready():
+                self.pending_reads.remove(read)
+                read.finish()
+
+    def assert_clean(self, fallbacks=0):
+        def idle():
+            statuses = [worker.status() for worker in self.workers.values()]
+            busy = (s.running + s.waiting + s.pages_in_use + s.open_transfers for s in statuses)
+            return not any(busy) and not any(self.inboxes.values())
+
+        self.until(idle)
+        assert self.decode.status().fallbacks == fallbacks
+
+    def _ready(self):
+        return self._random is None or self._random.random() < 0.6
+
+    def _deliver(self, sender, worker):
+        for addressee, batch in worker.outbox.items():
+            for message in messages.decode(messages.encode(batch)):
+                self.sent.append(message)
+                if addressee != "router":
+                    self.inboxes[addressee].extend((sender, m) for m in self.tamper(message))
+                elif isinstance(message, Output):
+                    self.results[message.id].outputs.append(message)
+        worker.outbox.clear()
+
+
+def random_prompt(length, seed=0):
+    rng = random.Random(f"{length}-{seed}")
+    return [rng.randrange(4, 260) for _ in range(length)]

@@ -1,0 +1,91 @@
+import pytest
+
+from splitflash.config.load import (
+    load_config,
+    parse_assignment,
+    parse_speculative_config,
+    parse_topology,
+)
+from splitflash.errors import SetupError
+
+TEXT = "model: a/b\n\nspeculative:\n  model: none  # café\nkv_cache: {page_size: 64}\nrouter:\n"
+
+
+def from_text(tmp_path, text, flags=None, encoding="utf-8"):
+    (file := tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+    return load_config(file, flags)
+
+
+def test_flags_beat_the_file_and_a_role_beats_the_shared_setting(tmp_path):
+    flags = {"model": "c/d", "decode.kv_cache.max_tokens": 100, "kv_cache.max_tokens": 7}
+    config = from_text(tmp_path, TEXT, flags)
+    assert config.model == "c/d"
+    caches = [config.role(role).kv_cache for role in ("prefill", "decode")]
+    assert [(cache.page_size, cache.max_tokens) for cache in caches] == [(64, 7), (64, 100)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_file_means_the_same_however_it_was_saved(tmp_path, encoding):
+    saved = from_text(tmp_path, TEXT.replace("\n", "\r\n"), encoding=encoding)
+    assert saved == from_text(tmp_path, TEXT)
+
+
+@pytest.mark.parametrize("word", ["off", "'off'", "none", '"none"', "None"])
+def test_off_and_none_quoted_or_not(word):
+    flags = parse_assignment(f"transfer.draft_kv={word}")
+    config = load_config(flags=flags | parse_assignment(f"speculative.model={word}"))
+    assert (config.transfer.draft_kv, config.speculative.model) == ("off", "none")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: x\nkv_cache:\n  page_sise: 16", "line 3: unknown.*mean kv_cache.page_size"),
+        ("page_size: 16", "line 1: unknown.*mean .*page_size"),
+        ("sheduler: {max_running: 2}", "mean scheduler"),
+        ("kv_cache: 16", "kv_cache is a section"),
+        ("\nkv_cache: {page_size: 8}", "line 2: kv_cache.page_size: .*16"),
+        ("scheduler: {max_running: yes}", "should be a number"),
+        ("scheduler: {overlap: maybe}", "'auto', or should be a valid boolean"),
+        ("dtype: int8", "dtype: should be 'auto'"),
+        ("port: 1\nport: 2", "line 2: port is already set on line 1"),
+        ("kv_cache:\n\tpage_size: 16", "line 2: .*not tabs"),
+        ("- model", "expected `key: value`"),
+    ],
+)
+def test_a_bad_file_gets_its_line_and_cause(tmp_path, text, message):
+    with pytest.raises(SetupError, match=f"config.yaml.*{message}"):
+        from_text(tmp_path, text)
+
+
+def test_topologies():
+    assert load_config(flags=parse_topology("aggregated")).roles == ("decode",)
+    assert load_config(flags=parse_topology("1P1D")).roles == ("prefill", "decode")
+    with pytest.raises(SetupError, match="--topology"):
+        parse_topology("both")
+
+
+def test_speculative_config_in_either_dialect():
+    vllm = '{"method": "dflash", "model": "a/b", "num_speculative_tokens": 3}'
+    trtllm = '{"decoding_type": "DFlash", "speculative_model": "a/b", "max_draft_len": 3}'
+    assert parse_speculative_config(vllm) == parse_speculative_config(trtllm)
+    settings = load_config(flags=parse_speculative_config(vllm)).speculative
+    assert (settings.model, settings.num_speculative_tokens) == ("a/b", 3)
+    for name, layout in {"VANILLA": "dense", "TRTLLM": "paired", "AUTO": "auto"}.items():
+        flags = parse_speculative_config(f'{{"attention_backend": "{name}"}}')
+        assert load_config(flags=flags).speculative.kv_layout == layout
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("{method: dflash}", "not JSON"),
+        ('{"method": "ngram"}', "ngram"),
+        ('{"draft_len": 3}', "draft_len"),
+        ('{"attention_backend": "FLASHINFER"}', "FLASHINFER"),
+        ('{"max_draft_len": 3, "num_speculative_tokens": 4}', "two values"),
+    ],
+)
+def test_a_bad_speculative_config(text, named):
+    with pytest.raises(SetupError, match=named):
+        parse_speculative_config(text)
