@@ -53,4 +53,5 @@ __m512 dpbf16(__m512 sum, Words a, Words b) {
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((emulated::Shorts)(x), emulated::Words)
 #define _mm512_cvtph_ps emulated::from_half
 #define _mm512_cvtps_ph(x, rounding) emulated::to_half(x)
-#define _mm512_dpbf16_ps(sum, a, b) emulated::dpbf16(sum, (emulated::Words)(a), (emulated::Words)(b))
+#define _mm512_dpbf16_ps(sum, a, b) \
+  emulated::dpbf16(sum, (emulated::Words)(a), (emulated::Words)(b))

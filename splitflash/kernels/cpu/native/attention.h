@@ -24,16 +24,11 @@ struct Span {
   Span operator-(Index origin) const { return {begin - origin, end - origin}; }
 };
 
-// PANEL_WIDTH dimensions of a value as two vectors. In bfloat16 these are the even and the odd
-// ones, which are the cheapest to widen.
+// PANEL_WIDTH dimensions of V as two vectors. In bfloat16, these are the even and the odd.
 template <class T>
 INLINE void load_halves(const T* from, Vec& left, Vec& right) {
-  if constexpr (IS_BFLOAT16<T>) {
-    const Words pairs = read<Words>(from);
-    left = (Vec)(pairs << 16), right = (Vec)(pairs & 0xffff0000);
-  } else {
-    left = load(from), right = load(from + LANES);
-  }
+  if constexpr (IS_BFLOAT16<T>) left = evens(from), right = odds(from);
+  else left = load(from), right = load(from + LANES);
 }
 
 template <class T>
@@ -111,7 +106,8 @@ class Attender {
 
   void run() {
     const Span seen = seen_by_any(0, tiling_.rows);
-    for (Index start = seen.begin - seen.begin % BLOCK_KEYS; start < seen.end; start += BLOCK_KEYS) {
+    for (Index start = seen.begin - seen.begin % BLOCK_KEYS; start < seen.end;
+         start += BLOCK_KEYS) {
       unpack(start, seen);
       for (Index tile = 0; tile < tiling_.tiles; ++tile) attend(tile, start);
     }

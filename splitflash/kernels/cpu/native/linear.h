@@ -71,7 +71,8 @@ class Product {
     const Panel<T> weights = panel_of<T>(op_.matrix, panel);
     const Index tiles = end_tile - first_tile;
     const Index length = depth_ * PANEL_WIDTH / STREAMS, share = length / tiles;
-    Prefetch prefetch = {length - share + PREFETCH_BYTES / Index{sizeof(T)}, ceil_div(SLICE, tiles)};
+    Prefetch prefetch = {length - share + PREFETCH_BYTES / Index{sizeof(T)},
+                         ceil_div(SLICE, tiles)};
     alignas(CACHE_LINE) float sums[TILE_ROWS][PANEL_WIDTH];
     for (Index tile = first_tile; tile < end_tile; ++tile, prefetch.distance += share) {
       const Index rows = tiling_.count(tile);

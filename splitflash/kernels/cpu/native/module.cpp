@@ -22,8 +22,8 @@ std::vector<const Level*> runnable_levels() {
 #define HAS __builtin_cpu_supports
   // Every processor with AVX2 and FMA has F16C, for which older compilers cannot ask.
   const bool narrow = HAS("avx2") && HAS("fma");
-  const bool wide = narrow && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") &&
-                    HAS("avx512vl");
+  const bool wide =
+      narrow && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
   if (wide && HAS("avx512bf16")) levels.push_back(&avx512_bf16);
   if (wide) levels.push_back(&avx512);
   if (narrow) levels.push_back(&avx2);

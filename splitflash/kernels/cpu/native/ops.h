@@ -21,8 +21,8 @@ struct Norm {
 };
 
 struct Matrix {
-  void* panels;        // see panel.h
-  const float* bias;   // [panel, column], or null
+  void* panels;       // see panel.h
+  const float* bias;  // [panel, column], or null
   Index inputs, outputs;
   bool gated;
 };

@@ -95,9 +95,9 @@ INLINE void accumulate_slice(Vec (&sums)[ROWS][2], const Operand<T>* x, const T*
       sums[row][1] = dot_pairs(factors, right, sums[row][1]);
     }
   } else {
-    const Words left = read<Words>(w), right = read<Words>(w + 2 * LANES);
-    accumulate(sums, x, DEPTH_STEP, (Vec)(left << 16), (Vec)(right << 16));
-    accumulate(sums, x + 1, DEPTH_STEP, (Vec)(left & 0xffff0000), (Vec)(right & 0xffff0000));
+    accumulate(sums, x, DEPTH_STEP, evens(w), evens(w + 2 * LANES));
+    asm("" : "+r"(w));  // Read the pairs again: keeping them would push a sum out of its register.
+    accumulate(sums, x + 1, DEPTH_STEP, odds(w), odds(w + 2 * LANES));
   }
 }
 

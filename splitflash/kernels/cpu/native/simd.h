@@ -70,6 +70,10 @@ INLINE Vec load(const float* from) { return read<Vec>(from); }
 INLINE Vec load(const BFloat16* from) { return (Vec)(widen(read<Shorts>(from)) << 16); }
 INLINE Vec load(const Float16* from) { return from_float16(read<Shorts>(from)); }
 
+// Every other one of 2 * LANES values, which is cheaper than widening consecutive ones.
+INLINE Vec evens(const BFloat16* from) { return (Vec)(read<Words>(from) << 16); }
+INLINE Vec odds(const BFloat16* from) { return (Vec)(read<Words>(from) & 0xffff0000); }
+
 INLINE void store(float* to, Vec x) { write(to, x); }
 INLINE void store(Float16* to, Vec x) { write(to, to_float16(x)); }
 INLINE void store(BFloat16* to, Vec x) {
@@ -113,9 +117,18 @@ INLINE float reduce(Vec x, Combine combine, std::integer_sequence<int, LANE...> 
   else return reduce<SPAN / 2>(combine(x, shuffle<(LANE ^ SPAN)...>(x, x)), combine, lanes);
 }
 
-INLINE float sum_of(Vec x) { return reduce(x, [](Vec a, Vec b) { return a + b; }, EachLane{}); }
-INLINE float min_of(Vec x) { return reduce(x, [](Vec a, Vec b) { return min(a, b); }, EachLane{}); }
-INLINE float max_of(Vec x) { return reduce(x, [](Vec a, Vec b) { return max(a, b); }, EachLane{}); }
+INLINE float sum_of(Vec x) {
+  return reduce(
+      x, [](Vec a, Vec b) { return a + b; }, EachLane{});
+}
+INLINE float min_of(Vec x) {
+  return reduce(
+      x, [](Vec a, Vec b) { return min(a, b); }, EachLane{});
+}
+INLINE float max_of(Vec x) {
+  return reduce(
+      x, [](Vec a, Vec b) { return max(a, b); }, EachLane{});
+}
 
 // Transposes a square by swapping its off-diagonal blocks, at every size of block.
 template <int SPAN = LANES / 2, int... LANE>

@@ -12,7 +12,9 @@ namespace {
 // Weighted scores in scratch memory, padded with -inf to whole vectors.
 class Candidates {
  public:
-  static Index scratch_floats(Index vocab_size) { return 2 * (round_up(vocab_size, LANES) + LANES); }
+  static Index scratch_floats(Index vocab_size) {
+    return 2 * (round_up(vocab_size, LANES) + LANES);
+  }
 
   Candidates(float* scratch, Index vocab_size)
       : scores_(scratch), weights_(scratch + scratch_floats(vocab_size) / 2) {}
