@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+from huggingface_hub import close_session
+
 from splitflash.config.schema import Config, RoleName, Speculative
 from splitflash.drafters.base import DrafterSpec
 from splitflash.drafters.describe import BUNDLED, MisfitError, describe_drafter
@@ -23,6 +25,7 @@ class Models:
         self.target.checkpoint.weight_files()
         for drafter in self.drafters.values():
             drafter.checkpoint.weight_files()
+        close_session()  # a server needs no open connection to the hub
 
 
 def find_models(config: Config) -> Models:

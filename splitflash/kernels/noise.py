@@ -37,6 +37,6 @@ def gumbel(seeds: Tensor, counters: Tensor, vocab_size: int) -> Tensor:
     """Standard Gumbel noise, `[row, vocab]`."""
     first, second = _keys(seeds[:, None], counters[:, None])
     tokens = torch.arange(vocab_size, device=seeds.device)
-    unit = _unit(_mix(_mix((tokens + first) & _WORD) ^ second))
+    unit = _unit(_mix((_mix((tokens + first) & _WORD) + second) & _WORD))
     # The values that win an argmax come from units near 0, where float32 is finest.
     return -torch.log(-torch.log1p(-unit))

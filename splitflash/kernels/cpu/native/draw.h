@@ -23,7 +23,7 @@ class Noise {
   // The uniform values of LANES tokens, from `token` on.
   INLINE Vec units(Index token) const {
     const Words tokens = (Words)LANE_NUMBERS + static_cast<std::uint32_t>(token + first_);
-    const Ints bits = (Ints)(mix(mix(tokens) ^ second_) >> 1);
+    const Ints bits = (Ints)(mix(mix(tokens) + second_) >> 1);
     return min((__builtin_convertvector(bits, Vec) + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
   }
 
