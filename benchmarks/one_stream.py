@@ -29,7 +29,9 @@ class Stamps(BaseStreamer):
 
 
 def theirs(model, tokenizer, text):
-    inputs = tokenizer.apply_chat_template(user(text), add_generation_prompt=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        user(text), add_generation_prompt=True, return_tensors="pt"
+    )
     stamps = Stamps()  # the prompt, and then each token
     model.generate(**inputs, min_new_tokens=TOKENS, max_new_tokens=TOKENS, streamer=stamps)
     return (TOKENS - 1) / (stamps.times[-1] - stamps.times[1])
@@ -55,7 +57,9 @@ def main():
     with Server() as server:
         for text in PROMPTS:  # in turns, so that a slow minute costs all of them alike
             for dtype, model in peers.items():
-                rates.setdefault(f"transformers, {dtype}", []).append(theirs(model, tokenizer, text))
+                rates.setdefault(f"transformers, {dtype}", []).append(
+                    theirs(model, tokenizer, text)
+                )
             for temperature in (0, 1):
                 name = f"splitflash, temperature {temperature}"
                 rates.setdefault(name, []).append(ours(server, text, temperature))

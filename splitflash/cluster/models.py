@@ -1,13 +1,13 @@
 """Finds the model and each role's drafter that the settings name."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from huggingface_hub import close_session
 
 from splitflash.config.schema import Config, RoleName, Speculative
 from splitflash.drafters.base import DrafterSpec
-from splitflash.drafters.describe import BUNDLED, MisfitError, describe_drafter
+from splitflash.drafters.describe import BUNDLED, BUNDLED_SHORTLIST, MisfitError, describe_drafter
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
@@ -60,4 +60,6 @@ def _find_drafter(settings: Speculative, target: ModelSpec) -> DrafterSpec | Non
             f"speculative.num_speculative_tokens is {drafts}, but {checkpoint.name} drafts at most "
             f"{drafter.max_drafts} tokens a step. Lower it, or leave it unset."
         )
+    if checkpoint is BUNDLED and settings.adaptive:
+        drafter = replace(drafter, shortlist=BUNDLED_SHORTLIST)
     return drafter.with_window(settings.window) if settings.window else drafter

@@ -67,7 +67,7 @@ def _embedded() -> Iterator[None]:
                 object_store_memory=_SMALLEST_OBJECT_STORE,
                 logging_level=logging.ERROR,
                 _temp_dir=folder,
-                _system_config={"prestart_worker_first_driver": False},
+                _system_config={"prestart_worker_first_driver": False, "worker_niceness": 0},
             )
         yield
     finally:

@@ -4,7 +4,7 @@ The engine owns the draft cache, its page tables and its lengths. A drafter owns
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 from torch import Tensor
@@ -38,6 +38,8 @@ class DrafterSpec(ABC):
     taps: tuple[int, ...]  # the target layers whose outputs make the context
     block_size: int  # rows that one proposal writes past the context
     max_drafts: int
+    # For a cheaper head, draft only tokens below this id. A BPE vocabulary has common ones first.
+    shortlist: int | None = field(default=None, kw_only=True)
 
     def with_window(self, window: int) -> Self:
         layers = tuple(replace(layer, window=window) for layer in self.architecture.layers)

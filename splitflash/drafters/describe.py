@@ -16,6 +16,7 @@ from splitflash.models.describe import (
 from splitflash.models.spec import ModelSpec, Visibility
 
 BUNDLED = Checkpoint("the bundled drafter", Path(__file__).parent / "starter")
+BUNDLED_SHORTLIST = 4096  # it seldom guesses a rarer token, and the whole head costs more than it
 
 _UNSUPPORTED_KEYS = (
     "attention_sink_bias",

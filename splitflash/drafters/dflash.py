@@ -57,6 +57,10 @@ class DFlashProposer:
         self.spec, self.target, self.kernels = spec, target, weights.kernels
         self.layers = [Layer(weights, "", index, arch, rope) for index in range(len(arch.layers))]
         self.norm = weights.norm("norm", arch.hidden_size, arch.norm_eps)
+        self.head = target.head
+        if spec.shortlist:
+            common = torch.arange(spec.shortlist, device=weights.device)
+            self.head = self.kernels.pack(self.kernels.embed(common, target.head))
 
     def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Tensor:
         spec = self.spec
@@ -65,12 +69,19 @@ class DFlashProposer:
         x = self.target.embed(block.flatten())
         if spec.embedding_scale != 1:
             x = x * spec.embedding_scale
-        for layer in self.layers:
-            x = layer(x, cache, batch)
+        (x,) = self.kernels.replay(self._forward, x, cache, batch)
         wanted = x.unflatten(0, block.shape)[:, 1 : width + 1].flatten(0, 1).contiguous()
-        logits = self.target.logits(self.kernels.norm(wanted, self.norm))
+        logits = self.kernels.logits(wanted, self.head)
         if spec.logit_scale != 1:
             logits = logits * spec.logit_scale
         if spec.logit_cap:
             logits = torch.tanh(logits / spec.logit_cap) * spec.logit_cap
+        if spec.shortlist:
+            unlisted = spec.architecture.vocab_size - spec.shortlist
+            logits = F.pad(logits, (0, unlisted), value=-torch.inf)
         return logits.unflatten(0, (len(anchors), width))
+
+    def _forward(self, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
+        for layer in self.layers:
+            x = layer(x, cache, batch)
+        return [self.kernels.norm(x, self.norm)]

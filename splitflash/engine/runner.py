@@ -29,7 +29,9 @@ class Runner:
         self._options = [Sampling()] * (limits.max_running + 1)  # by slot
 
         weights = Weights(spec.model.checkpoint, kernels, dtype, spec.device)
-        self.model = Transformer(spec.model, weights, positions)
+        self.model = Transformer(
+            spec.model, weights, positions, spec.drafter.taps if spec.drafter else ()
+        )
         self.fingerprints = {TARGET: weights.fingerprint()}
         self.encoder: ContextEncoder | None = None
         self.proposer: Proposer | None = None
@@ -66,8 +68,7 @@ class Runner:
             drafts = self._draft(blocks, anchors, plan.width, sampler)
             tokens = torch.cat([torch.cat([anchors[:, None], drafts.tokens], 1).flatten(), tokens])
 
-        taps = self.spec.drafter.taps if self.spec.drafter else ()
-        states, tapped = self.model(tokens, self.caches[TARGET], batch, taps)
+        states, *tapped = self.model(tokens, self.caches[TARGET], batch)
 
         result: StepResult = []
         if blocks:

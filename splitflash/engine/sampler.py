@@ -86,9 +86,9 @@ class Sampler:
         counters = self._counters(self._positions, width, _Stream.ACCEPT)
         kept = _leading(uniform(self._seeds[:, None], counters) * q_draft < p_draft)
 
-        p = _at(p, kept)
-        excess = (p - _at(q, kept.clamp(max=width - 1)) * (kept < width)[:, None]).clamp_(min=0)
-        excess = torch.where(excess.amax(dim=1, keepdim=True) > 0, excess, p)  # if p equals q
+        # A trace of p stands in if the two are equal, and the floor spares a slow log of zero.
+        p, q = _at(p, kept), _at(q, kept.clamp(max=width - 1)) * (kept < width)[:, None]
+        excess = torch.maximum(p - q, p * 1e-12).clamp_(min=1e-37)
         return kept, self._draw(excess.log_()[:, None], self._positions + kept, _Stream.TARGET)[
             :, 0
         ]

@@ -1,5 +1,8 @@
 """Per-request device state. It lives in a fixed slot, so a batch may list requests in any order."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,6 +30,7 @@ class Slots:
             if limits.table_of(name) == name
         }
         self._covered = {name: [0] * count for name in self.tables}  # positions, known to the host
+        self._shape = lru_cache(8)(self._upload_shape)  # most steps have that of the one before
 
     def prepare(self, plan: Plan) -> None:
         """Set up the plan's new requests and pages, and check that no write will miss them."""
@@ -46,24 +50,21 @@ class Slots:
 
     def batches(self, slots: list[int], queries: list[int], *groups: str) -> list[Batch]:
         """For each group: these slots, each with so many new positions after its length."""
-        starts = np.concatenate([[0], np.cumsum(queries)])
-        offsets = np.arange(starts[-1]) - np.repeat(starts[:-1], queries)
-        parts = (slots, queries, starts, np.repeat(slots, queries), offsets)
-        packed = self.upload(np.concatenate(parts)).split([len(part) for part in parts])
-        sequence_slots, counts, query_starts, token_slots, token_offsets = packed
+        shape = self._shape(tuple(slots), tuple(queries))
+        sequence_slots, counts, nothing_hidden, query_starts, token_slots, token_offsets = shape
         lengths = self.lengths[sequence_slots] + counts
         positions = self.lengths[token_slots] + token_offsets
 
-        def batch(group: str) -> Batch:
+        batches: list[Batch] = []
+        for group in groups:
             table = self.tables[self._limits.table_of(group)]
-            size = self._limits.groups[group].page_size
-            rows = table[token_slots, positions // size] * size + positions % size
-            hidden = self.context_starts[sequence_slots] if group == DRAFT else counts * 0
-            return Batch(
-                query_starts, lengths, hidden, sequence_slots, table, positions, rows, max(queries)
-            )
-
-        return [batch(group) for group in groups]
+            if not batches or table is not batches[-1].table:  # paired groups share their rows
+                size = self._limits.groups[group].page_size
+                rows = table[token_slots, positions // size] * size + positions % size
+            hidden = self.context_starts[sequence_slots] if group == DRAFT else nothing_hidden
+            fields = (query_starts, lengths, hidden, sequence_slots, table, positions, rows)
+            batches.append(Batch(*fields, max(queries)))
+        return batches
 
     def advance(self, slots: Tensor, counts: Tensor) -> None:
         self.lengths.index_add_(0, slots, counts)
@@ -72,6 +73,12 @@ class Slots:
 
     def upload(self, values: "np.typing.ArrayLike") -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(self._device)
+
+    def _upload_shape(self, slots: tuple[int, ...], queries: tuple[int, ...]) -> Sequence[Tensor]:
+        starts = np.concatenate([[0], np.cumsum(queries)])
+        offsets = np.arange(starts[-1]) - np.repeat(starts[:-1], queries)
+        parts = (slots, queries, [0] * len(slots), starts, np.repeat(slots, queries), offsets)
+        return self.upload(np.concatenate(parts)).split([len(part) for part in parts])
 
     def _join(self, join: Join) -> None:
         self.lengths[join.slot] = join.length

@@ -8,6 +8,7 @@ A cache is one tensor, `[page, kv_head, layer, k/v, token, dim]`, seen as one sp
 position `p` of a sequence is row `table[p // page_size] * page_size + p % page_size`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -56,6 +57,9 @@ class Batch:
     max_queries: int  # of any one sequence, so that a launch needs no read from the device
 
 
+Forward = Callable[[Tensor, Tensor, Batch], list[Tensor]]
+
+
 class Kernels(Protocol):
     name: str
 
@@ -97,6 +101,12 @@ class Kernels(Protocol):
         A query sees the keys from `first_visible` to its sequence's end, or to itself if `causal`,
         that are less than `window` positions away. Rows that no query of the sequence sees may
         hold anything, NaN included. The result does not depend on page size or placement.
+        """
+
+    def replay(self, forward: Forward, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
+        """`forward(x, cache, batch)`, which a back end may record once for each shape.
+
+        So `forward` may only chain the ops above, and its results last until it is next replayed.
         """
 
     def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:

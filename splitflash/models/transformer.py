@@ -54,8 +54,11 @@ class Layer:
 
 
 class Transformer:
-    def __init__(self, spec: ModelSpec, weights: Weights, positions: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, positions: int, taps: Sequence[int] = ()
+    ) -> None:
         arch = spec.architecture
+        self.taps = taps
         rope = rope_table(arch, positions, weights.device)
         self.kernels = weights.kernels
         self.embedding = weights.matrix({"model.embed_tokens": arch.vocab_size}, arch.hidden_size)
@@ -65,21 +68,22 @@ class Transformer:
         if not spec.tied_head:
             self.head = weights.matrix({"lm_head": arch.vocab_size}, arch.hidden_size)
 
-    def __call__(
-        self, tokens: Tensor, cache: Tensor, batch: Batch, taps: Sequence[int] = ()
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The final states, `[token, hidden]`, and the outputs of the layers in `taps`.
+    def __call__(self, tokens: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
+        """The final states, `[token, hidden]`, and then the outputs of the layers in `taps`.
 
         As in transformers' `hidden_states`, the last layer's output is taken after the final norm.
         """
+        return self.kernels.replay(self._forward, tokens, cache, batch)
+
+    def _forward(self, tokens: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
         x = self.embed(tokens)
         tapped = {}
         for layer in self.layers:
             x = layer(x, cache, batch)
-            if layer.index in taps:
+            if layer.index in self.taps:
                 tapped[layer.index] = x
         x = tapped[len(self.layers) - 1] = self.kernels.norm(x, self.norm)
-        return x, [tapped[index] for index in taps]
+        return [x, *(tapped[index] for index in self.taps)]
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.kernels.embed(tokens, self.embedding)

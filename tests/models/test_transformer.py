@@ -46,8 +46,8 @@ def logits_of(rig, prompt):
         logits = staticmethod(model.logits)
 
         def __call__(self, *args):
-            states.append(model(*args)[0])
-            return states[-1], []
+            states.append(model(*args)[0].clone())
+            return states[-1:]
 
     runner.model = Spy()
     rig.generate(prompt, 1)

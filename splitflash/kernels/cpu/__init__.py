@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Matrix, Norm, Rotary
+from splitflash.kernels.base import Batch, Forward, Matrix, Norm, Rotary
 from splitflash.kernels.cpu.fields import Paging, address, norm_fields
 from splitflash.kernels.cpu.packing import PackedMatrix, Packer
+from splitflash.kernels.cpu.replay import Recorder
 
 try:
     _native: Any = importlib.import_module("splitflash.kernels.cpu._native")
@@ -39,6 +40,7 @@ class CpuKernels:
         self._runtime = _native.start(self.level, threads)
         self._lanes = _native.levels()[self.level]
         self._packer = Packer(self._lanes)
+        self._recorder = Recorder()
         self._last_paging: Paging | None = None
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
@@ -51,7 +53,9 @@ class CpuKernels:
         if matrix.gated:
             raise ValueError("a gated matrix is no embedding")
         out = torch.empty(rows, matrix.inputs, dtype=matrix.dtype)
-        _native.embed(
+        return self._recorder.launch(
+            _native.embed,
+            out,
             self._runtime,
             _DTYPES[matrix.dtype],
             *matrix.fields,
@@ -59,12 +63,13 @@ class CpuKernels:
             rows,
             out.data_ptr(),
         )
-        return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         rows, width = x.shape
         out = torch.empty_like(x)
-        _native.normalize(
+        return self._recorder.launch(
+            _native.normalize,
+            out,
             self._runtime,
             _DTYPES[x.dtype],
             *norm_fields(norm, x.dtype, width),
@@ -73,7 +78,6 @@ class CpuKernels:
             width,
             out.data_ptr(),
         )
-        return out
 
     def linear(
         self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None
@@ -96,7 +100,9 @@ class CpuKernels:
             raise ValueError("qkv must have contiguous rows on the CPU")
         max_positions = rotary.table.shape[0]
         q = torch.empty(tokens, heads, head_dim, dtype=dtype)
-        _native.rope_store(
+        return self._recorder.launch(
+            _native.rope_store,
+            q,
             self._runtime,
             _DTYPES[dtype],
             *paging.fields,
@@ -110,7 +116,6 @@ class CpuKernels:
             heads,
             q.data_ptr(),
         )
-        return q
 
     def attention(
         self, q: Tensor, cache: Tensor, layer: int, batch: Batch, causal: bool, window: int | None
@@ -121,7 +126,9 @@ class CpuKernels:
         if window is not None and window < 1:
             raise ValueError(f"a window of {window} shows no key")
         out = torch.empty(paging.tokens, heads * paging.head_dim, dtype=paging.dtype)
-        _native.attention(
+        return self._recorder.launch(
+            _native.attention,
+            out,
             self._runtime,
             _DTYPES[paging.dtype],
             *paging.fields,
@@ -132,7 +139,9 @@ class CpuKernels:
             _NO_WINDOW if window is None else min(window, _NO_WINDOW),
             out.data_ptr(),
         )
-        return out
+
+    def replay(self, forward: Forward, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
+        return self._recorder.run(forward, x, cache, batch)
 
     def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         rows, vocab_size = scores.shape
@@ -174,7 +183,9 @@ class CpuKernels:
     ) -> Tensor:
         rows, dtype = x.shape[0], matrix.dtype
         out = torch.empty(rows, matrix.outputs, dtype=torch.float32 if float_out else dtype)
-        _native.linear(
+        return self._recorder.launch(
+            _native.linear,
+            out,
             self._runtime,
             _DTYPES[dtype],
             *matrix.fields,
@@ -185,7 +196,6 @@ class CpuKernels:
             out.data_ptr(),
             float_out,
         )
-        return out
 
     def _packed(self, matrix: Matrix) -> PackedMatrix:
         if isinstance(matrix, PackedMatrix) and matrix.lanes == self._lanes:

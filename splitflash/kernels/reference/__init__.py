@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.kernels.base import Batch, Matrix, Norm, Rotary
+from splitflash.kernels.base import Batch, Forward, Matrix, Norm, Rotary
 from splitflash.kernels.noise import gumbel
 
 
@@ -68,6 +68,9 @@ class ReferenceKernels:
             )
             out[start:end] = mixed[0].transpose(0, 1)
         return out.flatten(1)
+
+    def replay(self, forward: Forward, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
+        return forward(x, cache, batch)
 
     def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         vocab_size = scores.shape[1]
