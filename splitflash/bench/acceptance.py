@@ -38,7 +38,7 @@ _CASES: dict[str, dict[str, Any]] = {
 }
 _COLUMNS = {
     "Run": "{name}",
-    "Acceptance length": "{acceptance_length:.3f}",
+    "Acceptance": "{acceptance_length:.3f}",
     "Tokens": "{tokens}",
     "Steps": "{steps}",
     "Tokens/s": "{tokens_per_s:.1f}",

@@ -36,3 +36,26 @@ def acceptance(
     from splitflash.bench.acceptance import Workload, bench_acceptance
 
     bench_acceptance(config, Workload(texts, max_tokens, temperature, concurrency), report)
+
+
+@app.command()
+@with_model_flags
+def transfer(
+    flags: Flags,
+    tokens: Annotated[
+        list[int] | None,
+        Option(min=1, help="A prompt length. Repeatable.", show_default="256, 1024, 4096"),
+    ] = None,
+    page_size: Annotated[
+        list[int] | None, Option(help="Repeatable.", show_default="16, 32, 64, 128, 256")
+    ] = None,
+    json_file: JsonFile = None,
+    plot_file: PlotFile = None,
+) -> None:
+    """The hand-off's rate and latency, beside a plain memory copy."""
+    from splitflash.bench.report import Report
+
+    config, report = flags.load(), Report(json_file, plot_file)
+    from splitflash.bench.transfer import bench_transfer
+
+    bench_transfer(config, tokens or [256, 1024, 4096], page_size or [16, 32, 64, 128, 256], report)

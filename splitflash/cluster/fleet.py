@@ -68,11 +68,11 @@ class Fleet:
         handoff = None
         if "prefill" in config.roles:
             handoff = Handoff(self.deployment.draft_transfer, config.transfer.timeout_s)
-        self.workers = _gather(
+        self.workers = gather(
             self._actors[name].load.remote(self.deployment.engines[role], handoff)
             for name, role in self._roles.items()
         )
-        _gather(
+        gather(
             self._actors[reader.name].meet.remote(source)
             for reader in self.workers
             for source in self.workers
@@ -94,14 +94,14 @@ class Fleet:
         actor_class: Any = ray.remote(num_cpus=_CPUS_PER_WORKER, num_gpus=gpus)(WorkerActor)
         self._actors = {name: actor_class.remote(name, role) for name, role in self._roles.items()}
         try:
-            hosts = _gather((a.host.remote() for a in self._actors.values()), _PLACEMENT_TIMEOUT_S)
+            hosts = gather((a.host.remote() for a in self._actors.values()), _PLACEMENT_TIMEOUT_S)
         except ray.exceptions.GetTimeoutError:
             raise SetupError(
                 f"Ray placed no worker in {_PLACEMENT_TIMEOUT_S} s. Each needs {_CPUS_PER_WORKER} "
                 f"CPU and {gpus:g} GPU, and the cluster has {ray.available_resources()} free."
             ) from None
         crowd, dtype = Counter(hosts), resolve_dtype(config, self._models)
-        _gather(
+        gather(
             self._actors[name].choose_kernels.remote(
                 config.kernels.backend, device, dtype, config.role(role).threads, crowd[host]
             )
@@ -117,11 +117,11 @@ class Fleet:
                 architectures, page_size_candidates(self._config)
             )
 
-        answers = _gather(ask(name, role) for name, role in self._roles.items())
+        answers = gather(ask(name, role) for name, role in self._roles.items())
         return dict(zip(self._roles.values(), answers, strict=True))
 
 
-def _gather(calls: Iterable["ray.ObjectRef[Any]"], timeout_s: float | None = None) -> list[Any]:
+def gather(calls: Iterable["ray.ObjectRef[Any]"], timeout_s: float | None = None) -> list[Any]:
     """The calls' results. A worker's refusal is raised here as it was there."""
     try:
         return ray.get(list(calls), timeout=timeout_s)

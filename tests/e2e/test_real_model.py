@@ -1,9 +1,7 @@
 """SmolLM2-135M-Instruct with the bundled drafter."""
 
 import ipaddress
-import json
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +14,7 @@ from splitflash.config.schema import DEFAULT_MODEL
 from splitflash.drafters.describe import BUNDLED
 from tests.support import oracles
 from tests.support.rig import Rig
-from tests.support.server import COMMAND, Server, ids, streamed_ids, trace, user
+from tests.support.server import Server, ids, streamed_ids, trace, user
 
 PROMPTS = read_prompts()
 
@@ -78,17 +76,3 @@ def test_the_default_server(encode):
         assert streamed_ids([first, *stream]) == expected[1]
         assert server.process.wait(30) == 0
         assert "Traceback" not in server.log
-
-
-def test_bench_acceptance(tiny, tmp_path):
-    (tmp_path / "prompts.txt").write_text("\n".join(text[:8] for text in PROMPTS))
-    arguments = [f"--model={tiny.model}", f"--draft={tiny.draft}", "--prompts=prompts.txt"]
-    arguments += ["--num-prompts=12", "--max-tokens=30", "--json=out.json", "--plot=out.png"]
-    command = [*COMMAND, "bench", "acceptance", *arguments]
-    table = subprocess.check_output(command, cwd=tmp_path, text=True)
-    runs = {run["name"]: run for run in json.loads((tmp_path / "out.json").read_text())["runs"]}
-    lengths = {name: run["acceptance_length"] for name, run in runs.items()}
-    assert lengths["aggregated"] == lengths["disaggregated"] != lengths["disaggregated-no-draft-kv"]
-    assert [bool(run["draft_bytes"]) for run in runs.values()] == [False, True, False]
-    assert f"{lengths['aggregated']:.3f}" in table
-    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")

@@ -1,5 +1,6 @@
 """What stands in the way of a start gets one clear message, and exit status 2."""
 
+import shutil
 import socket
 
 from tests.support.checkpoints import edited_copy
@@ -39,3 +40,15 @@ def test_g2_real_workers_that_disagree(tiny, tmp_path):
     other = edited_copy(tiny.draft, tmp_path, rms_norm_eps=0.01)
     settings = tiny.settings | {"prefill.speculative.model": other}
     assert "disagree on the draft's config" in refusal("serve", "--port=0", *flags(settings))
+
+
+def test_a_clash_is_refused_before_weights_load(tiny, tmp_path):
+    shutil.copy(f"{tiny.model}/config.json", tmp_path)
+    settings = tiny.settings | {"model": str(tmp_path), "transfer.draft_kv": "full"}
+    dense = '--speculative-config={"decoding_type": "DFlash", "attention_backend": "VANILLA"}'
+    assert "Set transfer.draft_kv=off" in refusal("serve", "--port=0", dense, *flags(settings))
+
+
+def test_g3_a_nonsense_transport(tiny):
+    message = refusal("serve", "--port=0", *flags(tiny.settings), env={"UCX_TLS": "pigeon"})
+    assert "UCX_TLS=pigeon" in message

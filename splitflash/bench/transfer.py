@@ -1,0 +1,144 @@
+"""How fast do a prompt's pages cross? NIXL between two actors, beside one core's memory copy."""
+
+import random
+import statistics
+import time
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import ray
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from splitflash.bench.report import Report, Run
+from splitflash.cluster.deployment import resolve
+from splitflash.cluster.fleet import gather
+from splitflash.cluster.models import find_models
+from splitflash.cluster.ray_instance import ray_instance
+from splitflash.config.load import override
+from splitflash.config.schema import Config
+from splitflash.engine.cache import allocate_caches
+from splitflash.engine.spec import EngineSpec, pages_for
+from splitflash.errors import SetupError
+from splitflash.messages import PROTOCOL_VERSION
+from splitflash.transfer.handshake import Card
+from splitflash.transfer.nixl_agent import NixlTransport, ucx_advice
+from splitflash.transfer.transport import Copy, TransferError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_REPEATS = 9
+_READ_TIMEOUT_S = 30
+_COLUMNS = {
+    "Tokens": "{tokens}",
+    "Page size": "{page_size}",
+    "MiB": "{mib:.1f}",
+    "Latency, ms": "{latency_ms:.2f}",
+    "GiB/s": "{gib_per_s:.2f}",
+    "Copy, GiB/s": "{copy_gib_per_s:.2f}",
+    "Ratio": "{ratio:.0%}",
+}
+
+
+class _Pool:
+    """One end: a prefill worker's caches, with no model. Each page holds its own number."""
+
+    def open(self, spec: EngineSpec) -> Card:
+        self._limits, self._caches = spec.limits, allocate_caches(spec)
+        for cache in self._caches.values():
+            _words(cache).copy_(torch.arange(len(cache))[:, None])
+        name = uuid.uuid4().hex
+        self._transport = NixlTransport(name, self._caches)
+        return Card(name, name, PROTOCOL_VERSION, {}, self._transport.address)
+
+    def measure(self, source: Card, lengths: list[int]) -> list[Run]:
+        try:
+            self._transport.meet(source)
+            return [self._measure(source, tokens) for tokens in lengths]
+        except TransferError as error:
+            raise SetupError(f"a read failed ({error}). {ucx_advice()}") from None
+
+    def _measure(self, source: Card, tokens: int) -> Run:
+        """Pages are scattered at both ends, as in a pool that has served for a while."""
+        rng, copies = random.Random(tokens), []
+        for group, paging in self._limits.groups.items():
+            count = pages_for(tokens, paging.page_size)
+            theirs, ours = (rng.sample(range(1, paging.pages + 1), count) for _ in range(2))
+            copies.append(Copy(group, theirs, ours))
+        size = sum(len(copy.ours) * self._caches[copy.group][0].nbytes for copy in copies)
+        a, b = (torch.ones(size, dtype=torch.uint8).numpy() for _ in range(2))
+
+        def read() -> None:
+            pending = self._transport.read(source, copies)
+            deadline = time.monotonic() + _READ_TIMEOUT_S
+            while not pending.done():
+                if time.monotonic() > deadline:
+                    raise TransferError("it timed out")
+
+        turns = [
+            (_seconds(read), _seconds(partial(a.__setitem__, ..., b))) for _ in range(_REPEATS)
+        ]
+        for group, theirs, ours in copies:
+            if not (_words(self._caches[group])[ours] == torch.tensor(theirs)[:, None]).all():
+                raise TransferError("the wrong bytes arrived")
+        read_s, copy_s = (statistics.median(times) for times in zip(*turns, strict=True))
+        return {
+            "tokens": tokens,
+            "page_size": self._limits.target.page_size,
+            "mib": size / 2**20,
+            "latency_ms": read_s * 1e3,
+            "gib_per_s": size / 2**30 / read_s,
+            "copy_gib_per_s": size / 2**30 / copy_s,
+            "ratio": copy_s / read_s,
+        }
+
+
+def bench_transfer(
+    config: Config, lengths: list[int], page_sizes: list[int], report: Report
+) -> None:
+    if config.device == "cuda":
+        raise SetupError("bench transfer measures host memory. Use --device cpu.")
+    runs = measure_transfer(config, lengths, page_sizes)
+    report.show(runs, _COLUMNS, {"model": config.model}, partial(_draw, runs))
+
+
+def measure_transfer(config: Config, lengths: list[int], page_sizes: list[int]) -> list[Run]:
+    pools = {"prefill.replicas": 1, "prefill.kv_cache.max_tokens": 2 * max(*lengths, 512)}
+    cases = [override(config, pools | {"kv_cache.page_size": size}) for size in page_sizes]
+    models = find_models(cases[0])
+    specs = [resolve(case, models).engines["prefill"] for case in cases]
+    runs = []
+    with ray_instance(config.cluster.ray_address):
+        pool: Any = ray.remote(num_cpus=0.1, scheduling_strategy="SPREAD")(_Pool)
+        source, reader = pool.remote(), pool.remote()
+        for spec in track(specs, "Page sizes", console=Console(stderr=True)):
+            card, _ = gather([source.open.remote(spec), reader.open.remote(spec)])
+            runs += gather([reader.measure.remote(card, lengths)])[0]
+    return sorted(runs, key=lambda run: run["tokens"])
+
+
+def _words(cache: torch.Tensor) -> torch.Tensor:
+    return cache.flatten(1).view(torch.int32)
+
+
+def _seconds(action: Callable[[], None]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def _draw(runs: list[Run], figure: "Figure") -> None:
+    panels = {"gib_per_s": "GiB/s (dashed: a memory copy)", "latency_ms": "Latency, ms"}
+    for axes, (key, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for size in sorted({run["page_size"] for run in runs}):
+            line = [run for run in runs if run["page_size"] == size]
+            tokens = [run["tokens"] for run in line]
+            axes.plot(tokens, [run[key] for run in line], "o-", label=f"pages of {size}")
+        if key == "gib_per_s":
+            axes.plot(tokens, [run["copy_gib_per_s"] for run in line], "k--")
+        axes.set(title=title, xlabel="Prompt tokens", ylim=(0, None))
+    axes.legend()
