@@ -159,7 +159,7 @@ def check_draw(seed, tiny, solo, seen):
     rng = random.Random(seed)
     draw = Draw.at_random(rng)
     candidates = PROMPTS if draw.page_size > 64 else PROMPTS[:-2]
-    prompts = rng.choices(candidates, k=7)
+    prompts = rng.choices(candidates, k=6)
     settings = tiny.settings | draw.settings(max(map(len, prompts)))
     print(seed, draw)
     if refusals := draw.refusals():
@@ -177,7 +177,10 @@ def check_draw(seed, tiny, solo, seen):
         results[rig.submit(prompt, COUNT, local=local).job.id] = local
         for _ in range(rng.choice([0, 0, 2, 10, 60])):
             rig.tick()
-    rig.finish(*rig.results.values())
+    longest = max(rig.finish(*rig.results.values()), key=lambda result: len(result.job.prompt))
+    # The longest prompt comes again, and goes both ways over whatever is still cached of it.
+    for local in (False, True) if draw.disaggregated else (True,):
+        results[rig.generate(longest.job.prompt, COUNT, local=local).job.id] = local
     rig.assert_clean()
 
     for id, local in results.items():
