@@ -144,4 +144,4 @@ def _draw(runs: list[Run], figure: "Figure") -> None:
         bars = axes.barh([run["name"] for run in runs][::-1], [run[key] for run in runs][::-1])
         axes.bar_label(bars, fmt=label, padding=3)
         axes.set_title(title)
-        axes.margins(x=0.15)
+        axes.margins(x=0.2)
