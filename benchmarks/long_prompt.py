@@ -35,7 +35,7 @@ def main():
             unhidden, moved = meta["timing"]["handoff"], meta["transfer"]
             print(
                 f"4,096 tokens: first token in {seconds:.2f} s, of which {unhidden * 1e3:.1f} ms "
-                f"({unhidden / seconds:.2%}) is hand-off. Reads took {moved['seconds'] * 1e3:.0f} ms."
+                f"({unhidden / seconds:.2%}) is hand-off. Reads took {moved['seconds']:.2f} s."
             )
 
         history = user(f"Which of these is hardest? {TOKENIZER.decode(filler(1965, 9))}")

@@ -3,10 +3,11 @@
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 PROTOCOL_VERSION = 1
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 Route = Literal["disaggregated", "local"]
 
 
@@ -22,8 +23,20 @@ class Sampling(Record, frozen=True):
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int = 0  # signed, 64 bits
     coupled: bool = False  # how drafts are verified; otherwise by rejection
+
+
+class Rules(Record, frozen=True):
+    """What changes a token's logits, by the tokens before it."""
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    grammar: str = ""  # in llguidance's Lark
 
 
 class Job(Record, frozen=True):
@@ -35,6 +48,24 @@ class Job(Record, frozen=True):
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
     cache_salt: str = ""
+    rules: Rules | None = None
+    logprobs: int | None = None  # these two count alternatives. None is no logprobs at all.
+    prompt_logprobs: int | None = None
+    siblings: dict[str, int] = {}  # further answers to this prompt: each one's seed, by its id
+
+    def choices(self) -> list["Job"]:
+        """This job and its siblings. They share a prefill, and part at the first token."""
+        others = (
+            replace(self, id=id, sampling=replace(self.sampling, seed=seed), siblings={})
+            for id, seed in self.siblings.items()
+        )
+        return [self, *others]
+
+
+class Logprob(Record, frozen=True, array_like=True):
+    value: float
+    top_ids: list[int]
+    top_values: list[float]
 
 
 class Origin(Record, frozen=True):
@@ -76,6 +107,10 @@ class Output(Tagged, frozen=True):
     tokens: list[int]
     finish_reason: FinishReason | None = None
     origin: Origin | None = None
+    drafts: int = 0  # that the step verified
+    logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []  # from the second token on. Siblings' outputs lack them.
+    error: str = ""
 
 
 class Status(Tagged, frozen=True):
@@ -114,11 +149,11 @@ class PageRun(Record, frozen=True):
 
 
 class Offer(Tagged, frozen=True):
-    """These pages are finished, and may be read. The last offer has the first token."""
+    """These pages are finished, and may be read. The last has each choice's first token."""
 
     lease: LeaseId
     runs: list[PageRun]
-    first: Output | None = None
+    firsts: list[Output] = []
 
 
 class Working(Tagged, frozen=True):

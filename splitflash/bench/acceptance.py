@@ -23,9 +23,8 @@ from splitflash.messages import Job
 from splitflash.router.answer import Answer
 from splitflash.router.dispatcher import Dispatcher
 from splitflash.router.errors import ApiError
-from splitflash.router.jobs import ServedModel, make_job
+from splitflash.router.jobs import ServedModel, make_jobs
 from splitflash.router.schema import Generation
-from splitflash.router.text import Tokenizer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -61,19 +60,18 @@ def bench_acceptance(config: Config, workload: Workload, report: Report) -> None
         raise SetupError(
             "there is no acceptance to measure without a drafter. Name one with --draft."
         )
-    tokenizer = Tokenizer(models.target.checkpoint.tokenizer_folder())
     jobs = {
-        name: _jobs(served_model(case, models, tokenizer, resolve(case, models)), workload)
+        name: _jobs(served_model(case, models, resolve(case, models)), workload)
         for name, case in cases.items()
     }
-    models.download_weights()
+    models.download()
 
     runs = []
     with ray_instance(config.cluster.ray_address), Progress(console=Console(stderr=True)) as bar:
         for name, case in cases.items():
             advance = partial(bar.advance, bar.add_task(name, total=len(workload.prompts)))
             with Fleet(case, models) as fleet:
-                answers = [Answer(job, tokenizer) for job in jobs[name]]
+                answers = [Answer(job, models.tokenizer, Generation()) for job in jobs[name]]
                 figures = asyncio.run(_measure(fleet, answers, workload.concurrency, advance))
                 runs.append({"name": name} | figures)
     method = vars(workload) | {"model": config.model, "prompts": len(workload.prompts)}
@@ -83,17 +81,18 @@ def bench_acceptance(config: Config, workload: Workload, report: Report) -> None
 def _jobs(model: ServedModel, workload: Workload) -> list[Job]:
     jobs = []
     for index, text in enumerate(workload.prompts):
-        tokenizer = model.tokenizer
         try:
-            chat = [{"role": "user", "content": text}]
-            prompt = tokenizer.encode_chat(chat) if tokenizer.can_chat else tokenizer.encode(text)
+            if chats := model.tokenizer.can_chat:
+                chat = [{"role": "user", "content": text}]
+                text = model.tokenizer.render_chat(chat, {}, add_generation_prompt=True)
+            prompt = model.encode(text, add_special_tokens=not chats)
             room = max(1, model.max_length - len(prompt))
             options = Generation(
                 max_tokens=min(workload.max_tokens, room),
                 temperature=workload.temperature,
                 seed=index,
             )
-            jobs.append(make_job(model, f"bench-{index}", prompt, options))
+            jobs += make_jobs(model, "bench", [prompt], options)
         except ApiError as error:
             raise SetupError(f"prompt {index + 1}: {error}") from None
     return jobs
@@ -106,9 +105,10 @@ async def _measure(
 
     async def client() -> None:
         for answer in queue:
-            ticket = dispatcher.submit(answer.job)
+            ticket = dispatcher.submit([answer.job])
             while not answer.whole.finish_reason:
-                answer.take(await ticket.next())
+                for output in await ticket.outputs():
+                    answer.take(output)
             advance()
 
     try:

@@ -1,10 +1,11 @@
 """How fast do a prompt's pages cross? NIXL between two actors, beside one core's memory copy."""
 
+import math
 import random
 import statistics
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ from splitflash.cluster.models import find_models
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.config.load import override
 from splitflash.config.schema import Config
-from splitflash.engine.cache import allocate_caches
+from splitflash.engine.cache import allocate, cache_shapes
 from splitflash.engine.spec import EngineSpec, pages_for
 from splitflash.errors import SetupError
 from splitflash.messages import PROTOCOL_VERSION
@@ -44,13 +45,18 @@ _COLUMNS = {
 }
 
 
-class _Pool:
-    """One end: a prefill worker's caches, with no model. Each page holds its own number."""
+Pools = tuple[int, dict[str, tuple[int, int]]]
+"""A page size, and by group the number of pages and of 32-bit words in each."""
 
-    def open(self, spec: EngineSpec) -> Card:
-        self._limits, self._caches = spec.limits, allocate_caches(spec)
+
+class _Pool:
+    """One end: caches with no model. Each page holds its own number."""
+
+    def open(self, pools: Pools) -> Card:
+        self._page_size, shapes = pools
+        self._caches = {group: allocate(shapes[group], torch.int32, "cpu") for group in shapes}
         for cache in self._caches.values():
-            _words(cache).copy_(torch.arange(len(cache))[:, None])
+            cache.copy_(torch.arange(len(cache))[:, None])
         name = uuid.uuid4().hex
         self._transport = NixlTransport(name, self._caches)
         return Card(name, name, PROTOCOL_VERSION, {}, self._transport.address)
@@ -65,9 +71,9 @@ class _Pool:
     def _measure(self, source: Card, tokens: int) -> Run:
         """Pages are scattered at both ends, as in a pool that has served for a while."""
         rng, copies = random.Random(tokens), []
-        for group, paging in self._limits.groups.items():
-            count = pages_for(tokens, paging.page_size)
-            theirs, ours = (rng.sample(range(1, paging.pages + 1), count) for _ in range(2))
+        for group, cache in self._caches.items():
+            count = pages_for(tokens, self._page_size)
+            theirs, ours = (rng.sample(range(1, len(cache)), count) for _ in range(2))
             copies.append(Copy(group, theirs, ours))
         size = sum(len(copy.ours) * self._caches[copy.group][0].nbytes for copy in copies)
         a, b = (torch.ones(size, dtype=torch.uint8).numpy() for _ in range(2))
@@ -83,12 +89,12 @@ class _Pool:
             (_seconds(read), _seconds(partial(a.__setitem__, ..., b))) for _ in range(_REPEATS)
         ]
         for group, theirs, ours in copies:
-            if not (_words(self._caches[group])[ours] == torch.tensor(theirs)[:, None]).all():
+            if not (self._caches[group][ours] == torch.tensor(theirs)[:, None]).all():
                 raise TransferError("the wrong bytes arrived")
         read_s, copy_s = (statistics.median(times) for times in zip(*turns, strict=True))
         return {
             "tokens": tokens,
-            "page_size": self._limits.target.page_size,
+            "page_size": self._page_size,
             "mib": size / 2**20,
             "latency_ms": read_s * 1e3,
             "gib_per_s": size / 2**30 / read_s,
@@ -102,27 +108,41 @@ def bench_transfer(
 ) -> None:
     if config.device == "cuda":
         raise SetupError("bench transfer measures host memory. Use --device cpu.")
-    runs = measure_transfer(config, lengths, page_sizes)
+    # Both groups have the page size under test, and pools have room for the longest prompt twice.
+    fixed = {
+        "prefill.replicas": 1,
+        "speculative.page_size": None,
+        "kv_cache.max_tokens": 2 * max(*lengths, 512),
+    }
+    cases = [override(config, fixed | {"kv_cache.page_size": size}) for size in page_sizes]
+    models = find_models(cases[0])
+    pools = [_pools(resolve(case, models).engines["prefill"]) for case in cases]
+    with ray_instance(config.cluster.ray_address):
+        by_size = track(
+            measure_transfers(pools, lengths),
+            "Page sizes",
+            len(pools),
+            console=Console(stderr=True),
+        )
+        runs = sorted((run for runs in by_size for run in runs), key=lambda run: run["tokens"])
     report.show(runs, _COLUMNS, {"model": config.model}, partial(_draw, runs))
 
 
-def measure_transfer(config: Config, lengths: list[int], page_sizes: list[int]) -> list[Run]:
-    pools = {"prefill.replicas": 1, "prefill.kv_cache.max_tokens": 2 * max(*lengths, 512)}
-    cases = [override(config, pools | {"kv_cache.page_size": size}) for size in page_sizes]
-    models = find_models(cases[0])
-    specs = [resolve(case, models).engines["prefill"] for case in cases]
-    runs = []
-    with ray_instance(config.cluster.ray_address):
-        pool: Any = ray.remote(num_cpus=0.1, scheduling_strategy="SPREAD")(_Pool)
-        source, reader = pool.remote(), pool.remote()
-        for spec in track(specs, "Page sizes", console=Console(stderr=True)):
-            card, _ = gather([source.open.remote(spec), reader.open.remote(spec)])
-            runs += gather([reader.measure.remote(card, lengths)])[0]
-    return sorted(runs, key=lambda run: run["tokens"])
+def measure_transfers(cases: list[Pools], lengths: list[int]) -> Iterator[list[Run]]:
+    """Needs a Ray instance. The two ends are on different hosts, if it has several."""
+    pool: Any = ray.remote(num_cpus=0.1, scheduling_strategy="SPREAD")(_Pool)
+    source, reader = pool.remote(), pool.remote()
+    for pools in cases:
+        card, _ = gather([source.open.remote(pools), reader.open.remote(pools)])
+        yield gather([reader.measure.remote(card, lengths)])[0]
 
 
-def _words(cache: torch.Tensor) -> torch.Tensor:
-    return cache.flatten(1).view(torch.int32)
+def _pools(spec: EngineSpec) -> Pools:
+    pages, itemsize = spec.limits.target.pages + 1, getattr(torch, spec.dtype).itemsize
+    words = {
+        group: math.prod(shape[1:]) * itemsize // 4 for group, shape in cache_shapes(spec).items()
+    }
+    return spec.limits.target.page_size, {group: (pages, count) for group, count in words.items()}
 
 
 def _seconds(action: Callable[[], None]) -> float:

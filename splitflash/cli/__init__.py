@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from splitflash.cli import bench, serve
+from splitflash.cli import bench, chat, doctor, serve, status
 from splitflash.errors import SetupError
 from splitflash.logs import configure_logging
 
@@ -14,7 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(serve.serve)
+for command in (serve.serve, chat.chat, status.status, doctor.doctor):
+    app.command()(command)
 app.add_typer(bench.app, name="bench")
 
 

@@ -16,6 +16,10 @@ from splitflash.config.load import (
 )
 from splitflash.config.schema import Config
 
+ApiKey = Annotated[
+    str | None, Option(envvar="SPLITFLASH_API_KEY", metavar="KEY", help="The server's API key.")
+]
+
 
 def _flag(help: str, metavar: str, *names: str) -> Any:
     return Option(*names, help=help, metavar=metavar, show_default=False)

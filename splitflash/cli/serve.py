@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from splitflash.cli.options import Flags, with_model_flags
+from splitflash.cli.options import ApiKey, Flags, with_model_flags
 
 
 @with_model_flags
@@ -14,9 +14,12 @@ def serve(
     host: Annotated[str | None, Option(help="Where to listen.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, Option(help="0 takes a free one.", show_default="8000")] = None,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
+    api_key: ApiKey = None,
 ) -> None:
     """Serve a model over OpenAI's API."""
-    config = flags.load(topology, host=host, port=port, served_model_name=served_model_name)
+    config = flags.load(
+        topology, host=host, port=port, served_model_name=served_model_name, api_key=api_key
+    )
     from splitflash.cluster.serve import serve
 
     raise Exit(serve(config))

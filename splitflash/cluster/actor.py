@@ -11,6 +11,7 @@ import torch
 from splitflash.config.schema import DraftTransfer, RoleName
 from splitflash.decode_worker.worker import DecodeWorker
 from splitflash.engine.core import Engine
+from splitflash.engine.grammar import Vocabulary
 from splitflash.engine.runner import Runner
 from splitflash.engine.spec import TARGET, EngineSpec
 from splitflash.errors import SetupError
@@ -74,8 +75,9 @@ class WorkerActor:
             for group, arch in architectures.items()
         }
 
-    def load(self, spec: EngineSpec, handoff: Handoff | None) -> Loaded:
-        engine = Engine(Runner(spec, self._kernels))
+    def load(self, spec: EngineSpec, vocabulary: Vocabulary, handoff: Handoff | None) -> Loaded:
+        engine = Engine(Runner(spec, self._kernels, vocabulary))
+        _ = vocabulary.compiled  # now, and not in the middle of others' streams
         incarnation, transport = uuid.uuid4().hex[:12], None
         if handoff:
             caches = engine.runner.caches

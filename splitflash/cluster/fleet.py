@@ -60,16 +60,20 @@ class Fleet:
 
     def _start(self) -> None:
         config, device = self._config, self._device()
+        log.info("Starting %s", ", ".join(self._roles))
         self._place(device)
         self.deployment = resolve(config, self._models, device, self._capabilities())
         for note in self.deployment.notes:
             log.warning(note)
 
+        log.info("Loading the weights of %s", config.model)
         handoff = None
         if "prefill" in config.roles:
             handoff = Handoff(self.deployment.draft_transfer, config.transfer.timeout_s)
         self.workers = gather(
-            self._actors[name].load.remote(self.deployment.engines[role], handoff)
+            self._actors[name].load.remote(
+                self.deployment.engines[role], self._models.vocabulary, handoff
+            )
             for name, role in self._roles.items()
         )
         gather(

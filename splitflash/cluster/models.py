@@ -2,16 +2,19 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from huggingface_hub import close_session
 
 from splitflash.config.schema import Config, RoleName, Speculative
 from splitflash.drafters.base import DrafterSpec
 from splitflash.drafters.describe import BUNDLED, BUNDLED_SHORTLIST, MisfitError, describe_drafter
+from splitflash.engine.grammar import Vocabulary
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
 from splitflash.models.spec import ModelSpec
+from splitflash.router.text import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +24,18 @@ class Models:
     target: ModelSpec
     drafters: dict[RoleName, DrafterSpec]  # of the roles that have one
 
-    def download_weights(self) -> None:
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.target.checkpoint.tokenizer_folder())
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        eos = self.target.eos_token_ids or self.tokenizer.eos_token_ids
+        size = self.target.architecture.vocab_size
+        return Vocabulary(self.tokenizer.to_json(), size, tuple(sorted(eos)))
+
+    def download(self) -> None:
+        self.target.checkpoint.tokenizer_folder()
         self.target.checkpoint.weight_files()
         for drafter in self.drafters.values():
             drafter.checkpoint.weight_files()

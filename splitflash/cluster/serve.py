@@ -11,9 +11,8 @@ from splitflash.cluster.models import Models, find_models
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.config.schema import Config
 from splitflash.router.dispatcher import WorkerAddress
-from splitflash.router.jobs import ServedModel
+from splitflash.router.jobs import ServedModel, read_defaults
 from splitflash.router.server import HttpServer
-from splitflash.router.text import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -26,26 +25,26 @@ def serve(config: Config) -> int:
         with _stop_on_signals(), HttpServer(config) as http:
             models = find_models(config)
             resolve(config, models)  # most refusals need neither weights nor Ray
-            tokenizer = Tokenizer(models.target.checkpoint.tokenizer_folder())
-            models.download_weights()
-            log.info("Starting Ray and the workers")
+            models.download()
+            _ = models.vocabulary.compiled  # a bad tokenizer is refused before Ray starts, too
+            log.info("Starting Ray")
             with ray_instance(config.cluster.ray_address):
-                return _serve_on_ray(config, models, tokenizer, http)
+                return _serve_on_ray(config, models, http)
     except KeyboardInterrupt:
         return 0
 
 
-def served_model(
-    config: Config, models: Models, tokenizer: Tokenizer, deployment: Deployment
-) -> ServedModel:
+def served_model(config: Config, models: Models, deployment: Deployment) -> ServedModel:
+    tokenizer, tools = models.tokenizer, config.router.tool_format
     return ServedModel(
         name=config.served_model_name or config.model,
         tokenizer=tokenizer,
-        vocab_size=models.target.architecture.vocab_size,
-        eos_token_ids=models.target.eos_token_ids or tokenizer.eos_token_ids,
+        vocabulary=models.vocabulary,
+        defaults=read_defaults(models.target.generation),
         max_prompt=deployment.max_prompt,
         max_length=deployment.max_length,
         verification=config.role("decode").speculative.verification,
+        tool_format=tokenizer.tool_format if tools == "auto" else tools,
     )
 
 
@@ -53,9 +52,9 @@ def addresses(fleet: Fleet) -> list[WorkerAddress]:
     return [WorkerAddress(w.name, w.role, w.pid, w.endpoint) for w in fleet.workers]
 
 
-def _serve_on_ray(config: Config, models: Models, tokenizer: Tokenizer, http: HttpServer) -> int:
+def _serve_on_ray(config: Config, models: Models, http: HttpServer) -> int:
     with _stop_on_signals(), Fleet(config, models) as fleet:  # Ray has replaced our handlers
-        model = served_model(config, models, tokenizer, fleet.deployment)
+        model = served_model(config, models, fleet.deployment)
         http.open(model, addresses(fleet))
         _announce(fleet, model, http.url)
         try:

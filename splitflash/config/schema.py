@@ -32,6 +32,7 @@ Switch = Literal["auto"] | bool
 
 RoleName = Literal["prefill", "decode"]
 Layout = Literal["paired", "unpaired", "dense"]
+ToolFormat = Literal["hermes", "llama3"]
 DraftTransfer = Literal["full", "window", "off"]
 
 
@@ -76,7 +77,9 @@ class Kernels(Section):
 
 
 class Router(Section):
-    max_queue: Annotated[int, Number, Field(ge=0)] = 1024
+    max_queue: Count = 1024
+    tool_format: Literal["auto", ToolFormat] = "auto"
+    log_prompts: bool = False
 
 
 class Cluster(Section):
@@ -101,6 +104,7 @@ class Config(Section):
     max_model_len: Annotated[int, Number, Field(ge=2)] | None = None
     host: Name = "127.0.0.1"
     port: Annotated[int, Number, Field(ge=0, le=65535)] = 8000
+    api_key: Annotated[Name | None, Field(repr=False)] = None
 
     speculative: Speculative = Speculative()
     kv_cache: KVCache = KVCache()

@@ -29,7 +29,7 @@ class Pull:
     pin: Pin  # kept for as long as a read may write the pages
     deadline: float
 
-    first: Output | None = None
+    firsts: list[Output] = field(default_factory=list)
     first_at: float = 0.0
     confirming: bool = False
     bytes_read: Counter[str] = field(default_factory=Counter)

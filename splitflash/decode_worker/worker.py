@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from splitflash.decode_worker.pull import Pull, Want
 from splitflash.engine.core import Engine
+from splitflash.engine.plan import Sampled
 from splitflash.engine.pool import SCRATCH
 from splitflash.engine.request import Request, Stage
 from splitflash.engine.spec import DRAFT, TARGET, pages_for
@@ -109,11 +110,11 @@ class DecodeWorker(Worker):
         deadlines = [pull.deadline - self.clock() for pull in self._pulls.values()]
         return max(0, min([_ABANDONED_POLL_S if self._abandoned else HEARTBEAT_S, *deadlines]))
 
-    def end(self, request: Request) -> None:
+    def end(self, request: Request, reason: str) -> None:
         self._unasked.pop(request, None)
         if pull := self._pulls.get(request.job.id):
             self._abandon(pull)
-        super().end(request)
+        super().end(request, reason)
 
     def transfers(self) -> tuple[int, int]:
         return len(self._pulls) + len(self._abandoned), self._fallbacks
@@ -150,11 +151,11 @@ class DecodeWorker(Worker):
                 self._arrive(pull)
             else:
                 self._fall_back(pull, "its lease did not stand")
-        elif message.first and message.first.finish_reason:
-            self.outbox[ROUTER].append(message.first)
-            self.end(pull.request)
+        elif message.firsts and all(first.finish_reason for first in message.firsts):
+            self.outbox[ROUTER] += message.firsts
+            self.end(pull.request, "its first token was its last")
         else:
-            pull.first, pull.first_at = message.first, now
+            pull.firsts, pull.first_at = message.firsts, now
             try:
                 if message.runs:
                     pull.read(self._transport, message.runs, now)
@@ -163,7 +164,7 @@ class DecodeWorker(Worker):
 
     def _advance(self, pull: Pull) -> None:
         pull.poll(self.clock)
-        if pull.first and not pull.reads and not pull.confirming:
+        if pull.firsts and not pull.reads and not pull.confirming:
             pull.check_complete()
             pull.confirming, pull.deadline = True, self.clock() + self._timeout_s
             self.outbox[pull.peer.name].append(Confirm(pull.lease))
@@ -171,8 +172,8 @@ class DecodeWorker(Worker):
             raise TransferError(f"nothing came for {self._timeout_s:g} s")
 
     def _arrive(self, pull: Pull) -> None:
-        assert pull.first and pull.first.origin
-        request, remote = pull.request, pull.first.origin
+        request, remote = pull.request, pull.firsts[0].origin
+        assert remote
         origin = replace(
             remote,
             queue_s=remote.queue_s + request.admitted_at - request.arrived_at,
@@ -183,7 +184,12 @@ class DecodeWorker(Worker):
         )
         del self._pulls[request.job.id]
         self.scheduler.pages.unpin(pull.pin)
-        self.emit(self.scheduler.filled(request, *pull.first.tokens), origin)
+        own, *siblings = (
+            Sampled(f.tokens, f.logprobs, f.error, f.prompt_logprobs) for f in pull.firsts
+        )
+        own.siblings.extend(siblings)
+        for emission in self.scheduler.filled(request, own):
+            self.emit(emission, origin)
 
     def _fall_back(self, pull: Pull, reason: str) -> None:
         request = pull.request

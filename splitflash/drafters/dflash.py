@@ -15,6 +15,8 @@ from splitflash.kernels.base import Batch
 from splitflash.models.transformer import Layer, Transformer, load_rotary
 from splitflash.models.weights import Weights
 
+_UNLISTED = -80.0  # all but never drafted, unless a grammar allows nothing else
+
 
 @dataclass(frozen=True)
 class DFlashSpec(DrafterSpec):
@@ -78,7 +80,7 @@ class DFlashProposer:
             logits = torch.tanh(logits / spec.logit_cap) * spec.logit_cap
         if spec.shortlist:
             unlisted = spec.architecture.vocab_size - spec.shortlist
-            logits = F.pad(logits, (0, unlisted), value=-torch.inf)
+            logits = F.pad(logits, (0, unlisted), value=_UNLISTED)
         return logits.unflatten(0, (len(anchors), width))
 
     def _forward(self, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:

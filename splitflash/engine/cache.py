@@ -11,17 +11,17 @@ from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
 from splitflash.errors import SetupError
 
 
-def allocate_caches(spec: EngineSpec) -> dict[str, Tensor]:
+def cache_shapes(spec: EngineSpec) -> dict[str, tuple[int, ...]]:
     """`[page, kv_head, layer, k/v, token, dim]`, so that a page is one run of bytes."""
     architectures = {TARGET: spec.model.architecture}
     if spec.drafter:
         architectures[DRAFT] = spec.drafter.architecture
-    caches = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for group, paging in spec.limits.groups.items():
         arch = architectures[group]
         page = (arch.kv_heads, len(arch.layers), 2, paging.page_size, arch.head_dim)
-        caches[group] = allocate((paging.pages + 1, *page), getattr(torch, spec.dtype), spec.device)
-    return caches
+        shapes[group] = (paging.pages + 1, *page)
+    return shapes
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:

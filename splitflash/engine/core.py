@@ -60,7 +60,7 @@ class Engine:
 
     def _learn(self, plan: Plan, result: StepResult, seconds: float) -> None:
         if self._widths and plan.blocks:
-            for tokens in result[: len(plan.blocks)]:
-                self._widths.record_acceptance(plan.width, len(tokens) - 1)
+            for sampled in result[: len(plan.blocks)]:
+                self._widths.record_acceptance(plan.width, len(sampled.tokens) - 1)
             if not plan.chunks:
                 self._widths.record_time(plan.width, len(plan.blocks), seconds)

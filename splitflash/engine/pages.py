@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from splitflash.engine.plan import TableUpdate
+from splitflash.engine.plan import PageCopy, TableUpdate
 from splitflash.engine.pool import SCRATCH, Arena, PagePool
 from splitflash.engine.prefix_cache import CachedPage, PrefixCache
 from splitflash.engine.request import PageTable, Request
@@ -39,6 +39,25 @@ class PageManager:
         request.slot, request.tables = slot, tables
         request.cached, request.published = cached, len(hits)
         return self.extend(request, end)
+
+    def fork(self, parent: Request, child: Request, slot: int, end: int) -> list[PageCopy] | None:
+        """Share the prompt's full pages. Returns the copies that make the rest, if they fit."""
+        tables, length = {}, parent.prefill_end
+        for name, table in parent.tables.items():
+            shareable = isinstance(self.pools[name], PagePool)
+            shared = length // self._paging[name].page_size if shareable else table.first
+            tables[name] = PageTable(table.pages[:shared], table.first)
+        if not self._fits(tables, end):
+            return None
+        child.slot, child.tables, child.published = slot, tables, parent.published
+        self.pin(child)
+        starts = {name: len(table.pages) for name, table in tables.items()}
+        self.extend(child, end)
+        return [
+            PageCopy(name, parent.tables[name].pages[index], table.pages[index])
+            for name, table in tables.items()
+            for index in range(starts[name], pages_for(length, self._paging[name].page_size))
+        ]
 
     def extend(self, request: Request, end: int) -> bool:
         """Cover the positions below `end` in every pool, or change nothing."""
@@ -100,9 +119,11 @@ class PageManager:
         if not self._limits.prefix_reuse:
             return []
         size = self._limits.target.page_size
-        limit = (
-            len(request.tokens) - 1
-        )  # the last token is computed for its logits, or is an anchor
+        # The last token is computed for its logits, or is an anchor.
+        limit = len(request.tokens) - 1
+        scored = request.job.prompt_logprobs is not None and not request.generated
+        if scored and not request.remote_prompt:
+            return []  # the cache keeps no logits
         if DRAFT in self.pools and not request.remote_prompt:
             limit = min(limit, self.draft_needed_from(request, request.prefill_end))
         paired = self._limits.draft and DRAFT not in self.pools

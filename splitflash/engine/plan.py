@@ -1,8 +1,8 @@
 """What the scheduler tells the runner, and what comes back. Neither side changes either."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from splitflash.messages import Job
+from splitflash.messages import Job, Logprob
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,17 +40,35 @@ class Chunk:
     start: int
     tokens: tuple[int, ...]
     samples: bool  # it ends a prompt, and yields the first token
+    scores: bool  # its prompt's logprobs, if the job wants any, are still to be reported
+
+
+@dataclass(frozen=True, slots=True)
+class PageCopy:
+    table: str
+    source: int
+    destination: int
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    joins: tuple[Join, ...]
-    updates: tuple[TableUpdate, ...]
-    blocks: tuple[Block, ...]
-    chunks: tuple[Chunk, ...]
-    width: int  # drafts to verify in each block
-    padding: int  # blocks that only fill the batch to its bucket
+    joins: tuple[Join, ...] = ()
+    updates: tuple[TableUpdate, ...] = ()
+    blocks: tuple[Block, ...] = ()
+    chunks: tuple[Chunk, ...] = ()
+    width: int = 0  # drafts to verify in each block
+    padding: int = 0  # blocks that only fill the batch to its bucket
+    copies: tuple[PageCopy, ...] = ()
 
 
-StepResult = list[list[int]]
-"""The tokens that each block, and then each chunk, yielded."""
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    tokens: list[int]
+    logprobs: list[Logprob] = field(default_factory=list)
+    error: str = ""  # why its grammar cannot go on
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    siblings: list["Sampled"] = field(default_factory=list)  # their first tokens
+
+
+StepResult = list[Sampled]
+"""What each block, and then each chunk, yielded."""

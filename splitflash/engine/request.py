@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from splitflash.messages import FinishReason, Job
+from splitflash.messages import FinishReason, Job, Logprob
 
 
 class Stage(Enum):
@@ -38,6 +38,7 @@ class Request:
     tokens: list[int] = field(init=False)  # the prompt, then the answer so far
     slot: int | None = None
     tables: dict[str, PageTable] = field(default_factory=dict)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
     page_digests: list[bytes] = field(default_factory=list)
     published: int = 0  # pages that the prefix cache has been told of
 
@@ -67,6 +68,19 @@ class Request:
     def wants_block(self) -> bool:
         more = self.generated + self.tokens_in_flight < self.job.max_tokens
         return self.decodes and more and self.scheduled == self.prefill_end
+
+    def sibling(self, job: Job) -> "Request":
+        """Another answer to this prompt, with its history. The scheduler has yet to place it."""
+        return Request(
+            job,
+            decodes=self.decodes,
+            context_start=self.context_start,
+            stage=Stage.FINISHED,
+            cached=self.cached,
+            arrival=self.arrival,
+            arrived_at=self.arrived_at,
+            admitted_at=self.admitted_at,
+        )
 
     def accept(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
         """Take tokens one at a time, up to the earliest stop. Every token enters here."""

@@ -1,41 +1,53 @@
 """Runs a plan on the device: draft, one target pass, verify, and commit."""
 
-import itertools
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from splitflash.drafters.base import ContextEncoder, Proposer
-from splitflash.engine.cache import allocate_caches
-from splitflash.engine.plan import Plan, StepResult
-from splitflash.engine.sampler import Drafts, Sampler
+from splitflash.engine.cache import allocate, cache_shapes
+from splitflash.engine.grammar import Vocabulary
+from splitflash.engine.logprobs import read_logprobs, score_prompt
+from splitflash.engine.plan import Chunk, Plan, Sampled, StepResult
+from splitflash.engine.sampler import Drafts, Sampler, Verdict
 from splitflash.engine.slots import Slots
 from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
+from splitflash.engine.steering import Steering
 from splitflash.kernels.base import Batch, Kernels
-from splitflash.messages import Sampling
+from splitflash.messages import Job
 from splitflash.models.transformer import Transformer, rope_table
 from splitflash.models.weights import Weights
+
+
+class _Seat(NamedTuple):
+    """What the sampler knows of the request in a slot."""
+
+    job: Job
+    steering: Steering | None = None
 
 
 class Runner:
     """Owns the weights, the caches and the slots. One thread calls `run`, in plan order."""
 
-    def __init__(self, spec: EngineSpec, kernels: Kernels) -> None:
-        limits, dtype = spec.limits, getattr(torch, spec.dtype)
+    def __init__(
+        self, spec: EngineSpec, kernels: Kernels, vocabulary: Vocabulary | None = None
+    ) -> None:
+        limits, dtype, drafter = spec.limits, getattr(torch, spec.dtype), spec.drafter
         positions = limits.max_length + limits.lookahead
-        self.spec, self.kernels = spec, kernels
-        self.caches = allocate_caches(spec)
+        self.spec, self.kernels, self._vocabulary = spec, kernels, vocabulary
+        shapes = cache_shapes(spec)
+        self.caches = {group: allocate(shapes[group], dtype, spec.device) for group in shapes}
         self.slots = Slots(limits, spec.device)
-        self._options = [Sampling()] * (limits.max_running + 1)  # by slot
+        self._seats = [_Seat(Job("padding", [], 0))] * (limits.max_running + 1)
 
         weights = Weights(spec.model.checkpoint, kernels, dtype, spec.device)
-        self.model = Transformer(
-            spec.model, weights, positions, spec.drafter.taps if spec.drafter else ()
-        )
+        self.model = Transformer(spec.model, weights, positions, drafter.taps if drafter else ())
         self.fingerprints = {TARGET: weights.fingerprint()}
         self.encoder: ContextEncoder | None = None
         self.proposer: Proposer | None = None
-        if drafter := spec.drafter:
+        if drafter:
             weights = Weights(drafter.checkpoint, kernels, dtype, spec.device)
             rope = rope_table(drafter.architecture, positions, spec.device)
             self.fingerprints[DRAFT] = weights.fingerprint()
@@ -46,41 +58,49 @@ class Runner:
     @torch.inference_mode()
     def run(self, plan: Plan) -> StepResult:
         """The target's rows are the blocks, then the padding, then the chunks."""
+        self._prepare(plan)
+        if not plan.blocks and not plan.chunks:
+            return []
         state = self.slots
-        state.prepare(plan)
-        for join in plan.joins:
-            self._options[join.slot] = join.job.sampling
         blocks = [block.slot for block in plan.blocks] + [state.padding] * plan.padding
         sizes = [len(chunk.tokens) for chunk in plan.chunks]
-        block_rows = len(blocks) * (plan.width + 1)
         batch, *context = state.batches(
             blocks + [chunk.slot for chunk in plan.chunks],
             [plan.width + 1] * len(blocks) + sizes,
             *self.caches,
         )
-        block_slots = batch.slots[: len(blocks)]
-
         tokens = state.upload([token for chunk in plan.chunks for token in chunk.tokens])
         counts = state.upload(sizes)
         if blocks:
-            sampler = self._sampler(blocks, state.lengths[block_slots] + 1)
-            anchors = state.anchors[block_slots]
+            seats, slots = [self._seats[slot] for slot in blocks], batch.slots[: len(blocks)]
+            sampler, anchors = self._sampler(seats, state.lengths[slots] + 1), state.anchors[slots]
             drafts = self._draft(blocks, anchors, plan.width, sampler)
             tokens = torch.cat([torch.cat([anchors[:, None], drafts.tokens], 1).flatten(), tokens])
 
         states, *tapped = self.model(tokens, self.caches[TARGET], batch)
+        block_states, *chunk_states = states.split([len(blocks) * (plan.width + 1), *sizes])
 
         result: StepResult = []
         if blocks:
-            logits = self.model.logits(states[:block_rows]).unflatten(0, (len(blocks), -1))
-            verdict = sampler.verify(logits, drafts)
-            state.anchors[block_slots] = verdict.last
-            counts = torch.cat([verdict.counts, counts])
-            kept = zip(verdict.tokens.tolist(), verdict.counts.tolist(), strict=True)
-            result = [row[:count] for row, count in kept][: len(plan.blocks)]
-        result += self._first_tokens(plan, states[block_rows:])
+            logits = self.model.logits(block_states).unflatten(0, (len(blocks), -1))
+            verdict, result = _verify(seats, sampler, logits, drafts)
+            state.anchors[slots], counts = verdict.last, torch.cat([verdict.counts, counts])
+            del result[len(plan.blocks) :]
+        result += map(self._finish_chunk, plan.chunks, chunk_states)
         self._commit(batch.slots, counts, tapped, context)
         return result
+
+    def _prepare(self, plan: Plan) -> None:
+        for copy in plan.copies:
+            for group, cache in self.caches.items():
+                if self.spec.limits.table_of(group) == copy.table:
+                    cache[copy.destination] = cache[copy.source]
+        self.slots.prepare(plan)
+        for join in plan.joins:
+            steering = None
+            if join.job.rules:
+                steering = Steering(join.job, join.answer, self._vocabulary, self.spec.device)
+            self._seats[join.slot] = _Seat(join.job, steering)
 
     def _draft(self, slots: list[int], anchors: Tensor, width: int, sampler: Sampler) -> Drafts:
         if width == 0:
@@ -89,21 +109,22 @@ class Runner:
         (batch,) = self.slots.batches(slots, [self.spec.drafter.block_size] * len(slots), DRAFT)
         return sampler.draft(self.proposer.propose(anchors, self.caches[DRAFT], batch, width))
 
-    def _first_tokens(self, plan: Plan, states: Tensor) -> StepResult:
-        """One token for each chunk that ends its prompt, and none for the others."""
-        ends = itertools.accumulate(len(chunk.tokens) for chunk in plan.chunks)
-        rows = {
-            end - 1: chunk for end, chunk in zip(ends, plan.chunks, strict=True) if chunk.samples
-        }
-        if not rows:
-            return [[] for _ in plan.chunks]
-        slots = [chunk.slot for chunk in rows.values()]
-        positions = self.slots.upload([chunk.start + len(chunk.tokens) for chunk in rows.values()])
-        logits = self.model.logits(states[list(rows)])[:, None]
-        firsts = self._sampler(slots, positions).verify(logits, _no_drafts(positions)).last
-        self.slots.anchors[slots] = firsts
-        sampled = iter(firsts.tolist())
-        return [[next(sampled)] if chunk.samples else [] for chunk in plan.chunks]
+    def _finish_chunk(self, chunk: Chunk, states: Tensor) -> Sampled:
+        """Score the prompt if asked. At its end, sample the first token of every choice."""
+        job, steering = self._seats[chunk.slot]
+        end, scores = chunk.start + len(chunk.tokens), []
+        if chunk.scores and job.prompt_logprobs is not None:
+            following = job.prompt[chunk.start + 1 : end + 1]
+            scores = score_prompt(self.model, states, following, job.prompt_logprobs)
+        if not chunk.samples:
+            return Sampled([], prompt_logprobs=scores)
+        seats = [_Seat(choice, steering) for choice in job.choices()]
+        positions = self.slots.upload([end] * len(seats))
+        logits = self.model.logits(states[-1:]).repeat(len(seats), 1)[:, None]
+        sampler = self._sampler(seats, positions)
+        verdict, (own, *siblings) = _verify(seats, sampler, logits, _no_drafts(positions), 1)
+        self.slots.anchors[chunk.slot] = verdict.last[0]
+        return replace(own, prompt_logprobs=scores, siblings=siblings)
 
     def _commit(
         self, slots: Tensor, counts: Tensor, tapped: list[Tensor], context: list[Batch]
@@ -116,8 +137,25 @@ class Runner:
             self.encoder.store(tapped, self.caches[DRAFT], *context)
         self.slots.advance(slots, counts)
 
-    def _sampler(self, slots: list[int], positions: Tensor) -> Sampler:
-        return Sampler(self.kernels, [self._options[slot] for slot in slots], positions)
+    def _sampler(self, seats: list[_Seat], positions: Tensor) -> Sampler:
+        options, steering = [seat.job.sampling for seat in seats], [seat.steering for seat in seats]
+        return Sampler(self.kernels, options, steering, positions)
+
+
+def _verify(
+    seats: list[_Seat], sampler: Sampler, logits: Tensor, drafts: Drafts, seated: int | None = None
+) -> tuple[Verdict, list[Sampled]]:
+    """Every token is sampled here. Only the first `seated` go on in their slots, if not all do."""
+    raw = [None if s.job.logprobs is None else logits[i].clone() for i, s in enumerate(seats)]
+    verdict, sampled = sampler.verify(logits, drafts), list[Sampled]()
+    rows = zip(seats, raw, verdict.tokens.tolist(), verdict.counts.tolist(), strict=True)
+    for (job, steering), own, row, count in rows:
+        tokens = row[:count]
+        logprobs = [] if own is None else read_logprobs(own, tokens, job.logprobs or 0)
+        if steering and (seated is None or len(sampled) < seated):
+            steering.accept(tokens)
+        sampled.append(Sampled(tokens, logprobs, steering.error if steering else ""))
+    return verdict, sampled
 
 
 def _no_drafts(like: Tensor) -> Drafts:

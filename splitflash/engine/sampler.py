@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from splitflash.engine.steering import Steering
 from splitflash.kernels.base import Kernels
 from splitflash.kernels.noise import uniform
 from splitflash.messages import Sampling
@@ -39,32 +40,51 @@ class Verdict(NamedTuple):
 class Sampler:
     """For one step of some sequences. `positions` is where each one's first new token goes."""
 
-    def __init__(self, kernels: Kernels, options: Sequence[Sampling], positions: Tensor) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        options: Sequence[Sampling],
+        steering: Sequence[Steering | None],
+        positions: Tensor,
+    ) -> None:
         def column(values: Sequence[float], dtype: torch.dtype) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=positions.device)
 
         noisy = [option.temperature > 0 for option in options]
         rejecting = [hot and not option.coupled for hot, option in zip(noisy, options, strict=True)]
         self._kernels, self._positions = kernels, positions
+        self._steered = [(index, own) for index, own in enumerate(steering) if own]
         self._seeds = column([option.seed for option in options], torch.int64)
         self._noisy = column(noisy, torch.bool)
         # Each of these stays None, and costs nothing, unless some sequence asks for it.
         self._rejecting = column(rejecting, torch.bool) if any(rejecting) else None
-        self._temperatures = self._cuts = None
-        if any(option.temperature not in (0, 1) for option in options):
+        self._temperatures = self._floors = self._cuts = None
+        if any(option.temperature not in (0, 1) or option.min_p for option in options):
             self._temperatures = column([o.temperature or 1 for o in options], torch.float32)
-        if any(o.temperature and (o.top_k or o.top_p < 1) for o in options):
+        if any(option.min_p for option in options):
+            self._floors = column([option.min_p for option in options], torch.float32).log()
+        if any(option.top_k or option.top_p < 1 for option in options):
             top_k = column([option.top_k for option in options], torch.int64)
             self._cuts = top_k, column([option.top_p for option in options], torch.float32)
 
     def draft(self, logits: Tensor) -> Drafts:
         """Coupled drafts share the target's noise. Rejection needs them independent of it."""
-        scores = self._scores(logits)
         stream = _Stream.TARGET if self._rejecting is None else self._rejecting * _Stream.DRAFT
-        return Drafts(self._draw(scores, self._positions, stream), scores)
+        if not self._steered:
+            scores = self._scores(logits)
+            return Drafts(self._draw(scores, self._positions, stream), scores)
+        # Steered drafts are drawn in turn, and so obey the rules that the target will.
+        tokens = self._positions.new_empty(len(logits), 0)
+        for slot in range(logits.shape[1]):
+            self._steer(logits[:, slot], tokens)
+            logits[:, slot] = (scores := self._scores(logits[:, slot, None].contiguous()))[:, 0]
+            tokens = torch.cat([tokens, self._draw(scores, self._positions + slot, stream)], dim=1)
+        return Drafts(tokens, logits)
 
     def verify(self, logits: Tensor, drafts: Drafts) -> Verdict:
         """`logits` is `[sequence, width + 1, vocab]`, and is overwritten."""
+        for slot in range(logits.shape[1]) if self._steered else ():
+            self._steer(logits[:, slot], drafts.tokens[:, :slot])
         scores = self._scores(logits)
         picks = self._draw(scores, self._positions, _Stream.TARGET)
         accepted = _leading(picks[:, :-1] == drafts.tokens)
@@ -89,14 +109,27 @@ class Sampler:
         # A trace of p stands in if the two are equal, and the floor spares a slow log of zero.
         p, q = _at(p, kept), _at(q, kept.clamp(max=width - 1)) * (kept < width)[:, None]
         excess = torch.maximum(p - q, p * 1e-12).clamp_(min=1e-37)
-        return kept, self._draw(excess.log_()[:, None], self._positions + kept, _Stream.TARGET)[
-            :, 0
-        ]
+        replacement = self._draw(excess.log_()[:, None], self._positions + kept, _Stream.TARGET)
+        return kept, replacement[:, 0]
+
+    def _steer(self, logits: Tensor, drafts: Tensor) -> None:
+        """The host waits for the drafts here, in batches that have a steered request."""
+        before = drafts.tolist()
+        for index, steering in self._steered:
+            steering.apply(logits[index], before[index])
 
     def _scores(self, logits: Tensor) -> Tensor:
-        """Log-probabilities up to a constant, after temperature, top-k and top-p."""
+        """Log-probabilities up to a constant, after temperature, min-p, top-k and top-p."""
         if self._temperatures is not None:
-            logits /= self._temperatures[:, None, None]
+            # Noise would drown in huge scores. Rows at temperature 1 keep their exact bits.
+            peaks, temperatures = (
+                logits.amax(dim=2, keepdim=True),
+                self._temperatures[:, None, None],
+            )
+            logits.sub_(peaks * (temperatures != 1)).div_(temperatures)
+            if self._floors is not None:
+                floors = peaks * (temperatures == 1) + self._floors[:, None, None]
+                logits.masked_fill_(logits < floors, -torch.inf)
         if self._cuts is not None:
             top_k, top_p = (cut.repeat_interleave(logits.shape[1]) for cut in self._cuts)
             self._kernels.truncate(logits.flatten(0, 1), top_k, top_p)
@@ -106,9 +139,8 @@ class Sampler:
         sequences, width, _ = scores.shape
         counters = self._counters(positions, width, stream).flatten()
         seeds, noisy = (values.repeat_interleave(width) for values in (self._seeds, self._noisy))
-        return self._kernels.draw(scores.flatten(0, 1), seeds, counters, noisy).view(
-            sequences, width
-        )
+        tokens = self._kernels.draw(scores.flatten(0, 1), seeds, counters, noisy)
+        return tokens.view(sequences, width)
 
     @staticmethod
     def _counters(positions: Tensor, width: int, stream: int | Tensor) -> Tensor:

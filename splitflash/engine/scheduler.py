@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from splitflash.engine.pages import PageManager
-from splitflash.engine.plan import Block, Chunk, Join, Plan, StepResult
+from splitflash.engine.pages import PageManager, Pin
+from splitflash.engine.plan import Block, Chunk, Join, PageCopy, Plan, Sampled, StepResult
 from splitflash.engine.request import Request, Stage
 from splitflash.engine.spec import Limits
 from splitflash.messages import FinishReason
@@ -19,14 +19,17 @@ _SENIORITY = attrgetter("arrival")
 @dataclass(frozen=True, slots=True)
 class Step:
     plan: Plan
-    requests: tuple[Request, ...]  # of its blocks, then of its chunks
+    requests: tuple[Request, ...] = ()  # of its blocks, then of its chunks
+    pins: tuple[Pin, ...] = ()  # of its copies
 
 
 @dataclass(frozen=True, slots=True)
 class Emission:
     request: Request
-    tokens: list[int]
+    tokens: list[int]  # those of `sampled` that a stop did not cut off
     finish_reason: FinishReason | None
+    sampled: Sampled
+    drafts: int = 0
 
 
 class Scheduler:
@@ -39,6 +42,8 @@ class Scheduler:
         self.preemptions = 0
         self._free_slots = list(reversed(range(limits.max_running)))
         self._short_of_pages = False  # then what is freed goes to running requests, not new ones
+        self._copies: list[PageCopy] = []
+        self._pins: list[Pin] = []
         self._arrivals, self._steps = itertools.count(), itertools.count(1)
 
     def add(self, request: Request) -> None:
@@ -53,11 +58,11 @@ class Scheduler:
         if request.steps_in_flight == 0:
             self._vacate(request)
 
-    def filled(self, request: Request, first_token: int) -> Emission:
+    def filled(self, request: Request, first: Sampled) -> list[Emission]:
         """A peer's pages have arrived, with the token that it sampled."""
         request.stage, request.remote_prompt, request.whole_draft = Stage.RUNNING, False, False
-        request.computed = request.scheduled = request.prefill_end
-        return self._emit(request, [first_token])
+        request.scheduled, request.prompt_logprobs = request.prefill_end, first.prompt_logprobs
+        return self._end_prompt(request, first)
 
     def requeue(self, request: Request) -> None:
         """Take back a request's pages. It keeps its seniority, and rebuilds its KV to resume."""
@@ -83,6 +88,10 @@ class Scheduler:
 
     def plan(self, choose_width: Callable[[int], int]) -> Step | None:
         """The next step, or None if nothing can run. `choose_width` is told how many blocks."""
+        if self._copies:  # at once, before a ring can overwrite their sources
+            step = Step(Plan(copies=tuple(self._copies)), pins=tuple(self._pins))
+            self._copies, self._pins = [], []
+            return step
         if not self._grow():
             return None
         self.admit()
@@ -102,27 +111,59 @@ class Scheduler:
         return self._step(decoding, sizes, width)
 
     def commit(self, step: Step, result: StepResult) -> list[Emission]:
+        for pin in step.pins:
+            self.pages.unpin(pin)
         emissions = []
         work: tuple[Block | Chunk, ...] = (*step.plan.blocks, *step.plan.chunks)
-        for request, item, tokens in zip(step.requests, work, result, strict=True):
+        for request, item, sampled in zip(step.requests, work, result, strict=True):
             request.steps_in_flight -= 1
-            request.tokens_in_flight -= bool(tokens)
+            request.tokens_in_flight -= bool(sampled.tokens)
             if request.stage is Stage.FINISHED:
                 self.finish(request)
-            elif tokens:
-                emissions.append(self._emit(request, tokens))
-            elif isinstance(item, Chunk):
+            elif isinstance(item, Block):
+                emissions.append(self._emit(request, sampled, step.plan.width))
+            else:
+                if item.scores:  # a preemption may have it scored again, from the start
+                    request.prompt_logprobs[item.start :] = sampled.prompt_logprobs
                 request.computed += len(item.tokens)
                 self.pages.settle(request)
+                emissions += self._end_prompt(request, sampled) if item.samples else []
         return emissions
 
-    def _emit(self, request: Request, tokens: list[int]) -> Emission:
-        accepted, reason = request.accept(tokens)
+    def _end_prompt(self, request: Request, first: Sampled) -> list[Emission]:
+        """Siblings branch off first, since this request's own token may be its last."""
+        request.computed = request.prefill_end
+        self.pages.settle(request)
+        siblings = []
+        for job, sampled in zip(request.job.choices()[1:], first.siblings, strict=True):
+            child = request.sibling(job)
+            siblings.append(emission := _accept(child, sampled))
+            if request.decodes and not emission.finish_reason:
+                self._fork(request, child)
+        return [self._emit(request, first), *siblings]
+
+    def _fork(self, parent: Request, child: Request) -> None:
+        """Without room, a sibling waits as if preempted. Nothing is held for it meanwhile."""
+        end, slots = parent.prefill_end + self.limits.lookahead, self._free_slots
+        copies = self.pages.fork(parent, child, slots[-1], end) if slots else None
+        if copies is None:
+            child.stage = Stage.WAITING
+            bisect.insort(self.waiting, child, key=_SENIORITY)
+            return
+        slots.pop()
+        child.stage = Stage.RUNNING
+        child.computed = child.scheduled = child.prefill_end = parent.prefill_end
+        bisect.insort(self.admitted, child, key=_SENIORITY)
+        self._copies += copies
+        self._pins += [self.pages.pin(parent), self.pages.pin(child)] if copies else []
+
+    def _emit(self, request: Request, sampled: Sampled, drafts: int = 0) -> Emission:
+        emission = _accept(request, sampled, drafts)
         request.computed = len(request.tokens) - 1
         self.pages.settle(request)
-        if reason:
+        if emission.finish_reason and request.decodes:  # otherwise a peer may need its pages
             self.finish(request)
-        return Emission(request, accepted, reason)
+        return emission
 
     def _max_start(self, request: Request) -> int:
         """Where a request's next block starts, if every draft in flight is accepted."""
@@ -200,10 +241,17 @@ class Scheduler:
         samples = end == len(request.tokens)  # a resumed request stops one short, at its anchor
         request.scheduled = end
         request.tokens_in_flight += samples
-        return Chunk(request.slot, start, tuple(request.tokens[start:end]), samples)
+        tokens = tuple(request.tokens[start:end])
+        return Chunk(request.slot, start, tokens, samples, scores=not request.generated)
 
     def _vacate(self, request: Request) -> None:
         self.pages.release(request)
         if request.slot is not None:
             self._free_slots.append(request.slot)
             request.slot = None
+
+
+def _accept(request: Request, sampled: Sampled, drafts: int = 0) -> Emission:
+    if sampled.error:
+        return Emission(request, [], "error", sampled)
+    return Emission(request, *request.accept(sampled.tokens), sampled, drafts)

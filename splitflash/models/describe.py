@@ -32,7 +32,8 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
     config = parse_config(checkpoint, family, raw)
     layers = tuple(Visibility(window=window) for window in layer_windows(config))
     dtype = str(config.dtype).removeprefix("torch.")
-    eos = checkpoint.json("generation_config.json").get("eos_token_id", raw.get("eos_token_id"))
+    generation = checkpoint.json("generation_config.json")
+    eos = generation.get("eos_token_id", raw.get("eos_token_id"))
     return ModelSpec(
         checkpoint=checkpoint,
         architecture=describe_architecture(checkpoint, config, layers),
@@ -40,6 +41,7 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
         dtype=dtype if dtype in _DTYPES else "float32",
         max_positions=_max_positions(config),
         eos_token_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
+        generation=generation,
     )
 
 

@@ -1,6 +1,7 @@
 """Models described as plain data: all that is known before weights load."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from splitflash.models.checkpoint import Checkpoint
 
@@ -44,3 +45,4 @@ class ModelSpec:
     dtype: str
     max_positions: int
     eos_token_ids: frozenset[int]
+    generation: dict[str, Any]  # the defaults that its authors give for sampling

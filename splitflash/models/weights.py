@@ -1,6 +1,8 @@
 """Reads tensors from safetensors files, checks their shapes and packs them for the kernels."""
 
 import hashlib
+import logging
+import time
 import zlib
 from collections.abc import Sequence
 
@@ -12,6 +14,10 @@ from splitflash.errors import SetupError
 from splitflash.kernels.base import Kernels, Matrix, Norm
 from splitflash.models.checkpoint import Checkpoint
 
+log = logging.getLogger(__name__)
+
+_REPORT_EVERY_S = 5
+
 
 class Weights:
     """Keeps the files mapped while it lives, so drop it once a model is built."""
@@ -21,6 +27,7 @@ class Weights:
     ) -> None:
         self.kernels, self.dtype, self.device = kernels, dtype, device
         self._owner = checkpoint.name
+        self._tensors_read, self._report_at = 0, time.monotonic() + _REPORT_EVERY_S
         self._files: dict[str, safe_open] = {}
         for path in checkpoint.on_this_host().weight_files():
             try:
@@ -62,5 +69,11 @@ class Weights:
             raise SetupError(
                 f"{self._owner}: {name} has the shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}"
+            )
+        self._tensors_read += 1
+        if time.monotonic() > self._report_at:
+            self._report_at = time.monotonic() + _REPORT_EVERY_S
+            log.info(
+                "Loaded %d of %d tensors of %s", self._tensors_read, len(self._files), self._owner
             )
         return tensor

@@ -2,10 +2,10 @@
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from splitflash.engine.core import Engine
-from splitflash.engine.request import Request, Stage
+from splitflash.engine.request import Request
 from splitflash.engine.scheduler import Emission
 from splitflash.engine.spec import DRAFT, pages_for
 from splitflash.messages import (
@@ -34,7 +34,7 @@ class Lease:
     holder: str
     request: Request
     next_index: dict[str, int]  # by group: the first page not yet offered
-    first: Output | None = None
+    firsts: list[Output] = field(default_factory=list)  # one for each choice
     expires_at: float | None = None  # set by the last offer
 
 
@@ -47,7 +47,7 @@ class PrefillWorker(Worker):
         super().__init__(name, incarnation, engine)
         self._whole_draft, self._timeout_s = whole_draft, timeout_s
         self._leases: dict[LeaseId, Lease] = {}
-        self._lease_of: dict[Request, Lease] = {}
+        self._lease_of: dict[str, Lease] = {}  # by the id of each choice
         self._reassure_at = 0.0
 
     def receive(self, sender: str, message: Message) -> None:
@@ -55,11 +55,12 @@ class PrefillWorker(Worker):
             case Fetch(lease=id) if id.incarnation != self.incarnation:
                 self.outbox[sender].append(Confirmed(id, stood=False))
             case Fetch(lease=id, job=job, wanted_from=wanted_from):
-                if id not in self._leases:
-                    request = Request(job, decodes=False, whole_draft=self._whole_draft)
-                    lease = Lease(id, sender, request, dict(wanted_from))
-                    self._leases[id] = self._lease_of[request] = lease
-                    self.scheduler.add(request)
+                if earlier := self._lease_of.get(job.id):
+                    self._close(earlier.id)
+                request = Request(job, decodes=False, whole_draft=self._whole_draft)
+                lease = self._leases[id] = Lease(id, sender, request, dict(wanted_from))
+                self._lease_of |= dict.fromkeys([job.id, *job.siblings], lease)
+                self.scheduler.add(request)
             case Confirm(lease=id):
                 self.outbox[sender].append(Confirmed(id, stood=id in self._leases))
                 self._close(id)
@@ -69,17 +70,14 @@ class PrefillWorker(Worker):
                 super().receive(sender, message)
 
     def emit(self, emission: Emission, origin: Origin | None = None) -> None:
-        if (lease := self._lease_of.get(emission.request)) is None:
+        if (lease := self._lease_of.get(emission.request.job.id)) is None:
             super().emit(emission, origin)
-        elif emission.finish_reason:  # the answer is whole, and its pages are of no use
-            self.outbox[lease.holder].append(Offer(lease.id, [], self.output(emission)))
-            self._close(lease.id)
         else:
-            lease.first = self.output(emission)
+            lease.firsts.append(self.output(emission))
 
     def tend(self) -> None:
         for request in list(self.scheduler.admitted):
-            if (lease := self._lease_of.get(request)) is None:
+            if (lease := self._lease_of.get(request.job.id)) is None:
                 continue
             if lease.expires_at is None:
                 self._offer(lease)
@@ -98,20 +96,30 @@ class PrefillWorker(Worker):
     def _offer(self, lease: Lease) -> None:
         """Offer the pages that are finished: the full ones, and at the prompt's end its last."""
         request, runs = lease.request, []
-        assert request.stage is Stage.RUNNING
+        if lease.firsts and all(first.finish_reason for first in lease.firsts):
+            self.outbox[lease.holder].append(Offer(lease.id, [], lease.firsts))
+            self._close(lease.id)  # nothing is left to decode, so the rest need not travel
+            return
         for group, start in lease.next_index.items():
-            if group == DRAFT and not self._whole_draft and not lease.first:
+            if group == DRAFT and not self._whole_draft and not lease.firsts:
                 continue  # a window travels once the prompt is done
             size = self.engine.limits.groups[group].page_size
-            end = pages_for(request.computed, size) if lease.first else request.computed // size
+            end = pages_for(request.computed, size) if lease.firsts else request.computed // size
             table = self.scheduler.pages.table(request, group)
             start = max(start, table.first)
             if start < end:
                 runs.append(PageRun(group, start, table.pages[start:end]))
                 lease.next_index[group] = end
-        if runs or lease.first:
-            self.outbox[lease.holder].append(Offer(lease.id, runs, lease.first))
-        if lease.first:
+        if runs or lease.firsts:
+            self.outbox[lease.holder].append(Offer(lease.id, runs, lease.firsts))
+        if lease.firsts:
+            log.info(
+                "[%s] %s has offered %d tokens to %s",
+                request.job.id,
+                self.name,
+                request.computed,
+                lease.holder,
+            )
             lease.expires_at = self.clock() + self._timeout_s
 
     def _reassure(self) -> None:
@@ -128,5 +136,6 @@ class PrefillWorker(Worker):
 
     def _close(self, id: LeaseId) -> None:
         if lease := self._leases.pop(id, None):
-            del self._lease_of[lease.request]
+            for choice in (lease.request.job.id, *lease.request.job.siblings):
+                del self._lease_of[choice]
             self.scheduler.finish(lease.request)

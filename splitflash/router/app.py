@@ -1,60 +1,82 @@
 """The routes."""
 
 import asyncio
+import logging
+import re
 import time
 import uuid
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
-from pydantic import ValidationError
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from splitflash.router.answer import Answer, Piece
+from splitflash.config.schema import Config
 from splitflash.router.dispatcher import Dispatcher
 from splitflash.router.errors import ApiError
-from splitflash.router.jobs import ServedModel, make_job
-from splitflash.router.responses import EventStream, LateJson
+from splitflash.router.exchange import Exchange
+from splitflash.router.guards import RequireKey, parse_body, read_body
+from splitflash.router.jobs import ServedModel
+from splitflash.router.metrics import Metrics
+from splitflash.router.openapi import describe, takes
+from splitflash.router.prepare import prepare
+from splitflash.router.responses import EventStream, LateJson, error_response
 from splitflash.router.schema import ChatRequest, CompletionRequest
+
+log = logging.getLogger(__name__)
+
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 @dataclass
 class Service:
     dispatcher: Dispatcher
+    metrics: Metrics
     model: ServedModel | None = None  # until every worker is ready
 
-    def ready_model(self, name: str | None = None) -> ServedModel:
+    def ready_model(self) -> ServedModel:
         if self.model is None:
             raise ApiError("The server is starting.", status=503)
-        if name and name != self.model.name:
-            message = f"The model {name!r} does not exist. This server has {self.model.name!r}."
-            raise ApiError(message, "model", status=404, code="model_not_found")
         return self.model
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(config: Config, service: Service) -> FastAPI:
     app = FastAPI(title="splitflash", docs_url=None, redoc_url=None)
-    started = int(time.time())
+    if config.api_key:
+        app.add_middleware(RequireKey, key=config.api_key)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
-        return JSONResponse(error.body(), error.status, error.headers())
+        return error_response(error)
 
     @app.exception_handler(HTTPException)
     async def no_route(_: Request, error: HTTPException) -> Response:
-        body = ApiError(error.detail, status=error.status_code).body()
-        return JSONResponse(body, error.status_code, error.headers)
+        response = error_response(ApiError(error.detail, status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
 
+    _add_operator_routes(app, service)
+    _add_openai_routes(app, service, log_prompts=config.router.log_prompts)
+    describe(app, ChatRequest, CompletionRequest)
+    return app
+
+
+def _add_operator_routes(app: FastAPI, service: Service) -> None:
     @app.get("/live")
     async def live() -> Response:
+        """200 while the router runs."""
         return Response()
 
     @app.get("/health")
     async def health() -> Response:
+        """200 when a request can be served now, else 503."""
         return Response(status_code=200 if service.model and service.dispatcher.can_serve else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/status")
     async def status() -> dict[str, Any]:
@@ -65,69 +87,44 @@ def create_app(service: Service) -> FastAPI:
         ]
         return {"workers": workers}
 
+
+def _add_openai_routes(app: FastAPI, service: Service, *, log_prompts: bool) -> None:
+    started = int(time.time())
+
+    def card() -> dict[str, Any]:
+        model = service.ready_model()
+        fields = {"id": model.name, "object": "model", "created": started, "owned_by": "splitflash"}
+        return fields | {"max_model_len": model.max_length}
+
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        model = service.ready_model()
-        card = {"id": model.name, "object": "model", "created": started, "owned_by": "splitflash"}
-        return {"object": "list", "data": [card | {"max_model_len": model.max_length}]}
+        return {"object": "list", "data": [card()]}
 
-    @app.post("/v1/chat/completions")
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        service.ready_model().check_name(name)
+        return card()
+
+    @app.post("/v1/chat/completions", openapi_extra=takes(ChatRequest))
     async def chat(request: Request) -> Response:
         return await generate(request, ChatRequest)
 
-    @app.post("/v1/completions")
+    @app.post("/v1/completions", openapi_extra=takes(CompletionRequest))
     async def completions(request: Request) -> Response:
         return await generate(request, CompletionRequest)
 
-    async def generate(request: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
-        try:
-            body = kind.model_validate_json(await request.body())
-        except ValidationError as invalid:
-            error = invalid.errors()[0]
-            param = ".".join(map(str, error["loc"])) or None
-            raise ApiError(f"{param or 'body'}: {error['msg']}", param) from None
-        model, is_chat = service.ready_model(body.model), isinstance(body, ChatRequest)
-        prompt = await asyncio.to_thread(_tokens, model, body)
-        job = make_job(
-            model, f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}", prompt, body
-        )
-        answer, created = Answer(job, model.tokenizer), int(time.time())
-
-        def render(piece: Piece, streamed: bool) -> dict[str, Any]:
-            choice: dict[str, Any] = {"index": 0, "finish_reason": piece.finish_reason}
-            if is_chat:
-                choice["delta" if streamed else "message"] = {
-                    "role": "assistant",
-                    "content": piece.text,
-                }
-            else:
-                choice["text"] = piece.text
-            if body.return_token_ids:
-                choice["token_ids"] = piece.token_ids
-            name = "chat.completion" + ".chunk" * streamed if is_chat else "text_completion"
-            reply = {"id": job.id, "object": name, "created": created, "model": model.name}
-            if piece.finish_reason:
-                reply["usage"] = answer.usage()
-                if body.return_meta_info:
-                    reply["meta_info"] = answer.meta_info()
-            return reply | {"choices": [choice]}
-
-        async def chunks() -> AsyncIterator[list[dict[str, Any]]]:
-            while not answer.whole.finish_reason:
-                yield [render(answer.take(await ticket.next()), True)]
-
-        async def whole() -> dict[str, Any]:
-            while not answer.whole.finish_reason:
-                answer.take(await ticket.next())
-            return render(answer.whole, False)
-
-        ticket = service.dispatcher.submit(job)
-        return EventStream(chunks, ticket.close) if body.stream else LateJson(whole, ticket.close)
-
-    return app
-
-
-def _tokens(model: ServedModel, body: ChatRequest | CompletionRequest) -> list[int]:
-    if isinstance(body, ChatRequest):
-        return model.tokenizer.encode_chat([message.model_dump() for message in body.messages])
-    return model.tokenizer.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt
+    async def generate(request: Request, kind: Any) -> Response:
+        arrived_at, model = time.monotonic(), service.ready_model()
+        service.dispatcher.check_room()  # before the work, as well as after it
+        body, id = await read_body(request), request.headers.get("x-request-id", "")
+        if not _REQUEST_ID.fullmatch(id):
+            id = uuid.uuid4().hex
+        order = await asyncio.to_thread(lambda: prepare(model, parse_body(body, kind), id))
+        for job in order.jobs if log_prompts else ():
+            log.info(
+                "[%s] prompt: %r", job.id, model.tokenizer.decode(job.prompt, skip_special=False)
+            )
+        exchange = Exchange(order, model, service.dispatcher, service.metrics, arrived_at)
+        if order.options.stream:
+            return EventStream(exchange.chunks, exchange.close, id)
+        return LateJson(exchange.whole, exchange.close, id)

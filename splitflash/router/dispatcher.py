@@ -36,19 +36,38 @@ class Link:
 
 
 class Ticket:
-    """One job's outputs, in order. Closing it before the end aborts the job."""
+    """The outputs of one request's jobs, in order. Closing it aborts those that have not ended."""
 
-    def __init__(self, dispatcher: "Dispatcher", job: Job, link: Link) -> None:
-        self.job, self.link, self._dispatcher = job, link, dispatcher
-        self.inbox: asyncio.Queue[Output | ApiError] = asyncio.Queue()  # at most max_tokens long
+    def __init__(self, dispatcher: "Dispatcher", ids: list[str]) -> None:
+        self._dispatcher, self._ids = dispatcher, ids
+        self._inbox: list[Output] = []  # bounded by the jobs' max_tokens, if the client never reads
+        self._error: ApiError | None = None
+        self._news = asyncio.Event()
+
+    def deliver(self, output: Output) -> None:
+        self._inbox.append(output)
+        self._news.set()
+
+    def fail(self, error: ApiError) -> None:
+        self._error = error
+        self._news.set()
+
+    async def outputs(self) -> list[Output]:
+        """All that have come, and at least one."""
+        while not self._inbox:
+            if self._error:
+                raise self._error
+            self._news.clear()
+            await self._news.wait()
+        outputs, self._inbox = self._inbox, []
+        return outputs
+
+    def drop(self, id: str) -> None:
+        self._dispatcher.abort(id)
 
     def close(self) -> None:
-        self._dispatcher.close(self)
-
-    async def next(self) -> Output:
-        if isinstance(item := await self.inbox.get(), ApiError):
-            raise item
-        return item
+        for id in self._ids:
+            self.drop(id)
 
 
 class Dispatcher:
@@ -58,7 +77,8 @@ class Dispatcher:
         self.links: list[Link] = []
         self._max_queue = max_queue
         self._context = zmq.asyncio.Context()
-        self._tickets: dict[str, Ticket] = {}
+        self._open: dict[str, tuple[Ticket, Link]] = {}  # by job
+        self._queued: set[str] = set()  # the jobs that have no token yet
         self._readers: list[asyncio.Task[None]] = []
 
     @property
@@ -81,31 +101,38 @@ class Dispatcher:
             reader.cancel()
         self._context.destroy(linger=0)
 
-    def submit(self, job: Job) -> Ticket:
-        prefill, link = self._ready("prefill"), self._ready("decode")
-        if link is None:
+    def check_room(self) -> None:
+        if len(self._queued) >= self._max_queue:
+            raise ApiError("The queue is full. Try again shortly.", status=429)
+
+    def submit(self, jobs: list[Job]) -> Ticket:
+        prefill, decode = self._ready("prefill"), self._ready("decode")
+        if decode is None:
             raise ApiError("No decode worker is ready.", status=503)
-        if link.status.waiting > self._max_queue:
-            raise ApiError("The queue is full.", status=429)
-        if prefill and job.max_tokens == 1:  # nothing is left to decode, so no page need travel
-            link = prefill
-            prefill = None
-        link.send(Submit(job, prefill.address.name if prefill else None))
-        ticket = self._tickets[job.id] = Ticket(self, job, link)
+        self.check_room()
+        ticket = Ticket(self, [id for job in jobs for id in (job.id, *job.siblings)])
+        for job in jobs:
+            if prefill and job.max_tokens == 1:  # nothing is left to decode, so no page need travel
+                link, source = prefill, None
+            else:
+                link, source = decode, prefill.address.name if prefill else None
+            link.send(Submit(job, source))
+            self._queued.add(job.id)
+            self._open |= dict.fromkeys((job.id, *job.siblings), (ticket, link))
         return ticket
 
-    def close(self, ticket: Ticket) -> None:
-        if self._tickets.pop(ticket.job.id, None) and not ticket.link.socket.closed:
-            ticket.link.send(Abort(ticket.job.id))
+    def abort(self, id: str) -> None:
+        self._queued.discard(id)
+        if id in self._open and not (link := self._open.pop(id)[1]).socket.closed:
+            link.send(Abort(id))
 
     def lose(self, name: str) -> None:
         for link in self.links:
             if link.address.name == name:
                 link.ready, link.status = False, Status()
-        for ticket in list(self._tickets.values()):
-            if not ticket.link.ready:
-                del self._tickets[ticket.job.id]
-                ticket.inbox.put_nowait(ApiError(f"The worker {name} has ended.", status=503))
+        for ticket, link in self._open.values():
+            if not link.ready:
+                ticket.fail(ApiError(f"The worker {name} has ended.", status=503))
 
     def _ready(self, role: RoleName) -> Link | None:
         return next((link for link in self.links if link.ready and link.address.role == role), None)
@@ -124,7 +151,8 @@ class Dispatcher:
         for message in decode(frame):
             if isinstance(message, Status):
                 link.status = message
-            elif isinstance(message, Output) and (ticket := self._tickets.get(message.id)):
-                ticket.inbox.put_nowait(message)
+            elif isinstance(message, Output) and message.id in self._open:
+                self._queued.discard(message.id)
+                self._open[message.id][0].deliver(message)
                 if message.finish_reason:
-                    del self._tickets[message.id]
+                    del self._open[message.id]

@@ -16,9 +16,9 @@ Json = dict[str, Any]
 class _Attended(Response):
     """`close` is called exactly once, however the response ends."""
 
-    def __init__(self, close: Callable[[], None]) -> None:
+    def __init__(self, close: Callable[[], None], request_id: str) -> None:
         super().__init__()
-        self._close = close
+        self._close, self._id_header = close, (b"x-request-id", request_id.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         responding = asyncio.create_task(self._respond(scope, receive, send))
@@ -36,8 +36,10 @@ class _Attended(Response):
 
 
 class LateJson(_Attended):
-    def __init__(self, body: Callable[[], Awaitable[Json]], close: Callable[[], None]) -> None:
-        super().__init__(close)
+    def __init__(
+        self, body: Callable[[], Awaitable[Json]], close: Callable[[], None], request_id: str
+    ) -> None:
+        super().__init__(close, request_id)
         self._body = body
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,6 +47,7 @@ class LateJson(_Attended):
             response = json_response(await self._body())
         except ApiError as error:
             response = error_response(error)
+        response.raw_headers.append(self._id_header)
         await response(scope, receive, send)
 
 
@@ -52,19 +55,26 @@ class EventStream(_Attended):
     """Server-sent events. The chunks of one list go out in one write."""
 
     def __init__(
-        self, chunks: Callable[[], AsyncIterator[list[Json]]], close: Callable[[], None]
+        self,
+        chunks: Callable[[], AsyncIterator[list[Json]]],
+        close: Callable[[], None],
+        request_id: str,
     ) -> None:
-        super().__init__(close)
+        super().__init__(close, request_id)
         self._chunks = chunks
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+        headers = [
+            (b"content-type", b"text/event-stream"),
+            (b"cache-control", b"no-cache"),
+            self._id_header,
+        ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         ending = b"data: [DONE]\n\n"
         try:
             async for chunks in self._chunks():
-                events = b"".join(map(_event, chunks))
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+                if events := b"".join(map(_event, chunks)):
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
         except ApiError as error:
             ending = _event(error.body()) + ending
         await send({"type": "http.response.body", "body": ending})

@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import logging
 import socket
 import threading
+from ipaddress import ip_address
 from typing import Self
 
 import uvicorn
@@ -14,6 +16,9 @@ from splitflash.errors import SetupError
 from splitflash.router.app import Service, create_app
 from splitflash.router.dispatcher import Dispatcher, WorkerAddress
 from splitflash.router.jobs import ServedModel
+from splitflash.router.metrics import Metrics
+
+log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they close it first
@@ -26,12 +31,17 @@ class HttpServer:
         self._socket = _listen(config.host, config.port)
         host = f"[{config.host}]" if ":" in config.host else config.host
         self.url = f"http://{host}:{self._socket.getsockname()[1]}"
-        self._service = Service(Dispatcher(config.router.max_queue))
+        if not config.api_key and not ip_address(self._socket.getsockname()[0]).is_loopback:
+            log.warning("Anyone who can reach %s can use this server. Set --api-key.", self.url)
+        dispatcher = Dispatcher(config.router.max_queue)
+        metrics = Metrics(config.served_model_name or config.model, dispatcher)
+        self._service = Service(dispatcher, metrics)
         settings = uvicorn.Config(
-            create_app(self._service),
+            create_app(config, self._service),
             log_level="warning",
             access_log=False,
             lifespan="off",
+            ws="none",
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=max(1, round(config.cluster.drain_timeout_s)),

@@ -76,6 +76,10 @@ class _NixlRead:
                     self._agent.releaseXferReq(self._handle)
 
 
+def available_backends() -> list[str]:
+    return sorted(nixl.nixlAgent("probe", nixl.nixlAgentConfig()).getAvailPlugins())
+
+
 def ucx_advice() -> str:
     settings = [f"{key}={value}" for key, value in os.environ.items() if key.startswith("UCX_")]
     if not settings:

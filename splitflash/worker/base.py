@@ -48,7 +48,7 @@ class Worker:
                 self.start(Request(job, decodes=job.max_tokens > 1))
             case Abort(id=id):
                 if request := self.requests.get(id):
-                    self.end(request)
+                    self.end(request, "aborted")
             case _:
                 log.warning("%s ignores a %s from %s", self.name, type(message).__name__, sender)
 
@@ -75,21 +75,40 @@ class Worker:
         self.requests[request.job.id] = request
         self.scheduler.add(request)
 
-    def end(self, request: Request) -> None:
+    def end(self, request: Request, reason: str) -> None:
+        log.info(
+            "[%s] %s ends it: %s, after %d tokens",
+            request.job.id,
+            self.name,
+            reason,
+            request.generated,
+        )
         self.requests.pop(request.job.id, None)
         self.scheduler.finish(request)
 
     def emit(self, emission: Emission, origin: Origin | None = None) -> None:
+        request = emission.request
         self.outbox[ROUTER].append(self.output(emission, origin))
         if emission.finish_reason:
-            self.end(emission.request)
+            self.end(request, emission.finish_reason)
+        else:
+            self.requests[request.job.id] = request  # a sibling is new here
 
     def output(self, emission: Emission, origin: Origin | None = None) -> Output:
-        request = emission.request
-        if origin is None and request.generated == 1:
+        request, sampled = emission.request, emission.sampled
+        if origin is None and request.generated == len(emission.tokens):
             queue_s = request.admitted_at - request.arrived_at
             origin = Origin(self.route, request.cached, queue_s, self.clock() - request.admitted_at)
-        return Output(request.job.id, emission.tokens, emission.finish_reason, origin)
+        return Output(
+            id=request.job.id,
+            tokens=emission.tokens,
+            finish_reason=emission.finish_reason,
+            origin=origin,
+            drafts=emission.drafts,
+            logprobs=sampled.logprobs[: len(emission.tokens)],
+            prompt_logprobs=request.prompt_logprobs if origin else [],
+            error=sampled.error,
+        )
 
     def transfers(self) -> tuple[int, int]:
         """How many hand-offs are open, and how many were ever given up for a recompute."""

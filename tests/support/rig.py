@@ -104,9 +104,13 @@ class Result:
 class Rig:
     """With a `seed`, steps, reads and messages each lag at random."""
 
-    def __init__(self, settings, *, transport=CopyTransport, seed=None, checked=True):
+    def __init__(
+        self, settings, *, transport=CopyTransport, seed=None, checked=True, grammars=False
+    ):
         config = load_config(flags={"speculative.adaptive": False} | settings)
-        self.deployment = resolve(config, find_models(config))
+        self.models = find_models(config)
+        self.deployment = resolve(config, self.models)
+        self._vocabulary = self.models.vocabulary if grammars else None
         self.now, self.results, self.sent = 0.0, {}, []
         self.paused = set()  # workers that neither hear nor turn
         self.tamper = lambda message: [message]
@@ -123,7 +127,7 @@ class Rig:
 
     def _start(self, role, spec, config, transport_class):
         kernels = select_kernels(config.kernels.backend, "cpu", getattr(torch, spec.dtype), 1)
-        runner, transport = Runner(spec, kernels), None
+        runner, transport = Runner(spec, kernels, self._vocabulary), None
         for cache in runner.caches.values():
             if cache.nbytes < 64 << 20:
                 cache[1:] = torch.nan  # any row that is read before it is written shows
@@ -150,7 +154,7 @@ class Rig:
         assert len(prompt) + max_tokens <= self.deployment.max_length
         peer = "prefill" if self.prefill and not local else None
         self.inboxes["decode"].append(("router", Submit(job, peer)))
-        self.results[job.id] = Result(job)
+        self.results |= {choice.id: Result(choice) for choice in job.choices()}
         return self.results[job.id]
 
     def abort(self, result):

@@ -113,9 +113,9 @@ def test_c3_a_prefill_worker_that_has_restarted(rig, tiny):
 FAULTY_OFFERS = {
     "one is lost": lambda m: [] if m.runs[0].first_index == 2 else [m],
     "one comes twice": lambda m: [m, m],
-    "the last lacks its draft page": lambda m: [replace(m, runs=m.runs[:1]) if m.first else m],
+    "the last lacks its draft page": lambda m: [replace(m, runs=m.runs[:1]) if m.firsts else m],
     "a page past the prompt": lambda m: [
-        replace(m, runs=[*m.runs, PageRun("target", 5, [1])]) if m.first else m
+        replace(m, runs=[*m.runs, PageRun("target", 5, [1])]) if m.firsts else m
     ],
 }
 

@@ -1,0 +1,92 @@
+"""How many chunks the router streams on one core, with a stand-in worker and 256 clients.
+
+The worker is paced, so that chunks are not merged into fewer writes.
+Run from the project's root: python -m benchmarks.router
+"""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import random
+import time
+
+import zmq
+
+from splitflash import messages
+from splitflash.messages import Origin, Output, Status, Submit
+
+CLIENTS, STEPS, STEPS_PER_S = 256, 400, 42
+
+
+def stand_in(ready):
+    socket, jobs = zmq.Context().socket(zmq.ROUTER), []
+    ready.send(socket.bind_to_random_port("tcp://127.0.0.1"))
+    while len(jobs) < CLIENTS:
+        router, frame = socket.recv_multipart()
+        jobs += [m.job.id for m in messages.decode(frame) if isinstance(m, Submit)]
+        socket.send_multipart([router, messages.encode([Status()])])
+    started = time.monotonic()
+    for step in range(STEPS):
+        time.sleep(max(0, started + step / STEPS_PER_S - time.monotonic()))
+        tokens = random.sample(range(300, 20_000), 1 + step % 2)
+        reason = "length" if step == STEPS - 1 else None
+        origin = None if step else Origin("local", 0, 0, 0)
+        outputs = [Output(id, tokens, reason, origin, drafts=2 * bool(step)) for id in jobs]
+        socket.send_multipart([router, messages.encode(outputs)])
+    time.sleep(5)
+
+
+def clients(port, report):
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "stream": True})
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"
+    starts = []
+
+    async def client():
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        first = await reader.readuntil(b"data: {")
+        if not starts:
+            starts.append(report.send("streaming"))
+        return (first + await reader.read()).count(b"data: {")
+
+    async def everyone():
+        return await asyncio.gather(*(client() for _ in range(CLIENTS)))
+
+    report.send(sum(asyncio.run(everyone())))
+
+
+def main():
+    router_core, *others = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, others)
+    spawn = multiprocessing.get_context("spawn")
+    ours, theirs = spawn.Pipe()
+    spawn.Process(target=stand_in, args=(theirs,), daemon=True).start()
+    endpoint = f"tcp://127.0.0.1:{ours.recv()}"
+
+    from splitflash.cluster.deployment import resolve
+    from splitflash.cluster.models import find_models
+    from splitflash.cluster.serve import served_model
+    from splitflash.config.load import load_config
+    from splitflash.router.dispatcher import WorkerAddress
+    from splitflash.router.server import HttpServer
+
+    config = load_config(flags={"port": 0, "prefill.replicas": 0})
+    models = find_models(config)
+    os.sched_setaffinity(0, [router_core])
+    with HttpServer(config) as http:
+        model = served_model(config, models, resolve(config, models))
+        http.open(model, [WorkerAddress("decode-0", "decode", 0, endpoint)])
+        load = spawn.Process(target=clients, args=(int(http.url.rpartition(":")[2]), theirs))
+        load.start()
+        os.sched_setaffinity(load.pid, others)
+        ours.recv()
+        wall, cpu = time.monotonic(), time.process_time()
+        chunks = ours.recv()
+        wall, cpu = time.monotonic() - wall, time.process_time() - cpu
+    assert chunks == CLIENTS * STEPS
+    print(f"{chunks / wall:,.0f} chunks/s to {CLIENTS} clients, using {cpu / wall:.0%} of one core")
+
+
+if __name__ == "__main__":
+    main()

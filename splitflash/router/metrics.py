@@ -1,0 +1,139 @@
+"""Prometheus metrics. Those that vLLM has keep its names and meanings, so its dashboards work."""
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from splitflash.messages import Output
+from splitflash.router.answer import Answer
+from splitflash.router.dispatcher import Dispatcher
+
+_SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 1.5, 2.5, 4, 6)]
+_TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
+_BYTES = [4**power for power in range(6, 19)]
+
+# By name: the help text, and the field of a worker's status.
+_WORKER_GAUGES = {
+    "splitflash:worker_requests_running": ("Requests that a worker has admitted.", "running"),
+    "splitflash:kv_pages_in_use": ("Pages that requests and transfers hold.", "pages_in_use"),
+    "splitflash:kv_pages": ("Pages in a worker's pools.", "pages_total"),
+    "splitflash:open_transfers": ("Hand-offs under way.", "open_transfers"),
+}
+_WORKER_COUNTERS = {
+    "vllm:num_preemptions": ("Requests whose pages were taken back.", "preemptions"),
+    "splitflash:fallbacks": ("Hand-offs given up for a recompute.", "fallbacks"),
+}
+
+
+class Metrics:
+    def __init__(self, model_name: str, dispatcher: Dispatcher) -> None:
+        self._model_name, self._dispatcher = model_name, dispatcher
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            family = Counter(name, help, ["model_name", *labels], registry=registry)
+            return family if labels else family.labels(model_name)
+
+        def histogram(name: str, help: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            family = Histogram(name, help, ["model_name"], buckets=buckets, registry=registry)
+            return family.labels(model_name)
+
+        self._ttft = histogram("vllm:time_to_first_token_seconds", "From a request's arrival.")
+        self._gap = histogram("vllm:inter_token_latency_seconds", "Between an answer's steps.")
+        self._per_token = histogram(
+            "vllm:request_time_per_output_token_seconds", "An answer's decode time for each token."
+        )
+        self._latency = histogram("vllm:e2e_request_latency_seconds", "To an answer's end.")
+        self._queue = histogram("vllm:request_queue_time_seconds", "Waiting for admission.")
+        self._prefill = histogram("vllm:request_prefill_time_seconds", "Computing a prompt.")
+        self._decode = histogram("vllm:request_decode_time_seconds", "From first to last token.")
+        self._handoff = histogram("splitflash:handoff_seconds", "What prefill did not hide.")
+        self._reading = histogram("vllm:nixl_xfer_time_seconds", "Reading one prompt's pages.")
+        self._size = histogram("vllm:nixl_bytes_transferred", "Of one prompt's pages.", _BYTES)
+        self._prompt_size = histogram("vllm:request_prompt_tokens", "Of a prompt.", _TOKENS)
+        self._answer_size = histogram("vllm:request_generation_tokens", "Of an answer.", _TOKENS)
+
+        self._prompt_tokens = counter("vllm:prompt_tokens", "Tokens of prompts.")
+        self._tokens = counter("vllm:generation_tokens", "Tokens of answers.")
+        self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
+        self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found cached.")
+        self._blocks = counter("vllm:spec_decode_num_drafts", "Blocks verified.")
+        self._drafts = counter("vllm:spec_decode_num_draft_tokens", "Drafts verified.")
+        self._accepted = counter("vllm:spec_decode_num_accepted_tokens", "Drafts accepted.")
+        self._by_slot = counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Drafts accepted, by slot.", "position"
+        )
+        self._slots: list[Counter] = []
+        self._finished = counter("vllm:request_success", "Answers ended.", "finished_reason")
+        self._bytes = counter("splitflash:transfer_bytes", "KV received.", "group")
+        self._routes = counter("splitflash:prompts", "Prompts, by who computed them.", "route")
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def first_token(self, answer: Answer, seconds: float, *, counts_prompt: bool) -> None:
+        self._ttft.observe(seconds)
+        self._tokens.inc(len(answer.whole.token_ids))
+        if not counts_prompt:
+            return
+        origin, length = answer.origin, len(answer.job.prompt)
+        self._prompt_size.observe(length)
+        self._prompt_tokens.inc(length)
+        self._queries.inc(length)
+        self._hits.inc(origin.cached_tokens)
+        self._queue.observe(origin.queue_s)
+        self._prefill.observe(origin.prefill_s)
+        self._routes.labels(self._model_name, origin.route).inc()
+        if origin.target_bytes:
+            self._handoff.observe(origin.handoff_s)
+            self._reading.observe(origin.transfer_s)
+            self._size.observe(origin.target_bytes + origin.draft_bytes)
+            self._bytes.labels(self._model_name, "target").inc(origin.target_bytes)
+            self._bytes.labels(self._model_name, "draft").inc(origin.draft_bytes)
+
+    def step(self, output: Output, kept: int, gap_s: float) -> None:
+        self._gap.observe(gap_s)
+        self._tokens.inc(kept)
+        if output.drafts:
+            self._blocks.inc()
+            self._drafts.inc(output.drafts)
+            self._accepted.inc(kept - 1)
+            while len(self._slots) < output.drafts:
+                self._slots.append(self._by_slot.labels(self._model_name, len(self._slots)))
+            for slot in self._slots[: kept - 1]:
+                slot.inc()
+
+    def finish(self, answer: Answer, seconds: float) -> None:
+        tokens, decode_s = len(answer.whole.token_ids), answer.last_at - answer.first_at
+        self._finished.labels(self._model_name, answer.whole.finish_reason).inc()
+        self._latency.observe(seconds)
+        self._decode.observe(decode_s)
+        self._answer_size.observe(tokens)
+        if tokens > 1:
+            self._per_token.observe(decode_s / (tokens - 1))
+
+    def collect(self) -> Iterator[Metric]:
+        """What the workers last reported."""
+        links, labels = self._dispatcher.links, ["model_name", "worker", "role"]
+        kinds = ((GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS))
+        for kind, table in kinds:
+            for name, (help, field) in table.items():
+                family = kind(name, help, labels=labels)
+                for link in links:
+                    names = [self._model_name, link.address.name, link.address.role]
+                    family.add_metric(names, getattr(link.status, field))
+                yield family
+
+        # Every request passes through a decode worker, so these count each once.
+        decoders = [link.status for link in links if link.address.role == "decode"]
+        usage = sum(s.pages_in_use for s in decoders) / max(1, sum(s.pages_total for s in decoders))
+        for name, help, value in (
+            ("vllm:num_requests_running", "Admitted.", sum(s.running for s in decoders)),
+            ("vllm:num_requests_waiting", "Not yet admitted.", sum(s.waiting for s in decoders)),
+            ("vllm:kv_cache_usage_perc", "Of the decode pools, from 0 to 1.", usage),
+        ):
+            gauge = GaugeMetricFamily(name, help, labels=["model_name"])
+            gauge.add_metric([self._model_name], value)
+            yield gauge

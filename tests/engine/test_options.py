@@ -1,0 +1,180 @@
+"""Every option means with speculation what it means without, at every slot and for first tokens."""
+
+import re
+
+import pytest
+import torch
+from transformers import (
+    MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    SequenceBiasLogitsProcessor,
+)
+
+from splitflash.messages import Fetch, Rules, Sampling
+from tests.support.checkpoints import EOS
+from tests.support.rig import Rig, random_prompt
+from tests.support.spies import DraftSpy
+
+PROMPT, COUNT = random_prompt(21), 60
+PLAIN = {"prefill.replicas": 0, "speculative.model": "none"}
+BUSY = {
+    "scheduler.overlap": True,
+    "scheduler.pad_batches": True,
+    "scheduler.prefill_chunk": 9,
+    "kv_cache.max_tokens": 160,
+}
+
+
+@torch.no_grad()
+def step_by_step(model, process, stops=()):
+    ids = torch.tensor([PROMPT])
+    while ids.shape[1] < len(PROMPT) + COUNT and not (
+        ids.shape[1] > len(PROMPT) and ids[0, -1] in stops
+    ):
+        token = process(ids, model(ids).logits[:, -1]).argmax(dim=1, keepdim=True)
+        ids = torch.cat([ids, token], dim=1)
+    return ids[0, len(PROMPT) :].tolist()
+
+
+def openai_penalties(frequency, presence):
+    def process(ids, logits):
+        counts = ids[0, len(PROMPT) :].bincount(minlength=logits.shape[1])
+        return logits - counts * frequency - (counts > 0) * presence
+
+    return process
+
+
+def among_others(tiny, **fields):
+    """In a pool so small that the request is preempted, and its rules are rebuilt."""
+    rig = Rig(tiny.settings | BUSY, seed=0, grammars=True)
+    others = [rig.submit(random_prompt(10, seed), 70) for seed in range(2)]
+    result = rig.submit(PROMPT, COUNT, **fields)
+    rig.finish(result, *others)
+    rig.assert_clean()
+    return result
+
+
+def test_f1_penalties_bias_and_min_tokens(tiny):
+    plain = tiny.ref(PROMPT, COUNT)
+    bias, stop = {plain[0]: -100.0, 77: 2.5}, torch.tensor([plain[0]])
+    cases = [
+        (Rules(repetition_penalty=3), RepetitionPenaltyLogitsProcessor(3.0), []),
+        (Rules(frequency_penalty=-1.9), openai_penalties(-1.9, 0), []),
+        (Rules(presence_penalty=-2), openai_penalties(0, -2), []),
+        (
+            Rules(logit_bias=bias),
+            SequenceBiasLogitsProcessor({(k,): v for k, v in bias.items()}),
+            [],
+        ),
+        (Rules(min_tokens=9), MinNewTokensLengthLogitsProcessor(len(PROMPT), 9, stop), [plain[0]]),
+    ]
+    for rules, process, stops in cases:
+        result = among_others(tiny, rules=rules, stop_token_ids=frozenset(stops))
+        assert result.tokens == step_by_step(tiny.target, process, stops) != plain, rules
+        assert max(result.trace) > 1
+
+
+def test_min_tokens_ends_at_exactly_its_count(tiny):
+    rig, eager = Rig(tiny.settings), {EOS: 100.0}
+    for count in range(12):
+        rules = Rules(logit_bias=eager, min_tokens=count)
+        result = rig.generate(PROMPT, COUNT, rules=rules, stop_token_ids=frozenset([EOS]))
+        assert (len(result.tokens), result.finish_reason) == (count + 1, "stop")
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, seed=3, coupled=True)])
+def test_f1_a_grammar(tiny, sampling):
+    pattern = r"id: [0-9]{3}, name: [a-z]{5,20}, (yes|no)"
+    rules = Rules(grammar=f"start: /{pattern}/", min_tokens=COUNT)
+    fields = {"rules": rules, "sampling": sampling, "stop_token_ids": frozenset([EOS])}
+    plain = Rig(tiny.settings | PLAIN, grammars=True)
+    result = among_others(tiny, **fields)
+    assert result.tokens == plain.generate(PROMPT, COUNT, **fields).tokens
+    assert re.fullmatch(pattern, plain.models.tokenizer.decode(result.tokens))
+    assert result.finish_reason == "stop"
+    assert result.trace[0] == 4, "what a grammar forces is drafted right"
+
+
+def test_a_grammar_that_fails_ends_its_request_alone(tiny):
+    rig = Rig(tiny.settings, grammars=True)
+    broken, sound = rig.submit(PROMPT, 9, rules=Rules(grammar="start: oops")), rig.submit(PROMPT, 9)
+    rig.finish(broken, sound)
+    assert (broken.finish_reason, broken.tokens) == ("error", [])
+    assert "oops" in broken.outputs[0].error
+    assert sound.tokens == tiny.ref(PROMPT, 9)
+    rig.assert_clean()
+
+
+@pytest.mark.parametrize("temperature", [1.0, 2.0])
+def test_min_p_keeps_what_transformers_keeps(tiny, temperature):
+    rig = Rig(tiny.settings, checked=False)
+    sampling = [Sampling(temperature, min_p=0.3, seed=seed) for seed in range(40)]
+    ranks = set()
+    for result in rig.finish(*(rig.submit(PROMPT, 12, sampling=each) for each in sampling)):
+        with torch.no_grad():
+            logits = tiny.target(torch.tensor([PROMPT + result.tokens])).logits[
+                0, len(PROMPT) - 1 : -1
+            ]
+        kept = MinPLogitsWarper(0.3)(None, logits / temperature)
+        chosen = kept.gather(1, torch.tensor(result.tokens)[:, None])
+        assert chosen.isfinite().all()
+        ranks.update((kept > chosen).sum(dim=1).tolist())
+    assert len(ranks) > 3
+
+
+def test_f3_logprobs_of_the_prompt_and_of_every_token(tiny):
+    sampling, rules = Sampling(0.7, top_k=5, seed=1), Rules(repetition_penalty=1.2)
+    rig = Rig(tiny.settings | BUSY, seed=0)
+    rig.generate(PROMPT, 2)  # a cached prefix must not cost the prompt its logprobs
+    result = rig.generate(
+        PROMPT, COUNT, sampling=sampling, rules=rules, logprobs=3, prompt_logprobs=3
+    )
+    ours = result.outputs[0].prompt_logprobs + [lp for out in result.outputs for lp in out.logprobs]
+    sequence = torch.tensor(PROMPT + result.tokens)
+    with torch.no_grad():
+        expected = tiny.target(sequence[None]).logits[0, :-1].log_softmax(dim=1)
+    chosen, top = expected.gather(1, sequence[1:, None])[:, 0], expected.topk(3)
+    assert [lp.value for lp in ours] == pytest.approx(chosen.tolist(), abs=1e-3)
+    assert [lp.top_ids for lp in ours] == top.indices.tolist()
+    torch.testing.assert_close(
+        torch.tensor([lp.top_values for lp in ours]), top.values, atol=1e-3, rtol=0
+    )
+
+
+WINDOW = {"speculative.window": 10}
+FORKS = {
+    "paired": {},
+    "aggregated-overlap": {"prefill.replicas": 0, "scheduler.overlap": True},
+    "few-slots": {"scheduler.max_running": 2},
+    "few-pages": BUSY,
+    "unpaired-window": WINDOW | {"transfer.draft_kv": "window", "speculative.page_size": 32},
+    "dense-ring": WINDOW | BUSY | {"speculative.kv_layout": "dense", "prefill.replicas": 0},
+    "dense-generation-only": {"speculative.kv_layout": "dense"},
+}
+
+
+@pytest.mark.parametrize("length", [32, 45])
+@pytest.mark.parametrize("name", FORKS)
+def test_d4_choices_share_one_prefill_and_equal_solo_runs(tiny, name, length):
+    settings = tiny.settings | FORKS[name] | {"kv_cache.prefix_reuse": False}
+    rig, solo, prompt = Rig(settings, seed=length), Rig(settings), random_prompt(length)
+    spies, computed = (DraftSpy(rig), DraftSpy(solo)), []
+    for runner in (worker.engine.runner for worker in rig.workers.values()):
+        runner.run = lambda plan, run=runner.run: computed.extend(plan.chunks) or run(plan)
+    # The first choice stops at its first token, and its siblings must outlive it.
+    stops = frozenset(solo.generate(prompt, 1, sampling=Sampling(1.5, seed=0)).tokens)
+    fields = {"stop_token_ids": stops, "rules": Rules(frequency_penalty=0.2)}
+    siblings = {f"sibling-{seed}": seed for seed in (1, 2, 3)}
+    rig.submit(prompt, 30, sampling=Sampling(1.5, seed=0), siblings=siblings, **fields)
+    results = rig.finish(*rig.results.values())
+    rig.assert_clean()
+
+    assert len({tuple(result.tokens) for result in results}) > 2
+    for seed, result in enumerate(results):
+        alone = solo.generate(prompt, 30, sampling=Sampling(1.5, seed=seed), **fields)
+        assert (result.tokens, result.trace) == (alone.tokens, alone.trace)
+        assert all(map(torch.equal, spies[0].of(result), spies[1].of(alone)))
+    assert sum(isinstance(message, Fetch) for message in rig.sent) == bool(rig.prefill)
+    if "few" not in name and name != "dense-ring":
+        assert sum(len(chunk.tokens) for chunk in computed) == length

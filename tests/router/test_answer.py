@@ -1,0 +1,65 @@
+"""An accepted block is never treated as one token."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitflash.messages import Job, Origin, Output
+from splitflash.router.answer import Answer
+from splitflash.router.schema import Generation
+from splitflash.router.text import Tokenizer
+
+TEXT = "ab aab 日本語 😀👍🏽 é\nend"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return Tokenizer(tiny.model)
+
+
+def follow(tokenizer, tokens, cuts, **options):
+    answer, pieces, start = (
+        Answer(Job("a", [5], len(tokens)), tokenizer, Generation(**options)),
+        [],
+        0,
+    )
+    for end in sorted({1, *cuts, len(tokens)} & set(range(1, len(tokens) + 1))):
+        origin = None if start else Origin("local", 0, 0, 0)
+        reason = "length" if end == len(tokens) else None
+        pieces.append(answer.take(Output("a", tokens[start:end], reason, origin)))
+        start = end
+        if answer.whole.finish_reason:
+            break
+    assert "".join(piece.text for piece in pieces) == answer.whole.text
+    assert 1 + sum(answer.accepted_per_step) == len(answer.whole.token_ids)
+    return answer.whole, pieces
+
+
+@given(st.sets(st.integers(1, 40)), st.integers(1, 40))
+def test_e2_characters_split_across_steps(tokenizer, cuts, length):
+    tokens = tokenizer.encode(TEXT)[:length]
+    whole, pieces = follow(tokenizer, tokens, cuts)
+    assert whole.text == TEXT.encode()[:length].decode(errors="replace")
+    assert not any("\ufffd" in piece.text for piece in pieces[:-1])
+
+
+@pytest.mark.parametrize("block", [1, 3, 8])
+def test_e1_every_slice_as_a_stop(tokenizer, block):
+    tokens, cuts = tokenizer.encode(TEXT), range(1, 50, block)
+    for stop in {TEXT[i:j] for i in range(len(TEXT)) for j in range(i + 1, len(TEXT) + 1)}:
+        before = TEXT[: TEXT.index(stop)]
+        whole, _ = follow(tokenizer, tokens, cuts, stop=[stop, "end!"])
+        assert (whole.text, whole.finish_reason, whole.stop_reason) == (before, "stop", stop)
+        assert len(whole.token_ids) == len((before + stop).encode())
+        kept, _ = follow(tokenizer, tokens, cuts, stop=stop, include_stop_str_in_output=True)
+        assert kept.text == before + stop
+
+
+def test_the_start_of_a_stop_that_never_ends_is_given_back(tokenizer):
+    whole, pieces = follow(tokenizer, tokenizer.encode(TEXT), range(50), stop="end of it")
+    assert (whole.text, whole.finish_reason, pieces[-1].text) == (TEXT, "length", "end")
+
+
+def test_a_stop_within_min_tokens_does_not_count(tokenizer):
+    whole, _ = follow(tokenizer, tokenizer.encode(TEXT), [], stop="ab", min_tokens=2)
+    assert whole.text == "ab a"
