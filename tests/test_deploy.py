@@ -1,0 +1,131 @@
+"""The files in deploy/ hold valid settings and flags, and agree with each other. Nothing starts."""
+
+import json
+import re
+import shlex
+import subprocess
+from importlib.metadata import distribution
+from pathlib import Path
+
+import jsonschema
+import pytest
+import typer
+import yaml
+
+from splitflash.cli import app
+from splitflash.cli.options import Flags
+from splitflash.config.load import load_config
+from splitflash.config.schema import Config
+
+ROOT = Path(__file__).parents[1]
+DEPLOY = ROOT / "deploy"
+TOPOLOGIES = {"aggregated": (0, 1), "1p1d": (1, 1), "2p2d": (2, 2), "qwen3-8b-gpu": (1, 1)}
+
+LAUNCHER = yaml.safe_load((DEPLOY / "ray-cluster.yaml").read_text())
+MANIFEST = {doc["kind"]: doc for doc in yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())}
+DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
+
+CLUSTER = MANIFEST["RayCluster"]["spec"]
+ROUTER_POD = MANIFEST["Deployment"]["spec"]["template"]
+(ROUTER,) = ROUTER_POD["spec"]["containers"]
+RAY_PODS = [group["template"] for group in (CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"])]
+
+
+def served(script: str, folders: dict[str, Path]) -> Config:
+    """The settings of a script's `splitflash serve`. `folders` has our copies of its folders."""
+    (flags,) = re.findall(r"splitflash serve\b(.*)", script)
+    for theirs, ours in folders.items():
+        flags = flags.replace(theirs, shlex.quote(str(ours)))
+    command = typer.main.get_command(app).commands["serve"]
+    given = command.make_context("serve", shlex.split(flags)).params
+    own = {name: given.pop(name) for name in ("topology", "host", "port", "served_model_name")}
+    del given["api_key"]
+    file = given.pop("config")
+    return Flags(file and Path(file), **given).load(**own)
+
+
+def selects(selector: dict[str, str], pod: dict) -> bool:
+    return selector.items() <= pod["metadata"]["labels"].items()
+
+
+@pytest.fixture
+def pod_config(tmp_path) -> Config:
+    for name, text in MANIFEST["ConfigMap"]["data"].items():
+        (tmp_path / name).write_text(text)
+    (mount,) = [mount for mount in ROUTER["volumeMounts"] if mount["name"] == "config"]
+    return served(ROUTER["args"][0], {mount["mountPath"]: tmp_path})
+
+
+@pytest.mark.parametrize("file", sorted(DEPLOY.glob("topologies/*")), ids=lambda file: file.stem)
+def test_a_topology_is_what_its_name_says(file):
+    config = load_config(file)
+    assert (config.prefill.replicas, config.decode.replicas) == TOPOLOGIES[file.stem]
+
+
+def test_the_launcher_file_fits_rays_schema():
+    schema = distribution("ray").locate_file("ray/autoscaler/ray-schema.json")
+    jsonschema.validate(LAUNCHER, json.loads(schema.read_text()))
+
+
+def test_the_launcher_asks_for_the_resources_that_its_hosts_offer():
+    config = served("\n".join(LAUNCHER["head_start_ray_commands"]), {"$HOME/splitflash": ROOT})
+    start = LAUNCHER["worker_start_ray_commands"][-1]
+    offered = [json.loads(text) for text in re.findall(r"--resources='(.*?)'", start)]
+    assert offered == [config.prefill.resources, config.decode.resources]
+    assert config.prefill.replicas == config.decode.replicas == 1
+    prefill_host, _ = LAUNCHER["provider"]["worker_ips"]
+    assert f" {prefill_host};" in start
+
+
+def test_the_shell_commands_parse():
+    lists = [commands for key, commands in LAUNCHER.items() if key.endswith("_commands")]
+    for commands in [*lists, ROUTER["args"]]:
+        for command in commands:
+            subprocess.run(["bash", "-n", "-c", command], check=True)
+
+
+def test_the_manifest_asks_for_what_its_groups_offer(pod_config):
+    groups = {group["groupName"]: group for group in CLUSTER["workerGroupSpecs"]}
+    assert tuple(groups) == pod_config.roles
+    for name, group in groups.items():
+        role = pod_config.role(name)
+        (resources,) = shlex.split(group["rayStartParams"]["resources"])
+        (container,) = group["template"]["spec"]["containers"]
+        assert json.loads(resources) == role.resources
+        assert group["replicas"] == role.replicas
+        assert int(container["resources"]["limits"]["cpu"]) == role.threads
+
+
+def test_the_router_pod_has_a_key_a_service_and_time_to_drain(pod_config):
+    (key,) = [entry for entry in ROUTER["env"] if entry["name"] == "SPLITFLASH_API_KEY"]
+    assert "secretKeyRef" in key["valueFrom"]
+    assert ROUTER["ports"] == [{"name": "http", "containerPort": pod_config.port}]
+    assert selects(MANIFEST["Service"]["spec"]["selector"], ROUTER_POD)
+    assert ROUTER_POD["spec"]["terminationGracePeriodSeconds"] > pod_config.cluster.drain_timeout_s
+
+
+def test_the_router_pod_has_the_clusters_ray_token():
+    (token,) = [entry for entry in ROUTER["env"] if entry["name"] == "RAY_AUTH_TOKEN"]
+    kuberays = {"name": CLUSTER["authOptions"]["secretName"], "key": "auth_token"}
+    assert token["valueFrom"]["secretKeyRef"] == kuberays
+
+
+def test_the_network_policy_opens_only_the_api(pod_config):
+    policy = MANIFEST["NetworkPolicy"]["spec"]
+    assert all(selects(policy["podSelector"]["matchLabels"], p) for p in [*RAY_PODS, ROUTER_POD])
+    assert policy["ingress"] == [
+        {"from": [{"podSelector": policy["podSelector"]}]},
+        {"ports": [{"protocol": "TCP", "port": pod_config.port}]},
+    ]
+
+
+def test_every_pod_runs_one_image_with_the_pinned_ray():
+    assert {pod["spec"]["containers"][0]["image"] for pod in RAY_PODS} == {ROUTER["image"]}
+    assert f"ray=={CLUSTER['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+
+
+def test_the_image_serves_on_the_port_that_it_exposes():
+    (command,) = re.findall(r"^CMD (.*)", DOCKERFILE, re.MULTILINE)
+    config = served(shlex.join(json.loads(command)), {})
+    assert config.host == "0.0.0.0"
+    assert f"\nEXPOSE {config.port}\n" in DOCKERFILE
