@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard splitflash/kernels/cpu/native/*)
 
-.PHONY: serve test test-slow lint format
+.PHONY: serve test test-slow chaos lint format
 
 serve: .venv/installed
 	@exec $(BIN)/splitflash serve $(ARGS)
@@ -12,7 +12,10 @@ test: lint
 	$(BIN)/pytest $(ARGS)
 
 test-slow: .venv/installed-tests
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m slow --ignore tests/e2e/test_failover.py $(ARGS)
+
+chaos: .venv/installed-tests
+	$(BIN)/pytest -m slow --capture=tee-sys tests/e2e/test_failover.py $(ARGS)
 
 lint: .venv/installed-tests
 	$(BIN)/ruff check .

@@ -15,13 +15,14 @@ import zmq
 
 from splitflash import messages
 from splitflash.messages import Origin, Output, Status, Submit
+from splitflash.wire import Keys, listen
 
 CLIENTS, STEPS, STEPS_PER_S = 256, 400, 42
 
 
-def stand_in(ready):
+def stand_in(ready, keys):
     socket, jobs = zmq.Context().socket(zmq.ROUTER), []
-    ready.send(socket.bind_to_random_port("tcp://127.0.0.1"))
+    ready.send(listen(socket, "127.0.0.1", None, keys))
     while len(jobs) < CLIENTS:
         router, frame = socket.recv_multipart()
         jobs += [m.job.id for m in messages.decode(frame) if isinstance(m, Submit)]
@@ -61,22 +62,23 @@ def main():
     os.sched_setaffinity(0, others)
     spawn = multiprocessing.get_context("spawn")
     ours, theirs = spawn.Pipe()
-    spawn.Process(target=stand_in, args=(theirs,), daemon=True).start()
-    endpoint = f"tcp://127.0.0.1:{ours.recv()}"
+    spawn.Process(target=stand_in, args=(theirs, keys := Keys.generate()), daemon=True).start()
+    endpoint = ours.recv()
 
     from splitflash.cluster.deployment import resolve
     from splitflash.cluster.models import find_models
     from splitflash.cluster.serve import served_model
     from splitflash.config.load import load_config
-    from splitflash.router.dispatcher import WorkerAddress
+    from splitflash.router.link import WorkerAddress
     from splitflash.router.server import HttpServer
 
     config = load_config(flags={"port": 0, "prefill.replicas": 0})
     models = find_models(config)
     os.sched_setaffinity(0, [router_core])
-    with HttpServer(config) as http:
+    with HttpServer(config, keys, on_gone=print) as http:
         model = served_model(config, models, resolve(config, models))
-        http.open(model, [WorkerAddress("decode-0", "decode", 0, endpoint)])
+        http.add_worker(WorkerAddress("decode-0", "decode", 0, endpoint))
+        http.open(model, None)
         load = spawn.Process(target=clients, args=(int(http.url.rpartition(":")[2]), theirs))
         load.start()
         os.sched_setaffinity(load.pid, others)

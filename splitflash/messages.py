@@ -1,5 +1,6 @@
 """Everything that travels over ZeroMQ. A frame is a msgpack list of these typed messages."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
@@ -52,6 +53,7 @@ class Job(Record, frozen=True):
     logprobs: int | None = None  # these two count alternatives. None is no logprobs at all.
     prompt_logprobs: int | None = None
     siblings: dict[str, int] = {}  # further answers to this prompt: each one's seed, by its id
+    answer: list[int] = []  # so far, if the job began on a worker that is gone
 
     def choices(self) -> list["Job"]:
         """This job and its siblings. They share a prefill, and part at the first token."""
@@ -81,6 +83,48 @@ class Origin(Record, frozen=True):
     draft_bytes: int = 0
 
 
+@dataclass(frozen=True)
+class Group:
+    """A cache group as data. Pages mean the same on two workers only if all of this is equal."""
+
+    dtype: str
+    page_size: int
+    layers: int
+    kv_heads: int
+    head_dim: int
+    window: int | None
+    layout: str
+    weights: str  # a fingerprint of the tensors
+    config: str  # and of the rest that shapes the values, such as RoPE
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where a group's pages lie in its worker's memory."""
+
+    address: int
+    page_bytes: int
+    pages: int
+    gpu: int | None
+
+
+@dataclass(frozen=True)
+class Address:
+    """What a reader needs to reach a worker's pages."""
+
+    metadata: bytes
+    regions: dict[str, Region]
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    incarnation: str  # new with every start of the process
+    protocol_version: int
+    groups: dict[str, Group]  # those that may travel
+    address: Address
+
+
 # Router to worker
 
 
@@ -95,6 +139,19 @@ class Submit(Tagged, frozen=True):
 
 class Abort(Tagged, frozen=True):
     id: str
+
+
+class Meet(Tagged, frozen=True):
+    """To decode: there is this prefill worker."""
+
+    card: Card
+    endpoint: str
+
+
+class Forget(Tagged, frozen=True):
+    """This peer is gone for good."""
+
+    name: str
 
 
 # Worker to router
@@ -121,9 +178,11 @@ class Status(Tagged, frozen=True):
     open_transfers: int = 0
     preemptions: int = 0
     fallbacks: int = 0
+    step_s: int = 0  # how long the present step has taken so far
+    unreachable: frozenset[str] = frozenset()  # prefill workers that have fallen silent
 
 
-# The hand-off, in order. Decode sends Fetch, Confirm and Cancel.
+# The hand-off, in order. Decode sends Fetch, Ping, Confirm and Cancel.
 
 
 class LeaseId(Record, frozen=True):
@@ -162,6 +221,10 @@ class Working(Tagged, frozen=True):
     leases: list[LeaseId]
 
 
+class Ping(Tagged, frozen=True):
+    """To a prefill worker that has fallen silent. It answers with `Working`."""
+
+
 class Confirm(Tagged, frozen=True):
     """Every read has ended. Did the lease stand until now?"""
 
@@ -181,6 +244,9 @@ Message = (
     Hello
     | Submit
     | Abort
+    | Meet
+    | Forget
+    | Ping
     | Output
     | Status
     | Fetch

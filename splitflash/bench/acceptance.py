@@ -15,7 +15,7 @@ from splitflash.cluster.deployment import resolve
 from splitflash.cluster.fleet import Fleet
 from splitflash.cluster.models import find_models
 from splitflash.cluster.ray_instance import ray_instance
-from splitflash.cluster.serve import addresses, served_model
+from splitflash.cluster.serve import served_model
 from splitflash.config.load import override
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
@@ -25,6 +25,7 @@ from splitflash.router.dispatcher import Dispatcher
 from splitflash.router.errors import ApiError
 from splitflash.router.jobs import ServedModel, make_jobs
 from splitflash.router.schema import Generation
+from splitflash.wire import Keys
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,7 +55,8 @@ class Workload:
 
 
 def bench_acceptance(config: Config, workload: Workload, report: Report) -> None:
-    cases = {name: override(config, case, _DEFAULTS) for name, case in _CASES.items()}
+    room = {"router.max_queue": workload.concurrency}
+    cases = {name: override(config, case | room, _DEFAULTS) for name, case in _CASES.items()}
     models = find_models(cases["disaggregated"])
     if "decode" not in models.drafters:
         raise SetupError(
@@ -66,13 +68,15 @@ def bench_acceptance(config: Config, workload: Workload, report: Report) -> None
     }
     models.download()
 
-    runs = []
+    runs, keys = [], Keys.generate()
     with ray_instance(config.cluster.ray_address), Progress(console=Console(stderr=True)) as bar:
         for name, case in cases.items():
             advance = partial(bar.advance, bar.add_task(name, total=len(workload.prompts)))
-            with Fleet(case, models) as fleet:
+            with Fleet(case, models, keys) as fleet:
                 answers = [Answer(job, models.tokenizer, Generation()) for job in jobs[name]]
-                figures = asyncio.run(_measure(fleet, answers, workload.concurrency, advance))
+                figures = asyncio.run(
+                    _measure(case, keys, fleet, answers, workload.concurrency, advance)
+                )
                 runs.append({"name": name} | figures)
     method = vars(workload) | {"model": config.model, "prompts": len(workload.prompts)}
     report.show(runs, _COLUMNS, method, partial(_draw, runs))
@@ -99,9 +103,15 @@ def _jobs(model: ServedModel, workload: Workload) -> list[Job]:
 
 
 async def _measure(
-    fleet: Fleet, answers: list[Answer], concurrency: int, advance: Callable[[], None]
+    config: Config,
+    keys: Keys,
+    fleet: Fleet,
+    answers: list[Answer],
+    concurrency: int,
+    advance: Callable[[], None],
 ) -> Run:
-    dispatcher, queue = Dispatcher(max_queue=len(answers)), iter(answers)
+    lost: list[str] = []
+    dispatcher, queue = Dispatcher(config, keys, on_gone=lost.append), iter(answers)
 
     async def client() -> None:
         for answer in queue:
@@ -112,16 +122,17 @@ async def _measure(
             advance()
 
     try:
-        await dispatcher.connect(addresses(fleet))
+        for worker in fleet.first_workers:
+            await dispatcher.connect(worker)
         started = time.perf_counter()
         clients = asyncio.gather(*(client() for _ in range(concurrency)))
         while not (await asyncio.wait([clients], timeout=1))[0]:
-            if name := fleet.ended(timeout_s=0):
-                raise SetupError(f"{name} ended during the benchmark")
+            if lost:
+                raise SetupError(f"{lost[0]} was lost during the benchmark")
         clients.result()
         seconds = time.perf_counter() - started
     finally:
-        dispatcher.disconnect()
+        await dispatcher.disconnect()
     steps = [count for answer in answers for count in answer.accepted_per_step]
     tokens = sum(len(answer.whole.token_ids) for answer in answers)
     return {

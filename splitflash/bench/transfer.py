@@ -16,16 +16,15 @@ from rich.progress import track
 
 from splitflash.bench.report import Report, Run
 from splitflash.cluster.deployment import resolve
-from splitflash.cluster.fleet import gather
 from splitflash.cluster.models import find_models
+from splitflash.cluster.ray_calls import gather
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.config.load import override
 from splitflash.config.schema import Config
 from splitflash.engine.cache import allocate, cache_shapes
 from splitflash.engine.spec import EngineSpec, pages_for
 from splitflash.errors import SetupError
-from splitflash.messages import PROTOCOL_VERSION
-from splitflash.transfer.handshake import Card
+from splitflash.messages import PROTOCOL_VERSION, Card
 from splitflash.transfer.nixl_agent import NixlTransport, ucx_advice
 from splitflash.transfer.transport import Copy, TransferError
 
@@ -63,7 +62,6 @@ class _Pool:
 
     def measure(self, source: Card, lengths: list[int]) -> list[Run]:
         try:
-            self._transport.meet(source)
             return [self._measure(source, tokens) for tokens in lengths]
         except TransferError as error:
             raise SetupError(f"a read failed ({error}). {ucx_advice()}") from None

@@ -1,16 +1,20 @@
 """`splitflash serve`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Exit, Option
 
 from splitflash.cli.options import ApiKey, Flags, with_model_flags
+from splitflash.signals import signals_deferred, signals_interrupt
 
 
 @with_model_flags
 def serve(
     flags: Flags,
-    topology: Annotated[str | None, Option(help="1P1D (the default) or aggregated.")] = None,
+    topology: Annotated[
+        str | None, Option(help="Such as 1P1D (the default), 2P3D or aggregated.")
+    ] = None,
     host: Annotated[str | None, Option(help="Where to listen.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, Option(help="0 takes a free one.", show_default="8000")] = None,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
@@ -20,6 +24,8 @@ def serve(
     config = flags.load(
         topology, host=host, port=port, served_model_name=served_model_name, api_key=api_key
     )
-    from splitflash.cluster.serve import serve
+    with signals_interrupt(), suppress(KeyboardInterrupt):
+        with signals_deferred():  # an interrupted import of torch may crash
+            from splitflash.cluster.serve import serve
 
-    raise Exit(serve(config))
+        raise Exit(serve(config))

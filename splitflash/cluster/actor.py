@@ -1,14 +1,14 @@
-"""The Ray actor that hosts one worker. Ray starts and watches it, and carries no request."""
+"""The Ray actor that hosts one worker. Ray places, starts and ends it, and carries no request."""
 
 import gc
+import logging
 import os
 import uuid
-from dataclasses import dataclass
 
 import ray
 import torch
 
-from splitflash.config.schema import DraftTransfer, RoleName
+from splitflash.config.schema import Config, DraftTransfer, RoleName
 from splitflash.decode_worker.worker import DecodeWorker
 from splitflash.engine.core import Engine
 from splitflash.engine.grammar import Vocabulary
@@ -17,98 +17,99 @@ from splitflash.engine.spec import TARGET, EngineSpec
 from splitflash.errors import SetupError
 from splitflash.kernels.select import select_kernels, verified_page_sizes
 from splitflash.logs import configure_logging
+from splitflash.messages import Card
 from splitflash.models.spec import Architecture
 from splitflash.prefill_worker.worker import PrefillWorker
-from splitflash.transfer.handshake import Card
 from splitflash.transfer.nixl_agent import NixlTransport, ucx_advice
 from splitflash.transfer.transport import TransferError
+from splitflash.wire import Keys
 from splitflash.worker.base import Worker
 from splitflash.worker.loop import Loop
 
-
-@dataclass(frozen=True)
-class Handoff:
-    draft_kv: DraftTransfer
-    timeout_s: float
-
-
-@dataclass(frozen=True)
-class Loaded:
-    name: str
-    role: RoleName
-    pid: int
-    endpoint: str
-    kernels: str
-    card: Card | None
+log = logging.getLogger(__name__)
 
 
 class WorkerActor:
     """Its methods are the stages of a start, in order."""
 
-    def __init__(self, name: str, role: RoleName) -> None:
+    def __init__(self, name: str, role: RoleName, config: Config) -> None:
         configure_logging()
-        self._name, self._role = name, role
+        self._name, self._role, self._config = name, role, config
+        if ports := config.cluster.port_range:
+            os.environ["UCX_TCP_PORT_RANGE"] = f"{ports[0]}-{ports[1]}"
 
     def host(self) -> str:
         return ray.util.get_node_ip_address()
 
     def choose_kernels(
-        self, backend: str, device: str, dtype: str, threads: int | None, workers_here: int
-    ) -> None:
+        self,
+        device: str,
+        dtype: str,
+        workers_here: int,
+        architectures: dict[str, Architecture],
+        page_sizes: frozenset[int],
+    ) -> dict[str, frozenset[int]]:
+        """Returns, by cache group, those of the page sizes that the kernels pass their check at."""
         # Workers take a share each of a large host. On a small one, the busy worker needs it all.
         cores = len(os.sched_getaffinity(0))
-        self._threads = threads or min(max(min(cores, 2), cores // workers_here), 16)
-        self._device, self._dtype = device, getattr(torch, dtype)
-        self._kernels = select_kernels(backend, device, self._dtype, self._threads)
-
-    def verify(
-        self, architectures: dict[str, Architecture], page_sizes: frozenset[int]
-    ) -> dict[str, frozenset[int]]:
+        share = min(max(min(cores, 2), cores // workers_here), 16)
+        self._threads, kind = self._config.role(self._role).threads or share, getattr(torch, dtype)
+        self._kernels = select_kernels(self._config.kernels.backend, device, kind, self._threads)
         return {
             group: verified_page_sizes(
-                self._kernels,
-                page_sizes,
-                (arch.heads, arch.kv_heads, arch.head_dim),
-                self._dtype,
-                self._device,
+                self._kernels, page_sizes, (arch.heads, arch.kv_heads, arch.head_dim), kind, device
             )
             for group, arch in architectures.items()
         }
 
-    def load(self, spec: EngineSpec, vocabulary: Vocabulary, handoff: Handoff | None) -> Loaded:
+    def load(
+        self, spec: EngineSpec, draft_kv: DraftTransfer, vocabulary: Vocabulary, keys: Keys
+    ) -> tuple[int, str, Card | None]:
+        """Returns the worker's pid, endpoint and card."""
+        name, config = self._name, self._config
         engine = Engine(Runner(spec, self._kernels, vocabulary))
         _ = vocabulary.compiled  # now, and not in the middle of others' streams
         incarnation, transport = uuid.uuid4().hex[:12], None
-        if handoff:
+        if "prefill" in config.roles:
             caches = engine.runner.caches
-            travelling = {TARGET: caches[TARGET]} if handoff.draft_kv == "off" else caches
-            transport = NixlTransport(f"{self._name}-{incarnation}", travelling)
+            travelling = {TARGET: caches[TARGET]} if draft_kv == "off" else caches
+            transport = NixlTransport(f"{name}-{incarnation}", travelling)
         self._transport = transport  # a prefill worker never calls it, but it serves the reads
-        whole = handoff is not None and handoff.draft_kv == "full"
-        timeout_s = handoff.timeout_s if handoff else 0
+        whole, timeout_s = draft_kv == "full", config.transfer.timeout_s
         self._worker: Worker = (
-            PrefillWorker(self._name, incarnation, engine, whole_draft=whole, timeout_s=timeout_s)
+            PrefillWorker(name, incarnation, engine, whole_draft=whole, timeout_s=timeout_s)
             if self._role == "prefill"
             else DecodeWorker(
-                self._name, incarnation, engine, transport, whole_draft=whole, timeout_s=timeout_s
+                name, incarnation, engine, transport, whole_draft=whole, timeout_s=timeout_s
             )
         )
-        self._loop = Loop(self._worker, self.host())
+        self._loop = Loop(self._worker, self.host(), config.cluster.port_range, keys)
+        self._announce(spec)
         card = self._worker.card(transport.address) if transport else None
-        level = getattr(self._kernels, "level", None)
-        kernels = f"{self._kernels.name}{f' ({level})' if level else ''}, {self._threads} threads"
-        return Loaded(self._name, self._role, os.getpid(), self._loop.endpoint, kernels, card)
+        return os.getpid(), self._loop.endpoint, card
 
-    def meet(self, peer: Loaded) -> None:
-        assert isinstance(self._worker, DecodeWorker) and peer.card
+    def probe(self, peer: Card) -> None:
+        assert isinstance(self._worker, DecodeWorker)
         try:
-            self._worker.meet(peer.card)
+            self._worker.probe(peer)
         except TransferError as error:
             raise SetupError(
                 f"{self._name} cannot read from {peer.name} ({error}). {ucx_advice()}"
             ) from None
-        self._loop.connect(peer.name, peer.endpoint)
 
     def run(self) -> None:
         gc.freeze()  # a full collection over torch's modules would pause a step for 100 ms
-        self._loop.run()
+        try:
+            self._loop.run()
+        except Exception:
+            log.exception("%s has failed", self._name)
+
+    def _announce(self, spec: EngineSpec) -> None:
+        kernels = getattr(self._kernels, "level", self._kernels.name)
+        drafter = (
+            f"{spec.drafter.checkpoint.name}, {spec.limits.layout}" if spec.drafter else "none"
+        )
+        log.info(
+            "%s: %s on %s, %s kernels, %d threads. Drafter: %s",
+            *(self._name, spec.dtype, spec.device, kernels, self._threads, drafter),
+        )

@@ -80,6 +80,8 @@ def resolve(
             if name == "decode" or plan.transfer != "off"
         }
         notes = _notes(plan, drafters, roles)
+    elif idle := _settings_for_a_drafter(config):
+        notes.append(f"Decode has no drafter, so these have no effect: {', '.join(idle)}.")
 
     engines = {
         name: _engine(config, name, models, drafters.get(name), plan, device) for name in roles
@@ -94,11 +96,8 @@ def resolve(
 
 
 def _check_topology(config: Config) -> None:
-    if config.prefill.replicas > 1 or config.decode.replicas != 1:
-        raise SetupError(
-            f"the topology {config.prefill.replicas}P{config.decode.replicas}D is not supported. "
-            "Use 1P1D or aggregated."
-        )
+    if config.decode.replicas == 0:
+        raise SetupError("decode.replicas is 0, but every topology needs a decode worker")
 
 
 def _check_page_sizes(roles: dict[RoleName, Role], capabilities: Capabilities) -> None:
@@ -115,6 +114,14 @@ def _check_page_sizes(roles: dict[RoleName, Role], capabilities: Capabilities) -
                 f"{name}'s kernels are not verified for kv_cache.page_size={size} on this device. "
                 f"Use {way_out}."
             )
+
+
+def _settings_for_a_drafter(config: Config) -> list[str]:
+    changed = config.role("decode").speculative.model_dump(exclude_defaults=True)
+    keys = [
+        f"speculative.{key}" for key in changed if key not in ("model", "adaptive", "verification")
+    ]
+    return keys + ["transfer.draft_kv"] * (config.transfer.draft_kv in ("full", "window"))
 
 
 def _notes(

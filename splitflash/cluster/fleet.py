@@ -1,38 +1,54 @@
-"""Starts a deployment's workers as Ray actors, and notices when one ends."""
+"""Starts and ends a deployment's workers, as Ray actors."""
 
+import itertools
 import logging
-from collections import Counter
-from collections.abc import Iterable
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any, Self
 
 import ray
+from ray.util.placement_group import PlacementGroup, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from splitflash.cluster.actor import Handoff, Loaded, WorkerActor
+from splitflash.cluster.actor import WorkerActor
 from splitflash.cluster.deployment import page_size_candidates, resolve, resolve_dtype
 from splitflash.cluster.models import Models
+from splitflash.cluster.placement import Placement
+from splitflash.cluster.ray_calls import gather
 from splitflash.config.schema import Config, RoleName
 from splitflash.engine.spec import DRAFT, TARGET
 from splitflash.errors import SetupError
+from splitflash.router.link import WorkerAddress
+from splitflash.transfer.handshake import common_groups
+from splitflash.wire import Keys
 
 log = logging.getLogger(__name__)
 
-_CPUS_PER_WORKER = 0.1  # a token claim, so that a small machine holds any topology
-_PLACEMENT_TIMEOUT_S = 120
+_RemoteWorker: Any = ray.remote(WorkerActor)
+
+
+@dataclass
+class _Member:
+    name: str
+    role: RoleName
+    group: PlacementGroup
+    actor: Any = None
+    host: str = ""
 
 
 class Fleet:
-    """Needs a Ray instance. Leaving the `with` block ends the workers."""
+    """Needs a Ray instance. Entering starts the configured workers, and leaving ends them all.
 
-    def __init__(self, config: Config, models: Models) -> None:
-        self._config, self._models = config, models
-        self._roles: dict[str, RoleName] = {
-            f"{role}-{index}": role
-            for role in config.roles
-            for index in range(config.role(role).replicas)
-        }
-        self._actors: dict[str, Any] = {}
-        self._running: dict[ray.ObjectRef[None], str] = {}
-        self.workers: list[Loaded] = []
+    `add` and `remove` may be called from any thread. No name is ever used twice.
+    """
+
+    def __init__(self, config: Config, models: Models, keys: Keys) -> None:
+        self._config, self._models, self._keys = config, models, keys
+        self.placement = Placement(config)
+        self._members: dict[str, _Member] = {}
+        self._numbers: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         try:
@@ -43,98 +59,110 @@ class Fleet:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for actor in self._actors.values():
-            ray.kill(actor)
+        for name in list(self._members):
+            self.remove(name)
 
-    def ended(self, timeout_s: float) -> str | None:
-        """Waits for a worker to end, and returns its name."""
-        ended, _ = ray.wait(list(self._running), timeout=timeout_s)
-        if not ended:
-            return None
-        name = self._running.pop(ended[0])
+    def add(self, role: RoleName) -> WorkerAddress:
+        """One more worker, which must fit the deployment as it was resolved."""
+        member = self._reserve(role)
         try:
-            ray.get(ended[0])
-        except ray.exceptions.RayError as error:
-            log.error("%s has ended: %s", name, error)
-        return name
+            (verified,) = self._prepare([member])
+            for group, paging in self.deployment.engines[role].limits.groups.items():
+                if paging.page_size not in verified[group]:
+                    raise SetupError(f"{member.host} fails the check of {group} pages' size")
+            (address,) = self._load([member])
+            for first in self.first_workers:
+                if first.role != role and first.card and address.card:
+                    common_groups(*(first.card, address.card)[:: 1 if role == "decode" else -1])
+            self._run(member)
+        except BaseException:
+            self.remove(member.name)
+            raise
+        return address
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            member = self._members.pop(name, None)
+        if member:
+            if member.actor:
+                ray.kill(member.actor)
+            remove_placement_group(member.group)
 
     def _start(self) -> None:
-        config, device = self._config, self._device()
-        log.info("Starting %s", ", ".join(self._roles))
-        self._place(device)
-        self.deployment = resolve(config, self._models, device, self._capabilities())
+        config = self._config
+        roles = [role for role in config.roles for _ in range(config.role(role).replicas)]
+        self.placement.check(roles)
+        if missing := self.placement.shortfall(roles):
+            log.warning("Waiting for nodes: %s", missing)
+        members = [self._reserve(role) for role in roles]
+        log.info("Starting %s", ", ".join(member.name for member in members))
+
+        capabilities: dict[RoleName, dict[str, frozenset[int]]] = {}
+        for member, verified in zip(members, self._prepare(members), strict=True):
+            common = capabilities.get(member.role, verified)
+            capabilities[member.role] = {group: common[group] & verified[group] for group in common}
+        self.deployment = resolve(config, self._models, self.placement.device, capabilities)
         for note in self.deployment.notes:
             log.warning(note)
 
         log.info("Loading the weights of %s", config.model)
-        handoff = None
-        if "prefill" in config.roles:
-            handoff = Handoff(self.deployment.draft_transfer, config.transfer.timeout_s)
-        self.workers = gather(
-            self._actors[name].load.remote(
-                self.deployment.engines[role], self._models.vocabulary, handoff
-            )
-            for name, role in self._roles.items()
-        )
+        self.first_workers = self._load(members)
         gather(
-            self._actors[reader.name].meet.remote(source)
-            for reader in self.workers
-            for source in self.workers
+            reader.actor.probe.remote(source.card)
+            for reader in members
+            for source in self.first_workers
             if (source.role, reader.role) == ("prefill", "decode")
         )
-        self._running = {actor.run.remote(): name for name, actor in self._actors.items()}
+        for member in members:
+            self._run(member)
 
-    def _device(self) -> str:
-        has_gpu = ray.cluster_resources().get("GPU", 0) > 0
-        if self._config.device == "cuda" and not has_gpu:
-            raise SetupError("device is cuda, but Ray sees no GPU. Use --device cpu.")
-        return "cuda" if has_gpu and self._config.device != "cpu" else "cpu"
+    def _reserve(self, role: RoleName) -> _Member:
+        with self._lock:
+            name = f"{role}-{next(self._numbers[role])}"
+            member = self._members[name] = _Member(name, role, self.placement.reserve(role))
+        return member
 
-    def _place(self, device: str) -> None:
-        config, gpus = self._config, 0.0
-        if device == "cuda":
-            sharing = -(-len(self._roles) // int(ray.cluster_resources()["GPU"]))
-            gpus = 100 // sharing / 100
-        actor_class: Any = ray.remote(num_cpus=_CPUS_PER_WORKER, num_gpus=gpus)(WorkerActor)
-        self._actors = {name: actor_class.remote(name, role) for name, role in self._roles.items()}
-        try:
-            hosts = gather((a.host.remote() for a in self._actors.values()), _PLACEMENT_TIMEOUT_S)
-        except ray.exceptions.GetTimeoutError:
-            raise SetupError(
-                f"Ray placed no worker in {_PLACEMENT_TIMEOUT_S} s. Each needs {_CPUS_PER_WORKER} "
-                f"CPU and {gpus:g} GPU, and the cluster has {ray.available_resources()} free."
-            ) from None
-        crowd, dtype = Counter(hosts), resolve_dtype(config, self._models)
-        gather(
-            self._actors[name].choose_kernels.remote(
-                config.kernels.backend, device, dtype, config.role(role).threads, crowd[host]
-            )
-            for (name, role), host in zip(self._roles.items(), hosts, strict=True)
-        )
+    def _prepare(self, members: list[_Member]) -> list[dict[str, frozenset[int]]]:
+        """Start the processes. Returns the page sizes that each one's kernels pass with."""
+        everyone = list(self._members.values())
+        self.placement.wait([member.group for member in members], [m.role for m in everyone])
+        for member in members:
+            claim = self.placement.claim(member.role)
+            member.actor = _RemoteWorker.options(
+                num_cpus=claim.pop("CPU"),
+                num_gpus=claim.pop("GPU", 0),
+                resources=claim,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(member.group),
+            ).remote(member.name, member.role, self._config.model_copy(update={"api_key": None}))
+        for member, host in zip(
+            members, gather(m.actor.host.remote() for m in members), strict=True
+        ):
+            member.host = host
 
-    def _capabilities(self) -> dict[RoleName, dict[str, frozenset[int]]]:
-        def ask(name: str, role: RoleName) -> "ray.ObjectRef[dict[str, frozenset[int]]]":
+        def verify(member: _Member) -> "ray.ObjectRef[Any]":
             architectures = {TARGET: self._models.target.architecture}
-            if drafter := self._models.drafters.get(role):
+            if drafter := self._models.drafters.get(member.role):
                 architectures[DRAFT] = drafter.architecture
-            return self._actors[name].verify.remote(
-                architectures, page_size_candidates(self._config)
+            return member.actor.choose_kernels.remote(
+                self.placement.device,
+                resolve_dtype(self._config, self._models),
+                sum(other.host == member.host for other in everyone),
+                architectures,
+                page_size_candidates(self._config),
             )
 
-        answers = gather(ask(name, role) for name, role in self._roles.items())
-        return dict(zip(self._roles.values(), answers, strict=True))
+        return gather(map(verify, members))
 
+    def _load(self, members: list[_Member]) -> list[WorkerAddress]:
+        deployment, vocabulary = self.deployment, self._models.vocabulary
+        loaded = gather(
+            member.actor.load.remote(
+                deployment.engines[member.role], deployment.draft_transfer, vocabulary, self._keys
+            )
+            for member in members
+        )
+        return [WorkerAddress(m.name, m.role, *own) for m, own in zip(members, loaded, strict=True)]
 
-def gather(calls: Iterable["ray.ObjectRef[Any]"], timeout_s: float | None = None) -> list[Any]:
-    """The calls' results. A worker's refusal is raised here as it was there."""
-    try:
-        return ray.get(list(calls), timeout=timeout_s)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, SetupError):
-            raise error.cause from None
-        raise
-    except ray.exceptions.RayActorError as error:
-        raise SetupError(
-            "a worker died as it started. Check that its host has the memory, and the same "
-            f"splitflash installed. Ray says: {error}"
-        ) from None
+    def _run(self, member: _Member) -> None:
+        """The router notices a worker's end. The worker logs its own error, if it has one."""
+        member.actor.run.options(num_returns=0).remote()

@@ -52,7 +52,7 @@ def find_models(config: Config) -> Models:
     }
     if "decode" not in drafters and config.role("decode").speculative.model is None:
         log.warning(
-            "Serving without speculation: the bundled drafter was not made for %s. "
+            "There is no speculation: the bundled drafter was not made for %s. "
             "Name its drafter with --draft.",
             config.model,
         )

@@ -1,37 +1,50 @@
-"""The life of a server: check, start, watch, drain. The router has a thread of its own."""
+"""The life of a server: check, start, supervise, drain. The router has a thread of its own."""
 
 import logging
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from splitflash.cluster.deployment import Deployment, resolve
 from splitflash.cluster.fleet import Fleet
 from splitflash.cluster.models import Models, find_models
 from splitflash.cluster.ray_instance import ray_instance
+from splitflash.cluster.supervisor import Events, Supervisor
 from splitflash.config.schema import Config
-from splitflash.router.dispatcher import WorkerAddress
+from splitflash.errors import SetupError
 from splitflash.router.jobs import ServedModel, read_defaults
 from splitflash.router.server import HttpServer
+from splitflash.signals import first_signal_calls
+from splitflash.wire import Keys
 
 log = logging.getLogger(__name__)
 
-_WATCH_S = 1.0  # how long a signal may wait, while Ray has the thread
-
 
 def serve(config: Config) -> int:
-    """Returns the exit status."""
-    try:
-        with _stop_on_signals(), HttpServer(config) as http:
-            models = find_models(config)
-            resolve(config, models)  # most refusals need neither weights nor Ray
-            models.download()
-            _ = models.vocabulary.compiled  # a bad tokenizer is refused before Ray starts, too
-            log.info("Starting Ray")
-            with ray_instance(config.cluster.ray_address):
-                return _serve_on_ray(config, models, http)
-    except KeyboardInterrupt:
-        return 0
+    """Returns the exit status. A signal before it serves, or a second, is a KeyboardInterrupt."""
+    keys, events = Keys.generate(), Events()
+    with HttpServer(config, keys, on_gone=events.put) as http:
+        models = find_models(config)
+        planned = resolve(config, models)  # most refusals need neither weights nor Ray
+        served_model(config, models, planned)
+        models.download()
+        _ = models.vocabulary.compiled
+        log.info("Starting Ray")
+        with ray_instance(config.cluster.ray_address), Fleet(config, models, keys) as fleet:
+            for worker in fleet.first_workers:
+                if not http.add_worker(worker):
+                    raise SetupError(
+                        f"{worker.name} does not answer at {worker.endpoint}. Open the workers' "
+                        "ports to this host: cluster.port_range fixes them."
+                    )
+            model = served_model(config, models, fleet.deployment)
+            supervisor = Supervisor(config, fleet, http, events)
+
+            def drain() -> None:
+                events.put(lambda: log.info("Draining"))
+                http.close()
+
+            with first_signal_calls(drain):
+                http.open(model, supervisor)
+                log.info("Serving %s at %s/v1", model.name, http.url)
+                return 0 if supervisor.run() else 1
 
 
 def served_model(config: Config, models: Models, deployment: Deployment) -> ServedModel:
@@ -46,50 +59,3 @@ def served_model(config: Config, models: Models, deployment: Deployment) -> Serv
         verification=config.role("decode").speculative.verification,
         tool_format=tokenizer.tool_format if tools == "auto" else tools,
     )
-
-
-def addresses(fleet: Fleet) -> list[WorkerAddress]:
-    return [WorkerAddress(w.name, w.role, w.pid, w.endpoint) for w in fleet.workers]
-
-
-def _serve_on_ray(config: Config, models: Models, http: HttpServer) -> int:
-    with _stop_on_signals(), Fleet(config, models) as fleet:  # Ray has replaced our handlers
-        model = served_model(config, models, fleet.deployment)
-        http.open(model, addresses(fleet))
-        _announce(fleet, model, http.url)
-        try:
-            while True:
-                if name := fleet.ended(_WATCH_S):
-                    http.lose(name)
-                    if name.startswith("decode"):
-                        return 1
-        finally:
-            log.info("Draining")
-            http.drain()
-
-
-def _announce(fleet: Fleet, model: ServedModel, url: str) -> None:
-    for worker in fleet.workers:
-        spec = fleet.deployment.engines[worker.role]
-        drafter = (
-            f"{spec.drafter.checkpoint.name} ({spec.limits.layout})" if spec.drafter else "none"
-        )
-        log.info(
-            "%s: %s on %s, kernels %s, drafter: %s",
-            *(worker.name, spec.dtype, spec.device, worker.kernels, drafter),
-        )
-    log.info("Serving %s at %s/v1", model.name, url)
-
-
-@contextmanager
-def _stop_on_signals() -> Iterator[None]:
-    """Both raise KeyboardInterrupt. The first starts the drain, and a second cuts it short."""
-    before = {
-        number: signal.signal(number, signal.default_int_handler)
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

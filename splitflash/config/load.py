@@ -77,7 +77,7 @@ def parse_topology(text: str) -> Settings:
         return {"prefill.replicas": 0}
     if match := re.fullmatch(r"(\d+)P(\d+)D", text, re.IGNORECASE):
         return {"prefill.replicas": int(match[1]), "decode.replicas": int(match[2])}
-    raise SetupError(f"--topology is `aggregated` or has the form 1P1D, not {text!r}")
+    raise SetupError(f"a --topology is `aggregated`, or has the form 2P3D, not {text!r}")
 
 
 def parse_speculative_config(text: str) -> Settings:

@@ -23,6 +23,16 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
+def _port_range(value: Any) -> Any:
+    if value is None:
+        return None
+    ends = value if isinstance(value, list | tuple) else str(value).split("-")
+    ports = [int(end) for end in ends if str(end).strip().isdecimal()]
+    if len(ends) != 2 or len(ports) != 2 or not 0 < ports[0] <= ports[1] < 65536:
+        raise ValueError("should be a range of ports, such as 20000-20100")
+    return tuple(ports)
+
+
 Number = BeforeValidator(_not_a_switch)
 Count = Annotated[int, Number, Field(ge=1)]
 Seconds = Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]
@@ -32,6 +42,7 @@ Switch = Literal["auto"] | bool
 
 RoleName = Literal["prefill", "decode"]
 Layout = Literal["paired", "unpaired", "dense"]
+Policy = Literal["kv_aware", "round_robin", "least_loaded"]
 ToolFormat = Literal["hermes", "llama3"]
 DraftTransfer = Literal["full", "window", "off"]
 
@@ -78,18 +89,25 @@ class Kernels(Section):
 
 class Router(Section):
     max_queue: Count = 1024
+    policy: Policy = "kv_aware"
+    local_prefill_below: Annotated[int, Number, Field(ge=0)] = 0
     tool_format: Literal["auto", ToolFormat] = "auto"
     log_prompts: bool = False
 
 
 class Cluster(Section):
     ray_address: Name | None = None
+    port_range: Annotated[tuple[int, int] | None, BeforeValidator(_port_range)] = None
+    placement_timeout_s: Seconds = 30
+    stall_timeout_s: Annotated[Seconds, Field(ge=2)] = 30  # workers report once a second
+    failover_timeout_s: Seconds = 300
     drain_timeout_s: Seconds = 30
 
 
 class Role(Section):
     replicas: Annotated[int, Number, Field(ge=0)] = 1
     threads: Count | None = None
+    resources: dict[Name, Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]] = {}
     speculative: Speculative = Speculative()
     kv_cache: KVCache = KVCache()
     scheduler: Scheduler = Scheduler()

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from splitflash.engine.pages import Pin
 from splitflash.engine.request import Request
-from splitflash.messages import LeaseId, Output, PageRun
-from splitflash.transfer.handshake import Card
+from splitflash.messages import Card, LeaseId, Output, PageRun
 from splitflash.transfer.transport import Copy, Read, TransferError, Transport
 
 
@@ -26,7 +24,6 @@ class Pull:
     peer: Card
     request: Request
     wants: dict[str, Want]
-    pin: Pin  # kept for as long as a read may write the pages
     deadline: float
 
     firsts: list[Output] = field(default_factory=list)
@@ -34,7 +31,7 @@ class Pull:
     confirming: bool = False
     bytes_read: Counter[str] = field(default_factory=Counter)
     reading_s: float = 0.0
-    reads: list[Read] = field(default_factory=list)
+    reads: list[tuple[Read, list[Copy]]] = field(default_factory=list)  # those not yet ended
     _next_index: dict[str, int] = field(default_factory=dict)
     _reading_since: float = 0.0
 
@@ -43,7 +40,7 @@ class Pull:
         copies = [self._match(run) for run in runs]
         if not self.reads:
             self._reading_since = now
-        self.reads.append(transport.read(self.peer, copies))
+        self.reads.append((transport.read(self.peer, copies), copies))
         for copy in copies:
             page_bytes = self.peer.address.regions[copy.group].page_bytes
             self.bytes_read[copy.group] += len(copy.ours) * page_bytes
@@ -52,10 +49,10 @@ class Pull:
         """Forget the reads that have ended. Raises `TransferError` for one that failed."""
         if not self.reads:
             return
-        for read in list(self.reads):
-            self.reads.remove(read)
+        for _ in range(len(self.reads)):
+            read, copies = self.reads.pop(0)
             if not read.done():
-                self.reads.append(read)
+                self.reads.append((read, copies))
         if not self.reads:
             self.reading_s += clock() - self._reading_since
 

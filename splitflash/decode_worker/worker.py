@@ -7,31 +7,36 @@ import time
 from msgspec.structs import replace
 
 from splitflash.decode_worker.pull import Pull, Want
+from splitflash.decode_worker.quarantine import Quarantine
 from splitflash.engine.core import Engine
 from splitflash.engine.plan import Sampled
 from splitflash.engine.pool import SCRATCH
 from splitflash.engine.request import Request, Stage
 from splitflash.engine.spec import DRAFT, TARGET, pages_for
-from splitflash.errors import SetupError
 from splitflash.messages import (
     Cancel,
+    Card,
     Confirm,
     Confirmed,
     Fetch,
+    Forget,
     LeaseId,
+    Meet,
     Message,
     Offer,
+    Ping,
+    Status,
     Submit,
     Working,
 )
-from splitflash.transfer.handshake import Card, common_groups
+from splitflash.transfer.handshake import common_groups
 from splitflash.transfer.transport import Copy, TransferError, Transport
 from splitflash.worker.base import HEARTBEAT_S, ROUTER, Worker
 
 log = logging.getLogger(__name__)
 
 _READ_POLL_S = 0.001  # NIXL has nothing to wait on
-_ABANDONED_POLL_S = 0.05
+_QUARANTINE_POLL_S = 0.05
 
 
 class DecodeWorker(Worker):
@@ -50,26 +55,28 @@ class DecodeWorker(Worker):
         super().__init__(name, incarnation, engine)
         self._transport, self._whole_draft, self._timeout_s = transport, whole_draft, timeout_s
         self._peers: dict[str, tuple[Card, list[str]]] = {}  # with the groups that travel
+        self._silent: set[str] = set()  # peers that are asked for nothing until they answer a ping
         self._unasked: dict[Request, str] = {}  # they wait for pages, and then ask this peer
         self._pulls: dict[str, Pull] = {}  # by request id
-        self._abandoned: list[Pull] = []  # their reads have not ended
+        self._quarantine = Quarantine(self.scheduler.pages, engine.limits)
         self._attempts = itertools.count()
-        self._fallbacks = 0
+        self._fallbacks, self._ping_at, self._unblocked_at = 0, 0.0, 0.0
 
-    def meet(self, peer: Card) -> None:
-        """Check that we agree with a prefill worker, and that a page can be read from it."""
+    def probe(self, peer: Card) -> None:
+        """Before serving: check that we agree with a peer, and that its pages can be read."""
         assert self._transport
-        groups = common_groups(peer, self.card(self._transport.address))
-        self._transport.meet(peer)
-        probe = self._transport.read(peer, [Copy(group, [SCRATCH], [SCRATCH]) for group in groups])
-        deadline = time.monotonic() + max(self._timeout_s, 10)
-        while not probe.done():
+        copies = [Copy(group, [SCRATCH], [SCRATCH]) for group in self._groups_shared_with(peer)]
+        read, deadline = (
+            self._transport.read(peer, copies),
+            time.monotonic() + max(self._timeout_s, 10),
+        )
+        while not read.done():
             if time.monotonic() > deadline:
-                raise SetupError(f"{self.name} got no answer to a read from {peer.name}")
+                raise TransferError("a read got no answer")
             time.sleep(_READ_POLL_S)
-        self._peers[peer.name] = peer, groups
 
     def receive(self, sender: str, message: Message) -> None:
+        self._silent.discard(sender)
         match message:
             case Submit(job=job, prefill=peer) if peer in self._peers:
                 has_draft = DRAFT in self._peers[peer][1]
@@ -87,6 +94,10 @@ class DecodeWorker(Worker):
             case Offer(lease=lease) | Confirmed(lease=lease):
                 if (current := self._pull_under(lease)) is not None:
                     self._hear(current, message)
+            case Meet(card=card):
+                self._peers[card.name] = card, self._groups_shared_with(card)
+            case Forget(name=name):
+                self._forget(name)
             case _:
                 super().receive(sender, message)
 
@@ -95,36 +106,50 @@ class DecodeWorker(Worker):
             try:
                 self._advance(pull)
             except TransferError as error:
-                self._fall_back(pull, str(error))
-        self._abandoned = [pull for pull in self._abandoned if not self._let_go(pull)]
+                self._fall_back(pull.request, str(error))
+        for request, peer in list(self._unasked.items()) if self._silent else ():
+            if peer in self._silent:
+                self._fall_back(request, f"{peer} is unreachable")
+        self._quarantine.release_ended()
+        if self._silent and self.clock() >= self._ping_at:
+            self._ping_at = self.clock() + HEARTBEAT_S
+            for peer in self._silent:
+                self.outbox[peer].append(Ping())
 
     def launched(self) -> None:
         """Prefill hears of a prompt only once we hold its pages, or two pools could deadlock."""
         for request in self.scheduler.admitted:
             if request.stage is Stage.FILLING and request in self._unasked:
                 self._ask(request, *self._peers[self._unasked.pop(request)])
+        self._check_not_blocked()
 
     def patience_s(self) -> float:
         if any(pull.reads for pull in self._pulls.values()):
             return _READ_POLL_S
         deadlines = [pull.deadline - self.clock() for pull in self._pulls.values()]
-        return max(0, min([_ABANDONED_POLL_S if self._abandoned else HEARTBEAT_S, *deadlines]))
+        return max(0, min([_QUARANTINE_POLL_S if self._quarantine else HEARTBEAT_S, *deadlines]))
 
     def end(self, request: Request, reason: str) -> None:
-        self._unasked.pop(request, None)
-        if pull := self._pulls.get(request.job.id):
-            self._abandon(pull)
+        self._abandon(request)
         super().end(request, reason)
 
-    def transfers(self) -> tuple[int, int]:
-        return len(self._pulls) + len(self._abandoned), self._fallbacks
+    def status(self) -> Status:
+        return replace(
+            super().status(),
+            open_transfers=len(self._pulls) + len(self._quarantine),
+            fallbacks=self._fallbacks,
+            unreachable=frozenset(self._silent),
+        )
+
+    def _groups_shared_with(self, peer: Card) -> list[str]:
+        assert self._transport
+        return common_groups(peer, self.card(self._transport.address))
 
     def _ask(self, request: Request, peer: Card, groups: list[str]) -> None:
         lease = LeaseId(request.job.id, next(self._attempts), peer.incarnation)
         wants = {group: self._want(request, group) for group in groups}
-        pin = self.scheduler.pages.pin(request)
         deadline = self.clock() + self._timeout_s
-        self._pulls[request.job.id] = Pull(lease, peer, request, wants, pin, deadline)
+        self._pulls[request.job.id] = Pull(lease, peer, request, wants, deadline)
         wanted_from = {group: want.first for group, want in wants.items()}
         self.outbox[peer.name].append(Fetch(lease, request.job, wanted_from))
 
@@ -150,7 +175,7 @@ class DecodeWorker(Worker):
             if message.stood and pull.confirming:
                 self._arrive(pull)
             else:
-                self._fall_back(pull, "its lease did not stand")
+                self._fall_back(pull.request, "its lease did not stand")
         elif message.firsts and all(first.finish_reason for first in message.firsts):
             self.outbox[ROUTER] += message.firsts
             self.end(pull.request, "its first token was its last")
@@ -160,7 +185,7 @@ class DecodeWorker(Worker):
                 if message.runs:
                     pull.read(self._transport, message.runs, now)
             except TransferError as error:
-                self._fall_back(pull, str(error))
+                self._fall_back(pull.request, str(error))
 
     def _advance(self, pull: Pull) -> None:
         pull.poll(self.clock)
@@ -169,7 +194,8 @@ class DecodeWorker(Worker):
             pull.confirming, pull.deadline = True, self.clock() + self._timeout_s
             self.outbox[pull.peer.name].append(Confirm(pull.lease))
         elif self.clock() >= pull.deadline:
-            raise TransferError(f"nothing came for {self._timeout_s:g} s")
+            self._silent.add(pull.peer.name)
+            raise TransferError(f"nothing came from {pull.peer.name} for {self._timeout_s:g} s")
 
     def _arrive(self, pull: Pull) -> None:
         request, remote = pull.request, pull.firsts[0].origin
@@ -183,7 +209,6 @@ class DecodeWorker(Worker):
             draft_bytes=pull.bytes_read[DRAFT],
         )
         del self._pulls[request.job.id]
-        self.scheduler.pages.unpin(pull.pin)
         own, *siblings = (
             Sampled(f.tokens, f.logprobs, f.error, f.prompt_logprobs) for f in pull.firsts
         )
@@ -191,28 +216,31 @@ class DecodeWorker(Worker):
         for emission in self.scheduler.filled(request, own):
             self.emit(emission, origin)
 
-    def _fall_back(self, pull: Pull, reason: str) -> None:
-        request = pull.request
-        log.warning(
-            "[%s] recomputing the prompt, from %s: %s", request.job.id, pull.peer.name, reason
-        )
+    def _fall_back(self, request: Request, reason: str) -> None:
+        log.warning("[%s] %s computes the prompt itself: %s", request.job.id, self.name, reason)
         self._fallbacks += 1
-        self._abandon(pull)
+        self._abandon(request)
         request.context_start = 0  # what is computed here has draft KV
         self.scheduler.requeue(request)
 
-    def _abandon(self, pull: Pull) -> None:
-        del self._pulls[pull.request.job.id]
-        self.outbox[pull.peer.name].append(Cancel(pull.lease))
-        if not self._let_go(pull):
-            self._abandoned.append(pull)
+    def _abandon(self, request: Request) -> None:
+        self._unasked.pop(request, None)
+        if pull := self._pulls.pop(request.job.id, None):
+            self.outbox[pull.peer.name].append(Cancel(pull.lease))
+            for read, copies in pull.reads:
+                self._quarantine.add(read, copies)
 
-    def _let_go(self, pull: Pull) -> bool:
-        """Unpin a pull's pages, unless a read may still write them."""
-        try:
-            pull.poll(self.clock)
-        except TransferError as error:
-            log.debug("[%s] an abandoned read failed: %s", pull.lease.request, error)
-        if not pull.reads:
-            self.scheduler.pages.unpin(pull.pin)
-        return not pull.reads
+    def _forget(self, name: str) -> None:
+        asking = [request for request, peer in self._unasked.items() if peer == name]
+        for request in asking + [p.request for p in self._pulls.values() if p.peer.name == name]:
+            self._fall_back(request, f"{name} is gone")
+        self._silent.discard(name)
+        if self._transport and name in self._peers:
+            self._transport.forget(self._peers.pop(name)[0])
+
+    def _check_not_blocked(self) -> None:
+        """A read cannot be called off. If one blocks all work, only a new worker helps."""
+        if not self._quarantine or not self.requests or self._pulls or self.engine.busy:
+            self._unblocked_at = self.clock()
+        elif self.clock() - self._unblocked_at > self._timeout_s:
+            raise RuntimeError("reads that never end hold the pages that every request waits for")

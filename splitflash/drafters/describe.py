@@ -11,6 +11,7 @@ from splitflash.models.describe import (
     describe_architecture,
     layer_windows,
     parse_config,
+    reading_config,
     unsupported,
 )
 from splitflash.models.spec import ModelSpec, Visibility
@@ -31,6 +32,11 @@ class MisfitError(SetupError):
 
 
 def describe_drafter(checkpoint: Checkpoint, target: ModelSpec) -> DrafterSpec:
+    with reading_config(checkpoint):
+        return _describe_dflash(checkpoint, target)
+
+
+def _describe_dflash(checkpoint: Checkpoint, target: ModelSpec) -> DrafterSpec:
     raw = checkpoint.json("config.json")
     name = (raw.get("architectures") or [raw.get("model_type")])[0]
     if name != "DFlashDraftModel":

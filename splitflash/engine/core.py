@@ -28,6 +28,7 @@ class Engine:
         self.on_step_done: Callable[[], object] = lambda: None  # called on the steps' thread
         self._stream = stream or ThreadPoolExecutor(1, thread_name_prefix="steps")
         self._in_flight: deque[tuple[Step, Future[tuple[StepResult, float]]]] = deque()
+        self._advanced_at = 0.0
         adapts = runner.spec.adaptive and self.limits.max_drafts > 1
         self._widths = AdaptiveWidth(self.limits.max_drafts) if adapts else None
 
@@ -36,6 +37,8 @@ class Engine:
         while len(self._in_flight) < self.limits.steps_in_flight:
             if (step := self.scheduler.plan(self._choose_width)) is None:
                 return
+            if not self._in_flight:
+                self._advanced_at = self.clock()
             future = self._stream.submit(self._run, step.plan)
             future.add_done_callback(lambda _: self.on_step_done())
             self._in_flight.append((step, future))
@@ -47,9 +50,19 @@ class Engine:
         while self._in_flight and self._in_flight[0][1].done():
             step, future = self._in_flight.popleft()
             result, seconds = future.result()
+            self._advanced_at = self.clock()
             emissions += self.scheduler.commit(step, result)
             self._learn(step.plan, result, seconds)
         return emissions
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight)
+
+    @property
+    def busy_s(self) -> float:
+        """How long the engine has waited for the oldest step in flight."""
+        return self.clock() - self._advanced_at if self._in_flight else 0.0
 
     def _run(self, plan: Plan) -> tuple[StepResult, float]:
         started = time.perf_counter()

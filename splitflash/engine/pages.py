@@ -23,8 +23,8 @@ class PageManager:
             self.pools[DRAFT] = Arena(limits.draft.pages, limits.max_running)
         self.cache = PrefixCache(self._target, limits.target.page_size)
 
-    def reserve(self, request: Request, slot: int, end: int) -> bool:
-        """Give a request every page that it needs below `end`, reusing a prefix, or none at all."""
+    def reserve(self, request: Request, slot: int, end: int, spare: int) -> bool:
+        """Give a request all its pages below `end`, reusing a prefix, if `spare` more stay free."""
         hits = self._cached_prefix(request)
         cached = len(hits) * self._limits.target.page_size
         tables = {TARGET: PageTable(hits)}
@@ -32,7 +32,7 @@ class PageManager:
             start = self._first_draft_page(request, cached)
             tables[DRAFT] = PageTable([SCRATCH] * start, first=start)
         revived = sum(self._target.holders[page] == 0 for page in hits)
-        if not self._fits(tables, end, revived):
+        if not self._fits(tables, end, revived + spare):
             return False
         for page in hits:
             self._target.hold(page)
@@ -50,7 +50,7 @@ class PageManager:
         if not self._fits(tables, end):
             return None
         child.slot, child.tables, child.published = slot, tables, parent.published
-        self.pin(child)
+        self.pin(child.held)
         starts = {name: len(table.pages) for name, table in tables.items()}
         self.extend(child, end)
         return [
@@ -82,12 +82,11 @@ class PageManager:
 
     def release(self, request: Request) -> None:
         """The one way that a request gives up its pages. Calling it again does nothing."""
-        self.unpin({name: table.held for name, table in request.tables.items()})
+        self.unpin(request.held)
         request.tables = {}
 
-    def pin(self, request: Request) -> Pin:
-        """Keep a request's present pages from reuse, whatever becomes of the request."""
-        pin = {name: table.held for name, table in request.tables.items()}
+    def pin(self, pin: Pin) -> Pin:
+        """Keep pages from reuse, whatever becomes of their request."""
         for name, pages in pin.items():
             for page in pages:
                 self.pools[name].hold(page)
@@ -140,10 +139,10 @@ class PageManager:
             start = 0 if request.remote_prompt else cached
         return start // self._paging[DRAFT].page_size
 
-    def _fits(self, tables: dict[str, PageTable], end: int, revived: int = 0) -> bool:
+    def _fits(self, tables: dict[str, PageTable], end: int, withheld: int = 0) -> bool:
         return all(
             pages_for(end, self._paging[name].page_size) - len(table.pages)
-            <= self.pools[name].available - (revived if name == TARGET else 0)
+            <= self.pools[name].available - (withheld if name == TARGET else 0)
             for name, table in tables.items()
         )
 

@@ -58,11 +58,15 @@ class Request:
     admitted_at: float = 0.0
 
     def __post_init__(self) -> None:
-        self.tokens = list(self.job.prompt)
+        self.tokens = self.job.prompt + self.job.answer
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def held(self) -> dict[str, list[int]]:
+        return {name: table.held for name, table in self.tables.items()}
 
     @property
     def wants_block(self) -> bool:

@@ -67,8 +67,7 @@ class Scheduler:
     def requeue(self, request: Request) -> None:
         """Take back a request's pages. It keeps its seniority, and rebuilds its KV to resume."""
         assert request.steps_in_flight == 0
-        self._vacate(request)
-        self.admitted.remove(request)
+        self.finish(request)
         request.stage, request.remote_prompt, request.whole_draft = Stage.WAITING, False, False
         bisect.insort(self.waiting, request, key=_SENIORITY)
 
@@ -78,7 +77,9 @@ class Scheduler:
             request = self.waiting[0]
             request.prefill_end = len(request.tokens) - bool(request.generated)
             end = request.prefill_end + (self.limits.lookahead if request.decodes else 0)
-            if not self.pages.reserve(request, self._free_slots[-1], end):
+            # A pool filled to the brim would at once preempt what prefill has just computed.
+            spare = min(2 * len(self.admitted), self.limits.target.pages // 32)
+            if not self.pages.reserve(request, self._free_slots[-1], end, spare * request.decodes):
                 return
             self._free_slots.pop()
             request.stage = Stage.FILLING if request.remote_prompt else Stage.RUNNING
@@ -155,7 +156,7 @@ class Scheduler:
         child.computed = child.scheduled = child.prefill_end = parent.prefill_end
         bisect.insort(self.admitted, child, key=_SENIORITY)
         self._copies += copies
-        self._pins += [self.pages.pin(parent), self.pages.pin(child)] if copies else []
+        self._pins += [self.pages.pin(parent.held), self.pages.pin(child.held)] if copies else []
 
     def _emit(self, request: Request, sampled: Sampled, drafts: int = 0) -> Emission:
         emission = _accept(request, sampled, drafts)

@@ -35,7 +35,7 @@ def select_kernels(backend: str, device: str, dtype: torch.dtype, threads: int) 
     problem = "The native CPU kernels are not available (was there a C++ compiler at install?)"
     if backend == "cpu":
         raise SetupError(f"{problem}. Install g++ and reinstall, or use kernels.backend=auto.")
-    log.warning("%s. Serving on the slow `reference` back end.", problem)
+    log.warning("%s. Using the slow `reference` back end.", problem)
     return ReferenceKernels()
 
 

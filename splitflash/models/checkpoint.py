@@ -1,23 +1,27 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub. Only those needed are fetched."""
 
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, model_info
 from huggingface_hub.errors import (
-    EntryNotFoundError,
     GatedRepoError,
-    HfHubHTTPError,
     HFValidationError,
-    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
     RevisionNotFoundError,
 )
 
 from splitflash.errors import SetupError
 from splitflash.textfile import read_text
 
+log = logging.getLogger(__name__)
+
+_HUB_TIMEOUT_S = 15
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _SLOW_TOKENIZER = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
 
@@ -27,6 +31,7 @@ class Checkpoint:
     name: str  # as typed
     folder: Path
     commit: str | None = None  # on the hub
+    on_hub: frozenset[str] = frozenset()  # files to be had there. Listed once, so none is probed.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
@@ -36,10 +41,19 @@ class Checkpoint:
                 raise SetupError(f"{name} is not a checkpoint: the folder has no config.json")
             return cls(name, folder.resolve())
         try:
+            listing = model_info(name, revision=revision, timeout=_HUB_TIMEOUT_S).siblings or []
             folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
-        except (OSError, HFValidationError, HfHubHTTPError, EntryNotFoundError) as error:
-            raise SetupError(f"cannot find the model {name}: {_reason(error, revision)}") from None
-        return cls(name, folder, commit=folder.name)
+            return cls(name, folder, folder.name, frozenset(file.rfilename for file in listing))
+        except Exception as error:  # the hub's client passes on those of its HTTP library
+            reason = _reason(error, revision)
+            offline = isinstance(error, OfflineModeIsEnabled)
+        try:
+            config = hf_hub_download(name, "config.json", revision=revision, local_files_only=True)
+        except (OSError, ValueError):
+            raise SetupError(f"cannot find the model {name}: {reason}") from None
+        if not offline:
+            log.warning("Using what is cached of %s: %s", name, reason)
+        return cls(name, Path(config).parent, commit=Path(config).parent.name)
 
     def on_this_host(self) -> Self:
         """The same files for a worker, whose host may not be the one that found them."""
@@ -51,16 +65,13 @@ class Checkpoint:
 
     def file(self, name: str) -> Path | None:
         """The path of a file, fetched if need be. None if the checkpoint has no such file."""
-        path = self.folder / name
-        if path.is_file():
+        if (path := self.folder / name).is_file():
             return path
-        if self.commit is None:
+        if name not in self.on_hub:
             return None
         try:
             return Path(hf_hub_download(self.name, name, revision=self.commit))
-        except EntryNotFoundError:
-            return None
-        except (OSError, HfHubHTTPError) as error:
+        except Exception as error:
             raise SetupError(f"cannot download {name} of {self.name}: {error}") from None
 
     def json(self, name: str) -> dict[str, Any]:
@@ -76,25 +87,26 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        if whole := self.file("model.safetensors"):
+        if whole := self.file(_WHOLE):
             return [whole]
-        shards = sorted(
-            set(self.json("model.safetensors.index.json").get("weight_map", {}).values())
-        )
-        if not shards:
-            raise SetupError(f"{self.name} has no model.safetensors, and no index of shards")
-        paths = {shard: self.file(shard) for shard in shards}
-        if missing := [shard for shard, path in paths.items() if path is None]:
-            raise SetupError(f"{self.name} lacks {missing[0]}, which its index names")
-        return [path for path in paths.values() if path]
+        shards = sorted(set(self.json(_INDEX).get("weight_map", {}).values()))
+        return [self._needed(name) for name in shards or [_WHOLE]]
 
     def tokenizer_folder(self) -> Path:
-        vocabulary = () if self.file("tokenizer.json") else _SLOW_TOKENIZER
-        if vocabulary and not [name for name in vocabulary if self.file(name)]:
-            raise SetupError(f"{self.name} has no tokenizer: tokenizer.json is missing")
+        if not self.file("tokenizer.json") and not list(
+            filter(None, map(self.file, _SLOW_TOKENIZER))
+        ):
+            self._needed("tokenizer.json")
         for name in _TOKENIZER_SETTINGS:
             self.file(name)
         return self.folder
+
+    def _needed(self, name: str) -> Path:
+        if path := self.file(name):
+            return path
+        unlisted = self.commit and not self.on_hub
+        hint = " in the local cache. Start once online, without HF_HUB_OFFLINE." if unlisted else ""
+        raise SetupError(f"{self.name} lacks {name}{hint}")
 
 
 def _reason(error: Exception, revision: str | None) -> str:
@@ -105,7 +117,10 @@ def _reason(error: Exception, revision: str | None) -> str:
             return "it is gated. Accept its terms on the hub, and set HF_TOKEN."
         case RevisionNotFoundError():
             return f"it has no revision {revision}"
-        case LocalEntryNotFoundError():
-            return "it is no folder, is not in the local cache, and the hub did not supply it"
-        case _:
+        case RepositoryNotFoundError():
             return "it is no folder, and the hub has no such model (a private one needs HF_TOKEN)"
+        case OfflineModeIsEnabled():
+            return f"HF_HUB_OFFLINE is set, and its revision {revision or 'main'} is not cached"
+        case _:
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            return f"it is no folder, and the hub did not supply it ({cause})"

@@ -4,6 +4,8 @@ Defaults and RoPE variants come from transformers. It is slow to import, so work
 finished spec and never import this module.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,7 +22,23 @@ _DTYPES = ("bfloat16", "float16", "float32")
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 
 
+@contextmanager
+def reading_config(checkpoint: Checkpoint) -> Iterator[None]:
+    """A config may hold a value of any type under any key, and transformers raises many types."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:
+        raise SetupError(f"{checkpoint.name}: config.json is not valid: {error}") from None
+
+
 def describe_model(checkpoint: Checkpoint) -> ModelSpec:
+    with reading_config(checkpoint):
+        return _describe_model(checkpoint)
+
+
+def _describe_model(checkpoint: Checkpoint) -> ModelSpec:
     raw = checkpoint.json("config.json")
     name = (raw.get("architectures") or [raw.get("model_type")])[0]
     family = _FAMILIES.get(name, name)
@@ -49,10 +67,7 @@ def parse_config(checkpoint: Checkpoint, family: str, raw: dict[str, Any]) -> Pr
     """Fill in the family's defaults. No code that the checkpoint names is ever run."""
     if scheme := raw.get("quantization_config"):
         raise unsupported(checkpoint, "quantization_config", scheme.get("quant_method"))
-    try:
-        return AutoConfig.for_model(family, **{k: v for k, v in raw.items() if k != "model_type"})
-    except Exception as error:  # transformers validates with errors of many types
-        raise SetupError(f"{checkpoint.name}: config.json is not valid: {error}") from None
+    return AutoConfig.for_model(family, **{k: v for k, v in raw.items() if k != "model_type"})
 
 
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:

@@ -4,6 +4,8 @@ import logging
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from splitflash.engine.core import Engine
 from splitflash.engine.request import Request
 from splitflash.engine.scheduler import Emission
@@ -13,12 +15,15 @@ from splitflash.messages import (
     Confirm,
     Confirmed,
     Fetch,
+    Forget,
     LeaseId,
     Message,
     Offer,
     Origin,
     Output,
     PageRun,
+    Ping,
+    Status,
     Working,
 )
 from splitflash.worker.base import HEARTBEAT_S, Worker
@@ -66,6 +71,11 @@ class PrefillWorker(Worker):
                 self._close(id)
             case Cancel(lease=id):
                 self._close(id)
+            case Ping():
+                self.outbox[sender].append(Working([]))
+            case Forget(name=name):
+                for lease in [lease for lease in self._leases.values() if lease.holder == name]:
+                    self._close(lease.id)
             case _:
                 super().receive(sender, message)
 
@@ -90,8 +100,8 @@ class PrefillWorker(Worker):
     def patience_s(self) -> float:
         return min(HEARTBEAT_S, self._timeout_s / 4) if self._leases else HEARTBEAT_S
 
-    def transfers(self) -> tuple[int, int]:
-        return len(self._leases), 0
+    def status(self) -> Status:
+        return replace(super().status(), open_transfers=len(self._leases))
 
     def _offer(self, lease: Lease) -> None:
         """Offer the pages that are finished: the full ones, and at the prompt's end its last."""

@@ -23,6 +23,7 @@ from splitflash.router.metrics import Metrics
 from splitflash.router.openapi import describe, takes
 from splitflash.router.prepare import prepare
 from splitflash.router.responses import EventStream, LateJson, error_response
+from splitflash.router.scale import Scaler, ScaleRequest, add_scale_routes
 from splitflash.router.schema import ChatRequest, CompletionRequest
 
 log = logging.getLogger(__name__)
@@ -34,12 +35,18 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 class Service:
     dispatcher: Dispatcher
     metrics: Metrics
+    scaler: Scaler | None = None
     model: ServedModel | None = None  # until every worker is ready
 
     def ready_model(self) -> ServedModel:
         if self.model is None:
             raise ApiError("The server is starting.", status=503)
         return self.model
+
+    def ready_scaler(self) -> Scaler:
+        if self.scaler is None:
+            raise ApiError("The server is starting.", status=503)
+        return self.scaler
 
 
 def create_app(config: Config, service: Service) -> FastAPI:
@@ -58,8 +65,9 @@ def create_app(config: Config, service: Service) -> FastAPI:
         return response
 
     _add_operator_routes(app, service)
+    add_scale_routes(app, service.ready_scaler, has_key=bool(config.api_key))
     _add_openai_routes(app, service, log_prompts=config.router.log_prompts)
-    describe(app, ChatRequest, CompletionRequest)
+    describe(app, ChatRequest, CompletionRequest, ScaleRequest)
     return app
 
 
@@ -82,7 +90,7 @@ def _add_operator_routes(app: FastAPI, service: Service) -> None:
     async def status() -> dict[str, Any]:
         workers = [
             {"name": link.address.name, "role": link.address.role, "pid": link.address.pid}
-            | {"ready": link.ready, **msgspec.structs.asdict(link.status)}
+            | {"ready": link.ready, **msgspec.to_builtins(msgspec.structs.asdict(link.status))}
             for link in service.dispatcher.links
         ]
         return {"workers": workers}

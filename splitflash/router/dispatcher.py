@@ -1,158 +1,234 @@
-"""Sends jobs to workers, and hands each job's outputs to whoever waits for them."""
+"""Sends jobs to workers, and sees each one through, whatever becomes of its worker."""
 
 import asyncio
 import logging
+import time
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 
-import zmq
 import zmq.asyncio
+from msgspec.structs import replace
 
-from splitflash.config.schema import RoleName
-from splitflash.messages import Abort, Hello, Job, Message, Output, Status, Submit, decode, encode
+from splitflash.config.schema import Config
+from splitflash.messages import Abort, Job, Output, Submit
 from splitflash.router.errors import ApiError
+from splitflash.router.link import Link, WorkerAddress
+from splitflash.router.roster import Roster, Route
+from splitflash.router.ticket import Ticket
+from splitflash.wire import Keys
 
 log = logging.getLogger(__name__)
 
-_GREETING_TIMEOUT_S = 30
-
-
-@dataclass(frozen=True)
-class WorkerAddress:
-    name: str
-    role: RoleName
-    pid: int
-    endpoint: str
+# A job gets a strike when its worker is lost, and is cleared by its next token. Suspects are
+# tried one at a time, so that the job which kills workers takes no other down with it.
+_SUSPECT_AT, _FAILED_AT = 2, 4
+_MAX_LOSSES = 12  # in a job's life, progress or not
+_POLL_S = 0.1
 
 
 @dataclass(eq=False)
-class Link:
-    address: WorkerAddress
-    socket: zmq.asyncio.Socket
-    status: Status = field(default_factory=Status)
-    ready: bool = False
+class _Flight:
+    """One choice. Until its first token, a sibling rides on its first choice's route."""
 
-    def send(self, message: Message) -> None:
-        self.socket.send(encode([message]))  # never waits: the socket has no high-water mark
-
-
-class Ticket:
-    """The outputs of one request's jobs, in order. Closing it aborts those that have not ended."""
-
-    def __init__(self, dispatcher: "Dispatcher", ids: list[str]) -> None:
-        self._dispatcher, self._ids = dispatcher, ids
-        self._inbox: list[Output] = []  # bounded by the jobs' max_tokens, if the client never reads
-        self._error: ApiError | None = None
-        self._news = asyncio.Event()
-
-    def deliver(self, output: Output) -> None:
-        self._inbox.append(output)
-        self._news.set()
-
-    def fail(self, error: ApiError) -> None:
-        self._error = error
-        self._news.set()
-
-    async def outputs(self) -> list[Output]:
-        """All that have come, and at least one."""
-        while not self._inbox:
-            if self._error:
-                raise self._error
-            self._news.clear()
-            await self._news.wait()
-        outputs, self._inbox = self._inbox, []
-        return outputs
-
-    def drop(self, id: str) -> None:
-        self._dispatcher.abort(id)
-
-    def close(self) -> None:
-        for id in self._ids:
-            self.drop(id)
+    job: Job
+    ticket: Ticket
+    route: Route | None = None
+    answer: list[int] = field(default_factory=list)
+    backlog: int = 0  # what it adds to its computer's
+    strikes: int = 0
+    losses: int = 0
 
 
 class Dispatcher:
-    """Belongs to one event loop."""
+    """Belongs to one event loop. `on_gone` is told of each worker that is lost, or has drained."""
 
-    def __init__(self, max_queue: int) -> None:
-        self.links: list[Link] = []
-        self._max_queue = max_queue
-        self._context = zmq.asyncio.Context()
-        self._open: dict[str, tuple[Ticket, Link]] = {}  # by job
-        self._queued: set[str] = set()  # the jobs that have no token yet
-        self._readers: list[asyncio.Task[None]] = []
+    def __init__(self, config: Config, keys: Keys, on_gone: Callable[[str], object]) -> None:
+        self._config, self._keys, self._on_gone = config, keys, on_gone
+        self._context, self._roster = zmq.asyncio.Context(), Roster(config)
+        self._flights: dict[str, _Flight] = {}  # by job
+        self._queued: set[str] = set()  # the prompts that have no token yet
+        self._parked: dict[_Flight, float] = {}  # they have no worker. With when they give up.
+        self._on_trial: _Flight | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._serving: dict[Link, asyncio.Task[None]] = {}
+        self.failovers = 0
+
+    @property
+    def links(self) -> list[Link]:
+        return sorted(self._roster.loads, key=lambda link: link.role != "prefill")
 
     @property
     def can_serve(self) -> bool:
-        return self._ready("decode") is not None
+        return bool(self._roster.ready("decode"))
 
-    async def connect(self, addresses: list[WorkerAddress]) -> None:
-        """Returns when every worker has answered."""
-        links = [Link(address, self._socket(address.endpoint)) for address in addresses]
-        async with asyncio.timeout(_GREETING_TIMEOUT_S):
-            for link in links:
-                link.send(Hello())
-                self._take(link, await link.socket.recv())
-                link.ready = True
-                self._readers.append(asyncio.create_task(self._read(link)))
-        self.links = links
+    # Workers
 
-    def disconnect(self) -> None:
-        for reader in self._readers:
-            reader.cancel()
+    async def connect(self, address: WorkerAddress) -> bool:
+        """Returns when the worker has answered, or has been given up."""
+        link = Link(address, self._context, self._keys)
+        serving = self._serving[link] = self._spawn(self._serve(link))
+        greeting = asyncio.create_task(link.greeted.wait())
+        await asyncio.wait([serving, greeting], return_when=asyncio.FIRST_COMPLETED)
+        greeting.cancel()
+        if serving.done():
+            return False
+        self._roster.add(link)
+        self._dispatch_parked()
+        return True
+
+    def drain(self, name: str) -> None:
+        """Send a worker nothing new. What is left on it after the timeout moves to the others."""
+        for link in self._roster.loads:
+            if link.name == name and not link.draining:
+                link.draining = True
+                self._spawn(self._drain(link))
+
+    async def disconnect(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         self._context.destroy(linger=0)
 
+    async def _serve(self, link: Link) -> None:
+        try:
+            reason = await link.serve(self._take, self._config.cluster.stall_timeout_s)
+            log.error("%s is lost: %s", link.name, reason)
+            self._remove(link, blame=True)
+        finally:
+            link.close()
+
+    async def _drain(self, link: Link) -> None:
+        deadline = time.monotonic() + self._config.cluster.drain_timeout_s
+        while link in self._roster.loads:
+            load = self._roster.loads[link]
+            if not (load.streams or load.backlog) or time.monotonic() > deadline:
+                log.info("%s has drained", link.name)
+                self._remove(link, blame=False)
+            await asyncio.sleep(_POLL_S)
+
+    def _remove(self, link: Link, *, blame: bool) -> None:
+        stranded = [f for f in self._flights.values() if f.route and f.route.owner is link]
+        for flight in stranded:
+            self._unroute(flight)
+        if link in self._roster.loads:
+            self._roster.remove(link)
+        self._serving.pop(link).cancel()
+        link.close()  # now, so that no late output of it is taken
+        self._on_gone(link.name)
+        for flight in stranded:
+            flight.strikes, flight.losses = flight.strikes + blame, flight.losses + blame
+            if flight.strikes >= _FAILED_AT or flight.losses >= _MAX_LOSSES:
+                log.error("[%s] is given up: workers keep dying under it", flight.job.id)
+                self._fail(flight, ApiError("Workers keep failing on this request.", status=500))
+            else:
+                log.info("[%s] moves on after %d tokens", flight.job.id, len(flight.answer))
+                self.failovers += 1
+                self._park(flight)
+        self._dispatch_parked()
+
+    # Jobs
+
     def check_room(self) -> None:
-        if len(self._queued) >= self._max_queue:
+        if len(self._queued) >= self._config.router.max_queue:
             raise ApiError("The queue is full. Try again shortly.", status=429)
 
     def submit(self, jobs: list[Job]) -> Ticket:
-        prefill, decode = self._ready("prefill"), self._ready("decode")
-        if decode is None:
-            raise ApiError("No decode worker is ready.", status=503)
         self.check_room()
-        ticket = Ticket(self, [id for job in jobs for id in (job.id, *job.siblings)])
+        choices = [choice for job in jobs for choice in job.choices()]
+        ticket = Ticket([choice.id for choice in choices], self._abort)
+        self._flights |= {choice.id: _Flight(choice, ticket) for choice in choices}
         for job in jobs:
-            if prefill and job.max_tokens == 1:  # nothing is left to decode, so no page need travel
-                link, source = prefill, None
-            else:
-                link, source = decode, prefill.address.name if prefill else None
-            link.send(Submit(job, source))
             self._queued.add(job.id)
-            self._open |= dict.fromkeys((job.id, *job.siblings), (ticket, link))
+            if not self._dispatch(flight := self._flights[job.id]):
+                self._park(flight)
         return ticket
 
-    def abort(self, id: str) -> None:
-        self._queued.discard(id)
-        if id in self._open and not (link := self._open.pop(id)[1]).socket.closed:
-            link.send(Abort(id))
+    def _dispatch(self, flight: _Flight) -> bool:
+        job, suspect = flight.job, flight.strikes >= _SUSPECT_AT
+        if flight.answer:
+            job = replace(job, answer=flight.answer, siblings={})
+        if (suspect and self._on_trial) or not (route := self._roster.route(job, local=suspect)):
+            return False
+        if suspect:
+            self._on_trial = flight
+        flight.route, flight.backlog = route, len(job.prompt) + len(job.answer)
+        self._roster.loads[route.owner].streams += 1
+        self._roster.loads[route.computer].backlog += flight.backlog
+        route.owner.send(Submit(job, route.prefill.name if route.prefill else None))
+        return True
 
-    def lose(self, name: str) -> None:
-        for link in self.links:
-            if link.address.name == name:
-                link.ready, link.status = False, Status()
-        for ticket, link in self._open.values():
-            if not link.ready:
-                ticket.fail(ApiError(f"The worker {name} has ended.", status=503))
+    def _take(self, output: Output) -> None:
+        if (flight := self._flights.get(output.id)) is None:
+            return
+        if flight.backlog:
+            self._begin(flight)
+        flight.answer += output.tokens
+        flight.ticket.deliver(output)
+        if output.finish_reason:
+            self._land(flight)
 
-    def _ready(self, role: RoleName) -> Link | None:
-        return next((link for link in self.links if link.ready and link.address.role == role), None)
+    def _begin(self, flight: _Flight) -> None:
+        """Its first output from this worker: the prompt is computed, and has killed nobody."""
+        assert flight.route
+        for id in flight.job.siblings if not flight.answer else ():
+            if sibling := self._flights.get(id):
+                sibling.route = flight.route
+                self._roster.loads[flight.route.owner].streams += 1
+        self._queued.discard(flight.job.id)
+        flight.strikes = 0
+        self._clear_backlog(flight)
 
-    def _socket(self, endpoint: str) -> zmq.asyncio.Socket:
-        socket = self._context.socket(zmq.DEALER)
-        socket.identity, socket.sndhwm, socket.rcvhwm = b"router", 0, 0
-        socket.connect(endpoint)
-        return socket
+    def _abort(self, id: str) -> None:
+        if flight := self._flights.get(id):
+            if flight.route:
+                flight.route.owner.send(Abort(id))
+            self._land(flight)
 
-    async def _read(self, link: Link) -> None:
-        while True:
-            self._take(link, await link.socket.recv())
+    def _fail(self, flight: _Flight, error: ApiError) -> None:
+        flight.ticket.fail(error)
+        self._land(flight)
 
-    def _take(self, link: Link, frame: bytes) -> None:
-        for message in decode(frame):
-            if isinstance(message, Status):
-                link.status = message
-            elif isinstance(message, Output) and message.id in self._open:
-                self._queued.discard(message.id)
-                self._open[message.id][0].deliver(message)
-                if message.finish_reason:
-                    del self._open[message.id]
+    def _land(self, flight: _Flight) -> None:
+        self._unroute(flight)
+        self._queued.discard(flight.job.id)
+        self._parked.pop(flight, None)
+        del self._flights[flight.job.id]
+
+    def _unroute(self, flight: _Flight) -> None:
+        if flight.route:
+            self._clear_backlog(flight)
+            self._roster.loads[flight.route.owner].streams -= 1
+            flight.route = None
+
+    def _clear_backlog(self, flight: _Flight) -> None:
+        if flight.route and (load := self._roster.loads.get(flight.route.computer)):
+            load.backlog -= flight.backlog
+        flight.backlog = 0
+        if self._on_trial is flight:
+            self._on_trial = None
+            asyncio.get_running_loop().call_soon(self._dispatch_parked)
+
+    # Jobs without a worker
+
+    def _park(self, flight: _Flight) -> None:
+        if not self._parked:
+            self._spawn(self._expire_parked())
+        self._parked[flight] = time.monotonic() + self._config.cluster.failover_timeout_s
+
+    def _dispatch_parked(self) -> None:
+        for flight in list(self._parked):
+            if self._dispatch(flight):
+                del self._parked[flight]
+
+    async def _expire_parked(self) -> None:
+        while self._parked:
+            flight, deadline = next(iter(self._parked.items()))
+            if time.monotonic() > deadline:
+                self._fail(flight, ApiError("No decode worker came back in time.", status=503))
+            else:
+                await asyncio.sleep(_POLL_S)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task

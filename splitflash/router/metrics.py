@@ -126,6 +126,12 @@ class Metrics:
                     family.add_metric(names, getattr(link.status, field))
                 yield family
 
+        failovers = CounterMetricFamily(
+            "splitflash:failovers", "Answers moved to another worker.", labels=labels[:1]
+        )
+        failovers.add_metric([self._model_name], self._dispatcher.failovers)
+        yield failovers
+
         # Every request passes through a decode worker, so these count each once.
         decoders = [link.status for link in links if link.address.role == "decode"]
         usage = sum(s.pages_in_use for s in decoders) / max(1, sum(s.pages_total for s in decoders))

@@ -5,6 +5,7 @@ import gc
 import logging
 import socket
 import threading
+from collections.abc import Callable
 from ipaddress import ip_address
 from typing import Self
 
@@ -14,9 +15,12 @@ import uvloop
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
 from splitflash.router.app import Service, create_app
-from splitflash.router.dispatcher import Dispatcher, WorkerAddress
+from splitflash.router.dispatcher import Dispatcher
 from splitflash.router.jobs import ServedModel
+from splitflash.router.link import WorkerAddress
 from splitflash.router.metrics import Metrics
+from splitflash.router.scale import Scaler
+from splitflash.wire import Keys
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +31,13 @@ _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they 
 class HttpServer:
     """Its methods are for the launcher's thread. Probes are answered as soon as it is entered."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, keys: Keys, on_gone: Callable[[str], object]) -> None:
         self._socket = _listen(config.host, config.port)
         host = f"[{config.host}]" if ":" in config.host else config.host
         self.url = f"http://{host}:{self._socket.getsockname()[1]}"
         if not config.api_key and not ip_address(self._socket.getsockname()[0]).is_loopback:
             log.warning("Anyone who can reach %s can use this server. Set --api-key.", self.url)
-        dispatcher = Dispatcher(config.router.max_queue)
+        dispatcher = Dispatcher(config, keys, on_gone)
         metrics = Metrics(config.served_model_name or config.model, dispatcher)
         self._service = Service(dispatcher, metrics)
         settings = uvicorn.Config(
@@ -55,28 +59,35 @@ class HttpServer:
 
     def __exit__(self, *_: object) -> None:
         self._uvicorn.force_exit = True
-        self.drain()
-
-    def open(self, model: ServedModel, workers: list[WorkerAddress]) -> None:
-        connecting = self._service.dispatcher.connect(workers)
-        asyncio.run_coroutine_threadsafe(connecting, self._loop).result()
-        gc.freeze()  # a full collection over all that is imported would stall every stream
-        self._service.model = model
-
-    def lose(self, worker: str) -> None:
-        self._loop.call_soon_threadsafe(self._service.dispatcher.lose, worker)
-
-    def drain(self) -> None:
-        """Take no new request, and wait for the open ones, up to `cluster.drain_timeout_s`."""
-        self._uvicorn.should_exit = True
+        self.close()
         self._thread.join()
+
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
+    def add_worker(self, address: WorkerAddress) -> bool:
+        """Waits for its answer. Without one, `on_gone` is called for it too."""
+        connecting = self._service.dispatcher.connect(address)
+        return asyncio.run_coroutine_threadsafe(connecting, self._loop).result()
+
+    def drain_worker(self, name: str) -> None:
+        self._loop.call_soon_threadsafe(self._service.dispatcher.drain, name)
+
+    def open(self, model: ServedModel, scaler: Scaler | None) -> None:
+        gc.freeze()  # a full collection over all that is imported would stall every stream
+        self._service.model, self._service.scaler = model, scaler
+
+    def close(self) -> None:
+        """Take no new request. The open ones have `cluster.drain_timeout_s` to end."""
+        self._uvicorn.should_exit = True
 
     def _run(self) -> None:
         async def serve() -> None:
             try:
                 await self._uvicorn.serve([self._socket])
             finally:
-                self._service.dispatcher.disconnect()
+                await self._service.dispatcher.disconnect()
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(serve())

@@ -1,50 +1,9 @@
-"""What two workers tell each other before any page moves, and what they must agree on."""
+"""What two workers must agree on before any page moves."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 
 from splitflash.errors import SetupError
-
-
-@dataclass(frozen=True)
-class Group:
-    """A cache group as data. Pages mean the same on two workers only if all of this is equal."""
-
-    dtype: str
-    page_size: int
-    layers: int
-    kv_heads: int
-    head_dim: int
-    window: int | None
-    layout: str
-    weights: str  # a fingerprint of the tensors
-    config: str  # and of the rest that shapes the values, such as RoPE
-
-
-@dataclass(frozen=True)
-class Region:
-    """Where a group's pages lie in its worker's memory."""
-
-    address: int
-    page_bytes: int
-    pages: int
-    gpu: int | None
-
-
-@dataclass(frozen=True)
-class Address:
-    """What a reader needs to reach a worker's pages."""
-
-    metadata: bytes
-    regions: dict[str, Region]
-
-
-@dataclass(frozen=True)
-class Card:
-    name: str
-    incarnation: str  # new with every start of the process
-    protocol_version: int
-    groups: dict[str, Group]  # those that may travel
-    address: Address
+from splitflash.messages import Card, Group
 
 
 def common_groups(prefill: Card, decode: Card) -> list[str]:

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,27 @@ from nixl import _bindings as nixl
 from torch import Tensor
 
 from splitflash.errors import SetupError
-from splitflash.transfer.handshake import Address, Card, Region
+from splitflash.messages import Address, Card, Region
 from splitflash.transfer.transport import Copy, Read, TransferError
 
 # NIXL's Python wrapper fixes this at 0, which spins a core for good, so we use its bindings.
 # The progress thread still wakes at once for traffic.
 _IDLE_DELAY_US = 100_000
+
+
+@dataclass
+class _Source:
+    """A peer that NIXL has loaded. Unloading waits for its open reads, which it would orphan."""
+
+    agent: Any
+    name: bytes
+    open_reads: int = 0
+    retired: bool = False  # after a failure its connection is of no use, and a new one is made
+
+    def settle(self) -> None:
+        if self.retired and not self.open_reads:
+            with suppress(Exception):  # after some failures NIXL has unloaded it already
+                self.agent.invalidateRemoteMD(self.name)
 
 
 class NixlTransport:
@@ -24,7 +40,7 @@ class NixlTransport:
     def __init__(self, name: str, caches: Mapping[str, Tensor]) -> None:
         self._caches = caches  # registered memory must outlive the agent
         self._regions = {group: _region(cache) for group, cache in caches.items()}
-        self._agents: dict[str, bytes] = {}  # by incarnation
+        self._sources: dict[str, _Source] = {}  # by incarnation
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _IDLE_DELAY_US
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
@@ -40,40 +56,68 @@ class NixlTransport:
         except TransferError as error:
             raise SetupError(f"NIXL cannot start UCX ({error}). {ucx_advice()}") from None
 
-    def meet(self, peer: Card) -> None:
-        with _translated():
-            self._agents[peer.incarnation] = self._agent.loadRemoteMD(peer.address.metadata)
-
     def read(self, peer: Card, copies: list[Copy]) -> Read:
         ours = _descriptors([(self._regions[copy.group], copy.ours) for copy in copies])
         theirs = _descriptors([(peer.address.regions[copy.group], copy.theirs) for copy in copies])
-        with _translated():
-            source = self._agents[peer.incarnation]
-            handle = self._agent.createXferReq(
-                nixl.NIXL_READ, ours, theirs, source, "", self._backends
-            )
-        return _NixlRead(self._agent, handle)
+        source = self._source(peer)
+        return _NixlRead(
+            source,
+            lambda: self._agent.createXferReq(
+                nixl.NIXL_READ, ours, theirs, source.name, "", self._backends
+            ),
+        )
+
+    def forget(self, peer: Card) -> None:
+        if (source := self._sources.pop(peer.incarnation, None)) and not source.retired:
+            source.retired = True
+            source.settle()
+
+    def _source(self, peer: Card) -> _Source:
+        source = self._sources.get(peer.incarnation)
+        if source and source.retired and source.open_reads:
+            raise TransferError("its connection has failed, and earlier reads have yet to end")
+        if source is None or source.retired:
+            with _translated():
+                source = _Source(self._agent, self._agent.loadRemoteMD(peer.address.metadata))
+            self._sources[peer.incarnation] = source
+        return source
 
 
 class _NixlRead:
-    def __init__(self, agent: Any, handle: int) -> None:
-        self._agent, self._handle = agent, handle
-        self._ended = False
-        self._advance(lambda: agent.postXferReq(handle, ""))
+    def __init__(self, source: _Source, create: Callable[[], int]) -> None:
+        self._source, self._handle, self._ended = source, 0, False
+        source.open_reads += 1
+        with self._watched():
+            self._handle = create()
+            self._note(source.agent.postXferReq(self._handle, ""))
 
     def done(self) -> bool:
         if not self._ended:
-            self._advance(lambda: self._agent.getXferStatus(self._handle))
+            with self._watched():
+                self._note(self._source.agent.getXferStatus(self._handle))
         return self._ended
 
-    def _advance(self, status: Callable[[], object]) -> None:
-        with _translated():
-            self._ended = True  # also if asking fails
-            try:
-                self._ended = status() != nixl.NIXL_IN_PROG
-            finally:
-                if self._ended:
-                    self._agent.releaseXferReq(self._handle)
+    def _note(self, status: Any) -> None:
+        if status == nixl.NIXL_SUCCESS:
+            self._end()
+
+    def _end(self) -> None:
+        self._ended = True
+        if self._handle:
+            with suppress(Exception):  # a failed request may be gone already
+                self._source.agent.releaseXferReq(self._handle)
+        self._source.open_reads -= 1
+        self._source.settle()
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        try:
+            with _translated():
+                yield
+        except TransferError:
+            self._source.retired = True
+            self._end()
+            raise
 
 
 def available_backends() -> list[str]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from splitflash.transfer.handshake import Address, Card
+from splitflash.messages import Address, Card
 
 
 class TransferError(Exception):
@@ -25,8 +25,8 @@ class Read(Protocol):
 class Transport(Protocol):
     address: Address
 
-    def meet(self, peer: Card) -> None:
-        """Prepare to read from a peer. Raises `TransferError`."""
-
     def read(self, peer: Card, copies: list[Copy]) -> Read:
         """Start one read. Raises `TransferError` if it cannot start."""
+
+    def forget(self, peer: Card) -> None:
+        """Nothing more will be read from this peer."""

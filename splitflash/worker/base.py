@@ -11,6 +11,9 @@ from splitflash.engine.spec import DRAFT, TARGET
 from splitflash.messages import (
     PROTOCOL_VERSION,
     Abort,
+    Address,
+    Card,
+    Group,
     Hello,
     Message,
     Origin,
@@ -19,7 +22,6 @@ from splitflash.messages import (
     Status,
     Submit,
 )
-from splitflash.transfer.handshake import Address, Card, Group
 
 log = logging.getLogger(__name__)
 
@@ -110,21 +112,15 @@ class Worker:
             error=sampled.error,
         )
 
-    def transfers(self) -> tuple[int, int]:
-        """How many hand-offs are open, and how many were ever given up for a recompute."""
-        return 0, 0
-
     def status(self) -> Status:
         pools = self.scheduler.pages.pools.values()
-        open_transfers, fallbacks = self.transfers()
         return Status(
             running=len(self.scheduler.admitted),
             waiting=len(self.scheduler.waiting),
             pages_in_use=sum(pool.in_use for pool in pools),
             pages_total=sum(pool.total for pool in pools),
-            open_transfers=open_transfers,
             preemptions=self.scheduler.preemptions,
-            fallbacks=fallbacks,
+            step_s=int(self.engine.busy_s),
         )
 
     def card(self, address: Address) -> Card:

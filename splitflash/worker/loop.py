@@ -7,52 +7,53 @@ import os
 import msgspec
 import zmq
 
-from splitflash.messages import decode, encode
+from splitflash.messages import Forget, Meet, Message, decode, encode
+from splitflash.wire import Gatekeeper, Keys, dial, listen
 from splitflash.worker.base import Worker
 
 log = logging.getLogger(__name__)
 
 
 class Loop:
-    """Whoever connects gives its name as its ZeroMQ identity, and is answered by that name."""
+    """The router and decode workers connect to us. We connect to the prefill workers we meet."""
 
-    def __init__(self, worker: Worker, host: str) -> None:
-        self._worker, self._context, self._poller = worker, zmq.Context(), zmq.Poller()
-        self._inbound = self._socket(zmq.ROUTER)
-        self._inbound.router_handover = True  # a peer that restarts keeps its name
-        self._inbound.bind(f"tcp://{host}:*")
-        self.endpoint = self._inbound.getsockopt_string(zmq.LAST_ENDPOINT)
+    def __init__(
+        self, worker: Worker, host: str, ports: tuple[int, int] | None, keys: Keys
+    ) -> None:
+        self._worker, self._keys, self._context = worker, keys, zmq.Context()
+        self._gatekeeper = Gatekeeper(self._context, keys)
+        self._inbound = self._context.socket(zmq.ROUTER)
+        self.endpoint = listen(self._inbound, host, ports, keys)
         self._peers: dict[str, zmq.Socket[bytes]] = {}
         self._wake = os.eventfd(0, os.EFD_NONBLOCK)
-        self._poller.register(self._wake, zmq.POLLIN)
         worker.engine.on_step_done = lambda: os.eventfd_write(self._wake, 1)
-
-    def connect(self, name: str, endpoint: str) -> None:
-        socket = self._peers[name] = self._socket(zmq.DEALER)
-        socket.identity = self._worker.name.encode()
-        socket.connect(endpoint)
+        self._poller = zmq.Poller()
+        for source in (self._gatekeeper.socket, self._inbound, self._wake):
+            self._poller.register(source, zmq.POLLIN)
 
     def run(self) -> None:
-        while True:
-            ready = dict(self._poller.poll(math.ceil(self._worker.patience_s() * 1000)))
-            if self._wake in ready:
-                os.eventfd_read(self._wake)
-            if self._inbound in ready:
-                self._drain(self._inbound)
-            for name, socket in self._peers.items():
-                if socket in ready:
-                    self._drain(socket, name)
-            self._worker.turn()
-            self._flush()
+        """Ends only by an error. The sockets close then, which tells the router at once."""
+        try:
+            while True:
+                self._wait()
+                self._worker.turn()
+                self._flush()
+        finally:
+            self._context.destroy(linger=0)
 
-    def _socket(self, kind: int) -> "zmq.Socket[bytes]":
-        socket = self._context.socket(kind)
-        # At a high-water mark ZeroMQ would drop tokens. The router's queue is what bounds these.
-        socket.sndhwm = socket.rcvhwm = socket.linger = 0
-        self._poller.register(socket, zmq.POLLIN)
-        return socket
+    def _wait(self) -> None:
+        ready = dict(self._poller.poll(math.ceil(self._worker.patience_s() * 1000)))
+        if self._wake in ready:
+            os.eventfd_read(self._wake)
+        if self._gatekeeper.socket in ready:
+            self._gatekeeper.answer()
+        for name, socket in self._peers.items():
+            if socket in ready:
+                self._drain(socket, name)
+        if self._inbound in ready:
+            self._drain(self._inbound)
 
-    def _drain(self, socket: "zmq.Socket[bytes]", peer: str | None = None) -> None:
+    def _drain(self, socket: zmq.Socket[bytes], peer: str | None = None) -> None:
         while socket.poll(0):
             frames = socket.recv_multipart()
             sender = peer or frames[0].decode(errors="replace")
@@ -62,12 +63,23 @@ class Loop:
                 log.warning("%s dropped a frame from %r: %s", self._worker.name, sender, error)
                 continue
             for message in messages:
+                self._follow_peers(message)
                 self._worker.receive(sender, message)
+
+    def _follow_peers(self, message: Message) -> None:
+        match message:
+            case Meet(card=card, endpoint=endpoint):
+                socket = self._context.socket(zmq.DEALER)
+                self._peers[card.name] = dial(socket, self._worker.name, endpoint, self._keys)
+                self._poller.register(socket, zmq.POLLIN)
+            case Forget(name=name) if name in self._peers:
+                self._poller.unregister(self._peers[name])
+                self._peers.pop(name).close()
 
     def _flush(self) -> None:
         for name, messages in self._worker.outbox.items():
             if name in self._peers:
                 self._peers[name].send(encode(messages))
-            else:
+            else:  # dropped, if nobody of that name is connected
                 self._inbound.send_multipart([name.encode(), encode(messages)])
         self._worker.outbox.clear()

@@ -82,6 +82,7 @@ DFLASH = {"mask_token_id": MASK, "target_layer_ids": [0, 2]}
         ({"dflash_config": DFLASH | {"attention_value_scale": 0.6}}, "attention_value_scale"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM"),
+        ({"dflash_config": DFLASH | {"target_layer_ids": "0,2"}}, "config.json is not valid"),
         ({"block_size": 2}, "num_speculative_tokens is 2.*at most 1"),
     ],
 )

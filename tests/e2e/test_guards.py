@@ -7,6 +7,7 @@ import pytest
 
 from splitflash.config.load import load_config
 from splitflash.router import server as router_server
+from splitflash.wire import Keys
 from tests.support.server import COMMAND, Server, flags, refusal
 
 
@@ -42,7 +43,9 @@ def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, caplog, boun
         getsockname = staticmethod(lambda: (bound, 8000))
 
     monkeypatch.setattr(router_server, "_listen", lambda host, port: Unbound())
-    router_server.HttpServer(load_config(flags={"host": bound, "api_key": key}))
+    router_server.HttpServer(
+        load_config(flags={"host": bound, "api_key": key}), Keys.generate(), print
+    )
     assert ("Set --api-key" in caplog.text) == warns
 
 

@@ -1,10 +1,13 @@
 """What stands in the way of a start gets one clear message, and exit status 2."""
 
 import shutil
+import signal
 import socket
 
+import pytest
+
 from tests.support.checkpoints import edited_copy
-from tests.support.server import flags, refusal
+from tests.support.server import Server, eventually, flags, gone, refusal
 
 
 def test_a_missing_model():
@@ -52,3 +55,22 @@ def test_a_clash_is_refused_before_weights_load(tiny, tmp_path):
 def test_g3_a_nonsense_transport(tiny):
     message = refusal("serve", "--port=0", *flags(tiny.settings), env={"UCX_TLS": "pigeon"})
     assert "UCX_TLS=pigeon" in message
+
+
+def test_a_cluster_that_is_too_small(tiny):
+    settings = tiny.settings | {"decode.resources": {"big_memory": 1}}
+    message = refusal("serve", "--port=0", *flags(settings))
+    assert "no room for 1 decode worker. Each needs 0.1 CPU, 1 big_memory" in message
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_while_ray_starts(tiny, number):
+    server = Server(tiny.settings)
+    try:
+        eventually(lambda: len(server.family()) > 3, 60)
+        family = server.family()
+        assert server.stop(number) == 0
+        eventually(lambda: all(map(gone, family)))
+        assert "Traceback" not in server.log
+    finally:
+        server.__exit__()

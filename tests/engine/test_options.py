@@ -60,8 +60,8 @@ def test_f1_penalties_bias_and_min_tokens(tiny):
     bias, stop = {plain[0]: -100.0, 77: 2.5}, torch.tensor([plain[0]])
     cases = [
         (Rules(repetition_penalty=3), RepetitionPenaltyLogitsProcessor(3.0), []),
-        (Rules(frequency_penalty=-1.9), openai_penalties(-1.9, 0), []),
-        (Rules(presence_penalty=-2), openai_penalties(0, -2), []),
+        (Rules(frequency_penalty=1.9), openai_penalties(1.9, 0), []),
+        (Rules(presence_penalty=2), openai_penalties(0, 2), []),
         (
             Rules(logit_bias=bias),
             SequenceBiasLogitsProcessor({(k,): v for k, v in bias.items()}),

@@ -1,9 +1,9 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub.errors import EntryNotFoundError
 
 from splitflash.config.schema import DEFAULT_MODEL
 from splitflash.errors import SetupError
@@ -22,16 +22,22 @@ def test_only_the_needed_files_are_fetched(tmp_path, monkeypatch):
     cache.mkdir()
 
     def download(repo, name, revision):
-        if not (hub / name).exists():
-            raise EntryNotFoundError(name)
         (cache / name).write_bytes((hub / name).read_bytes())
         return str(cache / name)
 
     monkeypatch.setattr(checkpoint, "hf_hub_download", download)
+    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=p.name) for p in hub.iterdir()])
+    monkeypatch.setattr(checkpoint, "model_info", lambda *_, **__: listing)
     found = describe_model(Checkpoint.find("some/model")).checkpoint
     found.weight_files()
     found.tokenizer_folder()
     assert {path.name for path in cache.iterdir()} == needed
+
+    # A worker, which may have no way to the hub, asks it for nothing.
+    monkeypatch.setattr(checkpoint, "hf_hub_download", None)
+    assert len(found.on_this_host().weight_files()) > 1
+    with pytest.raises(SetupError, match=r"in the local cache\. Start once online"):
+        Checkpoint("some/model", tmp_path, "commit").weight_files()
 
 
 def test_what_was_fetched_is_found_offline():

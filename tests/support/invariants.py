@@ -14,8 +14,8 @@ def check_pages(worker):
     slots = [request.slot for request in owners] + scheduler._free_slots
     assert sorted(slots) == list(range(scheduler.limits.max_running))
 
-    pulls = [*getattr(worker, "_pulls", {}).values(), *getattr(worker, "_abandoned", [])]
-    pins = [*(pull.pin for pull in pulls), *scheduler._pins]
+    pins = [*scheduler._pins]
+    pins += [pin for _, pin in worker._quarantine.reads] if worker.route == "local" else []
     pins += [pin for step, _ in worker.engine._in_flight for pin in step.pins]
     for name, pool in scheduler.pages.pools.items():
         held = Counter(page for request in owners for page in request.tables[name].held)
@@ -23,7 +23,7 @@ def check_pages(worker):
         if not isinstance(pool, PagePool):
             assert all(count == 1 for count in held.values()), "a ring has overtaken itself"
             continue
-        pinned = Counter(page for pin in pins for page in pin[name])
+        pinned = Counter(page for pin in pins for page in pin.get(name, []))
         assert {page: n for page, n in enumerate(pool.holders) if n} == held + pinned
         cached = {entry.page for entry in scheduler.pages.cache.entries.values() if name == TARGET}
         unheld = set(range(1, pool.total + 1)) - set(held) - set(pinned)

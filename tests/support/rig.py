@@ -20,9 +20,8 @@ from splitflash.engine.core import Engine
 from splitflash.engine.runner import Runner
 from splitflash.engine.spec import TARGET
 from splitflash.kernels.select import select_kernels
-from splitflash.messages import Abort, Job, Output, Submit
+from splitflash.messages import Abort, Address, Job, Meet, Output, Region, Submit
 from splitflash.prefill_worker.worker import PrefillWorker
-from splitflash.transfer.handshake import Address, Region
 from splitflash.transfer.transport import TransferError
 from tests.support.invariants import check_pages
 
@@ -70,7 +69,7 @@ class CopyTransport:
         self.address = Address(metadata=caches, regions=regions)
         self.pending, self.holding = [], False
 
-    def meet(self, peer):
+    def forget(self, peer):
         pass
 
     def read(self, peer, copies):
@@ -122,7 +121,9 @@ class Rig:
             self._start(role, spec, config, transport)
         self.decode, self.prefill = self.workers["decode"], self.workers.get("prefill")
         if self.prefill:
-            self.decode.meet(self.prefill.card(self.transports["prefill"].address))
+            card = self.prefill.card(self.transports["prefill"].address)
+            self.decode.probe(card)
+            self.decode.receive("router", Meet(card, endpoint=""))
             self.transports["decode"].holding = True
 
     def _start(self, role, spec, config, transport_class):

@@ -42,6 +42,20 @@ def eventually(condition, timeout_s=10):
     return value
 
 
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Server:
     def __init__(self, settings=None, *arguments, command=COMMAND, env=None, cwd=None):
         self._log = Path(tempfile.mkstemp(suffix=".log")[1])
@@ -52,6 +66,7 @@ class Server:
                 stderr=log,
                 env=os.environ | (env or {}),
                 cwd=cwd,
+                start_new_session=True,
             )
 
     def __enter__(self):
@@ -95,6 +110,20 @@ class Server:
     def workers(self, role=None):
         workers = self.http.get("/status").json()["workers"]
         return [worker for worker in workers if role in (None, worker["role"])]
+
+    def ready(self, role=None):
+        return [worker for worker in self.workers(role) if worker["ready"]]
+
+    def settle(self, prefill, decode):
+        """Scale to this shape, and wait until every lost worker has been replaced."""
+        self.http.post("/scale", json={"prefill": prefill, "decode": decode}).raise_for_status()
+
+        def reached():
+            pids = [worker["pid"] for worker in self.ready()]
+            whole = len(pids) == prefill + decode and all(map(alive, pids))
+            return whole and self.http.get("/scale").json()["reached"]
+
+        eventually(reached, 180)
 
     def post(self, prompt, **options):
         """A list of messages goes to chat, and anything else to completions. Greedy by default."""

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from splitflash.messages import Confirm, Confirmed, Fetch, Offer, PageRun
+from splitflash.messages import Confirm, Confirmed, Fetch, Forget, Offer, PageRun
 from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support.rig import Rig, random_prompt
 
@@ -156,3 +156,46 @@ def test_nixl_moves_what_plain_copies_move(tiny, settings, monkeypatch):
         assert (ours.tokens, ours.trace) == (expected.tokens, expected.trace)
         assert ours.origin.draft_bytes == expected.origin.draft_bytes
     real.assert_clean()
+
+
+def test_a_silent_peer_is_asked_for_nothing_until_it_answers_again(rig, tiny):
+    rig.paused.add("prefill")
+    first = rig.submit(PROMPT, 20)
+    rig.tick()
+    rig.now += 31
+    rig.finish(first)
+    assert rig.decode.status().unreachable == {"prefill"}
+    assert_recomputed(rig, tiny, rig.submit(random_prompt(30), 20))  # with no time gone by
+    rig.paused.clear()
+    rig.until(lambda: not rig.decode.status().unreachable)
+    assert rig.generate(random_prompt(31), 20).origin.route == "disaggregated"
+    rig.assert_clean(fallbacks=2)
+
+
+def test_a_peer_that_is_gone_is_waited_for_by_neither_side(rig, tiny):
+    result = rig.submit(PROMPT, 20)
+    rig.until(lambda: rig.pending_reads, reads=False)
+    rig.tamper = lambda message: []
+    rig.inboxes["decode"].append(("router", Forget("prefill")))
+    rig.inboxes["prefill"].append(("router", Forget("decode")))
+    assert_recomputed(rig, tiny, result)
+    rig.assert_clean(fallbacks=1)
+
+
+def test_a_read_that_never_ends_holds_only_its_own_pages(tiny):
+    rig = Rig(tiny.settings | {"scheduler.prefill_chunk": 16, "kv_cache.max_tokens": 7 * 16})
+    result = rig.submit(PROMPT, 20)
+    rig.until(lambda: rig.pending_reads, reads=False)
+    rig.pending_reads.clear()
+    rig.until(lambda: rig.prefill.status().running and not rig.prefill.engine.busy)
+    rig.tick()
+    rig.now += 31
+    assert_recomputed(rig, tiny, result)
+    assert rig.decode.status().pages_in_use == 1
+
+    # If even those block all work, the worker gives up, and is replaced.
+    rig.submit(random_prompt(100), 2)
+    rig.tick()
+    rig.now += 31
+    with pytest.raises(RuntimeError, match="reads that never end"):
+        rig.tick()

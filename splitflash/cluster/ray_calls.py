@@ -1,0 +1,23 @@
+"""Waiting for actors' answers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+
+from splitflash.errors import SetupError
+
+
+def gather(calls: Iterable["ray.ObjectRef[Any]"]) -> list[Any]:
+    """The calls' results. A worker's refusal is raised here as it was there."""
+    try:
+        return ray.get(list(calls))
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, SetupError):
+            raise error.cause from None
+        raise
+    except ray.exceptions.RayActorError as error:
+        raise SetupError(
+            "a worker died as it started. Check that its host has the memory, and the same "
+            f"splitflash installed. Ray says: {error}"
+        ) from None
