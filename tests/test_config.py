@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from splitflash.config.load import (
@@ -5,6 +7,7 @@ from splitflash.config.load import (
     parse_assignment,
     parse_speculative_config,
     parse_topology,
+    setting_paths,
 )
 from splitflash.errors import SetupError
 
@@ -56,6 +59,21 @@ def test_off_and_none_quoted_or_not(word):
 def test_a_bad_file_gets_its_line_and_cause(tmp_path, text, message):
     with pytest.raises(SetupError, match=f"config.yaml.*{message}"):
         from_text(tmp_path, text)
+
+
+def test_resources_and_ports_however_they_are_written(tmp_path):
+    text = "decode: {resources: {fast: 1}}\ncluster: {port_range: 20000-20100}"
+    config = from_text(tmp_path, text, {"decode.resources.big": 0.5})
+    assert config.decode.resources == {"fast": 1, "big": 0.5}
+    assert config.cluster == load_config(flags={"cluster.port_range": [20000, 20100]}).cluster
+    with pytest.raises(SetupError, match="should be a range of ports"):
+        load_config(flags={"cluster.port_range": "20100-20000"})
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    own = [path for path in setting_paths() if path.count(".") < 2]  # not a role's overrides
+    assert [path for path in own if f"`{path}`" not in manual] == []
 
 
 def test_topologies():

@@ -39,14 +39,16 @@ def load_config(file: Path | None = None, flags: Mapping[str, Any] | None = None
 
     tree: dict[str, Any] = {}
     for path, value in (from_file | from_flags).items():
-        if path in _SECTIONS and value is None:
+        if path in _SECTIONS | _MAPS and value is None:
             continue  # a heading with all its keys commented out
-        if path not in _PATHS:
+        if path not in _PATHS and path.rpartition(".")[0] not in _MAPS:
             raise SetupError(where(path) + _unknown(path))
         *sections, key = path.split(".")
         branch = tree
         for section in sections:
             branch = branch.setdefault(section, {})
+            if not isinstance(branch, dict):
+                raise SetupError(f"{where(path)}{'.'.join(sections)} should be names and amounts")
         branch[key] = value
     try:
         return Config.model_validate(tree)
@@ -120,6 +122,7 @@ def setting_paths(section: type[Section] = Config, prefix: str = "") -> Iterator
 
 _PATHS = list(setting_paths())
 _SECTIONS = {path.rpartition(".")[0] for path in _PATHS} - {""}
+_MAPS = {path for path in _PATHS if path.endswith(".resources")}  # their keys are the user's own
 
 
 def _read_file(file: Path) -> tuple[Settings, dict[str, int]]:
@@ -154,7 +157,7 @@ def _flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
     settings: Settings = {}
     for key, value in tree.items():
         path = f"{prefix}{key}"
-        if isinstance(value, dict) and path in _SECTIONS:
+        if isinstance(value, dict) and (path in _SECTIONS or path in _MAPS):
             settings |= _flatten(value, f"{path}.")
         else:
             settings[path] = value

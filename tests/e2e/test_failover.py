@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import re
 import signal
@@ -68,9 +69,9 @@ def test_d2_a_stream_moves_with_its_penalties_stops_and_grammar(cluster):
         "temperature": 1,
         "seed": 3,
         "frequency_penalty": 0.5,
-        "regex": r"(\w{5,9}, ){50}end",
+        "regex": r"([a-z]{5,9}, ){50}END",
     }
-    options |= {"stop": ", end", "logprobs": 1}
+    options |= {"stop": ", END", "logprobs": 1}
     (expected,) = cluster.generate(random_prompt(20), 600, **options)["choices"]
     stream, before = cluster.stream(random_prompt(20), 600, **options), failovers(cluster)
     chunks = [next(stream) for _ in range(5)]
@@ -80,12 +81,10 @@ def test_d2_a_stream_moves_with_its_penalties_stops_and_grammar(cluster):
     for chunk in stream:
         chunks.append(chunk)
         times.append(time.monotonic())
-    print(
-        f"the longest pause was {max(b - a for a, b in zip(times, times[1:], strict=False)):.2f} s"
-    )
+    print(f"the longest pause was {max(b - a for a, b in itertools.pairwise(times)):.2f} s")
     assert streamed_ids(chunks) == expected["token_ids"]
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected["text"]
-    assert (chunks[-1]["choices"][0]["stop_reason"], failovers(cluster)) == (", end", before + 1)
+    assert (chunks[-1]["choices"][0]["stop_reason"], failovers(cluster)) == (", END", before + 1)
 
 
 @pytest.mark.timeout(1800)
@@ -118,7 +117,8 @@ def test_d2_chaos(cluster, count, faults):
     sizes_after = [psutil.Process(pid).memory_info().rss / 2**20 for pid in live]
     print(f"{len(stayed)} answers equal, {failovers(cluster) - before:.0f} moved")
     print(
-        f"MiB: router {resident[0]:.0f} to {resident[-1]:.0f}, largest worker {max(sizes):.0f} to {max(sizes_after):.0f}"
+        f"MiB: router {resident[0]:.0f} to {resident[-1]:.0f}, "
+        f"largest worker {max(sizes):.0f} to {max(sizes_after):.0f}"
     )
     assert max(resident) < resident[0] + 40
     assert max(sizes_after) < max(sizes) + 40

@@ -88,9 +88,9 @@ def test_choices_go_on_from_the_tokens_already_sent():
     async def scenario():
         async with cluster() as (dispatcher, workers):
             ticket = dispatcher.submit([Job("a", [1], 40, siblings={"b": 1})])
-            assert await answers(ticket, 2, workers[0].dying.set) == dict.fromkeys(
-                "ab", list(range(40))
-            )
+            assert await answers(ticket, 2, workers[0].dying.set) == {
+                id: list(range(40)) for id in "ab"
+            }
             resumed = [message.job for message in workers[1].heard if isinstance(message, Submit)]
             assert [(job.id, len(job.answer) > 5, job.siblings) for job in resumed] == [
                 ("a", True, {}),
