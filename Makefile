@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard splitflash/kernels/cpu/native/*)
 
-.PHONY: serve test test-slow lint format
+.PHONY: serve test test-slow test-clients lint format
 
 serve: .venv/installed
 	@exec $(BIN)/splitflash serve $(ARGS)
@@ -13,6 +13,9 @@ test: lint
 
 test-slow: .venv/installed-tests
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-clients: .venv/installed-tests .venv-clients/installed
+	$(BIN)/pytest -m clients tests/clients $(ARGS)
 
 lint: .venv/installed-tests
 	$(BIN)/ruff check .
@@ -36,4 +39,10 @@ $(BIN)/pip:
 .venv/installed-tests: .venv/installed
 	$(PIP) --editable '.[test]'
 	$(PIP) --no-deps dflash==0.1.0
+	@touch $@
+
+# Other people's tools pin what they like, so they get an environment of their own.
+.venv-clients/installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet --requirement $<
 	@touch $@
