@@ -30,6 +30,21 @@ def test_a_file_means_the_same_however_it_was_saved(tmp_path, encoding):
     assert saved == from_text(tmp_path, TEXT)
 
 
+@pytest.mark.parametrize("text", ["0123", "1.10", "12:30", "0x1f", "1_000", "2025-01-31", "42"])
+def test_a_name_that_looks_like_a_number_stays_as_typed(tmp_path, text):
+    assert from_text(tmp_path, f"api_key: {text}").api_key == text
+    assert load_config(flags=parse_assignment(f"revision={text}")).revision == text
+
+
+def test_numbers_are_decimal(tmp_path):
+    config = from_text(tmp_path, "port: 0100\nmax_model_len: 8_192\ntransfer: {timeout_s: 2.50}")
+    assert (config.port, config.max_model_len, config.transfer.timeout_s) == (100, 8192, 2.5)
+
+
+def test_no_break_spaces_are_spaces(tmp_path):
+    assert from_text(tmp_path, TEXT.replace(" ", "\xa0")) == from_text(tmp_path, TEXT)
+
+
 @pytest.mark.parametrize("word", ["off", "'off'", "none", '"none"', "None"])
 def test_off_and_none_quoted_or_not(word):
     flags = parse_assignment(f"transfer.draft_kv={word}")

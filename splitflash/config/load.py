@@ -30,6 +30,19 @@ _METHOD_KEYS = ("method", "decoding_type")
 _ATTENTION_BACKENDS = {"VANILLA": "dense", "TRTLLM": "paired", "AUTO": "auto"}
 
 
+class _Loader(yaml.SafeLoader):
+    """Leaves text as typed where YAML would change it: the key 0123 is not 83, nor 1.10 1.1."""
+
+    def number_or_text(self, node: yaml.ScalarNode) -> Any:
+        value = yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+        return value if str(value) == node.value else node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.number_or_text)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.number_or_text)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+
+
 def load_config(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Config:
     from_file, lines = _read_file(file) if file else ({}, {})
     from_flags = _flatten(flags or {})
@@ -67,8 +80,8 @@ def parse_assignment(text: str) -> Settings:
     if not equals:
         raise SetupError(f"--set takes KEY.PATH=VALUE, not {text!r}")
     try:
-        return {path.strip(): yaml.safe_load(value)}
-    except yaml.YAMLError:
+        return {path.strip(): yaml.load(value, _Loader)}
+    except (yaml.YAMLError, ValueError):
         return {path.strip(): value}
 
 
@@ -124,9 +137,10 @@ _SECTIONS = {path.rpartition(".")[0] for path in _PATHS} - {""}
 
 def _read_file(file: Path) -> tuple[Settings, dict[str, int]]:
     """The file's settings, and the line of each."""
-    text = read_text(file)
+    # Text copied from a web page has no-break spaces, which YAML takes for part of a key.
+    text = read_text(file).replace("\xa0", " ")
     try:
-        tree, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+        tree, root = yaml.load(text, _Loader), yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         tabs = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
