@@ -1,13 +1,14 @@
 """What a request demands of its answer's form, as one grammar in llguidance's Lark."""
 
 import json
+import time
 from collections.abc import Iterator
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 
 from splitflash.config.schema import ToolFormat
-from splitflash.engine.grammar import Vocabulary
+from splitflash.engine.grammar import Grammar, Vocabulary
 from splitflash.router import limits
 from splitflash.router.conversation import CALL_SYNTAX
 from splitflash.router.errors import ApiError
@@ -19,6 +20,9 @@ from splitflash.router.text import CALL, END_CALL, END_THINK, THINK, Tokenizer
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_TEXT = "/(?s:.*)/"
+# llguidance follows references by recursion, and overflows its stack at under 2,000 levels.
+_REFERENCE_LEVELS = 1024
+_FIRST_MASK_S = 1.0  # of processor time, so that a busy machine refuses no more than an idle one
 
 Demand = tuple[str, str]
 """The field that makes it, and Lark rules that define `answer`."""
@@ -60,10 +64,19 @@ def build_grammar(
     if vocabulary.compiled is None:
         raise ApiError("This model's tokenizer does not support structured output.", field)
     grammar = f"{_start(tokenizer, prompt)}\n{rules}"
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, vocabulary.compiled)
-    if failed:
-        raise ApiError(f"{field} cannot be enforced: {messages[0].splitlines()[0]}", field)
+    if problem := _rehearse(grammar, vocabulary):
+        raise ApiError(f"{field} cannot be enforced: {problem}", field)
     return grammar
+
+
+def _rehearse(source: str, vocabulary: Vocabulary) -> str:
+    """Takes a worker's first step here, where a slow one holds up no other answer."""
+    started = time.thread_time()
+    grammar = Grammar(vocabulary, source)
+    grammar.forbidden(())
+    if grammar.error:
+        return grammar.error.splitlines()[0].replace("NoExtensionBias", "no text fits it")
+    return "it is too slow to follow" if time.thread_time() - started > _FIRST_MASK_S else ""
 
 
 def _formats(body: Generation) -> Iterator[Demand]:
@@ -71,16 +84,16 @@ def _formats(body: Generation) -> Iterator[Demand]:
     if wish and wish.type == "json_schema":
         if wish.json_schema is None:
             raise ApiError("response_format needs its json_schema.", "response_format")
-        yield "response_format", f"answer: {_json(wish.json_schema.definition)}"
+        yield "response_format", f"answer: {_json(wish.json_schema.definition, 'response_format')}"
     if (wish and wish.type == "json_object") or own.json_object:
-        yield "response_format", f"answer: {_json({'type': 'object'})}"
+        yield "response_format", f"answer: {_json({'type': 'object'}, 'response_format')}"
     schemas = {"structured_outputs": own.definition, "json_schema": body.json_schema}
     for field, schema in (schemas | {"guided_json": body.guided_json}).items():
         if schema is not None:
             parsed: Any = parse_json(schema, field) if isinstance(schema, str) else schema
             if not isinstance(parsed, dict):
                 raise ApiError(f"{field} must be a JSON object.", field)
-            yield field, f"answer: {_json(parsed)}"
+            yield field, f"answer: {_json(parsed, field)}"
     patterns = {"structured_outputs": own.regex, "regex": body.regex}
     for field, pattern in (patterns | {"guided_regex": body.guided_regex}).items():
         if pattern is not None:
@@ -109,7 +122,7 @@ def _calls(
     ]
     for index, function in enumerate(functions):
         schema = {"type": "object"} | (function.parameters or _NO_ARGUMENTS)
-        rules.append(f"arguments_{index}: {_json(schema)}")
+        rules.append(f"arguments_{index}: {_json(schema, 'tools')}")
     return "\n".join(rules)
 
 
@@ -127,8 +140,28 @@ def _start(tokenizer: Tokenizer, prompt: str) -> str:
     return f"start: {lead} answer\n{thought}\nGAP: /\\n{{1,2}}/"
 
 
-def _json(schema: Schema) -> str:
+def _json(schema: Schema, field: str) -> str:
+    if _reference_levels(schema) > _REFERENCE_LEVELS:
+        raise ApiError(f"{field} has too many different $refs, or has them too deep.", field)
     return f"%json {json.dumps(schema | {'x-guidance': _SPACING})}"
+
+
+def _reference_levels(schema: Schema) -> int:
+    """No chain of references nests deeper than this, since it follows each one only once."""
+    deepest: dict[tuple[int, str], int] = {}
+
+    def visit(node: Any, depth: int, base: int) -> None:
+        if isinstance(node, dict):
+            if isinstance(node.get("$id", node.get("id")), str):
+                base = id(node)  # below it, the same reference has another target
+            if isinstance(target := node.get("$ref"), str):
+                deepest[base, target] = max(depth, deepest.get((base, target), 0))
+            node = list(node.values())
+        for child in node if isinstance(node, list) else ():
+            visit(child, depth + 1, base)
+
+    visit(schema, 1, 0)
+    return sum(deepest.values())
 
 
 def _marker(marker: str, tokenizer: Tokenizer) -> str:

@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from splitflash.router import limits
 
 # Options of OpenAI, vLLM and SGLang that would change an answer, with the values that would not.
 # Any other unknown field is ignored, as those servers do.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("best_of", "length_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("length_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("use_beam_search", "no_stop_trim", "return_hidden_states"), (False,)),
     **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors"), ([],)),
     **dict.fromkeys(("functions", "documents", "stop_regex"), ([],)),
@@ -17,6 +17,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds"), ()),
     **dict.fromkeys(("audio", "web_search_options", "structural_tag"), ()),
     **dict.fromkeys(("custom_logit_processor", "guided_whitespace_pattern"), ()),
+    "return_tokens_as_token_ids": (False,),
     "function_call": ("none",),
     "modalities": (["text"],),
     "no_repeat_ngram_size": (0,),
@@ -36,10 +37,15 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, body: Any) -> Any:
+    def _normalize(cls, body: Any) -> Any:
+        """To JSON Schema, and to vLLM and SGLang, 5.0 is an integer."""
         if not isinstance(body, dict):
             return body
-        return {key: value for key, value in body.items() if value is not None}
+        return {
+            key: int(value) if isinstance(value, float) and value.is_integer() else value
+            for key, value in body.items()
+            if value is not None
+        }
 
 
 class StreamOptions(Body):
@@ -113,10 +119,18 @@ class Generation(SamplingOptions):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, body: Any) -> Any:
-        for key, harmless in _UNSUPPORTED.items() if isinstance(body, dict) else ():
+        if not isinstance(body, dict):
+            return body
+        for key, harmless in (_UNSUPPORTED | {"best_of": (1, body.get("n"))}).items():
             if body.get(key) not in (None, *harmless):
                 raise ValueError(f"{key} is not supported")
         return body
+
+    @field_validator("seed")
+    @classmethod
+    def _random_seed(cls, seed: int | None) -> int | None:
+        """Chat front ends send -1 for a fresh answer each time, and vLLM takes it so."""
+        return None if seed == -1 else seed
 
     @property
     def stops(self) -> list[str]:
@@ -188,7 +202,7 @@ class Function(Body):
 
 
 class Tool(Body):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: Function
 
 

@@ -147,6 +147,34 @@ def test_every_way_to_ask_for_a_form(tiny):
         assert not allows(model, "[1,   2]", **body)
 
 
+def test_what_vllm_takes_means_the_same_here(tiny):
+    model = serve(tiny)
+    job = job_for(model, max_tokens=5.0, top_k=40.0, n=2, best_of=2)
+    assert (job.max_tokens, job.sampling.top_k, len(job.siblings)) == (5, 40, 1)
+    assert job_for(model, seed=-1).sampling.seed != job_for(model, seed=-1).sampling.seed
+    untyped = [{"function": tool["function"]} for tool in TOOLS]
+    assert job_for(model, tools=untyped).prompt == job_for(model, tools=TOOLS).prompt
+
+
+def chain(length):
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+def test_a_schema_may_have_many_definitions_and_use_one_often(tiny):
+    model, uses = serve(tiny), {str(n): {"$ref": "#/$defs/200"} for n in range(100)}
+    assert allows(model, "[[]]", guided_json=chain(200))
+    assert allows(model, '{"7": null}', guided_json=chain(200) | {"properties": uses})
+
+
+def test_a_grammar_that_would_stall_a_worker_gets_400(tiny, monkeypatch):
+    monkeypatch.setattr("splitflash.router.grammars._FIRST_MASK_S", 0.03)
+    model = serve(tiny)
+    assert allows(model, "aa", regex="a?" * 10)
+    with pytest.raises(ApiError, match="too slow"):
+        job_for(model, regex="a?" * 8000)
+
+
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else 1
 
@@ -164,6 +192,11 @@ def nested(depth):
             {"guided_json": {"type": "array", "uniqueItems": True}},
             "cannot be enforced.*uniqueItems",
         ),
+        ({"guided_json": chain(2500)}, "too many different"),  # it would overflow the stack
+        ({"max_tokens": 5.5}, "max_tokens"),
+        ({"return_tokens_as_token_ids": True}, "not supported"),
+        ({"guided_regex": r"[^\s\S]"}, "no text fits"),
+        ({"guided_json": {"$ref": "#"}}, "no text fits"),
         ({"guided_regex": "(a"}, "cannot be enforced"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "not both"),
         ({"structured_outputs": {"grammar": "root ::= a"}}, "structured_outputs.grammar"),
