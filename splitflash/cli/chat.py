@@ -1,5 +1,6 @@
 """`splitflash chat`: a conversation in which speculation can be seen."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Iterator
@@ -48,9 +49,12 @@ def chat(
 
 
 def _lines(console: Console) -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  # with it, `input` has arrow keys and a history
     while True:
         try:
-            if line := console.input("\n[bold]> [/]").strip():
+            console.print()
+            if line := input("> ").strip():  # readline must own the prompt, to redraw the line
                 yield line
         except (EOFError, KeyboardInterrupt):
             console.print()

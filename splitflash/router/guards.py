@@ -16,6 +16,7 @@ from splitflash.router.errors import ApiError
 from splitflash.router.responses import error_response
 
 PROBES = ("/health", "/live")
+_CONTAINERS = 1 << 16  # validating each costs microseconds that the streams need too
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -65,11 +66,13 @@ def parse_json(text: bytes | str, param: str | None = None) -> Any:
         raise ApiError(f"{what} is not valid JSON in UTF-8: {error}", param) from None
     except RecursionError:
         raise too_deep from None
-    level = [value]
+    level, count = [value], 0
     for _ in range(limits.NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return value
+        if (count := count + len(containers)) > _CONTAINERS:
+            raise ApiError(f"{what} has more than {_CONTAINERS} arrays and objects.", param)
         level = [child for c in containers for child in (c.values() if isinstance(c, dict) else c)]
     raise too_deep
 

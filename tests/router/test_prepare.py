@@ -186,6 +186,7 @@ def nested(depth):
         ({"stop": ["a"] * 33}, "stop"),
         ({"stop": "a" * 257}, "stop"),
         ({"metadata": nested(64)}, "nested more than 64"),
+        ({"messages": user("a") * 70_000}, "65536 arrays and objects"),
         ({"guided_json": json.dumps(nested(65))}, "nested more than 64"),
         ({"guided_json": {"description": "a" * 140_000}}, "over 128 KiB"),
         (
