@@ -33,14 +33,14 @@ _ATTENTION_BACKENDS = {"VANILLA": "dense", "TRTLLM": "paired", "AUTO": "auto"}
 class _Loader(yaml.SafeLoader):
     """Leaves text as typed where YAML would change it: the key 0123 is not 83, nor 1.10 1.1."""
 
-    def number_or_text(self, node: yaml.ScalarNode) -> Any:
+    def as_typed(self, node: yaml.ScalarNode) -> Any:
         value = yaml.SafeLoader.yaml_constructors[node.tag](self, node)
-        return value if str(value) == node.value else node.value
+        return value if repr(value) == node.value else node.value
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.number_or_text)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.number_or_text)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.as_typed)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.as_typed)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.as_typed)
 
 
 def load_config(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Config:
