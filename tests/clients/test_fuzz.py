@@ -38,9 +38,8 @@ def test_5000_cases_give_no_5xx_and_no_hang(tiny, tool, tmp_path):
     assert len(responses) >= CASES
     assert max(statuses) < 500
     assert min(served["/v1/completions"], served["/v1/chat/completions"]) >= CASES // 10
-    endings = [ending for *_, ending in responses if ending]
-    assert endings
-    for last, done, _ in endings:
-        assert done == "data: [DONE]"
-        error = json.loads(last.removeprefix("data: ")).get("error", {})
-        assert error.get("type") != "server_error"
+    # schemathesis hangs up after 20 events, so a stream need not end with [DONE].
+    events = [event for *_, ending in responses for event in ending if event.startswith("data: {")]
+    assert events
+    errors = [json.loads(event.removeprefix("data: ")).get("error", {}) for event in events]
+    assert not [error for error in errors if error.get("type") == "server_error"]
