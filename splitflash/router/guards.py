@@ -65,11 +65,13 @@ def parse_json(text: bytes | str, param: str | None = None) -> Any:
         raise ApiError(f"{what} is not valid JSON in UTF-8: {error}", param) from None
     except RecursionError:
         raise too_deep from None
-    level = [value]
+    level, count = [value], 0
     for _ in range(limits.NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return value
+        if (count := count + len(containers)) > limits.CONTAINERS:
+            raise ApiError(f"{what} has more than {limits.CONTAINERS} arrays and objects.", param)
         level = [child for c in containers for child in (c.values() if isinstance(c, dict) else c)]
     raise too_deep
 
