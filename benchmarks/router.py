@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 import time
 
 import zmq
@@ -35,7 +36,7 @@ def stand_in(ready, keys):
         origin = None if step else Origin("local", 0, 0, 0)
         outputs = [Output(id, tokens, reason, origin, drafts=2 * bool(step)) for id in jobs]
         socket.send_multipart([router, messages.encode(outputs)])
-    time.sleep(5)
+    signal.pause()
 
 
 def clients(port, report):

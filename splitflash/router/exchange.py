@@ -88,7 +88,7 @@ class Exchange:
             self._metrics.first_token(answer, answer.first_at - since, counts_prompt=choice == 0)
             self._prompt_logprobs[prompt] += output.prompt_logprobs
         else:
-            self._metrics.step(output, len(piece.token_ids), answer.last_at - since)
+            self._metrics.steps.add(output.drafts, len(piece.token_ids), answer.last_at - since)
         if piece.finish_reason:
             self._open -= 1
             self._ticket.drop(output.id)

@@ -1,15 +1,23 @@
 """Prometheus metrics. Those that vLLM has keep its names and meanings, so its dashboards work."""
 
+import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
-from splitflash.messages import Output
 from splitflash.router.answer import Answer
 from splitflash.router.dispatcher import Dispatcher
 
-_SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 1.5, 2.5, 4, 6)]
+_SECONDS = [
+    round(scale * 10.0**power, 4) for power in range(-3, 3) for scale in (1, 1.5, 2.5, 4, 6)
+]
 _TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
 _BYTES = [4**power for power in range(6, 19)]
 
@@ -26,11 +34,61 @@ _WORKER_COUNTERS = {
 }
 
 
+class StepTally:
+    """What is counted for every chunk. The client library's locks would slow the streams."""
+
+    def __init__(self, model_name: str) -> None:
+        self._model_name = model_name
+        self._gaps, self._gaps_s = [0] * (len(_SECONDS) + 1), 0.0
+        self.tokens = self._blocks = self._drafts = 0
+        self._by_slot: list[int] = []
+
+    def add(self, drafts: int, tokens: int, gap_s: float) -> None:
+        self._gaps[bisect.bisect_left(_SECONDS, gap_s)] += 1
+        self._gaps_s += gap_s
+        self.tokens += tokens
+        self._blocks += drafts > 0
+        self._drafts += drafts
+        self._by_slot += [0] * (drafts - len(self._by_slot))
+        for slot in range(tokens - 1):
+            self._by_slot[slot] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        labels, values = ["model_name"], [self._model_name]
+        gaps = HistogramMetricFamily(
+            "vllm:inter_token_latency_seconds", "Between an answer's steps.", labels=labels
+        )
+        bounds = [*map(str, _SECONDS), "+Inf"]
+        gaps.add_metric(
+            values, list(zip(bounds, itertools.accumulate(self._gaps), strict=True)), self._gaps_s
+        )
+        yield gaps
+        for name, help, value in (
+            ("vllm:generation_tokens", "Tokens of answers.", self.tokens),
+            ("vllm:spec_decode_num_drafts", "Blocks verified.", self._blocks),
+            ("vllm:spec_decode_num_draft_tokens", "Drafts verified.", self._drafts),
+            ("vllm:spec_decode_num_accepted_tokens", "Drafts accepted.", sum(self._by_slot)),
+        ):
+            counter = CounterMetricFamily(name, help, labels=labels)
+            counter.add_metric(values, value)
+            yield counter
+        by_slot = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Drafts accepted, by slot.",
+            labels=[*labels, "position"],
+        )
+        for slot, count in enumerate(self._by_slot):
+            by_slot.add_metric([*values, str(slot)], count)
+        yield by_slot
+
+
 class Metrics:
     def __init__(self, model_name: str, dispatcher: Dispatcher) -> None:
         self._model_name, self._dispatcher = model_name, dispatcher
         self._registry = registry = CollectorRegistry()
+        self.steps = StepTally(model_name)
         registry.register(self)
+        registry.register(self.steps)
 
         def counter(name: str, help: str, *labels: str) -> Counter:
             family = Counter(name, help, ["model_name", *labels], registry=registry)
@@ -41,7 +99,6 @@ class Metrics:
             return family.labels(model_name)
 
         self._ttft = histogram("vllm:time_to_first_token_seconds", "From a request's arrival.")
-        self._gap = histogram("vllm:inter_token_latency_seconds", "Between an answer's steps.")
         self._per_token = histogram(
             "vllm:request_time_per_output_token_seconds", "An answer's decode time for each token."
         )
@@ -56,16 +113,8 @@ class Metrics:
         self._answer_size = histogram("vllm:request_generation_tokens", "Of an answer.", _TOKENS)
 
         self._prompt_tokens = counter("vllm:prompt_tokens", "Tokens of prompts.")
-        self._tokens = counter("vllm:generation_tokens", "Tokens of answers.")
         self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
         self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found cached.")
-        self._blocks = counter("vllm:spec_decode_num_drafts", "Blocks verified.")
-        self._drafts = counter("vllm:spec_decode_num_draft_tokens", "Drafts verified.")
-        self._accepted = counter("vllm:spec_decode_num_accepted_tokens", "Drafts accepted.")
-        self._by_slot = counter(
-            "vllm:spec_decode_num_accepted_tokens_per_pos", "Drafts accepted, by slot.", "position"
-        )
-        self._slots: list[Counter] = []
         self._finished = counter("vllm:request_success", "Answers ended.", "finished_reason")
         self._bytes = counter("splitflash:transfer_bytes", "KV received.", "group")
         self._routes = counter("splitflash:prompts", "Prompts, by who computed them.", "route")
@@ -75,7 +124,7 @@ class Metrics:
 
     def first_token(self, answer: Answer, seconds: float, *, counts_prompt: bool) -> None:
         self._ttft.observe(seconds)
-        self._tokens.inc(len(answer.whole.token_ids))
+        self.steps.tokens += len(answer.whole.token_ids)
         if not counts_prompt:
             return
         origin, length = answer.origin, len(answer.job.prompt)
@@ -92,18 +141,6 @@ class Metrics:
             self._size.observe(origin.target_bytes + origin.draft_bytes)
             self._bytes.labels(self._model_name, "target").inc(origin.target_bytes)
             self._bytes.labels(self._model_name, "draft").inc(origin.draft_bytes)
-
-    def step(self, output: Output, kept: int, gap_s: float) -> None:
-        self._gap.observe(gap_s)
-        self._tokens.inc(kept)
-        if output.drafts:
-            self._blocks.inc()
-            self._drafts.inc(output.drafts)
-            self._accepted.inc(kept - 1)
-            while len(self._slots) < output.drafts:
-                self._slots.append(self._by_slot.labels(self._model_name, len(self._slots)))
-            for slot in self._slots[: kept - 1]:
-                slot.inc()
 
     def finish(self, answer: Answer, seconds: float) -> None:
         tokens, decode_s = len(answer.whole.token_ids), answer.last_at - answer.first_at

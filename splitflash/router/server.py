@@ -25,6 +25,7 @@ from splitflash.wire import Keys
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
+_ALLOCATIONS_PER_COLLECTION = 50_000  # at the default, one step's outputs would start one
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they close it first
 
 
@@ -76,6 +77,7 @@ class HttpServer:
 
     def open(self, model: ServedModel, scaler: Scaler | None) -> None:
         gc.freeze()  # a full collection over all that is imported would stall every stream
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         self._service.model, self._service.scaler = model, scaler
 
     def close(self) -> None:

@@ -2,10 +2,11 @@
 
 import inspect
 import re
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from tokenizers.decoders import ByteLevel
 from transformers import AutoTokenizer
 
 from splitflash.config.schema import ToolFormat
@@ -36,6 +37,10 @@ class Tokenizer:
         markers = (THINK, END_THINK, CALL, END_CALL)
         self.marker_ids = {t.content: id for id, t in added.items() if t.content in markers}
         self._special = {id for id, t in added.items() if t.special and t.content not in markers}
+
+        # Under a byte-level decoder, a token of whole characters has one text wherever it stands.
+        self.context_free = isinstance(self._backend.decoder, ByteLevel)
+        self.piece = cache(lambda token, skip: self.decode([token], skip_special=skip))
 
         template = str(self._templates.chat_template or "")
         self.can_chat, self.thinks = bool(template), THINK in template
@@ -80,6 +85,8 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, before: list[int], *, skip_special: bool) -> None:
         self._decode = partial(tokenizer.decode, skip_special=skip_special)
+        self._piece = tokenizer.piece if tokenizer.context_free else None
+        self._skip_special = skip_special
         # A token's text can depend on the one before it, as with a leading space.
         self._given, self._pending = before[-_CONTEXT_TOKENS:], list[int]()
         self._given_text = self._decode(self._given)
@@ -87,6 +94,10 @@ class Detokenizer:
             self._given, self._given_text = [], ""
 
     def push(self, token: int) -> str:
+        if self._piece and not self._pending:
+            text = self._piece(token, self._skip_special)
+            if _UNFINISHED not in text:
+                return text
         self._pending.append(token)
         text = self.rest()
         if not text or text.endswith(_UNFINISHED):

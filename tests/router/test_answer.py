@@ -1,13 +1,16 @@
 """An accepted block is never treated as one token."""
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import decoders
+from transformers import PreTrainedTokenizerFast
 
 from splitflash.messages import Job, Origin, Output
 from splitflash.router.answer import Answer
 from splitflash.router.schema import Generation
-from splitflash.router.text import Tokenizer
+from splitflash.router.text import Detokenizer, Tokenizer
 
 TEXT = "ab aab 日本語 😀👍🏽 é\nend"
 
@@ -53,6 +56,28 @@ def test_e1_every_slice_as_a_stop(tokenizer, block):
         assert len(whole.token_ids) == len((before + stop).encode())
         kept, _ = follow(tokenizer, tokens, cuts, stop=stop, include_stop_str_in_output=True)
         assert kept.text == before + stop
+
+
+def test_a_token_whose_text_depends_on_the_one_before(tmp_path):
+    """As in Llama 2, where decoding drops a leading space and rare characters come as bytes."""
+    symbols = ["<unk>", "▁Hello", "▁world", "▁", *(f"<0x{byte:02X}>" for byte in "é".encode())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
+    steps = (
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1),
+    )
+    backend.decoder = decoders.Sequence(list(steps))
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    detokenizer = Detokenizer(Tokenizer(tmp_path), [1], skip_special=True)
+    assert [detokenizer.push(token) for token in (2, 3, 4, 5, 2)] == [
+        " world",
+        " ",
+        "",
+        "é",
+        " world",
+    ]
 
 
 def test_the_start_of_a_stop_that_never_ends_is_given_back(tokenizer):

@@ -168,7 +168,7 @@ def test_a_schema_may_have_many_definitions_and_use_one_often(tiny):
 
 
 def test_a_grammar_that_would_stall_a_worker_gets_400(tiny, monkeypatch):
-    monkeypatch.setattr("splitflash.router.grammars._FIRST_MASK_S", 0.03)
+    monkeypatch.setattr("splitflash.router.limits.FIRST_MASK_S", 0.03)
     model = serve(tiny)
     assert allows(model, "aa", regex="a?" * 10)
     with pytest.raises(ApiError, match="too slow"):
