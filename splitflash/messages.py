@@ -135,6 +135,7 @@ class Hello(Tagged, frozen=True):
 class Submit(Tagged, frozen=True):
     job: Job
     prefill: str | None = None  # the worker to fetch the prompt's pages from
+    moved: bool = False  # it has waited on another worker, and goes to the front
 
 
 class Abort(Tagged, frozen=True):

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import ray
@@ -25,6 +26,7 @@ from splitflash.wire import Keys
 
 log = logging.getLogger(__name__)
 
+_REMOVAL_TIMEOUT_S = 5
 _RemoteWorker: Any = ray.remote(WorkerActor)
 
 
@@ -49,6 +51,7 @@ class Fleet:
         self._members: dict[str, _Member] = {}
         self._numbers: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
         self._lock = threading.Lock()
+        self._gather = partial(gather, timeout_s=config.cluster.start_timeout_s)
 
     def __enter__(self) -> Self:
         try:
@@ -59,8 +62,10 @@ class Fleet:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for name in list(self._members):
-            self.remove(name)
+        # If Ray itself is gone, a removal blocks for a minute, deaf to signals.
+        removal = threading.Thread(target=self._remove_all, daemon=True)
+        removal.start()
+        removal.join(_REMOVAL_TIMEOUT_S)
 
     def add(self, role: RoleName) -> WorkerAddress:
         """One more worker, which must fit the deployment as it was resolved."""
@@ -73,7 +78,8 @@ class Fleet:
             (address,) = self._load([member])
             for first in self.first_workers:
                 if first.role != role and first.card and address.card:
-                    common_groups(*(first.card, address.card)[:: 1 if role == "decode" else -1])
+                    cards = {first.role: first.card, role: address.card}
+                    common_groups(cards["prefill"], cards["decode"])
             self._run(member)
         except BaseException:
             self.remove(member.name)
@@ -87,6 +93,10 @@ class Fleet:
             if member.actor:
                 ray.kill(member.actor)
             remove_placement_group(member.group)
+
+    def _remove_all(self) -> None:
+        for name in list(self._members):
+            self.remove(name)
 
     def _start(self) -> None:
         config = self._config
@@ -107,7 +117,7 @@ class Fleet:
 
         log.info("Loading the weights of %s", config.model)
         self.first_workers = self._load(members)
-        gather(
+        self._gather(
             reader.actor.probe.remote(source.card)
             for reader in members
             for source in self.first_workers
@@ -135,7 +145,7 @@ class Fleet:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(member.group),
             ).remote(member.name, member.role, self._config.model_copy(update={"api_key": None}))
         for member, host in zip(
-            members, gather(m.actor.host.remote() for m in members), strict=True
+            members, self._gather(m.actor.host.remote() for m in members), strict=True
         ):
             member.host = host
 
@@ -151,11 +161,11 @@ class Fleet:
                 page_size_candidates(self._config),
             )
 
-        return gather(map(verify, members))
+        return self._gather(map(verify, members))
 
     def _load(self, members: list[_Member]) -> list[WorkerAddress]:
         deployment, vocabulary = self.deployment, self._models.vocabulary
-        loaded = gather(
+        loaded = self._gather(
             member.actor.load.remote(
                 deployment.engines[member.role], deployment.draft_transfer, vocabulary, self._keys
             )

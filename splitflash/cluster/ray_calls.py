@@ -8,10 +8,15 @@ import ray
 from splitflash.errors import SetupError
 
 
-def gather(calls: Iterable["ray.ObjectRef[Any]"]) -> list[Any]:
+def gather(calls: Iterable["ray.ObjectRef[Any]"], timeout_s: float | None = None) -> list[Any]:
     """The calls' results. A worker's refusal is raised here as it was there."""
     try:
-        return ray.get(list(calls))
+        return ray.get(list(calls), timeout=timeout_s)
+    except ray.exceptions.GetTimeoutError:
+        raise SetupError(
+            f"a worker has been starting for {timeout_s:g} s. If it needs longer, as for a "
+            "download, raise cluster.start_timeout_s."
+        ) from None
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, SetupError):
             raise error.cause from None

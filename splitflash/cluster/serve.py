@@ -1,6 +1,8 @@
 """The life of a server: check, start, supervise, drain. The router has a thread of its own."""
 
 import logging
+import os
+import threading
 
 from splitflash.cluster.deployment import Deployment, resolve
 from splitflash.cluster.fleet import Fleet
@@ -15,6 +17,8 @@ from splitflash.signals import first_signal_calls
 from splitflash.wire import Keys
 
 log = logging.getLogger(__name__)
+
+_EXIT_TIMEOUT_S = 10
 
 
 def serve(config: Config) -> int:
@@ -39,12 +43,25 @@ def serve(config: Config) -> int:
 
             def drain() -> None:
                 events.put(lambda: log.info("Draining"))
-                http.close()
+                http.close(config.cluster.drain_timeout_s)
 
             with first_signal_calls(drain):
                 http.open(model, supervisor)
                 log.info("Serving %s at %s/v1", model.name, http.url)
-                return 0 if supervisor.run() else 1
+                status = 0
+                try:
+                    status = 0 if supervisor.run() else 1
+                finally:
+                    http.close(grace_s=0)
+                    _exit_soon(status)
+                return status
+
+
+def _exit_soon(status: int) -> None:
+    """Leaving Ray can block if Ray has died. Its processes, and our workers, end with us anyway."""
+    timer = threading.Timer(_EXIT_TIMEOUT_S, os._exit, [status])
+    timer.daemon = True
+    timer.start()
 
 
 def served_model(config: Config, models: Models, deployment: Deployment) -> ServedModel:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
@@ -18,26 +19,35 @@ from splitflash.router.server import HttpServer
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.5
-_MAX_BACKOFF_S = 30
+_FIRST_BACKOFF_S, _MAX_BACKOFF_S = 1, 30
 _STARTS_AT_A_TIME = 8  # of one role
 
 Events = queue.SimpleQueue[str | Callable[[], None]]
 """The name of a worker that is gone, or something to do on the supervisor's thread."""
 
 
+@dataclass
+class _Starts:
+    """Of one role, so that trouble with one does not hold up the other."""
+
+    under_way: int = 0
+    backoff_s: float = _FIRST_BACKOFF_S
+    retry_at: float = 0.0
+    error: str = ""
+
+
 class Supervisor:
-    """Its state belongs to the thread that calls `run`. A start waits on a thread of its own."""
+    """Its state belongs to the thread that calls `run`. Whatever waits has its own thread."""
 
     def __init__(self, config: Config, fleet: Fleet, http: HttpServer, events: Events) -> None:
         self._fleet, self._http, self._events = fleet, http, events
         self._wanted = {role: config.role(role).replicas for role in config.roles}
         self._serving = {worker.name: worker.role for worker in fleet.first_workers}  # oldest first
-        self._patience_s = (
-            config.cluster.failover_timeout_s + _TICK_S * 4
-        )  # after the requests' own
+        # A little after the first request's own deadline, so that it hears the cause.
+        self._patience_s = config.cluster.failover_timeout_s + 2
         self._draining: set[str] = set()
-        self._starting: Counter[RoleName] = Counter()
-        self._failures, self._retry_at, self._error = 0, 0.0, ""
+        self._gone_early: set[str] = set()  # before we heard that they had started
+        self._starts = {role: _Starts() for role in config.roles}
 
     def run(self) -> bool:
         """Until the router has stopped. False if it gave up, for whatever runs it to try afresh."""
@@ -65,13 +75,18 @@ class Supervisor:
         wanted = self._wanted | replicas
         self._fleet.placement.check(list(Counter(wanted).elements()))
         log.info("Scaling to %dP%dD", wanted.get("prefill", 0), wanted["decode"])
-        self._wanted, self._error, self._retry_at = wanted, "", 0.0
+        self._wanted = wanted
+        for starts in self._starts.values():
+            starts.error, starts.retry_at = "", 0.0
 
     def progress(self) -> dict[str, Any]:
-        serving = Counter(list(self._serving.values()))
-        reached = serving == +Counter(self._wanted) and not self._draining and not +self._starting
-        wanted = {role: self._wanted.get(role, 0) for role in get_args(RoleName)}
-        return wanted | {"reached": reached, "error": self._error or None}
+        serving, wanted = Counter(list(self._serving.values())), Counter(self._wanted)
+        short = [self._starts[role] for role in wanted - serving]
+        starting = any(starts.under_way for starts in self._starts.values())
+        return {role: wanted[role] for role in get_args(RoleName)} | {
+            "reached": serving == wanted and not self._draining and not starting,
+            "error": next((starts.error for starts in short if starts.error), None),
+        }
 
     def _reconcile(self) -> None:
         for role, wanted in self._wanted.items():
@@ -80,33 +95,41 @@ class Supervisor:
                 self._draining.add(name)
                 del self._serving[name]
                 self._http.drain_worker(name)
-            missing = min(wanted - len(names), _STARTS_AT_A_TIME) - self._starting[role]
-            for _ in range(missing if time.monotonic() >= self._retry_at else 0):
-                self._starting[role] += 1
+            starts = self._starts[role]
+            missing = min(wanted - len(names), _STARTS_AT_A_TIME) - starts.under_way
+            for _ in range(missing if time.monotonic() >= starts.retry_at else 0):
+                starts.under_way += 1
                 threading.Thread(target=self._start, args=(role,), daemon=True).start()
 
     def _start(self, role: RoleName) -> None:
         try:
-            self._events.put(partial(self._started, self._fleet.add(role)))
+            worker = self._fleet.add(role)
+            if not self._http.add_worker(worker):
+                raise SetupError(f"{worker.name} did not answer the router")
+            self._events.put(partial(self._started, worker))
         except Exception as error:
             self._events.put(partial(self._failed, role, str(error)))
 
     def _started(self, worker: WorkerAddress) -> None:
-        if not self._http.add_worker(worker):
-            self._failed(worker.role, f"{worker.name} did not answer the router")
-            return
-        log.info("%s is ready", worker.name)
-        self._serving[worker.name] = worker.role
-        self._starting[worker.role] -= 1
-        self._failures, self._error = 0, ""
+        starts = self._starts[worker.role]
+        if worker.name not in self._gone_early:
+            log.info("%s is ready", worker.name)
+            self._serving[worker.name] = worker.role
+            starts.backoff_s, starts.error = _FIRST_BACKOFF_S, ""
+        starts.under_way -= 1
 
     def _failed(self, role: RoleName, error: str) -> None:
         log.error("A %s worker did not start: %s", role, error)
-        self._starting[role] -= 1
-        self._retry_at = time.monotonic() + min(2**self._failures, _MAX_BACKOFF_S)
-        self._failures, self._error = min(self._failures + 1, 10), error
+        starts = self._starts[role]
+        starts.under_way -= 1
+        starts.error, starts.retry_at = error, time.monotonic() + starts.backoff_s
+        starts.backoff_s = min(2 * starts.backoff_s, _MAX_BACKOFF_S)
 
     def _gone(self, name: str) -> None:
-        self._serving.pop(name, None)
-        self._fleet.remove(name)
-        self._draining.discard(name)
+        def remove() -> None:
+            self._fleet.remove(name)
+            self._events.put(partial(self._draining.discard, name))
+
+        if self._serving.pop(name, None) is None and name not in self._draining:
+            self._gone_early.add(name)
+        threading.Thread(target=remove, daemon=True).start()

@@ -99,6 +99,7 @@ class Cluster(Section):
     ray_address: Name | None = None
     port_range: Annotated[tuple[int, int] | None, BeforeValidator(_port_range)] = None
     placement_timeout_s: Seconds = 30
+    start_timeout_s: Seconds = 900
     stall_timeout_s: Annotated[Seconds, Field(ge=2)] = 30  # workers report once a second
     failover_timeout_s: Seconds = 300
     drain_timeout_s: Seconds = 30

@@ -32,14 +32,14 @@ class Pull:
     bytes_read: Counter[str] = field(default_factory=Counter)
     reading_s: float = 0.0
     reads: list[tuple[Read, list[Copy]]] = field(default_factory=list)  # those not yet ended
+    reading_since: float = 0.0
     _next_index: dict[str, int] = field(default_factory=dict)
-    _reading_since: float = 0.0
 
     def read(self, transport: Transport, runs: list[PageRun], now: float) -> None:
         """Start to read offered pages into ours at the same positions."""
         copies = [self._match(run) for run in runs]
         if not self.reads:
-            self._reading_since = now
+            self.reading_since = now
         self.reads.append((transport.read(self.peer, copies), copies))
         for copy in copies:
             page_bytes = self.peer.address.regions[copy.group].page_bytes
@@ -54,7 +54,7 @@ class Pull:
             if not read.done():
                 self.reads.append((read, copies))
         if not self.reads:
-            self.reading_s += clock() - self._reading_since
+            self.reading_s += clock() - self.reading_since
 
     def check_complete(self) -> None:
         for group, want in self.wants.items():

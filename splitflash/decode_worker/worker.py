@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from splitflash.decode_worker.pull import Pull, Want
 from splitflash.decode_worker.quarantine import Quarantine
+from splitflash.decode_worker.silence import SilentPeers, read_scratch
 from splitflash.engine.core import Engine
 from splitflash.engine.plan import Sampled
-from splitflash.engine.pool import SCRATCH
 from splitflash.engine.request import Request, Stage
 from splitflash.engine.spec import DRAFT, TARGET, pages_for
 from splitflash.messages import (
@@ -30,13 +30,13 @@ from splitflash.messages import (
     Working,
 )
 from splitflash.transfer.handshake import common_groups
-from splitflash.transfer.transport import Copy, TransferError, Transport
+from splitflash.transfer.transport import TransferError, Transport
 from splitflash.worker.base import HEARTBEAT_S, ROUTER, Worker
 
 log = logging.getLogger(__name__)
 
 _READ_POLL_S = 0.001  # NIXL has nothing to wait on
-_QUARANTINE_POLL_S = 0.05
+_SLOW_POLL_S = 0.05  # for reads that no request waits on
 
 
 class DecodeWorker(Worker):
@@ -55,30 +55,28 @@ class DecodeWorker(Worker):
         super().__init__(name, incarnation, engine)
         self._transport, self._whole_draft, self._timeout_s = transport, whole_draft, timeout_s
         self._peers: dict[str, tuple[Card, list[str]]] = {}  # with the groups that travel
-        self._silent: set[str] = set()  # peers that are asked for nothing until they answer a ping
+        self._silent = SilentPeers()
         self._unasked: dict[Request, str] = {}  # they wait for pages, and then ask this peer
         self._pulls: dict[str, Pull] = {}  # by request id
         self._quarantine = Quarantine(self.scheduler.pages, engine.limits)
         self._attempts = itertools.count()
-        self._fallbacks, self._ping_at, self._unblocked_at = 0, 0.0, 0.0
+        self._fallbacks, self._unblocked_at = 0, 0.0
 
     def probe(self, peer: Card) -> None:
         """Before serving: check that we agree with a peer, and that its pages can be read."""
         assert self._transport
-        copies = [Copy(group, [SCRATCH], [SCRATCH]) for group in self._groups_shared_with(peer)]
-        read, deadline = (
-            self._transport.read(peer, copies),
-            time.monotonic() + max(self._timeout_s, 10),
-        )
+        read = read_scratch(self._transport, peer, self._groups_shared_with(peer))
+        deadline = time.monotonic() + max(self._timeout_s, 10)
         while not read.done():
             if time.monotonic() > deadline:
                 raise TransferError("a read got no answer")
             time.sleep(_READ_POLL_S)
 
     def receive(self, sender: str, message: Message) -> None:
-        self._silent.discard(sender)
+        if sender in self._silent and self._transport:
+            self._silent.answered(self._transport, *self._peers[sender])
         match message:
-            case Submit(job=job, prefill=peer) if peer in self._peers:
+            case Submit(job=job, prefill=peer, moved=moved) if peer in self._peers:
                 has_draft = DRAFT in self._peers[peer][1]
                 request = Request(
                     job,
@@ -87,7 +85,7 @@ class DecodeWorker(Worker):
                     whole_draft=has_draft and self._whole_draft,
                 )
                 self._unasked[request] = peer
-                self.start(request)
+                self.start(request, senior=moved)
             case Working(leases=leases):
                 for pull in filter(None, map(self._pull_under, leases)):
                     pull.deadline = self.clock() + self._timeout_s
@@ -111,10 +109,8 @@ class DecodeWorker(Worker):
             if peer in self._silent:
                 self._fall_back(request, f"{peer} is unreachable")
         self._quarantine.release_ended()
-        if self._silent and self.clock() >= self._ping_at:
-            self._ping_at = self.clock() + HEARTBEAT_S
-            for peer in self._silent:
-                self.outbox[peer].append(Ping())
+        for peer in self._silent.tend(self.clock()):
+            self.outbox[peer].append(Ping())
 
     def launched(self) -> None:
         """Prefill hears of a prompt only once we hold its pages, or two pools could deadlock."""
@@ -126,8 +122,9 @@ class DecodeWorker(Worker):
     def patience_s(self) -> float:
         if any(pull.reads for pull in self._pulls.values()):
             return _READ_POLL_S
+        waiting = self._quarantine or any(self._silent.values())
         deadlines = [pull.deadline - self.clock() for pull in self._pulls.values()]
-        return max(0, min([_QUARANTINE_POLL_S if self._quarantine else HEARTBEAT_S, *deadlines]))
+        return max(0, min([_SLOW_POLL_S if waiting else HEARTBEAT_S, *deadlines]))
 
     def end(self, request: Request, reason: str) -> None:
         self._abandon(request)
@@ -175,6 +172,8 @@ class DecodeWorker(Worker):
             if message.stood and pull.confirming:
                 self._arrive(pull)
             else:
+                if pull.reads and now - pull.reading_since > self._timeout_s / 2:
+                    self._silent.setdefault(pull.peer.name)  # it ran out because reads hang
                 self._fall_back(pull.request, "its lease did not stand")
         elif message.firsts and all(first.finish_reason for first in message.firsts):
             self.outbox[ROUTER] += message.firsts
@@ -194,7 +193,7 @@ class DecodeWorker(Worker):
             pull.confirming, pull.deadline = True, self.clock() + self._timeout_s
             self.outbox[pull.peer.name].append(Confirm(pull.lease))
         elif self.clock() >= pull.deadline:
-            self._silent.add(pull.peer.name)
+            self._silent.setdefault(pull.peer.name)
             raise TransferError(f"nothing came from {pull.peer.name} for {self._timeout_s:g} s")
 
     def _arrive(self, pull: Pull) -> None:
@@ -234,7 +233,7 @@ class DecodeWorker(Worker):
         asking = [request for request, peer in self._unasked.items() if peer == name]
         for request in asking + [p.request for p in self._pulls.values() if p.peer.name == name]:
             self._fall_back(request, f"{name} is gone")
-        self._silent.discard(name)
+        self._silent.pop(name, None)
         if self._transport and name in self._peers:
             self._transport.forget(self._peers.pop(name)[0])
 

@@ -14,6 +14,7 @@ from splitflash.engine.spec import Limits
 from splitflash.messages import FinishReason
 
 _SENIORITY = attrgetter("arrival")
+_HEAD_START = 1 << 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +47,10 @@ class Scheduler:
         self._pins: list[Pin] = []
         self._arrivals, self._steps = itertools.count(), itertools.count(1)
 
-    def add(self, request: Request) -> None:
-        request.arrival, request.arrived_at = next(self._arrivals), self._clock()
-        self.waiting.append(request)
+    def add(self, request: Request, *, senior: bool = False) -> None:
+        request.arrival = next(self._arrivals) - (_HEAD_START if senior else 0)
+        request.arrived_at = self._clock()
+        bisect.insort(self.waiting, request, key=_SENIORITY)
 
     def finish(self, request: Request) -> None:
         """End a request at any stage. Steps in flight keep its slot and pages until they commit."""

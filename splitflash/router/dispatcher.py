@@ -19,10 +19,11 @@ from splitflash.wire import Keys
 
 log = logging.getLogger(__name__)
 
-# A job gets a strike when its worker is lost, and is cleared by its next token. Suspects are
-# tried one at a time, so that the job which kills workers takes no other down with it.
-_SUSPECT_AT, _FAILED_AT = 2, 4
-_MAX_LOSSES = 12  # in a job's life, progress or not
+# A job gets a strike when its worker is lost, and is cleared by its next token. With more strikes
+# it is tried among ever fewer other suspects, and it is failed only when it was tried alone.
+_SUSPECTS_AT_A_TIME = {2: 16, 3: 4, 4: 1}  # by strikes
+_FAILED_AT = 5
+_MAX_LOSSES = 16  # in a job's life, progress or not
 _POLL_S = 0.1
 
 
@@ -35,6 +36,7 @@ class _Flight:
     route: Route | None = None
     answer: list[int] = field(default_factory=list)
     backlog: int = 0  # what it adds to its computer's
+    moved: bool = False
     strikes: int = 0
     losses: int = 0
 
@@ -48,7 +50,7 @@ class Dispatcher:
         self._flights: dict[str, _Flight] = {}  # by job
         self._queued: set[str] = set()  # the prompts that have no token yet
         self._parked: dict[_Flight, float] = {}  # they have no worker. With when they give up.
-        self._on_trial: _Flight | None = None
+        self._on_trial: set[_Flight] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._serving: dict[Link, asyncio.Task[None]] = {}
         self.failovers = 0
@@ -86,6 +88,8 @@ class Dispatcher:
     async def disconnect(self) -> None:
         for task in self._tasks:
             task.cancel()
+        for link in self._serving:
+            link.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._context.destroy(linger=0)
 
@@ -93,9 +97,9 @@ class Dispatcher:
         try:
             reason = await link.serve(self._take, self._config.cluster.stall_timeout_s)
             log.error("%s is lost: %s", link.name, reason)
-            self._remove(link, blame=True)
-        finally:
-            link.close()
+        except Exception:
+            log.exception("%s is lost: its messages make no sense", link.name)
+        self._remove(link, blame=True)
 
     async def _drain(self, link: Link) -> None:
         deadline = time.monotonic() + self._config.cluster.drain_timeout_s
@@ -108,6 +112,7 @@ class Dispatcher:
 
     def _remove(self, link: Link, *, blame: bool) -> None:
         stranded = [f for f in self._flights.values() if f.route and f.route.owner is link]
+        blamed = set() if not blame else self._on_trial.intersection(stranded) or set(stranded)
         for flight in stranded:
             self._unroute(flight)
         if link in self._roster.loads:
@@ -116,13 +121,15 @@ class Dispatcher:
         link.close()  # now, so that no late output of it is taken
         self._on_gone(link.name)
         for flight in stranded:
-            flight.strikes, flight.losses = flight.strikes + blame, flight.losses + blame
+            if flight in blamed:
+                flight.strikes, flight.losses = flight.strikes + 1, flight.losses + 1
             if flight.strikes >= _FAILED_AT or flight.losses >= _MAX_LOSSES:
                 log.error("[%s] is given up: workers keep dying under it", flight.job.id)
                 self._fail(flight, ApiError("Workers keep failing on this request.", status=500))
             else:
                 log.info("[%s] moves on after %d tokens", flight.job.id, len(flight.answer))
                 self.failovers += 1
+                flight.moved = True
                 self._park(flight)
         self._dispatch_parked()
 
@@ -143,18 +150,26 @@ class Dispatcher:
                 self._park(flight)
         return ticket
 
+    def fail_all(self, error: ApiError) -> None:
+        for flight in self._flights.values():
+            flight.ticket.fail(error)
+
     def _dispatch(self, flight: _Flight) -> bool:
-        job, suspect = flight.job, flight.strikes >= _SUSPECT_AT
+        job, suspect = flight.job, flight.strikes in _SUSPECTS_AT_A_TIME
+        if suspect and any(
+            len(self._on_trial) >= _SUSPECTS_AT_A_TIME[f.strikes] for f in (flight, *self._on_trial)
+        ):
+            return False
         if flight.answer:
             job = replace(job, answer=flight.answer, siblings={})
-        if (suspect and self._on_trial) or not (route := self._roster.route(job, local=suspect)):
+        if not (route := self._roster.route(job, local=suspect)):
             return False
         if suspect:
-            self._on_trial = flight
+            self._on_trial.add(flight)
         flight.route, flight.backlog = route, len(job.prompt) + len(job.answer)
         self._roster.loads[route.owner].streams += 1
         self._roster.loads[route.computer].backlog += flight.backlog
-        route.owner.send(Submit(job, route.prefill.name if route.prefill else None))
+        route.owner.send(Submit(job, route.prefill.name if route.prefill else None, flight.moved))
         return True
 
     def _take(self, output: Output) -> None:
@@ -175,13 +190,15 @@ class Dispatcher:
                 sibling.route = flight.route
                 self._roster.loads[flight.route.owner].streams += 1
         self._queued.discard(flight.job.id)
-        flight.strikes = 0
         self._clear_backlog(flight)
+        flight.strikes = 0
 
     def _abort(self, id: str) -> None:
         if flight := self._flights.get(id):
             if flight.route:
-                flight.route.owner.send(Abort(id))
+                # The worker may have forked the siblings, with the news still on its way.
+                for choice in (id, *(() if flight.answer else flight.job.siblings)):
+                    flight.route.owner.send(Abort(choice))
             self._land(flight)
 
     def _fail(self, flight: _Flight, error: ApiError) -> None:
@@ -204,8 +221,8 @@ class Dispatcher:
         if flight.route and (load := self._roster.loads.get(flight.route.computer)):
             load.backlog -= flight.backlog
         flight.backlog = 0
-        if self._on_trial is flight:
-            self._on_trial = None
+        if flight in self._on_trial:
+            self._on_trial.remove(flight)
             asyncio.get_running_loop().call_soon(self._dispatch_parked)
 
     # Jobs without a worker
@@ -223,7 +240,7 @@ class Dispatcher:
     async def _expire_parked(self) -> None:
         while self._parked:
             flight, deadline = next(iter(self._parked.items()))
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline and not self.can_serve:  # else it awaits its trial
                 self._fail(flight, ApiError("No decode worker came back in time.", status=503))
             else:
                 await asyncio.sleep(_POLL_S)

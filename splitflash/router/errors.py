@@ -18,4 +18,6 @@ class ApiError(Exception):
         }
 
     def headers(self) -> dict[str, str]:
+        if self.status == 500:
+            return {"X-Should-Retry": "false"}  # OpenAI's clients would send it twice more
         return {"Retry-After": "1"} if self.status in (429, 503) else {}

@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import logging
+import math
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from ipaddress import ip_address
 from typing import Self
 
@@ -16,6 +18,7 @@ from splitflash.config.schema import Config
 from splitflash.errors import SetupError
 from splitflash.router.app import Service, create_app
 from splitflash.router.dispatcher import Dispatcher
+from splitflash.router.errors import ApiError
 from splitflash.router.jobs import ServedModel
 from splitflash.router.link import WorkerAddress
 from splitflash.router.metrics import Metrics
@@ -25,6 +28,7 @@ from splitflash.wire import Keys
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
+_FAREWELL_S = 2
 _ALLOCATIONS_PER_COLLECTION = 50_000  # at the default, one step's outputs would start one
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they close it first
 
@@ -49,7 +53,7 @@ class HttpServer:
             ws="none",
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=max(1, round(config.cluster.drain_timeout_s)),
+            timeout_graceful_shutdown=math.ceil(config.cluster.drain_timeout_s + _FAREWELL_S),
         )
         self._uvicorn, self._loop = uvicorn.Server(settings), uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="router", daemon=True)
@@ -59,8 +63,9 @@ class HttpServer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._uvicorn.force_exit = True
-        self.close()
+        self.close(grace_s=0)
+        self._thread.join(_FAREWELL_S)
+        self._uvicorn.force_exit = True  # on clients that will not read their last bytes
         self._thread.join()
 
     @property
@@ -73,16 +78,22 @@ class HttpServer:
         return asyncio.run_coroutine_threadsafe(connecting, self._loop).result()
 
     def drain_worker(self, name: str) -> None:
-        self._loop.call_soon_threadsafe(self._service.dispatcher.drain, name)
+        self._call_soon(self._service.dispatcher.drain, name)
 
     def open(self, model: ServedModel, scaler: Scaler | None) -> None:
         gc.freeze()  # a full collection over all that is imported would stall every stream
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         self._service.model, self._service.scaler = model, scaler
 
-    def close(self) -> None:
-        """Take no new request. The open ones have `cluster.drain_timeout_s` to end."""
+    def close(self, grace_s: float) -> None:
+        """Take no new request. Those still open after `grace_s` end with an error."""
+        error = ApiError("The server is shutting down.", status=503)
+        self._call_soon(self._loop.call_later, grace_s, self._service.dispatcher.fail_all, error)
         self._uvicorn.should_exit = True
+
+    def _call_soon(self, function: Callable[..., object], *arguments: object) -> None:
+        with suppress(RuntimeError):  # the router has stopped
+            self._loop.call_soon_threadsafe(function, *arguments)
 
     def _run(self) -> None:
         async def serve() -> None:

@@ -46,8 +46,8 @@ class Worker:
         match message:
             case Hello():
                 self._reported = None
-            case Submit(job=job):
-                self.start(Request(job, decodes=job.max_tokens > 1))
+            case Submit(job=job, moved=moved):
+                self.start(Request(job, decodes=job.max_tokens > 1), senior=moved)
             case Abort(id=id):
                 if request := self.requests.get(id):
                     self.end(request, "aborted")
@@ -73,9 +73,9 @@ class Worker:
         """How long the next turn can wait, if no message comes and no step ends."""
         return HEARTBEAT_S
 
-    def start(self, request: Request) -> None:
+    def start(self, request: Request, *, senior: bool) -> None:
         self.requests[request.job.id] = request
-        self.scheduler.add(request)
+        self.scheduler.add(request, senior=senior)
 
     def end(self, request: Request, reason: str) -> None:
         log.info(

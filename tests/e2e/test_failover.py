@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from tests.support import chaos
+from tests.support.checkpoints import edited_copy
 from tests.support.rig import random_prompt
 from tests.support.server import COMMAND, Server, eventually, gone, ids, refusal, streamed_ids
 
@@ -181,6 +182,16 @@ def test_d3_the_only_decode_worker_stalls(cluster, tiny, freeze, cause):
             assert ids(reply.result()) == tiny.ref(prompt, 100)
     assert f"{worker['name']} is lost: {cause}" in cluster.log
     eventually(lambda: gone(process), 30)
+
+
+def test_a_server_that_cannot_replace_its_worker_says_so_and_exits(tiny, tmp_path):
+    model = edited_copy(tiny.model, tmp_path)
+    settings = {"model": model, "prefill.replicas": 0, "cluster.failover_timeout_s": 1}
+    with Server(tiny.settings | settings) as server:
+        (tmp_path / "model.safetensors").unlink()
+        os.kill(server.workers()[0]["pid"], signal.SIGKILL)
+        assert server.post("a").status_code == 503
+        assert server.process.wait(30) == 1
 
 
 def test_d6_a_second_server_with_a_long_tmpdir_leaves_no_orphans(cluster, tiny, tmp_path):

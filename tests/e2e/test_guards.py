@@ -13,6 +13,7 @@ from tests.support.server import COMMAND, Server, flags, refusal
 
 def test_a_key_and_a_full_queue(tiny):
     settings = {"prefill.replicas": 0, "router.max_queue": 2, "scheduler.max_running": 1}
+    settings["cluster.drain_timeout_s"] = 0.1
     with Server(tiny.settings | settings, env={"SPLITFLASH_API_KEY": "sesame"}) as server:
         for route in ("/v1/models", "/status", "/metrics", "/openapi.json", "/nowhere"):
             for header in ("", "Bearer sesam", "Bearer sesame1", "Basic sesame"):
@@ -32,6 +33,14 @@ def test_a_key_and_a_full_queue(tiny):
         assert server.post("a").status_code == 200
         server.assert_clean()
         assert "sesame" not in server.log
+
+        # A drain that runs out of time ends its streams with an error, in good order.
+        stream = server.stream("a", 600, n=64, ignore_eos=True)
+        next(stream)
+        server.process.terminate()
+        assert list(stream)[-1]["error"]["message"] == "The server is shutting down."
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from splitflash.config.load import load_config
-from splitflash.messages import Hello, Job, Output, Status, Submit, decode, encode
+from splitflash.messages import Abort, Hello, Job, Output, Status, Submit, decode, encode
 from splitflash.router.dispatcher import Dispatcher
 from splitflash.router.errors import ApiError
 from splitflash.router.link import WorkerAddress
@@ -29,7 +29,7 @@ class Counting(threading.Thread):
             self.context.socket(zmq.ROUTER),
         )
         self.address = WorkerAddress(name, role, 0, listen(self.socket, "127.0.0.1", None, KEYS))
-        self.heard = []
+        self.heard, self.extra = [], []
         self.start()
 
     def run(self):
@@ -49,7 +49,7 @@ class Counting(threading.Thread):
                 if count < job.max_tokens
             ]
             counts = {id: (job, count + 1) for id, (job, count) in counts.items()}
-            self.socket.send_multipart([b"router", encode([Status(), *outputs])])
+            self.socket.send_multipart([b"router", encode([Status(), *outputs, *self.extra])])
         self.context.destroy(linger=0)
 
 
@@ -100,7 +100,7 @@ def test_choices_go_on_from_the_tokens_already_sent():
     asyncio.run(scenario())
 
 
-def test_a_request_that_kills_workers_fails_alone_after_four_tries():
+def test_a_request_that_kills_workers_fails_alone_after_five_tries():
     async def scenario():
         async with cluster() as (dispatcher, workers):
             innocent = [dispatcher.submit([Job(f"job-{n}", [1], 20)]) for n in range(2)]
@@ -110,7 +110,41 @@ def test_a_request_that_kills_workers_fails_alone_after_four_tries():
                 await answers(poison)
             for n, ticket in enumerate(innocent):
                 assert await answers(ticket) == {f"job-{n}": list(range(20))}
-            assert len(workers) == 5
+            assert len(workers) == 6
+
+    asyncio.run(scenario())
+
+
+def test_many_suspects_all_get_their_trial():
+    async def scenario():
+        async with cluster(settings={"cluster.failover_timeout_s": 0.5}) as (dispatcher, workers):
+            tickets = [dispatcher.submit([Job(f"job-{n}", [1], 5)]) for n in range(60)]
+            poison = dispatcher.submit([Job("poison", POISON, 5)])
+            for n, ticket in enumerate(tickets):
+                assert await answers(ticket) == {f"job-{n}": list(range(5))}
+            with pytest.raises(ApiError, match="keep failing"):
+                await answers(poison)
+            assert len(workers) == 6
+
+    asyncio.run(scenario())
+
+
+def test_a_worker_that_talks_nonsense_is_replaced():
+    async def scenario():
+        async with cluster() as (dispatcher, workers):
+            ticket = dispatcher.submit([Job("a", [1], 40)])
+            tokens = await answers(ticket, 1, lambda: workers[0].extra.append({"type": "Unknown"}))
+            assert (tokens, len(workers)) == ({"a": list(range(40))}, 2)
+
+    asyncio.run(scenario())
+
+
+def test_an_early_hang_up_reaches_the_siblings():
+    async def scenario():
+        async with cluster() as (dispatcher, workers):
+            dispatcher.submit([Job("a", [1], 40, siblings={"b": 1})]).close()
+            while Abort("b") not in workers[0].heard:
+                await asyncio.sleep(0.01)
 
     asyncio.run(scenario())
 

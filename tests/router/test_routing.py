@@ -44,4 +44,5 @@ def test_the_index_is_bounded_and_forgets_a_lost_worker():
     assert len(routing.holders) == 4 * 20
     routing.remove(workers.pop(1))
     assert len(routing.holders) == 3 * 20
-    assert not any(bits & routing.add(20).bit for bits in list(routing.holders.values())[:1])
+    newcomer = routing.add(20)
+    assert not any(bits & newcomer.bit for bits in routing.holders.values())

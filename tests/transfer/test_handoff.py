@@ -172,6 +172,19 @@ def test_a_silent_peer_is_asked_for_nothing_until_it_answers_again(rig, tiny):
     rig.assert_clean(fallbacks=2)
 
 
+def test_answering_a_ping_is_not_enough_while_reads_hang(rig, tiny):
+    results = [rig.submit(PROMPT, 20)]
+    for _ in range(3):
+        for _ in range(40):
+            rig.tick(reads=False)
+        rig.now += 31
+    assert rig.decode.status().unreachable == {"prefill"}
+    results.append(rig.submit(random_prompt(30), 20))
+    rig.until(lambda: all(result.finish_reason for result in results), reads=False)
+    rig.until(lambda: not rig.decode.status().unreachable)
+    rig.assert_clean(fallbacks=2)
+
+
 def test_a_peer_that_is_gone_is_waited_for_by_neither_side(rig, tiny):
     result = rig.submit(PROMPT, 20)
     rig.until(lambda: rig.pending_reads, reads=False)
