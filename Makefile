@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-NATIVE := $(wildcard splitflash/kernels/cpu/native/*)
+INPUTS := pyproject.toml constraints.txt setup.py $(wildcard splitflash/kernels/cpu/native/*)
 
 .PHONY: serve test test-slow test-clients chaos lint format
 
@@ -9,7 +9,7 @@ serve: .venv/installed
 	@exec $(BIN)/splitflash serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-slow: .venv/installed-tests
 	$(BIN)/pytest -m slow --ignore tests/e2e/test_failover.py $(ARGS)
@@ -33,16 +33,16 @@ format: .venv/installed-tests
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt setup.py $(NATIVE) | $(BIN)/pip
+.venv/installed: $(INPUTS) | $(BIN)/pip
 	@echo "Installing into .venv, which takes a few minutes the first time"
 	$(PIP) --editable '.[plot]'
 	@touch $@
 
 # The dflash oracle pins a data set library that its model code does not import.
-.venv/installed-tests: .venv/installed
+.venv/installed-tests: $(INPUTS) | $(BIN)/pip
 	$(PIP) --editable '.[test]'
 	$(PIP) --no-deps dflash==0.1.0
-	@touch $@
+	@touch $@ .venv/installed
 
 # Other people's tools pin what they like, so they get an environment of their own.
 .venv-clients/installed: tests/clients/requirements.txt

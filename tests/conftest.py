@@ -21,6 +21,13 @@ transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests with real servers take turns in one process, while another runs all the rest."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("e2e" if "e2e" in item.path.parts else "rest"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A random Llama, a drafter trained for it, the settings that serve both, and REF."""

@@ -91,7 +91,7 @@ def sampled(settings, *, coupled, company=0):
         )
         rig.submit(random_prompt(5 + other), 30, sampling=sampling)
     results = [
-        rig.submit(random_prompt(20), 30, sampling=Sampling(0.6, 40, 0.95, seed, coupled))
+        rig.submit(random_prompt(20), 30, sampling=Sampling(0.6, 40, 0.95, 0, seed, coupled))
         for seed in (-(2**63), 1, 2**40)
     ]
     rig.finish(*results)
