@@ -1,10 +1,12 @@
 """What `kv_aware` routing saves, and what a decision costs.
 
-Run from the project's root: python -m benchmarks.routing
+Run from the project's root: python -m benchmarks.routing [SENTENCES IN A FIRST TURN]
 """
 
+import itertools
 import random
 import statistics
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +14,7 @@ from splitflash.bench.prompts import read_prompts
 from splitflash.router.routing import Routing
 from tests.support.server import Server, user
 
-CONVERSATIONS, TURNS, CLIENTS = 12, 4, 4
+CONVERSATIONS, TURNS, CLIENTS = 12, 8, 4
 
 
 def decision_times():
@@ -32,28 +34,34 @@ def decision_times():
     print(f"index: {len(routing.holders):,} entries, of at most {256 * 728:,}")
 
 
-def computed_tokens(policy):
-    """Each conversation is about a text of its own, of some 300 tokens."""
+def computed_tokens(policy, sentences):
+    """Each conversation is about a text of its own."""
 
     def converse(seed):
-        rng, computed = random.Random(seed), 0
-        text = " ".join(rng.sample(read_prompts(), 16))
+        rng, computed = random.Random(seed), []
+        text = " ".join(rng.sample(read_prompts() * (1 + sentences // 24), sentences))
         history = user(f"Here is a list of requests. {text}\nWhich is the hardest?")
         for _ in range(TURNS):
             reply = server.generate(history, 16)
             usage = reply["usage"]
-            computed += usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+            computed.append(
+                usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+            )
             history += [reply["choices"][0]["message"], *user(rng.choice(read_prompts()))]
         return computed
 
     with Server({"router.policy": policy}, "--topology=2P2D") as server:
         with ThreadPoolExecutor(CLIENTS) as pool:
-            total = sum(pool.map(converse, range(CONVERSATIONS)))
+            by_turn = list(map(sum, zip(*pool.map(converse, range(CONVERSATIONS)), strict=True)))
         server.assert_clean()
-    return total
+    return list(itertools.accumulate(by_turn))
 
 
 if __name__ == "__main__":
     decision_times()
-    aware, blind = computed_tokens("kv_aware"), computed_tokens("round_robin")
-    print(f"prompt tokens computed: kv_aware {aware}, round_robin {blind}: {aware / blind:.0%}")
+    sentences = int(sys.argv[1]) if sys.argv[1:] else 16
+    aware, blind = (computed_tokens(policy, sentences) for policy in ("kv_aware", "round_robin"))
+    for turns, (a, b) in enumerate(zip(aware, blind, strict=True), start=1):
+        print(
+            f"prompt tokens computed in {turns} turns: kv_aware {a}, round_robin {b}: {a / b:.0%}"
+        )
