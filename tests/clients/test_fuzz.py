@@ -23,6 +23,7 @@ def test_5000_cases_give_no_5xx_and_no_hang(tiny, tool, tmp_path):
             *("run", f"{server.url}/openapi.json", "--workers=2", "--checks=not_a_server_error"),
             *("--phases=coverage,fuzzing", "--max-examples=1700", "--seed=1", "--no-shrink"),
             *("--request-timeout=30", "--generation-database=none", "--suppress-health-check=all"),
+            "--exclude-path=/scale",  # it would do as asked, and replace the workers
             SCHEMATHESIS_HOOKS=str(Path(__file__).with_name("fuzz_hooks.py")),
             FUZZ_VOCAB=str(VOCAB),
         )
