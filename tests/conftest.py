@@ -6,7 +6,7 @@ import torch
 import transformers
 from hypothesis import HealthCheck, settings
 
-from tests.support import checkpoints, oracles
+from tests.support import checkpoints, families, oracles
 
 settings.register_profile(
     "seeded",
@@ -50,3 +50,22 @@ def tiny(tmp_path_factory):
         },
         ref=lambda prompt, count: reference(tuple(prompt), count),
     )
+
+
+@pytest.fixture(scope="session")
+def settings_for(tiny, tmp_path_factory):
+    """The settings that serve the tiny model with a drafter of a family, at K = 3."""
+    folder, samples = tmp_path_factory.mktemp("families"), functools.cache(families.corpus)
+
+    @functools.cache
+    def settings(family):
+        if family == "dflash":
+            return tiny.settings
+        if family == "draft_model":
+            families.save_small_model(tiny.target, folder / family)
+        else:
+            families.train(family, tiny.model, samples(tiny.target), folder / family)
+        own = {"speculative.model": str(folder / family), "speculative.num_speculative_tokens": 3}
+        return tiny.settings | own
+
+    return settings

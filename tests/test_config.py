@@ -113,7 +113,6 @@ def test_speculative_config_in_either_dialect():
     ("text", "named"),
     [
         ("{method: dflash}", "not JSON"),
-        ('{"method": "ngram"}', "ngram"),
         ('{"draft_len": 3}', "draft_len"),
         ('{"attention_backend": "FLASHINFER"}', "FLASHINFER"),
         ('{"max_draft_len": 3, "num_speculative_tokens": 4}', "two values"),

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from splitflash.cli import bench, chat, doctor, scale, serve, status
+from splitflash.cli import bench, chat, doctor, scale, serve, status, train
 from splitflash.errors import SetupError
 from splitflash.logs import configure_logging
 
@@ -14,7 +14,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, chat.chat, status.status, scale.scale, doctor.doctor):
+for command in (
+    serve.serve,
+    chat.chat,
+    status.status,
+    scale.scale,
+    doctor.doctor,
+    train.train_draft,
+):
     app.command()(command)
 app.add_typer(bench.app, name="bench")
 

@@ -32,7 +32,9 @@ class Flags:
         self,
         config: Annotated[Path | None, _flag("A YAML file. Flags beat it.", "FILE")] = None,
         model: Annotated[str | None, _flag("A hub id or a folder.", "ID_OR_DIR")] = None,
-        draft: Annotated[str | None, _flag("A DFlash drafter, or none.", "ID_OR_DIR")] = None,
+        draft: Annotated[
+            str | None, _flag("A drafter of any family, or none.", "ID_OR_DIR")
+        ] = None,
         revision: Annotated[str | None, _flag("The model's branch, tag or commit.", "REV")] = None,
         dtype: Annotated[str | None, _flag("auto, bfloat16, float16 or float32.", "NAME")] = None,
         device: Annotated[str | None, _flag("auto, cpu or cuda.", "NAME")] = None,

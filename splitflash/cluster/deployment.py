@@ -65,7 +65,7 @@ def resolve(
         wishes = {
             name: Wish(
                 roles[name].speculative,
-                drafter.architecture.window,
+                drafter.window,
                 roles[name].kv_cache.page_size,
                 capabilities[name][DRAFT],
             )
@@ -118,9 +118,8 @@ def _check_page_sizes(roles: dict[RoleName, Role], capabilities: Capabilities) -
 
 def _settings_for_a_drafter(config: Config) -> list[str]:
     changed = config.role("decode").speculative.model_dump(exclude_defaults=True)
-    keys = [
-        f"speculative.{key}" for key in changed if key not in ("model", "adaptive", "verification")
-    ]
+    harmless = ("model", "method", "adaptive", "verification")
+    keys = [f"speculative.{key}" for key in changed if key not in harmless]
     return keys + ["transfer.draft_kv"] * (config.transfer.draft_kv in ("full", "window"))
 
 
@@ -135,7 +134,7 @@ def _notes(
     if "prefill" in roles and plan.transfer == "off":
         notes.append("The prompt's draft KV does not travel, which lowers acceptance.")
     computer: RoleName = "prefill" if "prefill" in roles else "decode"
-    unwindowed = computer in drafters and drafters[computer].architecture.window is None
+    unwindowed = computer in drafters and drafters[computer].window is None
     if plan.layout != "paired" and unwindowed and roles[computer].kv_cache.prefix_reuse:
         notes.append(
             f"No prefix can be reused: draft KV in the {plan.layout} layout is not cached, and "
@@ -159,10 +158,10 @@ def _engine(
         raise SetupError(
             f"max_model_len is {length}, but {config.model} has {model.max_positions} positions"
         )
-    drafts = block_rows = 0
-    if name == "decode":
-        drafts = (role.speculative.num_speculative_tokens or drafter.max_drafts) if drafter else 0
-        block_rows = max(drafts + 1, drafter.block_size if drafter else 0)
+    drafts, block_rows = 0, int(name == "decode")
+    if drafter and name == "decode":
+        drafts = role.speculative.num_speculative_tokens or drafter.drafts
+        block_rows = max(drafts + 1, drafter.rows(drafts))
     overlap = device == "cuda" if scheduler.overlap == "auto" else scheduler.overlap
     steps_in_flight = 2 if overlap else 1
     lookahead = block_rows * steps_in_flight
@@ -181,9 +180,9 @@ def _engine(
 
     draft = None
     if drafter and plan:
-        window = drafter.architecture.window
+        window = drafter.window
         kept = length if window is None or plan.transfer == "full" else min(window, length)
-        draft = _draft_paging(plan, target, window, kept + lookahead, scheduler.max_running)
+        draft = _draft_paging(plan, target, drafter, kept + lookahead, scheduler.max_running)
     limits = Limits(
         max_batch_tokens=scheduler.max_batch_tokens,
         prefill_chunk=scheduler.prefill_chunk or scheduler.max_batch_tokens,
@@ -202,7 +201,7 @@ def _engine(
 
 
 def _draft_paging(
-    plan: DraftPlan, target: Paging, window: int | None, span: int, slots: int
+    plan: DraftPlan, target: Paging, drafter: DrafterSpec, span: int, slots: int
 ) -> Paging:
     """`span` is the most positions that one request keeps. They may start anywhere in a page."""
     like_target = pages_for(target.pages * target.page_size, plan.page_size)
@@ -212,7 +211,7 @@ def _draft_paging(
         "unpaired": min(like_target, slots * per_request),
         "dense": slots * per_request,
     }
-    return Paging(plan.page_size, pages[plan.layout], window)
+    return Paging(plan.page_size, pages[plan.layout], drafter.window, drafter.lookback)
 
 
 def _token_bytes(arch: Architecture, dtype: str) -> int:

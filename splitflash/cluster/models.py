@@ -1,14 +1,15 @@
 """Finds the model and each role's drafter that the settings name."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from huggingface_hub import close_session
 
 from splitflash.config.schema import Config, RoleName, Speculative
 from splitflash.drafters.base import DrafterSpec
-from splitflash.drafters.describe import BUNDLED, BUNDLED_SHORTLIST, MisfitError, describe_drafter
+from splitflash.drafters.config import MisfitError
+from splitflash.drafters.describe import BUNDLED, FAMILIES, describe_drafter
 from splitflash.engine.grammar import Vocabulary
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
@@ -68,12 +69,28 @@ def _find_drafter(settings: Speculative, target: ModelSpec) -> DrafterSpec | Non
     except MisfitError:
         if settings.model:
             raise
+        drafter = None
+    _check_method(settings, drafter)
+    if drafter is None:
         return None
-    if (drafts := settings.num_speculative_tokens or 0) > drafter.max_drafts:
+    if drafter.block_size and (drafts := settings.num_speculative_tokens or 0) > drafter.drafts:
         raise SetupError(
             f"speculative.num_speculative_tokens is {drafts}, but {checkpoint.name} drafts at most "
-            f"{drafter.max_drafts} tokens a step. Lower it, or leave it unset."
+            f"{drafter.drafts} tokens a step. Lower it, or leave it unset."
         )
-    if checkpoint is BUNDLED and settings.adaptive:
-        drafter = replace(drafter, shortlist=BUNDLED_SHORTLIST)
     return drafter.with_window(settings.window) if settings.window else drafter
+
+
+def _check_method(settings: Speculative, drafter: DrafterSpec | None) -> None:
+    """The checkpoint decides. A method that it contradicts is a sign of the wrong checkpoint."""
+    if settings.method is None:
+        return
+    method = settings.method.lower()
+    if not any(method in family.methods for family in FAMILIES):
+        known = ", ".join(family.methods[0] for family in FAMILIES)
+        raise SetupError(f"the method {settings.method!r} is not supported. These are: {known}.")
+    if settings.model and drafter and method not in drafter.methods:
+        raise SetupError(
+            f"speculative.method is {settings.method}, but {settings.model} is of the family "
+            f"{drafter.methods[0]}. Name another drafter, or leave the method out."
+        )

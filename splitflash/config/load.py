@@ -20,13 +20,14 @@ Settings = dict[str, Any]
 
 # What vLLM and TensorRT-LLM call our settings.
 _SPECULATIVE_KEYS = {
+    "method": "speculative.method",
+    "decoding_type": "speculative.method",
     "model": "speculative.model",
     "speculative_model": "speculative.model",
     "num_speculative_tokens": "speculative.num_speculative_tokens",
     "max_draft_len": "speculative.num_speculative_tokens",
     "attention_backend": "speculative.kv_layout",
 }
-_METHOD_KEYS = ("method", "decoding_type")
 _ATTENTION_BACKENDS = {"VANILLA": "dense", "TRTLLM": "paired", "AUTO": "auto"}
 
 
@@ -105,14 +106,8 @@ def parse_speculative_config(text: str) -> Settings:
         raise SetupError("--speculative-config takes a JSON object")
     settings: Settings = {}
     for key, value in given.items():
-        if key in _METHOD_KEYS:
-            if str(value).lower() != "dflash":
-                raise SetupError(
-                    f"--speculative-config: {key} {value!r} is not supported: dflash is"
-                )
-            continue
         if key not in _SPECULATIVE_KEYS:
-            keys = ", ".join([*_METHOD_KEYS, *_SPECULATIVE_KEYS])
+            keys = ", ".join(_SPECULATIVE_KEYS)
             raise SetupError(f"--speculative-config: unknown key {key!r}. It takes {keys}.")
         if key == "attention_backend":
             if str(value).upper() not in _ATTENTION_BACKENDS:
@@ -120,6 +115,8 @@ def parse_speculative_config(text: str) -> Settings:
                 raise SetupError(f"--speculative-config: {key} is one of {names}, not {value!r}")
             value = _ATTENTION_BACKENDS[value.upper()]
         path = _SPECULATIVE_KEYS[key]
+        if path == "speculative.method":
+            value = str(value).lower()
         if settings.setdefault(path, value) != value:
             raise SetupError(f"--speculative-config gives {path} two values, under two names")
     return settings

@@ -56,6 +56,7 @@ class Section(BaseModel):
 
 class Speculative(Section):
     model: Annotated[Name | None, _disabled_as("none")] = None
+    method: Name | None = None
     num_speculative_tokens: Count | None = None
     adaptive: bool = True
     verification: Literal["auto", "rejection", "coupled"] = "auto"

@@ -1,1 +1,1 @@
-"""Drafters: one interface (`base`), the DFlash family, and the bundled starter checkpoint."""
+"""Drafters: one interface (`base`), a file for each family, and the bundled checkpoint."""

@@ -4,49 +4,112 @@ The engine owns the draft cache, its page tables and its lengths. A drafter owns
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, Self
 
+import torch
 from torch import Tensor
 
+from splitflash.drafters.head import Head
 from splitflash.kernels.base import Batch
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import Architecture
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
 
+if TYPE_CHECKING:  # it imports transformers, which workers do without
+    from splitflash.drafters.config import DrafterConfig
 
-class ContextEncoder(Protocol):
-    """Makes draft KV. It is all of a drafter that prefill loads."""
 
-    def store(self, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
-        """Write the draft KV of the batch's tokens, given the target's tapped states for them."""
+class Guess(NamedTuple):
+    """For the next few slots of every block. It rests on the drafts before them alone."""
+
+    logits: Tensor  # [sequence, slot, vocab] float32
+    confidence: Tensor | None = None  # [sequence], for one slot: its chance, if it is reached
+
+
+Proposal = Generator[Guess, Tensor, None]
+"""After each guess it is sent the draft drawn for that guess's last slot. It may be dropped."""
 
 
 class Proposer(Protocol):
-    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Tensor:
-        """Logits for the `width` tokens after each anchor, `[sequence, width, vocab]` float32.
+    head: Head
 
-        `batch` has `block_size` queries for each sequence. Their rows are scratch.
+    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
+        """Guess the `width` tokens after each anchor.
+
+        `batch` has `DrafterSpec.rows(width)` queries for each sequence. Their rows are scratch.
         """
+
+
+class Encoder(Protocol):
+    """Makes draft KV. It is all of a drafter that prefill loads."""
+
+    def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
+        """Write the draft KV of the batch's tokens, given the target's tapped states for them.
+
+        A row may depend on no later token, so that it can be chunked, cached and sent.
+        """
+
+    def load_proposer(self, weights: Weights, exact: bool) -> Proposer:
+        """The rest of the drafter. Unless `exact`, it may take shortcuts that change drafts."""
 
 
 @dataclass(frozen=True)
 class DrafterSpec(ABC):
+    """A family is a subclass, listed in `describe.FAMILIES`."""
+
+    methods: ClassVar[tuple[str, ...]]  # what other engines call it. The first is our name.
+    architectures: ClassVar[tuple[str, ...]]  # what a config.json calls it
+    # How many earlier rows of the cache `store` reads. None is all of them.
+    lookback: ClassVar[int | None] = 0
+
     checkpoint: Checkpoint
     architecture: Architecture
-    taps: tuple[int, ...]  # the target layers whose outputs make the context
-    block_size: int  # rows that one proposal writes past the context
-    max_drafts: int
-    # For a cheaper head, draft only tokens below this id. A BPE vocabulary has common ones first.
-    shortlist: int | None = field(default=None, kw_only=True)
+    taps: tuple[int, ...]  # the target's states that make the context, as `Transformer` counts
+    drafts: int  # K, unless the settings give another
+    block_size: int | None  # of a family that drafts in one pass. Its K cannot pass `drafts`.
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, config: "DrafterConfig") -> Self: ...
+
+    @abstractmethod
+    def load(self, weights: Weights, target: Transformer, positions: int) -> Encoder: ...
+
+    @property
+    def gives_confidence(self) -> bool:
+        return self.block_size is None
+
+    @property
+    def cache_layers(self) -> int:
+        return len(self.architecture.layers)
+
+    @property
+    def context_maths(self) -> object:
+        """What shapes draft KV besides the weights and the architecture. Peers compare it."""
+        return self.taps
+
+    @property
+    def window(self) -> int | None:
+        """A block needs only the rows that are less than this far back."""
+        window = self.architecture.window
+        return None if window is None or self.lookback is None else window + self.lookback
+
+    def rows(self, width: int) -> int:
+        """How many a proposal writes past the context."""
+        return self.block_size or width
 
     def with_window(self, window: int) -> Self:
         layers = tuple(replace(layer, window=window) for layer in self.architecture.layers)
         return replace(self, architecture=replace(self.architecture, layers=layers))
 
-    @abstractmethod
-    def load_encoder(self, weights: Weights, rope: Tensor) -> ContextEncoder: ...
 
-    @abstractmethod
-    def load_proposer(self, weights: Weights, rope: Tensor, target: Transformer) -> Proposer: ...
+def row_by_row(batch: Batch) -> Iterator[Batch]:
+    """A batch of blocks, for a drafter that takes one row of each at a time."""
+    rows = batch.max_queries
+    starts = torch.arange(len(batch.slots) + 1, device=batch.slots.device)
+    positions, places = (x.view(-1, rows).T.contiguous() for x in (batch.positions, batch.rows))
+    for at, place, lengths in zip(positions, places, positions + 1, strict=True):
+        yield Batch(starts, lengths, batch.first_visible, batch.slots, batch.table, at, place, 1)

@@ -1,89 +1,138 @@
 """DFlash (arXiv 2602.06036): a whole block of drafts from one pass over mask tokens.
 
-A position's draft KV is a function of the target's states at that position alone. So it can be
-chunked, paged, cached and sent exactly as target KV is.
+A position's draft KV is a function of the target's states at that position alone.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.drafters.base import ContextEncoder, DrafterSpec, Proposer
+from splitflash.drafters.base import DrafterSpec, Encoder, Guess, Proposal, Proposer
+from splitflash.drafters.head import load_embedding, load_head
 from splitflash.kernels.base import Batch
-from splitflash.models.transformer import Layer, Transformer, load_rotary
+from splitflash.models.transformer import Layer, Transformer, load_rotary, rope_table
 from splitflash.models.weights import Weights
 
-_UNLISTED = -80.0  # all but never drafted, unless a grammar allows nothing else
+if TYPE_CHECKING:
+    from splitflash.drafters.config import DrafterConfig
 
 
 @dataclass(frozen=True)
 class DFlashSpec(DrafterSpec):
+    methods: ClassVar[tuple[str, ...]] = ("dflash",)
+    architectures = ("DFlashDraftModel",)
+    # Defaults in which the families that are built on this one differ.
+    anchor_drafts: ClassVar[bool] = False  # the anchor's own row gives the first draft
+    windows_look_ahead: ClassVar[bool] = False
+
+    block_size: int
     mask_token_id: int
+    head_size: int
     embedding_scale: float
     logit_scale: float
     logit_cap: float | None
 
-    def load_encoder(self, weights: Weights, rope: Tensor) -> ContextEncoder:
-        return DFlashEncoder(self, weights, rope)
+    @classmethod
+    def describe(cls, config: "DrafterConfig", **own: object) -> Self:
+        arch = config.block_architecture(windows_look_ahead=cls.windows_look_ahead)
+        skipped = int(not config.get("sample_from_anchor", cls.anchor_drafts))
+        block_size = config.count("block_size", 8 if config.speculators else 16, least=skipped + 1)
+        taps = ("aux_hidden_state_layer_ids", 1) if config.speculators else ("target_layer_ids", 0)
+        return cls(
+            checkpoint=config.checkpoint,
+            architecture=arch,
+            taps=config.taps(*taps),
+            drafts=block_size - skipped,
+            block_size=block_size,
+            mask_token_id=config.token("mask_token_id"),
+            head_size=config.head_size(),
+            embedding_scale=float(config.get("input_embedding_scale", 1)),
+            logit_scale=float(config.get("output_multiplier", 1)),
+            logit_cap=max(float(config.get("final_logit_softcapping", 0)), 0) or None,
+            **own,
+        )
 
-    def load_proposer(self, weights: Weights, rope: Tensor, target: Transformer) -> Proposer:
-        return DFlashProposer(self, weights, rope, target)
+    def load(self, weights: Weights, target: Transformer, positions: int) -> Encoder:
+        return DFlashEncoder(self, weights, target, positions)
+
+    def proposer(self, backbone: "Backbone", weights: Weights) -> Proposer:
+        return DFlashProposer(backbone)
 
 
 class DFlashEncoder:
-    def __init__(self, spec: DFlashSpec, weights: Weights, rope: Tensor) -> None:
+    def __init__(
+        self, spec: DFlashSpec, weights: Weights, target: Transformer, positions: int
+    ) -> None:
         arch = spec.architecture
         hidden, kv = arch.hidden_size, arch.kv_heads * arch.head_dim
         attentions = [f"layers.{index}.self_attn" for index in range(len(arch.layers))]
-        self.kernels = weights.kernels
+        self.spec, self.target, self.kernels = spec, target, weights.kernels
+        self.rope = rope_table(arch, positions, weights.device)
         self.fuse = weights.matrix({"fc": hidden}, len(spec.taps) * hidden)
         self.norm = weights.norm("hidden_norm", hidden, arch.norm_eps)
         # Every layer projects the same vector, so one product serves them all.
         self.kv = weights.matrix({f"{a}.{x}_proj": kv for a in attentions for x in "kv"}, hidden)
-        self.rotaries = [load_rotary(weights, name, arch, rope) for name in attentions]
+        self.rotaries = [load_rotary(weights, name, arch, self.rope) for name in attentions]
 
-    def store(self, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
+    def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
         context = self.kernels.linear(torch.cat(tapped, dim=1), self.fuse)
         by_layer = self.kernels.linear(context, self.kv, self.norm).chunk(len(self.rotaries), dim=1)
         for layer, (kv, rotary) in enumerate(zip(by_layer, self.rotaries, strict=True)):
             self.kernels.rope_store(kv, rotary, cache, layer, batch)
 
+    def load_proposer(self, weights: Weights, exact: bool) -> Proposer:
+        return self.spec.proposer(Backbone(self, weights), weights)
 
-class DFlashProposer:
-    def __init__(
-        self, spec: DFlashSpec, weights: Weights, rope: Tensor, target: Transformer
-    ) -> None:
-        arch = spec.architecture
-        self.spec, self.target, self.kernels = spec, target, weights.kernels
-        self.layers = [Layer(weights, "", index, arch, rope) for index in range(len(arch.layers))]
+
+class Backbone:
+    """The pass over a block, which DFlash 2 and DSpark share."""
+
+    def __init__(self, encoder: DFlashEncoder, weights: Weights) -> None:
+        spec, arch = encoder.spec, encoder.spec.architecture
+        self.spec, self.kernels = spec, weights.kernels
+        self.embedding = load_embedding(weights, encoder.target)
+        self.layers = [
+            Layer(weights, f"layers.{index}", index, arch, encoder.rope)
+            for index in range(len(arch.layers))
+        ]
         self.norm = weights.norm("norm", arch.hidden_size, arch.norm_eps)
-        self.head = target.head
-        if spec.shortlist:
-            common = torch.arange(spec.shortlist, device=weights.device)
-            self.head = self.kernels.pack(self.kernels.embed(common, target.head))
+        self.head = load_head(weights, encoder.target, spec.head_size)
 
-    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Tensor:
+    def embed(self, anchors: Tensor) -> Tensor:
+        """The block keeps its trained size however few drafts are wanted: shorter ones do worse."""
         spec = self.spec
-        # The block keeps its trained size however few drafts are wanted: shorter ones draft worse.
         block = F.pad(anchors[:, None], (0, spec.block_size - 1), value=spec.mask_token_id)
-        x = self.target.embed(block.flatten())
-        if spec.embedding_scale != 1:
-            x = x * spec.embedding_scale
-        (x,) = self.kernels.replay(self._forward, x, cache, batch)
-        wanted = x.unflatten(0, block.shape)[:, 1 : width + 1].flatten(0, 1).contiguous()
-        logits = self.kernels.logits(wanted, self.head)
+        x = self.kernels.embed(block.flatten(), self.embedding)
+        return x if spec.embedding_scale == 1 else x * spec.embedding_scale
+
+    def states(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Tensor:
+        (x,) = self.kernels.replay(self._forward, self.embed(anchors), cache, batch)
+        return self.drafting(x, width)
+
+    def drafting(self, x: Tensor, width: int) -> Tensor:
+        """Of every row's state, those that give the drafts: `[sequence, width, hidden]`."""
+        first = self.spec.block_size - self.spec.drafts
+        return x.unflatten(0, (-1, self.spec.block_size))[:, first : first + width]
+
+    def scores(self, states: Tensor, slots: Tensor) -> Tensor:
+        spec, scores = self.spec, self.head.scores(states, slots)
         if spec.logit_scale != 1:
-            logits = logits * spec.logit_scale
-        if spec.logit_cap:
-            logits = torch.tanh(logits / spec.logit_cap) * spec.logit_cap
-        if spec.shortlist:
-            unlisted = spec.architecture.vocab_size - spec.shortlist
-            logits = F.pad(logits, (0, unlisted), value=_UNLISTED)
-        return logits.unflatten(0, (len(anchors), width))
+            scores = scores * spec.logit_scale
+        return torch.tanh(scores / spec.logit_cap) * spec.logit_cap if spec.logit_cap else scores
 
     def _forward(self, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
         for layer in self.layers:
             x = layer(x, cache, batch)
         return [self.kernels.norm(x, self.norm)]
+
+
+class DFlashProposer:
+    def __init__(self, backbone: Backbone) -> None:
+        self.backbone, self.head = backbone, backbone.head
+
+    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
+        states = self.backbone.states(anchors, cache, batch, width)
+        yield Guess(self.head.spread(self.backbone.scores(states, batch.slots), batch.slots))

@@ -13,13 +13,13 @@ from splitflash.errors import SetupError
 
 def cache_shapes(spec: EngineSpec) -> dict[str, tuple[int, ...]]:
     """`[page, kv_head, layer, k/v, token, dim]`, so that a page is one run of bytes."""
-    architectures = {TARGET: spec.model.architecture}
+    contents = {TARGET: (spec.model.architecture, len(spec.model.architecture.layers))}
     if spec.drafter:
-        architectures[DRAFT] = spec.drafter.architecture
+        contents[DRAFT] = spec.drafter.architecture, spec.drafter.cache_layers
     shapes: dict[str, tuple[int, ...]] = {}
     for group, paging in spec.limits.groups.items():
-        arch = architectures[group]
-        page = (arch.kv_heads, len(arch.layers), 2, paging.page_size, arch.head_dim)
+        arch, layers = contents[group]
+        page = (arch.kv_heads, layers, 2, paging.page_size, arch.head_dim)
         shapes[group] = (paging.pages + 1, *page)
     return shapes
 

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
-from splitflash.engine.plan import Plan, StepResult
+from splitflash.engine.plan import Plan, StepResult, Width
 from splitflash.engine.runner import Runner
 from splitflash.engine.scheduler import Emission, Scheduler, Step
-from splitflash.engine.width import AdaptiveWidth
+from splitflash.engine.width import AdaptiveWidth, ConfidentWidth
 
 
 class Engine:
@@ -29,8 +29,10 @@ class Engine:
         self._stream = stream or ThreadPoolExecutor(1, thread_name_prefix="steps")
         self._in_flight: deque[tuple[Step, Future[tuple[StepResult, float]]]] = deque()
         self._advanced_at = 0.0
-        adapts = runner.spec.adaptive and self.limits.max_drafts > 1
-        self._widths = AdaptiveWidth(self.limits.max_drafts) if adapts else None
+        self._widths: AdaptiveWidth | ConfidentWidth | None = None
+        if (drafter := runner.spec.drafter) and runner.spec.adaptive and self.limits.max_drafts > 1:
+            policy = ConfidentWidth if drafter.gives_confidence else AdaptiveWidth
+            self._widths = policy(self.limits.max_drafts)
 
     def launch(self) -> None:
         """Admit what fits, and start as many steps as may be in flight."""
@@ -68,12 +70,9 @@ class Engine:
         started = time.perf_counter()
         return self.runner.run(plan), time.perf_counter() - started
 
-    def _choose_width(self, blocks: int) -> int:
-        return self._widths.choose(blocks) if self._widths else self.limits.max_drafts
+    def _choose_width(self, blocks: int) -> Width:
+        return self._widths.choose(blocks) if self._widths else Width(self.limits.max_drafts)
 
     def _learn(self, plan: Plan, result: StepResult, seconds: float) -> None:
         if self._widths and plan.blocks:
-            for sampled in result[: len(plan.blocks)]:
-                self._widths.record_acceptance(plan.width, len(sampled.tokens) - 1)
-            if not plan.chunks:
-                self._widths.record_time(plan.width, len(plan.blocks), seconds)
+            self._widths.record(result[: len(plan.blocks)], None if plan.chunks else seconds)

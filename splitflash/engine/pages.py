@@ -151,6 +151,11 @@ class PageManager:
             return
         size, pages = self._limits.target.page_size, request.tables[TARGET].pages
         for index in range(request.published, request.computed // size):
-            has_draft = index * size >= request.context_start
+            has_draft = self._made_from(index * size) >= request.context_start
             self.cache.publish(request, index, CachedPage(pages[index], has_draft))
             request.published = index + 1
+
+    def _made_from(self, position: int) -> int:
+        """The first row that the draft KV at this position is made from."""
+        lookback = self._limits.draft.lookback if self._limits.draft else 0
+        return 0 if lookback is None else max(0, position - lookback)

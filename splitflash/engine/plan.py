@@ -51,12 +51,20 @@ class PageCopy:
 
 
 @dataclass(frozen=True, slots=True)
+class Width:
+    """How many drafts each block verifies."""
+
+    most: int
+    bar: float = 0.0  # they end at the first slot that the drafter gives a lower chance to stand
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     joins: tuple[Join, ...] = ()
     updates: tuple[TableUpdate, ...] = ()
     blocks: tuple[Block, ...] = ()
     chunks: tuple[Chunk, ...] = ()
-    width: int = 0  # drafts to verify in each block
+    width: Width = Width(0)
     padding: int = 0  # blocks that only fill the batch to its bucket
     copies: tuple[PageCopy, ...] = ()
 
@@ -68,6 +76,8 @@ class Sampled:
     error: str = ""  # why its grammar cannot go on
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     siblings: list["Sampled"] = field(default_factory=list)  # their first tokens
+    drafts: int = 0  # that were verified
+    promised: float = 0.0  # how many of them the drafter expected to stand, where it was asked
 
 
 StepResult = list[Sampled]

@@ -6,18 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from splitflash.drafters.base import ContextEncoder, Proposer
+from splitflash.drafters.base import Encoder, Proposer
 from splitflash.engine.cache import allocate, cache_shapes
 from splitflash.engine.grammar import Vocabulary
 from splitflash.engine.logprobs import read_logprobs, score_prompt
-from splitflash.engine.plan import Chunk, Plan, Sampled, StepResult
+from splitflash.engine.plan import Block, Chunk, Plan, Sampled, StepResult, Width
 from splitflash.engine.sampler import Drafts, Sampler, Verdict
 from splitflash.engine.slots import Slots
 from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
 from splitflash.engine.steering import Steering
 from splitflash.kernels.base import Batch, Kernels
 from splitflash.messages import Job
-from splitflash.models.transformer import Transformer, rope_table
+from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
 
 
@@ -45,15 +45,14 @@ class Runner:
         weights = Weights(spec.model.checkpoint, kernels, dtype, spec.device)
         self.model = Transformer(spec.model, weights, positions, drafter.taps if drafter else ())
         self.fingerprints = {TARGET: weights.fingerprint()}
-        self.encoder: ContextEncoder | None = None
+        self.encoder: Encoder | None = None
         self.proposer: Proposer | None = None
         if drafter:
             weights = Weights(drafter.checkpoint, kernels, dtype, spec.device)
-            rope = rope_table(drafter.architecture, positions, spec.device)
             self.fingerprints[DRAFT] = weights.fingerprint()
-            self.encoder = drafter.load_encoder(weights, rope)
+            self.encoder = drafter.load(weights, self.model, positions)
             if limits.max_drafts:
-                self.proposer = drafter.load_proposer(weights, rope, self.model)
+                self.proposer = self.encoder.load_proposer(weights, exact=not spec.adaptive)
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> StepResult:
@@ -61,24 +60,22 @@ class Runner:
         self._prepare(plan)
         if not plan.blocks and not plan.chunks:
             return []
-        state = self.slots
+        state, rows = self.slots, 0
         blocks = [block.slot for block in plan.blocks] + [state.padding] * plan.padding
         sizes = [len(chunk.tokens) for chunk in plan.chunks]
-        batch, *context = state.batches(
-            blocks + [chunk.slot for chunk in plan.chunks],
-            [plan.width + 1] * len(blocks) + sizes,
-            *self.caches,
-        )
         tokens = state.upload([token for chunk in plan.chunks for token in chunk.tokens])
         counts = state.upload(sizes)
         if blocks:
-            seats, slots = [self._seats[slot] for slot in blocks], batch.slots[: len(blocks)]
+            seats, slots = [self._seats[slot] for slot in blocks], state.upload(blocks)
             sampler, anchors = self._sampler(seats, state.lengths[slots] + 1), state.anchors[slots]
             drafts = self._draft(blocks, anchors, plan.width, sampler)
+            rows = drafts.tokens.shape[1] + 1
             tokens = torch.cat([torch.cat([anchors[:, None], drafts.tokens], 1).flatten(), tokens])
 
+        sequences = blocks + [chunk.slot for chunk in plan.chunks]
+        batch, *context = state.batches(sequences, [rows] * len(blocks) + sizes, *self.caches)
         states, *tapped = self.model(tokens, self.caches[TARGET], batch)
-        block_states, *chunk_states = states.split([len(blocks) * (plan.width + 1), *sizes])
+        block_states, *chunk_states = states.split([len(blocks) * rows, *sizes])
 
         result: StepResult = []
         if blocks:
@@ -87,7 +84,11 @@ class Runner:
             state.anchors[slots], counts = verdict.last, torch.cat([verdict.counts, counts])
             del result[len(plan.blocks) :]
         result += map(self._finish_chunk, plan.chunks, chunk_states)
-        self._commit(batch.slots, counts, tapped, context)
+        self._commit(batch.slots, counts, tokens, tapped, context)
+        if self.proposer:
+            work: tuple[Block | Chunk, ...] = (*plan.blocks, *plan.chunks)
+            for item, sampled in zip(work, result, strict=True):
+                self.proposer.head.meet(item.slot, sampled.tokens)
         return result
 
     def _prepare(self, plan: Plan) -> None:
@@ -101,13 +102,18 @@ class Runner:
             if join.job.rules:
                 steering = Steering(join.job, join.answer, self._vocabulary, self.spec.device)
             self._seats[join.slot] = _Seat(join.job, steering)
+            if self.proposer:
+                text = (*join.job.prompt, *join.answer)
+                self.proposer.head.meet(join.slot, text, new_request=True)
 
-    def _draft(self, slots: list[int], anchors: Tensor, width: int, sampler: Sampler) -> Drafts:
-        if width == 0:
+    def _draft(self, slots: list[int], anchors: Tensor, width: Width, sampler: Sampler) -> Drafts:
+        if width.most == 0:
             return _no_drafts(anchors)
         assert self.proposer and self.spec.drafter
-        (batch,) = self.slots.batches(slots, [self.spec.drafter.block_size] * len(slots), DRAFT)
-        return sampler.draft(self.proposer.propose(anchors, self.caches[DRAFT], batch, width))
+        rows = self.spec.drafter.rows(width.most)
+        (batch,) = self.slots.batches(slots, [rows] * len(slots), DRAFT)
+        proposal = self.proposer.propose(anchors, self.caches[DRAFT], batch, width.most)
+        return sampler.draft(proposal, width)
 
     def _finish_chunk(self, chunk: Chunk, states: Tensor) -> Sampled:
         """Score the prompt if asked. At its end, sample the first token of every choice."""
@@ -127,14 +133,19 @@ class Runner:
         return replace(own, prompt_logprobs=scores, siblings=siblings)
 
     def _commit(
-        self, slots: Tensor, counts: Tensor, tapped: list[Tensor], context: list[Batch]
+        self,
+        slots: Tensor,
+        counts: Tensor,
+        tokens: Tensor,
+        tapped: list[Tensor],
+        context: list[Batch],
     ) -> None:
         """The one place where the drafter's context grows, for chunks and blocks alike.
 
         Rejected rows are stored too. They lie past the new length, where nothing reads them.
         """
         if self.encoder:
-            self.encoder.store(tapped, self.caches[DRAFT], *context)
+            self.encoder.store(tokens, tapped, self.caches[DRAFT], *context)
         self.slots.advance(slots, counts)
 
     def _sampler(self, seats: list[_Seat], positions: Tensor) -> Sampler:
@@ -154,7 +165,8 @@ def _verify(
         logprobs = [] if own is None else read_logprobs(own, tokens, job.logprobs or 0)
         if steering and (seated is None or len(sampled) < seated):
             steering.accept(tokens)
-        sampled.append(Sampled(tokens, logprobs, steering.error if steering else ""))
+        error, width = steering.error if steering else "", len(row) - 1
+        sampled.append(Sampled(tokens, logprobs, error, drafts=width, promised=drafts.promised))
     return verdict, sampled
 
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from splitflash.drafters.base import Proposal
+from splitflash.engine.plan import Width
 from splitflash.engine.steering import Steering
 from splitflash.kernels.base import Kernels
 from splitflash.kernels.noise import uniform
@@ -28,7 +30,8 @@ class _Stream(IntEnum):
 
 class Drafts(NamedTuple):
     tokens: Tensor  # [sequence, width]
-    scores: Tensor | None  # [sequence, width, vocab]: what they were drawn from
+    scores: Tensor | None  # [sequence, width, vocab]: what they were drawn from, for rejection
+    promised: float = 0.0
 
 
 class Verdict(NamedTuple):
@@ -58,6 +61,10 @@ class Sampler:
         self._noisy = column(noisy, torch.bool)
         # Each of these stays None, and costs nothing, unless some sequence asks for it.
         self._rejecting = column(rejecting, torch.bool) if any(rejecting) else None
+        # Coupled drafts share the target's noise. Rejection needs them independent of it.
+        self._draft_stream = (
+            _Stream.TARGET if self._rejecting is None else self._rejecting * _Stream.DRAFT
+        )
         self._temperatures = self._floors = self._cuts = None
         if any(option.temperature not in (0, 1) or option.min_p for option in options):
             self._temperatures = column([o.temperature or 1 for o in options], torch.float32)
@@ -67,19 +74,31 @@ class Sampler:
             top_k = column([option.top_k for option in options], torch.int64)
             self._cuts = top_k, column([option.top_p for option in options], torch.float32)
 
-    def draft(self, logits: Tensor) -> Drafts:
-        """Coupled drafts share the target's noise. Rejection needs them independent of it."""
-        stream = _Stream.TARGET if self._rejecting is None else self._rejecting * _Stream.DRAFT
-        if not self._steered:
-            scores = self._scores(logits)
-            return Drafts(self._draw(scores, self._positions, stream), scores)
-        # Steered drafts are drawn in turn, and so obey the rules that the target will.
-        tokens = self._positions.new_empty(len(logits), 0)
-        for slot in range(logits.shape[1]):
-            self._steer(logits[:, slot], tokens)
-            logits[:, slot] = (scores := self._scores(logits[:, slot, None].contiguous()))[:, 0]
-            tokens = torch.cat([tokens, self._draw(scores, self._positions + slot, stream)], dim=1)
-        return Drafts(tokens, logits)
+    def draft(self, proposal: Proposal, width: Width) -> Drafts:
+        """Whether a slot is drafted never rests on its own token, which would bias rejection."""
+        tokens, scores = self._positions.new_empty(len(self._positions), 0), list[Tensor]()
+        chance: Tensor | float = 1.0
+        guess, promised = next(proposal), 0.0
+        while True:
+            if width.bar and guess.confidence is not None:
+                chance = chance * guess.confidence
+                if (mean := float(chance.mean())) < width.bar:
+                    break
+                promised += mean
+            # Steered drafts are drawn in turn, and so obey the rules that the target will.
+            for logits in guess.logits.split(1, dim=1) if self._steered else [guess.logits]:
+                if self._steered:
+                    self._steer(logits[:, 0], tokens)
+                scores.append(self._scores(logits.contiguous()))
+                drawn = self._draw(
+                    scores[-1], self._positions + tokens.shape[1], self._draft_stream
+                )
+                tokens = torch.cat([tokens, drawn], dim=1)
+            if tokens.shape[1] == width.most:
+                break
+            guess = proposal.send(tokens[:, -1].contiguous())
+        needed = scores and self._rejecting is not None
+        return Drafts(tokens, torch.cat(scores, dim=1) if needed else None, promised)
 
     def verify(self, logits: Tensor, drafts: Drafts) -> Verdict:
         """`logits` is `[sequence, width + 1, vocab]`, and is overwritten."""

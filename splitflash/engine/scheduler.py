@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from splitflash.engine.pages import PageManager, Pin
-from splitflash.engine.plan import Block, Chunk, Join, PageCopy, Plan, Sampled, StepResult
+from splitflash.engine.plan import Block, Chunk, Join, PageCopy, Plan, Sampled, StepResult, Width
 from splitflash.engine.request import Request, Stage
 from splitflash.engine.spec import Limits
 from splitflash.messages import FinishReason
@@ -30,7 +30,6 @@ class Emission:
     tokens: list[int]  # those of `sampled` that a stop did not cut off
     finish_reason: FinishReason | None
     sampled: Sampled
-    drafts: int = 0
 
 
 class Scheduler:
@@ -89,7 +88,7 @@ class Scheduler:
             request.joined, request.admitted_at = False, self._clock()
             bisect.insort(self.admitted, self.waiting.pop(0), key=_SENIORITY)
 
-    def plan(self, choose_width: Callable[[int], int]) -> Step | None:
+    def plan(self, choose_width: Callable[[int], Width]) -> Step | None:
         """The next step, or None if nothing can run. `choose_width` is told how many blocks."""
         if self._copies:  # at once, before a ring can overwrite their sources
             step = Step(Plan(copies=tuple(self._copies)), pins=tuple(self._pins))
@@ -106,11 +105,11 @@ class Scheduler:
 
         # Blocks go first, taking turns if they must, but leave a quarter of the step to prompts.
         budget = self.limits.max_batch_tokens
-        width = choose_width(len(decoding)) if decoding else 0
+        width = choose_width(len(decoding)) if decoding else Width(0)
         backlog = sum(request.prefill_end - request.scheduled for request in prefilling)
-        room = max(1, (budget - min(backlog, budget // 4)) // (width + 1))
+        room = max(1, (budget - min(backlog, budget // 4)) // (width.most + 1))
         decoding = sorted(decoding, key=attrgetter("last_step"))[:room]
-        sizes = self._chunk_sizes(prefilling, max(1, budget - len(decoding) * (width + 1)))
+        sizes = self._chunk_sizes(prefilling, max(1, budget - len(decoding) * (width.most + 1)))
         return self._step(decoding, sizes, width)
 
     def commit(self, step: Step, result: StepResult) -> list[Emission]:
@@ -124,7 +123,7 @@ class Scheduler:
             if request.stage is Stage.FINISHED:
                 self.finish(request)
             elif isinstance(item, Block):
-                emissions.append(self._emit(request, sampled, step.plan.width))
+                emissions.append(self._emit(request, sampled))
             else:
                 if item.scores:  # a preemption may have it scored again, from the start
                     request.prompt_logprobs[item.start :] = sampled.prompt_logprobs
@@ -160,8 +159,8 @@ class Scheduler:
         self._copies += copies
         self._pins += [self.pages.pin(parent.held), self.pages.pin(child.held)] if copies else []
 
-    def _emit(self, request: Request, sampled: Sampled, drafts: int = 0) -> Emission:
-        emission = _accept(request, sampled, drafts)
+    def _emit(self, request: Request, sampled: Sampled) -> Emission:
+        emission = _accept(request, sampled)
         request.computed = len(request.tokens) - 1
         self.pages.settle(request)
         if emission.finish_reason and request.decodes:  # otherwise a peer may need its pages
@@ -203,14 +202,17 @@ class Scheduler:
     def _chunk_sizes(self, prefilling: list[Request], budget: int) -> dict[Request, int]:
         sizes = {}
         for request in prefilling:
-            size = min(request.prefill_end - request.scheduled, self.limits.prefill_chunk, budget)
+            # The drafter's context starts with a chunk, so that none of its rows reads across.
+            blind = request.scheduled < request.context_start
+            end = request.context_start if blind else request.prefill_end
+            size = min(end - request.scheduled, self.limits.prefill_chunk, budget)
             if size == 0:
                 break
             sizes[request] = size
             budget -= size
         return sizes
 
-    def _step(self, decoding: list[Request], sizes: dict[Request, int], width: int) -> Step:
+    def _step(self, decoding: list[Request], sizes: dict[Request, int], width: Width) -> Step:
         requests = (*decoding, *sizes)
         bucket = min(1 << (len(decoding) - 1).bit_length(), self.limits.max_running)
         plan = Plan(
@@ -254,7 +256,7 @@ class Scheduler:
             request.slot = None
 
 
-def _accept(request: Request, sampled: Sampled, drafts: int = 0) -> Emission:
+def _accept(request: Request, sampled: Sampled) -> Emission:
     if sampled.error:
         return Emission(request, [], "error", sampled)
-    return Emission(request, *request.accept(sampled.tokens), sampled, drafts)
+    return Emission(request, *request.accept(sampled.tokens), sampled)

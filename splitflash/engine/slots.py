@@ -61,7 +61,9 @@ class Slots:
             if not batches or table is not batches[-1].table:  # paired groups share their rows
                 size = self._limits.groups[group].page_size
                 rows = table[token_slots, positions // size] * size + positions % size
-            hidden = self.context_starts[sequence_slots] if group == DRAFT else nothing_hidden
+            hidden = nothing_hidden
+            if group == DRAFT:  # a resumed request also passes over what its drafter never sees
+                hidden = torch.minimum(self.context_starts[sequence_slots], lengths - counts)
             fields = (query_starts, lengths, hidden, sequence_slots, table, positions, rows)
             batches.append(Batch(*fields, max(queries)))
         return batches

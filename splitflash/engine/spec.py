@@ -20,6 +20,7 @@ class Paging:
     page_size: int
     pages: int  # besides the scratch page
     window: int | None = None  # a query sees only keys that are less than this far back
+    lookback: int | None = 0  # how many earlier rows a row is made from. None is all of them.
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Rotary
+from splitflash.kernels.base import Batch, Norm, Rotary
 from splitflash.models.spec import Architecture, ModelSpec
 from splitflash.models.weights import Weights
 
@@ -24,9 +24,14 @@ def load_rotary(weights: Weights, attention: str, arch: Architecture, table: Ten
 
 class Layer:
     def __init__(
-        self, weights: Weights, prefix: str, index: int, arch: Architecture, rope: Tensor
+        self,
+        weights: Weights,
+        name: str,
+        index: int,
+        arch: Architecture,
+        rope: Tensor,
+        attention_inputs: int | None = None,
     ) -> None:
-        name = f"{prefix}layers.{index}"
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
         hidden, inner = arch.hidden_size, arch.intermediate_size
         q, kv = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
@@ -34,7 +39,8 @@ class Layer:
         self.kernels, self.index, self.sees = weights.kernels, index, arch.layers[index]
         self.attention_norm = weights.norm(f"{name}.input_layernorm", hidden, arch.norm_eps)
         self.qkv = weights.matrix(
-            {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}, hidden
+            {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv},
+            attention_inputs or hidden,
         )
         self.rotary = load_rotary(weights, attn, arch, rope)
         self.out = weights.matrix({f"{attn}.o_proj": hidden}, q)
@@ -45,12 +51,26 @@ class Layer:
         self.down = weights.matrix({f"{mlp}.down_proj": hidden}, inner)
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        x = self.attend(x, cache, batch, self.attention_norm, residual=x)
+        return self.feed(x, self.mlp_norm, residual=x)
+
+    def attend(
+        self,
+        x: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
         ops, sees = self.kernels, self.sees
-        qkv = ops.linear(x, self.qkv, self.attention_norm)
+        qkv = ops.linear(x, self.qkv, norm)
         q = ops.rope_store(qkv, self.rotary, cache, self.index, batch)  # [token, head, dim]
         mixed = ops.attention(q, cache, self.index, batch, sees.causal, sees.window)
-        x = ops.linear(mixed, self.out, residual=x)
-        return ops.linear(ops.linear(x, self.gate_up, self.mlp_norm), self.down, residual=x)
+        return ops.linear(mixed, self.out, residual=residual)
+
+    def feed(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        ops = self.kernels
+        return ops.linear(ops.linear(x, self.gate_up, norm), self.down, residual=residual)
 
 
 class Transformer:
@@ -62,7 +82,9 @@ class Transformer:
         rope = rope_table(arch, positions, weights.device)
         self.kernels = weights.kernels
         self.embedding = weights.matrix({"model.embed_tokens": arch.vocab_size}, arch.hidden_size)
-        self.layers = [Layer(weights, "model.", i, arch, rope) for i in range(len(arch.layers))]
+        self.layers = [
+            Layer(weights, f"model.layers.{i}", i, arch, rope) for i in range(len(arch.layers))
+        ]
         self.norm = weights.norm("model.norm", arch.hidden_size, arch.norm_eps)
         self.head = self.embedding
         if not spec.tied_head:
@@ -71,22 +93,19 @@ class Transformer:
     def __call__(self, tokens: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
         """The final states, `[token, hidden]`, and then the outputs of the layers in `taps`.
 
-        As in transformers' `hidden_states`, the last layer's output is taken after the final norm.
+        The embedding counts as layer -1, and the final norm as the layer after the last.
         """
         return self.kernels.replay(self._forward, tokens, cache, batch)
 
     def _forward(self, tokens: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
-        x = self.embed(tokens)
-        tapped = {}
+        x = self.kernels.embed(tokens, self.embedding)
+        tapped = {-1: x}
         for layer in self.layers:
             x = layer(x, cache, batch)
             if layer.index in self.taps:
                 tapped[layer.index] = x
-        x = tapped[len(self.layers) - 1] = self.kernels.norm(x, self.norm)
+        x = tapped[len(self.layers)] = self.kernels.norm(x, self.norm)
         return [x, *(tapped[index] for index in self.taps)]
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.kernels.embed(tokens, self.embedding)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.kernels.logits(states, self.head)

@@ -26,7 +26,7 @@ class Weights:
         self, checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, device: str
     ) -> None:
         self.kernels, self.dtype, self.device = kernels, dtype, device
-        self._owner = checkpoint.name
+        self.owner = checkpoint.name
         self._tensors_read, self._report_at = 0, time.monotonic() + _REPORT_EVERY_S
         self._files: dict[str, safe_open] = {}
         for path in checkpoint.on_this_host().weight_files():
@@ -38,6 +38,12 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self._stack([(name, shape)])
+
+    def indices(self, name: str, count: int) -> Tensor:
+        return self._read(name, (count,)).to(self.device, torch.int64, copy=True)
 
     def norm(self, module: str, width: int, eps: float) -> Norm:
         return Norm(self._stack([(f"{module}.weight", (width,))]), eps)
@@ -63,17 +69,17 @@ class Weights:
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self:
-            raise SetupError(f"{self._owner} lacks the tensor {name}")
+            raise SetupError(f"{self.owner} lacks the tensor {name}")
         tensor = self._files[name].get_tensor(name)
         if tensor.shape != shape:
             raise SetupError(
-                f"{self._owner}: {name} has the shape {list(tensor.shape)}, "
+                f"{self.owner}: {name} has the shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
         self._tensors_read += 1
         if time.monotonic() > self._report_at:
             self._report_at = time.monotonic() + _REPORT_EVERY_S
             log.info(
-                "Loaded %d of %d tensors of %s", self._tensors_read, len(self._files), self._owner
+                "Loaded %d of %d tensors of %s", self._tensors_read, len(self._files), self.owner
             )
         return tensor

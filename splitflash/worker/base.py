@@ -106,7 +106,7 @@ class Worker:
             tokens=emission.tokens,
             finish_reason=emission.finish_reason,
             origin=origin,
-            drafts=emission.drafts,
+            drafts=sampled.drafts,
             logprobs=sampled.logprobs[: len(emission.tokens)],
             prompt_logprobs=request.prompt_logprobs if origin else [],
             error=sampled.error,
@@ -133,11 +133,11 @@ class Worker:
         spec, paging = runner.spec, runner.spec.limits.groups[group]
         drafter = spec.drafter if group == DRAFT else None
         arch = drafter.architecture if drafter else spec.model.architecture
-        maths = repr((arch, drafter.taps if drafter else ()))
+        maths = repr((arch, drafter.context_maths if drafter else ()))
         return Group(
             dtype=spec.dtype,
             page_size=paging.page_size,
-            layers=len(arch.layers),
+            layers=runner.caches[group].shape[2],
             kv_heads=arch.kv_heads,
             head_dim=arch.head_dim,
             window=paging.window,

@@ -1,9 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 
+from splitflash.drafters.head import UNLISTED
 from splitflash.errors import SetupError
 from tests.support import oracles
-from tests.support.checkpoints import BLOCK, MASK, edited_copy, make_drafter
+from tests.support.checkpoints import BLOCK, MASK, SELECTOR, edited_copy, make_drafter
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
 
@@ -23,7 +26,29 @@ VARIANTS = {
     "sliding": SLIDING | {"layer_types": ["sliding_attention"] * 2},
     "sliding-not-causal": SLIDING | {"layer_types": ["sliding_attention"] * 2, "is_causal": False},
     "mixed": SLIDING | {"layer_types": ["sliding_attention", "full_attention"]},
+    "dflash2": {"dflash": SELECTOR},
+    "dflash2-as-published": SLIDING
+    | {
+        "layer_types": ["sliding_attention"] * 2,
+        "is_causal": False,
+        "dflash": SELECTOR
+        | {"conv_kernel_size": 3, "output_multiplier": 0.2, "final_logit_softcapping": 20.0},
+    },
 }
+
+
+def watch_selector(selector, logits):
+    """Replaces the last logits with the scores along the path that the selector takes."""
+    select = selector.select
+
+    def watched(hidden, plain, anchor, temperature):
+        scores = []
+        with mock.patch("torch.argmax", lambda x, dim: scores.append(x) or x.argmax(dim)):
+            path, candidates, _ = select(hidden, plain, anchor, temperature)
+        logits[-1] = torch.full_like(plain, UNLISTED).scatter(2, candidates, torch.stack(scores, 1))
+        return path, candidates, None
+
+    selector.select = watched
 
 
 @pytest.mark.parametrize("layout", ["paired", "unpaired"])
@@ -33,6 +58,8 @@ def test_draft_logits_match_the_authors_model(tiny, tmp_path, variant, layout):
     oracle.save_pretrained(tmp_path)
     compute = oracle.compute_logits
     oracle.compute_logits = lambda *args: expected.append(compute(*args)) or expected[-1]
+    if variant.startswith("dflash2"):
+        watch_selector(oracle.candidate_selector, expected)
     tokens, trace = oracles.speculate(oracle, tiny.target, prompt, 24)
 
     settings = {"speculative.model": str(tmp_path), "speculative.kv_layout": layout}
@@ -81,7 +108,8 @@ DFLASH = {"mask_token_id": MASK, "target_layer_ids": [0, 2]}
         ({"dflash_config": DFLASH | {"attention_sink_bias": True}}, "attention_sink_bias"),
         ({"dflash_config": DFLASH | {"attention_value_scale": 0.6}}, "attention_value_scale"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM"),
+        ({"architectures": ["MedusaModel"]}, "MedusaModel"),
+        ({"architectures": ["DFlash2DraftModel"]}, "lacks conv_kernel_size"),
         ({"dflash_config": DFLASH | {"target_layer_ids": "0,2"}}, "config.json is not valid"),
         ({"block_size": 2}, "num_speculative_tokens is 2.*at most 1"),
     ],

@@ -1,8 +1,9 @@
-"""SmolLM2-135M-Instruct with the bundled drafter."""
+"""SmolLM2-135M-Instruct with the bundled drafter, and with a DFlash one."""
 
 import ipaddress
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,12 +12,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from splitflash.bench.prompts import read_prompts
 from splitflash.config.schema import DEFAULT_MODEL
-from splitflash.drafters.describe import BUNDLED
 from tests.support import oracles
 from tests.support.rig import Rig
 from tests.support.server import Server, ids, streamed_ids, trace, user
 
 PROMPTS = read_prompts()
+STARTER = str(Path(__file__).parents[1] / "data" / "starter-dflash")
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +39,12 @@ def both_cores():
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("count", [20, pytest.param(128, marks=pytest.mark.slow)])
 def test_float32_equals_the_dflash_package_step_for_step(encode, count):
-    settings = {"dtype": "float32", "speculative.adaptive": False}
+    settings = {"dtype": "float32", "speculative.model": STARTER, "speculative.adaptive": False}
     with Server(settings) as server, ThreadPoolExecutor(4) as pool:
         replies = list(pool.map(lambda text: server.generate(user(text), count), PROMPTS[:20]))
         server.assert_clean()
     target = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    drafter = DFlashDraftModel.from_pretrained(BUNDLED.folder, dtype=torch.float32)
+    drafter = DFlashDraftModel.from_pretrained(STARTER, dtype=torch.float32)
     for text, reply in zip(PROMPTS, replies, strict=False):
         tokens, steps = oracles.speculate(drafter, target, encode(text), count, stop=[2])
         assert (ids(reply), trace(reply)[: len(steps)]) == (tokens, steps)

@@ -11,10 +11,11 @@ import torch
 from splitflash.engine.spec import pages_for
 from splitflash.errors import SetupError
 from splitflash.messages import Fetch, Offer
+from tests.support.families import FAMILIES
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
 
-DRAWS, COUNT = 240, 28
+DRAWS, COUNT = 48, 28
 # Prompts share prefixes that end on, before and after the edges of pages.
 PROMPTS = [
     random_prompt(330)[:shared] + random_prompt(own, seed=shared)
@@ -27,6 +28,7 @@ PROMPTS = [
 
 @dataclass
 class Draw:
+    family: str
     disaggregated: bool
     layout: str
     draft_kv: str
@@ -43,9 +45,10 @@ class Draw:
     reuse: bool
 
     @classmethod
-    def at_random(cls, rng):
+    def at_random(cls, rng, family):
         page_size = rng.choice([16, 16, 16, 32, 32, 48, 64, 128, 256])
         return cls(
+            family=family,
             disaggregated=rng.random() < 0.75,
             layout=rng.choice(["auto", "paired", "unpaired", "dense"]),
             draft_kv=rng.choice(["auto", "auto", "full", "window", "off"]),
@@ -92,6 +95,7 @@ class Draw:
             "paired clashes with transfer.draft_kv=window": (self.layout, sent)
             == ("paired", "window"),
             "paired clashes with speculative.page_size": self.layout == "paired" and other_size,
+            "speculative.window clashes": self.family == "draft_model" and self.window,
             "window needs a window": sent == "window" and self.window is None,
         }
         return [named for named, applies in rules.items() if applies]
@@ -103,11 +107,11 @@ class Draw:
 
 
 @pytest.fixture(scope="module")
-def solo(tiny):
+def solo(tiny, settings_for):
     @functools.cache
-    def run(prompt, window, has_prompt_draft):
+    def run(family, prompt, window, has_prompt_draft):
         plain = {"prefill.replicas": 0} if has_prompt_draft else {"transfer.draft_kv": "off"}
-        rig = Rig(tiny.settings | plain | {"speculative.window": window})
+        rig = Rig(settings_for(family) | plain | {"speculative.window": window})
         spy = DraftSpy(rig)
         result = rig.generate(prompt, COUNT)
         assert result.tokens == tiny.ref(prompt, COUNT)
@@ -147,7 +151,9 @@ def check_pages_sent(rig, draw, result):
         expected["draft"] = expected["target"]
     elif draw.draft_travels:
         size, windowed = limits.draft.page_size, draw.window and draw.draft_kv != "full"
-        start = max(0, length - draw.window + 1) if windowed else result.origin.cached_tokens
+        start = result.origin.cached_tokens
+        if windowed:  # EAGLE-3 makes a row from the one before
+            start = max(0, length - draw.window + 1 - (draw.family == "eagle3"))
         expected["draft"] = range(start // size, pages_for(length, size))
     assert offered == {group: list(pages) for group, pages in expected.items()}
     caches = rig.decode.engine.runner.caches
@@ -155,12 +161,12 @@ def check_pages_sent(rig, draw, result):
     assert result.origin.draft_bytes == len(expected["draft"]) * caches["draft"][0].nbytes
 
 
-def check_draw(seed, tiny, solo, seen):
+def check_draw(seed, family, settings_for, solo, seen):
     rng = random.Random(seed)
-    draw = Draw.at_random(rng)
+    draw = Draw.at_random(rng, family)
     candidates = PROMPTS if draw.page_size > 64 else PROMPTS[:-2]
     prompts = rng.choices(candidates, k=6)
-    settings = tiny.settings | draw.settings(max(map(len, prompts)))
+    settings = settings_for(family) | draw.settings(max(map(len, prompts)))
     print(seed, draw)
     if refusals := draw.refusals():
         with pytest.raises(SetupError, match="|".join(refusals)) as refused:
@@ -186,9 +192,10 @@ def check_draw(seed, tiny, solo, seen):
     for id, local in results.items():
         result = rig.results[id]
         tokens, trace, logits = solo(
-            tuple(result.job.prompt), draw.window, local or draw.draft_travels
+            family, tuple(result.job.prompt), draw.window, local or draw.draft_travels
         )
         assert (result.tokens, result.trace) == (tokens, trace)
+        seen.update(f"accepted {count}" for count in trace)
         assert torch.equal(torch.cat(spy.of(result)), logits)
         assert result.origin.route == ("local" if local else "disaggregated")
         if not local:
@@ -198,13 +205,15 @@ def check_draw(seed, tiny, solo, seen):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    "seeds", [range(DRAWS), pytest.param(range(DRAWS, 10 * DRAWS), marks=pytest.mark.slow)]
-)
-def test_every_draw_is_exact_or_refused(tiny, solo, seeds):
-    seen = Counter()
-    for seed in seeds:
-        check_draw(seed, tiny, solo, seen)
+@pytest.mark.parametrize("draws", [DRAWS, pytest.param(10 * DRAWS, marks=pytest.mark.slow)])
+def test_every_draw_is_exact_or_refused(settings_for, solo, draws):
+    seen = {family: Counter() for family in FAMILIES}
+    for seed, family in enumerate(FAMILIES * draws):
+        check_draw(seed, family, settings_for, solo, seen[family])
     print(seen)
-    # Five refusals, padding, and reuse and preemption under three layouts all came up.
-    assert sum(count > 0 for count in seen.values()) == 12
+    for counts in seen.values():
+        each = [f"accepted {count}" for count in (1, 2, 3, 4)] + ["padded steps", "reuse, paired"]
+        assert all(counts[event] for event in each)
+        assert any(count for event, count in counts.items() if "preemption" in event)
+    # Also six refusals, and reuse and preemption under three layouts, all came up.
+    assert len(sum(seen.values(), Counter())) == 4 + 1 + 6 + 6

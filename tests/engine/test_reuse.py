@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from splitflash.engine.plan import Block
+from splitflash.engine.plan import Block, Width
 from tests.support.checkpoints import BLOCK
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
@@ -158,7 +158,7 @@ def test_a_block_without_its_pages_is_an_error_and_writes_nothing(tiny, name):
     result, runner = rig.submit(random_prompt(5), 40), rig.decode.engine.runner
     rig.until(lambda: len(result.tokens) > 1)
     before = {group: cache.clone() for group, cache in runner.caches.items()}
-    step = rig.decode.scheduler.plan(lambda blocks: 1)
+    step = rig.decode.scheduler.plan(lambda blocks: Width(1))
     # The two verified rows would fit the page. The drafter's whole block would not.
     too_far = Block(step.plan.blocks[0].slot, max_start=PAGE - 2)
     with pytest.raises(RuntimeError, match="would write 18 positions"):

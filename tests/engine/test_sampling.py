@@ -10,8 +10,9 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from splitflash.engine import sampler
 from splitflash.engine.core import Engine
+from splitflash.engine.plan import Width
 from splitflash.messages import Sampling
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 from tests.support.rig import Rig, random_prompt
 
 VOCAB, LENGTH, DRAWS, PROMPT = 5, 4, 4000, [1, 4, 2]
@@ -24,9 +25,16 @@ def five(tmp_path_factory):
     target = checkpoints.save_target(folder / "target", vocab_size=VOCAB)
     target.lm_head.weight.data *= 0.3
     target.save_pretrained(folder / "target")
-    checkpoints.make_drafter(target).save_pretrained(folder / "drafter")
-    settings = {"model": str(folder / "target"), "speculative.model": str(folder / "drafter")}
-    return target, settings | {"kv_cache.max_tokens": 4096, "prefill.replicas": 0}
+    checkpoints.make_drafter(target).save_pretrained(folder / "dflash")
+    checkpoints.make_drafter(target, dflash=checkpoints.SELECTOR).save_pretrained(
+        folder / "dflash2"
+    )
+    families.save_small_model(target, folder / "draft_model", noise=1.0)
+    samples = families.corpus(target, count=16)
+    for family in ("dspark", "eagle3"):
+        families.train(family, str(folder / "target"), samples, folder / family, steps=3)
+    settings = {"model": str(folder / "target"), "speculative.num_speculative_tokens": 3}
+    return target, folder, settings | {"kv_cache.max_tokens": 4096, "prefill.replicas": 0}
 
 
 @torch.no_grad()
@@ -44,20 +52,20 @@ def exact_distribution(target, temperature=1.0, top_k=0, top_p=1.0):
     return dict(zip(map(tuple, answers.tolist()), probs.tolist(), strict=True))
 
 
-def p_value(five, coupled=False, **options):
-    target, settings = five
-    rig = Rig(settings, checked=False)
+def p_value(five, coupled=False, family="dflash", draws=DRAWS, **options):
+    target, folder, settings = five
+    rig = Rig(settings | {"speculative.model": str(folder / family)}, checked=False)
     results = [
         rig.submit(PROMPT, LENGTH, sampling=Sampling(seed=seed, coupled=coupled, **options))
-        for seed in range(DRAWS)
+        for seed in range(draws)
     ]
     rig.finish(*reversed(results))
     assert {1, 2, 3} <= {count for result in results for count in result.trace}
     seen, exact = Counter(tuple(r.tokens) for r in results), exact_distribution(target, **options)
     assert all(exact[answer] > 0 for answer in seen)
-    common = [answer for answer, p in exact.items() if p * DRAWS >= 5]
-    observed, expected = [seen[a] for a in common], [exact[a] * DRAWS for a in common]
-    rare = DRAWS - sum(observed), DRAWS - sum(expected)
+    common = [answer for answer, p in exact.items() if p * draws >= 5]
+    observed, expected = [seen[a] for a in common], [exact[a] * draws for a in common]
+    rare = draws - sum(observed), draws - sum(expected)
     if rare[1] > 1e-6:
         observed, expected = [*observed, rare[0]], [*expected, rare[1]]
     return chisquare(observed, expected).pvalue
@@ -71,9 +79,22 @@ def test_f4_answers_follow_the_targets_distribution(five, coupled, options):
     assert p_value(five, coupled, **options) > 0.001
 
 
+@pytest.mark.parametrize("family", families.FAMILIES[1:])
+def test_f4_for_the_other_families(five, family):
+    assert p_value(five, family=family, temperature=1.0) > 0.001
+
+
+def test_f4_where_confidence_ends_the_blocks(five, monkeypatch):
+    """One request a step, so that its own drafts decide how many are verified."""
+    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: Width(3, bar=0.2))
+    target, folder, settings = five
+    alone = target, folder, settings | {"scheduler.max_running": 1}
+    assert p_value(alone, family="eagle3", draws=1000, temperature=1.0) > 0.001
+
+
 def test_f4_at_a_width_that_changes_every_step(five, monkeypatch):
     widths = itertools.cycle([1, 3, 2, 3])
-    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: next(widths))
+    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: Width(next(widths)))
     assert p_value(five, temperature=1.0) > 0.001
 
 

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import torch
-from dflash.model import DFlashDraftModel, extract_context_feature
+from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_feature
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
@@ -14,6 +14,7 @@ SPECIALS = ["<|pad|>", "<|im_start|>", "<|im_end|>", "<|mask|>"]
 VOCAB = len(SPECIALS) + 256
 BLOCK = 4
 MAX_LENGTH = 640
+SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -58,7 +59,8 @@ def make_drafter(target, *, seed=0, dflash=None, **overrides):
         num_target_layers=target.config.num_hidden_layers,
         dflash_config={"mask_token_id": MASK, "target_layer_ids": [0, 2]} | (dflash or {}),
     )
-    drafter = DFlashDraftModel(config).eval()
+    second = "selector_rank" in config.dflash_config
+    drafter = (DFlash2DraftModel if second else DFlashDraftModel)(config).eval()
     _randomize(drafter)
     return drafter
 
@@ -108,7 +110,7 @@ def _randomize(model):
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.uniform_(0.7, 1.3)
-        elif "embed" in name:
+        elif "embed" in name or "codebook" in name or "base_kernel" in name:
             parameter.normal_(0, 1)
         else:
             parameter.normal_(0, 0.3 if "lm_head" in name else 0.08)

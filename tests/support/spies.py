@@ -1,5 +1,7 @@
 """Watches a rig's drafter. Missing draft KV changes no output, but always changes its logits."""
 
+import torch
+
 
 class DraftSpy:
     """Records the drafter's logits by request and position."""
@@ -7,20 +9,24 @@ class DraftSpy:
     def __init__(self, rig):
         runner = rig.decode.engine.runner
         self.logits, self._ids = {}, {}
-        self._proposer, self._run = runner.proposer, runner.run
-        runner.proposer, runner.run = self, self.run
+        self._propose, self._run = runner.proposer.propose, runner.run
+        runner.proposer.propose, runner.run = self.propose, self.run
 
     def run(self, plan):
         self._ids |= {join.slot: join.job.id for join in plan.joins}
         return self._run(plan)
 
     def propose(self, anchors, cache, batch, width):
-        logits = self._proposer.propose(anchors, cache, batch, width)
         starts = batch.positions[batch.query_starts[:-1]].tolist()
-        for slot, start, rows in zip(batch.slots.tolist(), starts, logits, strict=True):
-            if slot in self._ids:
-                self.logits[self._ids[slot], start] = rows.clone()
-        return logits
+        proposal, draft, guessed = self._propose(anchors, cache, batch, width), None, []
+        while True:
+            guess = proposal.send(draft)
+            guessed.append(guess.logits.clone())
+            blocks = zip(batch.slots.tolist(), starts, torch.cat(guessed, dim=1), strict=True)
+            for slot, start, logits in blocks:
+                if slot in self._ids:
+                    self.logits[self._ids[slot], start] = logits
+            draft = yield guess
 
     def of(self, result):
         """For each step that emitted tokens. Overlap may have run one more."""

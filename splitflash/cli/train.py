@@ -1,0 +1,70 @@
+"""`splitflash train-draft`."""
+
+import math
+import shlex
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option, echo
+
+from splitflash.config.schema import DEFAULT_MODEL
+from splitflash.errors import SetupError
+from splitflash.signals import signals_interrupt
+
+_INTERRUPTED = 130
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+def train_draft(
+    out: Annotated[Path, Option(help="A folder for the drafter and the run.", metavar="DIR")],
+    model: Annotated[
+        str, Option(help="A hub id or a folder.", metavar="ID_OR_DIR")
+    ] = DEFAULT_MODEL,
+    prompts: Annotated[
+        Path | None,
+        Option(help="JSONL, JSON, CSV, or text with a prompt a line.", metavar="FILE"),
+    ] = None,
+    minutes: Annotated[float, Option(help="In all, generation included.", metavar="N")] = 30,
+    family: Annotated[
+        str, Option(help="eagle3, dflash, dflash2 or dspark.", metavar="NAME")
+    ] = "eagle3",
+    device: Device = Device.auto,
+    revision: Annotated[
+        str | None, Option(help="The model's branch, tag or commit.", metavar="REV")
+    ] = None,
+) -> None:
+    """Train a drafter on a model's own answers. The same command resumes an interrupted run."""
+    from splitflash.bench.prompts import read_prompts
+
+    if not (math.isfinite(minutes) and minutes > 0):
+        raise SetupError(f"--minutes should be above 0 (got {minutes:g})")
+    texts = read_prompts(prompts) if prompts else []
+    try:
+        with signals_interrupt():
+            from splitflash.training import run, students, workspace
+
+            if family not in students.STUDENTS:
+                names = ", ".join(students.STUDENTS)
+                raise SetupError(f"--family is one of {names}, not {family!r}")
+            order = run.Order(
+                model, revision, out.expanduser(), texts, minutes, family, device.value
+            )
+            length = run.train_draft(order)
+    except KeyboardInterrupt:
+        length = None
+    if length is None:
+        echo("Interrupted. The same command resumes the run.", err=True)
+        raise Exit(_INTERRUPTED)
+    serve = ["splitflash", "serve", "--model", model, "--draft", str(out)]
+    serve += ["--revision", revision] if revision else []
+    echo(f"The drafter's acceptance length on held-out answers is {length:.2f}. To use it:\n")
+    echo(f"  {shlex.join(serve)}\n")
+    echo(
+        f"A larger --minutes trains it further. Otherwise {out / workspace.FOLDER} can be removed."
+    )

@@ -1,0 +1,75 @@
+"""A smaller model with the same tokenizer. Its draft KV is its own KV for the same tokens."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from splitflash.drafters.base import DrafterSpec, Encoder, Guess, Proposal, Proposer, row_by_row
+from splitflash.drafters.head import UNLISTED, Head, peak_probability
+from splitflash.errors import SetupError
+from splitflash.kernels.base import Batch
+from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.spec import ModelSpec
+from splitflash.models.transformer import Transformer
+from splitflash.models.weights import Weights
+
+if TYPE_CHECKING:
+    from splitflash.drafters.config import DrafterConfig
+
+
+@dataclass(frozen=True)
+class SmallModelSpec(DrafterSpec):
+    methods = ("draft_model", "drafttarget", "draft_target")
+    architectures = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+    lookback = None
+
+    model: ModelSpec
+
+    @classmethod
+    def describe(cls, config: "DrafterConfig") -> Self:
+        model = config.whole_model()
+        ours, theirs = (_tokens(spec.checkpoint) for spec in (model, config.target))
+        # Heads are padded to round sizes, so only the tokenizers can tell that two sizes agree.
+        if ours and theirs:
+            if ours != theirs:
+                raise config.misfit("its tokenizer.json has other tokens")
+        elif (size := model.architecture.vocab_size) != config.target.architecture.vocab_size:
+            raise config.misfit(f"its vocab_size is {size}, and no tokenizer.json explains that")
+        return cls(config.checkpoint, model.architecture, (), 4, None, model)
+
+    def with_window(self, window: int) -> Self:
+        raise SetupError(
+            f"speculative.window clashes with {self.checkpoint.name}, a separate model: each row "
+            "of its KV is made from all the rows before it. Leave speculative.window unset."
+        )
+
+    def load(self, weights: Weights, target: Transformer, positions: int) -> Encoder:
+        return SmallModel(Transformer(self.model, weights, positions), target.head.outputs)
+
+
+class SmallModel:
+    def __init__(self, model: Transformer, vocab_size: int) -> None:
+        self.model, self.vocab_size = model, vocab_size
+        self.head = Head(model.kernels, model.head, None, model.head.outputs)
+
+    def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
+        self._states(tokens, cache, batch)
+
+    def load_proposer(self, weights: Weights, exact: bool) -> Proposer:
+        return self
+
+    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
+        tokens, missing = anchors, self.vocab_size - self.model.head.outputs
+        for row in row_by_row(batch):
+            scores = self.head.scores(self._states(tokens, cache, row)[:, None], batch.slots)
+            logits = F.pad(scores, (0, missing), value=UNLISTED) if missing else scores
+            tokens = yield Guess(logits, peak_probability(logits))
+
+    def _states(self, tokens: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        return self.model(tokens.clamp(max=self.model.embedding.outputs - 1), cache, batch)[0]
+
+
+def _tokens(checkpoint: Checkpoint) -> object:
+    return checkpoint.json("tokenizer.json").get("model", {}).get("vocab")
