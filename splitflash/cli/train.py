@@ -13,6 +13,7 @@ from splitflash.errors import SetupError
 from splitflash.signals import signals_interrupt
 
 _INTERRUPTED = 130
+_USEFUL_LENGTH = 1.2
 
 
 class Device(StrEnum):
@@ -65,6 +66,8 @@ def train_draft(
     serve += ["--revision", revision] if revision else []
     echo(f"The drafter's acceptance length on held-out answers is {length:.2f}. To use it:\n")
     echo(f"  {shlex.join(serve)}\n")
+    if length < _USEFUL_LENGTH:
+        echo("That is too low to gain speed.")
     echo(
         f"A larger --minutes trains it further. Otherwise {out / workspace.FOLDER} can be removed."
     )

@@ -42,6 +42,7 @@ class DrafterConfig:
         self._keys: dict[str, Any] = dict(raw)
         for section in _SECTIONS:
             self._keys |= raw.get(section) or {}
+        self.eagle_config: dict[str, Any] = raw.get("eagle_config") or {}
         self._layer = self.need("transformer_layer_config") if self.speculators else raw
         self._name = (raw.get("architectures") or [raw.get("model_type")])[0]
 
@@ -85,7 +86,10 @@ class DrafterConfig:
         if family not in ("llama", "qwen3"):
             raise unsupported(self.checkpoint, "model_type", family)
         config = parse_config(self.checkpoint, family, self._layer)
-        layers = tuple(Visibility(window=window) for window in layer_windows(config))
+        windows = layer_windows(config)
+        if family == "llama" and not self.get("layer_types") and self.get("use_sliding_window"):
+            windows = [self.count("sliding_window")] * len(windows)
+        layers = tuple(Visibility(window=window) for window in windows)
         ours = describe_architecture(self.checkpoint, config, layers)
         theirs = self.target.architecture
         for key, own, model in (

@@ -43,12 +43,15 @@ class Eagle3Spec(DrafterSpec):
             raise config.refusal("num_hidden_layers")
         if not config.get("use_aux_hidden_state", True):
             raise config.refusal("use_aux_hidden_state")
-        usual = (2, config.depth // 2, config.depth - 3)
+        key, usual = "eagle_aux_hidden_state_layer_ids", (2, config.depth // 2, config.depth - 3)
+        # In `eagle_config`, 0 is the first layer's output, unless the ids run past the last's.
+        nested = config.eagle_config.get(key)
+        first_id = int(not nested or config.depth in nested)
         flags = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
         return cls(
             checkpoint=config.checkpoint,
             architecture=arch,
-            taps=config.taps("eagle_aux_hidden_state_layer_ids", 1, usual),
+            taps=config.taps(key, first_id, usual),
             drafts=config.drafts(default=4),
             block_size=None,
             shortlist=config.count("shortlist_size", 0, least=0),

@@ -128,7 +128,10 @@ class PageManager:
         paired = self._limits.draft and DRAFT not in self.pools
         hits: list[int] = []
         for page, has_draft in self.cache.match(request, limit // size):
-            if paired and not has_draft and (len(hits) + 1) * size > request.context_start:
+            end = (len(hits) + 1) * size
+            # Rows that were made from more than this request's drafter sees are not its own.
+            usable = has_draft and self._made_from(end) >= request.context_start
+            if paired and not usable and end > request.context_start:
                 break
             hits.append(page)
         return hits

@@ -74,9 +74,10 @@ class Generator:
         self._questions: set[Request] = set()
         self._tables: dict[Request, PageTable] = {}  # of the answers under way
 
-    def steps(self, first: int) -> Iterator[dict[int, Sample]]:
-        """After each step, the samples that it finished. They are numbered from `first`."""
-        numbers, scheduler = itertools.count(first), self._engine.scheduler
+    def steps(self, done: set[int]) -> Iterator[dict[int, Sample]]:
+        """After each step, the samples that it finished, by numbers that are not yet `done`."""
+        numbers = (n for n in itertools.count() if n not in done)
+        scheduler = self._engine.scheduler
         while True:
             while len(scheduler.admitted) + len(scheduler.waiting) < scheduler.limits.max_running:
                 n = next(numbers)

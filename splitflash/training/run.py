@@ -83,15 +83,15 @@ class _Run:
         generator = Generator(self.model, self.taps, self.curriculum, kernels, self.device)
         pending: dict[int, Sample] = {}
         before_s = saved_s = files.generation_s
-        for finished in generator.steps(first=max(corpus.sources, default=-1) + 1):
+        for finished in generator.steps(done=set(corpus.sources)):
             pending |= finished
             spent_s = before_s + time.monotonic() - started
             out_of_room = files.disk_is_full
-            last = spent_s >= budget_s or out_of_room or self.stop.is_set()
-            if last:
+            last = self.stop.is_set()  # a resumed run starts the answers under way anew
+            if not last and (spent_s >= budget_s or out_of_room):
                 pending |= generator.unfinished()
                 # However short the time, training needs a sample, and its exam another.
-                last = self.stop.is_set() or len({*corpus.sources, *pending}) > 1
+                last = len({*corpus.sources, *pending}) > 1
             tokens = corpus.answer_tokens + sum(s.answer_length for s in pending.values())
             bar.update(task, completed=spent_s, note=f"{tokens:,} tokens")
             if last or (spent_s - saved_s > _SAVE_EVERY_S and spent_s < budget_s):
@@ -114,7 +114,9 @@ class _Run:
         trainer = Trainer(family, self.model, self.taps, samples, self.device)
         if state := files.load_state(family):
             trainer.resume(state)
-        budget_s = max(self.order.minutes * 60 - files.generation_s, 1e-3)
+        total_s = self.order.minutes * 60
+        budget_s = total_s - min(files.generation_s, total_s * _GENERATION_SHARE)
+        earlier_drafter = files.has_drafter  # it stands until this one is finished
         task = bar.add_task("Training", total=budget_s, note="")
         before_s = saved_s = examined_s = trainer.seconds
         exam_s = 0.0  # how long one takes, so that the last fits in the budget
@@ -122,7 +124,7 @@ class _Run:
             trainer.step(share_left=max(1 - (trainer.seconds + exam_s) / budget_s, 0.01))
             if trainer.seconds - examined_s > budget_s / _EXAMS:
                 begun = time.monotonic()
-                self._examine(trainer, held_out)
+                self._examine(trainer, held_out, save=not earlier_drafter)
                 examined_s, exam_s = trainer.seconds, time.monotonic() - begun
             trainer.seconds = before_s + time.monotonic() - started
             passes = trainer.samples_seen / len(samples)
@@ -134,10 +136,11 @@ class _Run:
             trainer.seconds = max(trainer.seconds, budget_s)
             bar.update(task, completed=budget_s)
         files.save_state(family, trainer.state())
-        return None if interrupted else self._examine(trainer, held_out)
+        return None if interrupted else self._examine(trainer, held_out, save=True)
 
-    def _examine(self, trainer: Trainer, held_out: list[Sample]) -> float:
-        self.files.save_drafter(trainer.student.config(), trainer.student.tensors())
+    def _examine(self, trainer: Trainer, held_out: list[Sample], *, save: bool) -> float:
+        if save:
+            self.files.save_drafter(trainer.student.config(), trainer.student.tensors())
         length = trainer.acceptance_length(held_out)
         log.info(
             "Step %d: acceptance length %.2f on %d held-out answers",

@@ -49,7 +49,7 @@ class Workspace:
             raise SetupError(f"cannot write to {out}: {error.strerror}") from None
         except (ValueError, SafetensorError) as error:
             raise SetupError(
-                f"{self.folder} is damaged ({error}). Remove it to start anew."
+                f"{self.folder} is damaged ({error}). Choose another --out to start anew."
             ) from None
         self.generation_s = self.generation_s
 
@@ -61,6 +61,10 @@ class Workspace:
     def generation_s(self, seconds: float) -> None:
         self._record |= {"format": _FORMAT, "generation_s": seconds}
         _write_json(self._record, self._record_path)
+
+    @property
+    def has_drafter(self) -> bool:
+        return (self.out / "config.json").exists()
 
     @property
     def disk_is_full(self) -> bool:

@@ -8,7 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from splitflash.drafters.head import UNLISTED
+from splitflash.drafters.describe import describe_drafter
 from splitflash.errors import SetupError
+from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.describe import describe_model
 from tests.support.checkpoints import edited_copy
 from tests.support.rig import Rig
 
@@ -69,6 +72,22 @@ def test_eagle3_in_its_authors_format(tmp_path, architecture):
     keys = {"architectures": [architecture], "draft_vocab_size": 20}
     folder = in_the_authors_format("eagle3", tmp_path, rename, **keys)
     assert_logits(guesses(folder, **{"speculative.num_speculative_tokens": 3}), "eagle3")
+
+
+@pytest.mark.parametrize(
+    ("keys", "taps", "window"),
+    [
+        ({"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}, (0, 1, 2), None),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}}, (1, 2, 3), None),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 4, 6]}}, (1, 3, 5), None),
+        ({"use_sliding_window": True, "sliding_window": 5}, (1, 2, 2), 5),
+    ],
+)
+def test_eagle3_taps_and_windows_as_their_writers_mean_them(tmp_path, keys, taps, window):
+    folder = in_the_authors_format("eagle3", tmp_path, architectures=["Eagle3Speculator"], **keys)
+    target = describe_model(Checkpoint.find(str(DATA / "target")))
+    spec = describe_drafter(Checkpoint.find(str(folder)), target)
+    assert (spec.taps, spec.architecture.window) == (taps, window)
 
 
 def test_dspark_in_its_authors_format(tmp_path):

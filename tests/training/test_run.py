@@ -1,5 +1,6 @@
 """`train-draft` on the tiny model. No assertion rests on how much a few seconds achieve."""
 
+import itertools
 import json
 import os
 import signal
@@ -9,10 +10,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from splitflash.errors import SetupError
+from splitflash.training import run
 from splitflash.training.corpus import Corpus, choose_taps
+from splitflash.training.generate import Generator
 from splitflash.training.run import Order, train_draft
+from splitflash.training.trainer import Trainer
 from tests.support import checkpoints
 from tests.support.rig import Rig, random_prompt
 from tests.support.server import COMMAND
@@ -49,7 +54,41 @@ def test_another_family_shares_the_corpus_and_more_minutes_add_to_it(tiny, order
     train_draft(replace(order, minutes=0.06))
     after = Corpus(order.out / "training").sources
     assert after[: len(before)] == before
-    assert len(set(after)) == len(after)
+    assert len(set(after)) == len(after) > len(before)
+
+
+def signal_at(monkeypatch, owner, method, call):
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def signalling(*args, **keywords):
+        if next(calls) == call:
+            signal.raise_signal(signal.SIGINT)
+        return original(*args, **keywords)
+
+    monkeypatch.setattr(owner, method, signalling)
+
+
+def test_an_interrupt_keeps_whole_answers_and_leaves_no_gap(tiny, order, monkeypatch):
+    signal_at(monkeypatch, Generator, "_step", 8)
+    assert train_draft(replace(order, minutes=10)) is None
+    assert 0 not in Corpus(order.out / "training").sources  # it was under way
+    signal_at(monkeypatch, Generator, "_step", 180)
+    assert train_draft(replace(order, minutes=10)) is None
+    corpus = Corpus(order.out / "training")
+    first = corpus.samples[corpus.sources.index(0)]
+    assert first.answer_length > 8
+
+
+def test_interrupted_training_goes_on_and_spares_the_earlier_drafter(order, monkeypatch):
+    train_draft(order)
+    drafter, state = order.out / "model.safetensors", order.out / "training" / "eagle3.safetensors"
+    saved, steps = drafter.read_bytes(), load_file(state)["optimizer.steps"]
+    monkeypatch.setattr(run, "_GENERATION_SHARE", 0)
+    monkeypatch.setattr(run, "_EXAMS", 1e9)
+    signal_at(monkeypatch, Trainer, "step", 2)
+    assert train_draft(replace(order, minutes=10)) is None
+    assert load_file(state)["optimizer.steps"] == steps + 2
+    assert drafter.read_bytes() == saved
 
 
 def test_a_run_never_takes_over_what_is_not_its_own(tiny, order, tmp_path):
@@ -86,11 +125,9 @@ def test_the_command_resumes_after_an_interrupt(tiny, order):
         first.send_signal(signal.SIGINT)
         assert "The same command resumes" in first.communicate()[1]
     assert first.returncode == 130
-    kept = Corpus(order.out / "training").sources
 
     printed = subprocess.check_output([*command, "--minutes=0.01"], text=True)
     assert f"--draft {order.out}" in printed
-    assert Corpus(order.out / "training").sources[: len(kept)] == kept
     assert json.loads(record.read_text())["format"] == 1
     modes = {(order.out / name).stat().st_mode for name in ("config.json", "model.safetensors")}
     assert len(modes) == 1
