@@ -28,6 +28,28 @@ def test_draft_logits_and_counts_match_transformers(tiny, settings_for):
     assert max(result.trace) == 4
 
 
+def test_a_blind_request_resumes_without_the_rows_of_one_that_saw_the_prompt(settings_for):
+    def draft_logits(warm):
+        rig = Rig(settings_for("draft_model") | {"transfer.draft_kv": "off"})
+        spy, prompt, worker = DraftSpy(rig), random_prompt(10), rig.decode
+        if warm:
+            rig.generate(prompt, 60, local=True)
+        result = rig.submit(prompt, 60)
+        rig.until(lambda: len(result.tokens) > 40)
+        plan = worker.scheduler.plan
+
+        def preempt(choose_width):
+            worker.scheduler.plan = plan
+            worker.scheduler.requeue(worker.scheduler.admitted[0])
+            return plan(choose_width)
+
+        worker.scheduler.plan = preempt
+        rig.finish(result)
+        return torch.cat(spy.of(result))
+
+    assert torch.equal(draft_logits(warm=True), draft_logits(warm=False))
+
+
 @pytest.mark.parametrize("vocab_size", [VOCAB - 20, VOCAB + 28])
 def test_another_shape_and_another_padding_of_the_head(tiny, tmp_path, vocab_size):
     window = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}
