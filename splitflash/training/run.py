@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _GENERATION_SHARE = 0.5
 _SAVE_EVERY_S = 60
-_EXAMS = 5
+_EXAMS, _EXAM_SHARE = 5, 0.1  # at most, in a run and of its time
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.04, 48
 
 
@@ -122,10 +122,12 @@ class _Run:
         exam_s = 0.0  # how long one takes, so that the last fits in the budget
         while not self.stop.is_set() and (trainer.seconds + exam_s < budget_s or not trainer.steps):
             trainer.step(share_left=max(1 - (trainer.seconds + exam_s) / budget_s, 0.01))
-            if trainer.seconds - examined_s > budget_s / _EXAMS:
+            pause_s = max(budget_s / _EXAMS, exam_s / _EXAM_SHARE)
+            if examined_s + pause_s < trainer.seconds < budget_s - pause_s / 2:
                 begun = time.monotonic()
                 self._examine(trainer, held_out, save=not earlier_drafter)
-                examined_s, exam_s = trainer.seconds, time.monotonic() - begun
+                exam_s = time.monotonic() - begun
+                examined_s = trainer.seconds + exam_s
             trainer.seconds = before_s + time.monotonic() - started
             passes = trainer.samples_seen / len(samples)
             bar.update(task, completed=trainer.seconds, note=f"{passes:.1f} passes")
