@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.text import Text
 from typer import Argument, Option
 
-from splitflash.cli.client import DEFAULT_URL, Client, RefusedError, Url
-from splitflash.cli.options import ApiKey
+from splitflash.cli.options import ApiKey, Url
+from splitflash.client import DEFAULT_URL, Client, RefusedError
 
 _COLOURS = ("cyan", "magenta", "green", "yellow")
 

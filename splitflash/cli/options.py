@@ -16,6 +16,7 @@ from splitflash.config.load import (
 )
 from splitflash.config.schema import Config
 
+Url = Annotated[str, Option(help="The server's address.", envvar="SPLITFLASH_URL")]
 ApiKey = Annotated[
     str | None, Option(envvar="SPLITFLASH_API_KEY", metavar="KEY", help="The server's API key.")
 ]

@@ -6,8 +6,8 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-from splitflash.cli.client import DEFAULT_URL, Client, Url
-from splitflash.cli.options import ApiKey
+from splitflash.cli.options import ApiKey, Url
+from splitflash.client import DEFAULT_URL, Client
 from splitflash.config.load import parse_topology
 from splitflash.errors import SetupError
 

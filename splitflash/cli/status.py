@@ -10,8 +10,8 @@ from rich.live import Live
 from rich.table import Column, Table
 from typer import Option
 
-from splitflash.cli.client import DEFAULT_URL, Client, Url
-from splitflash.cli.options import ApiKey
+from splitflash.cli.options import ApiKey, Url
+from splitflash.client import DEFAULT_URL, Client
 
 _REFRESH_S = 0.5
 _FIGURES = {

@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # it imports transformers, which workers do without
 class Guess(NamedTuple):
     """For the next few slots of every block. It rests on the drafts before them alone."""
 
-    logits: Tensor  # [sequence, slot, vocab] float32
+    logits: Tensor  # [sequence, slot, vocab] float32, which last until the next guess
     confidence: Tensor | None = None  # [sequence], for one slot: its chance, if it is reached
 
 
@@ -52,8 +52,8 @@ class Encoder(Protocol):
         A row may depend on no later token, so that it can be chunked, cached and sent.
         """
 
-    def load_proposer(self, weights: Weights, exact: bool) -> Proposer:
-        """The rest of the drafter. Unless `exact`, it may take shortcuts that change drafts."""
+    def load_proposer(self, weights: Weights, slots: int) -> Proposer:
+        """The rest of the drafter. Unless `weights.exact`, it may take shortcuts."""
 
 
 @dataclass(frozen=True)

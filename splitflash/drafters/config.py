@@ -145,6 +145,10 @@ class DrafterConfig:
             raise self.misfit(f"its draft_vocab_size is {size}, of {whole} tokens")
         return size
 
+    def shortlist(self) -> int:
+        """The ids below this cover nearly all of the model's text. 0 if that is not known."""
+        return self.count("shortlist_size", 0, least=0)
+
     def drafts(self, default: int) -> int:
         """K, if the checkpoint recommends one."""
         settings = self.get("speculators_config", {})

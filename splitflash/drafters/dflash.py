@@ -31,6 +31,7 @@ class DFlashSpec(DrafterSpec):
     block_size: int
     mask_token_id: int
     head_size: int
+    shortlist: int
     embedding_scale: float
     logit_scale: float
     logit_cap: float | None
@@ -49,6 +50,7 @@ class DFlashSpec(DrafterSpec):
             block_size=block_size,
             mask_token_id=config.token("mask_token_id"),
             head_size=config.head_size(),
+            shortlist=config.shortlist(),
             embedding_scale=float(config.get("input_embedding_scale", 1)),
             logit_scale=float(config.get("output_multiplier", 1)),
             logit_cap=max(float(config.get("final_logit_softcapping", 0)), 0) or None,
@@ -78,19 +80,23 @@ class DFlashEncoder:
         self.rotaries = [load_rotary(weights, name, arch, self.rope) for name in attentions]
 
     def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
-        context = self.kernels.linear(torch.cat(tapped, dim=1), self.fuse)
+        self.kernels.replay(self._store, cache, batch, *tapped)
+
+    def _store(self, cache: Tensor, batch: Batch, *tapped: Tensor) -> list[Tensor]:
+        context = self.kernels.linear(self.kernels.join(tapped), self.fuse)
         by_layer = self.kernels.linear(context, self.kv, self.norm).chunk(len(self.rotaries), dim=1)
         for layer, (kv, rotary) in enumerate(zip(by_layer, self.rotaries, strict=True)):
             self.kernels.rope_store(kv, rotary, cache, layer, batch)
+        return []
 
-    def load_proposer(self, weights: Weights, exact: bool) -> Proposer:
-        return self.spec.proposer(Backbone(self, weights), weights)
+    def load_proposer(self, weights: Weights, slots: int) -> Proposer:
+        return self.spec.proposer(Backbone(self, weights, slots), weights)
 
 
 class Backbone:
     """The pass over a block, which DFlash 2 and DSpark share."""
 
-    def __init__(self, encoder: DFlashEncoder, weights: Weights) -> None:
+    def __init__(self, encoder: DFlashEncoder, weights: Weights, slots: int) -> None:
         spec, arch = encoder.spec, encoder.spec.architecture
         self.spec, self.kernels = spec, weights.kernels
         self.embedding = load_embedding(weights, encoder.target)
@@ -99,7 +105,7 @@ class Backbone:
             for index in range(len(arch.layers))
         ]
         self.norm = weights.norm("norm", arch.hidden_size, arch.norm_eps)
-        self.head = load_head(weights, encoder.target, spec.head_size)
+        self.head = load_head(weights, encoder.target, spec.head_size, spec.shortlist, slots)
 
     def embed(self, anchors: Tensor) -> Tensor:
         """The block keeps its trained size however few drafts are wanted: shorter ones do worse."""
@@ -109,7 +115,7 @@ class Backbone:
         return x if spec.embedding_scale == 1 else x * spec.embedding_scale
 
     def states(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Tensor:
-        (x,) = self.kernels.replay(self._forward, self.embed(anchors), cache, batch)
+        (x,) = self.kernels.replay(self._forward, cache, batch, self.embed(anchors))
         return self.drafting(x, width)
 
     def drafting(self, x: Tensor, width: int) -> Tensor:
@@ -118,12 +124,13 @@ class Backbone:
         return x.unflatten(0, (-1, self.spec.block_size))[:, first : first + width]
 
     def scores(self, states: Tensor, slots: Tensor) -> Tensor:
-        spec, scores = self.spec, self.head.scores(states, slots)
+        spec, flat = self.spec, states.flatten(0, 1).contiguous()
+        scores = self.head.scores(flat, slots).unflatten(0, states.shape[:2])
         if spec.logit_scale != 1:
             scores = scores * spec.logit_scale
         return torch.tanh(scores / spec.logit_cap) * spec.logit_cap if spec.logit_cap else scores
 
-    def _forward(self, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
+    def _forward(self, cache: Tensor, batch: Batch, x: Tensor) -> list[Tensor]:
         for layer in self.layers:
             x = layer(x, cache, batch)
         return [self.kernels.norm(x, self.norm)]
@@ -135,4 +142,4 @@ class DFlashProposer:
 
     def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
         states = self.backbone.states(anchors, cache, batch, width)
-        yield Guess(self.head.spread(self.backbone.scores(states, batch.slots), batch.slots))
+        yield Guess(self.head.spread(self.backbone.scores(states, batch.slots)))

@@ -9,8 +9,7 @@ from torch.nn import functional as F
 
 from splitflash.drafters.base import Guess, Proposal, Proposer
 from splitflash.drafters.dflash import Backbone, DFlashSpec
-from splitflash.drafters.head import UNLISTED
-from splitflash.kernels.base import Batch
+from splitflash.kernels.base import UNLISTED, Batch
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -110,7 +109,7 @@ class DFlash2Proposer:
 
     def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
         states = self.backbone.drafting(self._forward(anchors, cache, batch), width).contiguous()
-        logits = self.head.spread(self.backbone.scores(states, batch.slots), batch.slots)
+        logits = self.head.spread(self.backbone.scores(states, batch.slots))
         best, candidates = logits.topk(self.top_k, dim=2)
         gates = self.backbone.kernels.logits(states.flatten(0, 1), self.projection)
         previous = anchors

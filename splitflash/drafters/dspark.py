@@ -100,4 +100,4 @@ class DSparkProposer:
             if self.confidence:
                 odds = self.backbone.kernels.logits(features.contiguous(), self.confidence)
                 chance = odds[:, 0].sigmoid()
-            previous = yield Guess(self.head.spread(score[:, None], batch.slots), chance)
+            previous = yield Guess(self.head.spread(score[:, None]), chance)

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from splitflash.drafters.base import DrafterSpec, Encoder, Guess, Proposal, Proposer, row_by_row
-from splitflash.drafters.head import load_embedding, load_head, peak_probability
+from splitflash.drafters.head import load_embedding, load_head
 from splitflash.kernels.base import Batch
 from splitflash.models.transformer import Layer, Transformer, load_rotary, rope_table
 from splitflash.models.weights import Weights
@@ -30,7 +29,7 @@ class Eagle3Spec(DrafterSpec):
     lookback = 1
 
     head_size: int
-    shortlist: int  # ids below this cover nearly all of the model's text. 0 if that is not known.
+    shortlist: int
     norm_before_residual: bool
     norm_before_fc: bool
     fc_norm: bool  # of each tap by itself
@@ -54,7 +53,7 @@ class Eagle3Spec(DrafterSpec):
             taps=config.taps(key, first_id, usual),
             drafts=config.drafts(default=4),
             block_size=None,
-            shortlist=config.count("shortlist_size", 0, least=0),
+            shortlist=config.shortlist(),
             head_size=config.head_size(),
             **{flag: bool(config.get(flag)) for flag in flags},
         )
@@ -97,53 +96,47 @@ class Eagle3Encoder:
         self.rotary = load_rotary(weights, f"{name}.self_attn", arch, self.rope)
 
     def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
-        ops, (_, kv_heads, layers, _, page_size, head_dim) = self.kernels, cache.shape
+        self.kernels.replay(self._store, cache, batch, tokens, *tapped)
+
+    def _store(self, cache: Tensor, batch: Batch, tokens: Tensor, *tapped: Tensor) -> list[Tensor]:
+        ops = self.kernels
         if self.tap_norms:
-            tapped = list(map(ops.norm, tapped, self.tap_norms))
-        states = ops.linear(torch.cat(tapped, dim=1), self.fuse, self.fuse_norm)
-        # Read before the write: under a ring, that may take the place of the row before the first.
-        earlier = states.roll(1, dims=0)
-        earlier[batch.query_starts[:-1]] = self.state_before(cache, batch)
-        room = kv_heads * (layers - 1) * 2 * head_dim
-        kept = F.pad(states, (0, room - states.shape[1])).unflatten(1, (kv_heads, -1, 2, head_dim))
-        cache[batch.rows // page_size, :, 1:, :, batch.rows % page_size] = kept
+            tapped = tuple(map(ops.norm, tapped, self.tap_norms))
+        earlier = ops.keep(ops.linear(ops.join(tapped), self.fuse, self.fuse_norm), cache, batch)
         kv = ops.linear(self.joined(tokens, ops.norm(earlier, self.state_norm)), self.kv)
         ops.rope_store(kv, self.rotary, cache, 0, batch)
-
-    def state_before(self, cache: Tensor, batch: Batch) -> Tensor:
-        """For each sequence's first query. Zeros where the context starts with that query."""
-        page_size, before = cache.shape[4], batch.positions[batch.query_starts[:-1]] - 1
-        pages = batch.table[batch.slots, before // page_size]
-        states = cache[pages, :, 1:, :, before % page_size].flatten(1)[:, : self.fuse.outputs]
-        return states.masked_fill((before < batch.first_visible)[:, None], 0)
+        return []
 
     def joined(self, tokens: Tensor, normed_states: Tensor) -> Tensor:
         words = self.kernels.norm(self.kernels.embed(tokens, self.embedding), self.token_norm)
-        return torch.cat([words, normed_states], dim=1)
+        return self.kernels.join([words, normed_states])
 
-    def load_proposer(self, weights: Weights, exact: bool) -> Proposer:
-        return Eagle3Proposer(self, weights, 0 if exact else self.spec.shortlist)
+    def load_proposer(self, weights: Weights, slots: int) -> Proposer:
+        return Eagle3Proposer(self, weights, slots)
 
 
 class Eagle3Proposer:
-    def __init__(self, encoder: Eagle3Encoder, weights: Weights, shortlist: int) -> None:
+    def __init__(self, encoder: Eagle3Encoder, weights: Weights, slots: int) -> None:
         spec, arch = encoder.spec, encoder.spec.architecture
         self.spec, self.encoder, self.kernels = spec, encoder, weights.kernels
         self.layer = Layer(weights, encoder.layer_name, 0, arch, encoder.rope, 2 * arch.hidden_size)
         self.norm = weights.norm("norm", arch.hidden_size, arch.norm_eps)
-        self.head = load_head(weights, encoder.target, spec.head_size, shortlist)
+        self.head = load_head(weights, encoder.target, spec.head_size, spec.shortlist, slots)
 
     def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
-        ops, encoder, layer, slots = self.kernels, self.encoder, self.layer, batch.slots
-        tokens, state = anchors, encoder.state_before(cache, batch).contiguous()
+        tokens, state = anchors, self.kernels.recall(self.encoder.fuse.outputs, cache, batch)
         # The context's first row had no state to read, so only its own block sees it.
         hidden = torch.minimum(batch.first_visible + 1, batch.lengths - width)
         for row in row_by_row(replace(batch, first_visible=hidden)):
-            normed = ops.norm(state, encoder.state_norm)
-            residual = normed if self.spec.norm_before_residual else state
-            state = layer.attend(encoder.joined(tokens, normed), cache, row, residual=residual)
-            state = layer.feed(state, layer.mlp_norm, residual=state)
-            output = ops.norm(state, self.norm)
-            scores = self.head.scores(output[:, None], slots)
-            tokens = yield Guess(self.head.spread(scores, slots), peak_probability(scores))
-            state = output if self.spec.norm_output else state
+            state, scores, chance = self.kernels.replay(self._guess, cache, row, tokens, state)
+            tokens = yield Guess(self.head.spread(scores[:, None]), chance)
+
+    def _guess(self, cache: Tensor, row: Batch, tokens: Tensor, state: Tensor) -> list[Tensor]:
+        ops, encoder, layer = self.kernels, self.encoder, self.layer
+        normed = ops.norm(state, encoder.state_norm)
+        residual = normed if self.spec.norm_before_residual else state
+        state = layer.attend(encoder.joined(tokens, normed), cache, row, residual=residual)
+        state = layer.feed(state, layer.mlp_norm, residual=state)
+        output = ops.norm(state, self.norm)
+        scores = self.head.scores(output, row.slots)
+        return [output if self.spec.norm_output else state, scores, ops.peak_probability(scores)]

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from splitflash.drafters.base import DrafterSpec, Encoder, Guess, Proposal, Proposer, row_by_row
-from splitflash.drafters.head import UNLISTED, Head, peak_probability
+from splitflash.drafters.head import Head
 from splitflash.errors import SetupError
-from splitflash.kernels.base import Batch
+from splitflash.kernels.base import UNLISTED, Batch
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import ModelSpec
 from splitflash.models.transformer import Transformer
@@ -57,15 +57,15 @@ class SmallModel:
     def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
         self._states(tokens, cache, batch)
 
-    def load_proposer(self, weights: Weights, exact: bool) -> Proposer:
+    def load_proposer(self, weights: Weights, slots: int) -> Proposer:
         return self
 
     def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
         tokens, missing = anchors, self.vocab_size - self.model.head.outputs
         for row in row_by_row(batch):
-            scores = self.head.scores(self._states(tokens, cache, row)[:, None], batch.slots)
+            scores = self.head.scores(self._states(tokens, cache, row), batch.slots)[:, None]
             logits = F.pad(scores, (0, missing), value=UNLISTED) if missing else scores
-            tokens = yield Guess(logits, peak_probability(logits))
+            tokens = yield Guess(logits, self.model.kernels.peak_probability(logits[:, 0]))
 
     def _states(self, tokens: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         return self.model(tokens.clamp(max=self.model.embedding.outputs - 1), cache, batch)[0]

@@ -8,7 +8,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from splitflash.engine.plan import Plan, StepResult, Width
 from splitflash.engine.runner import Runner
 from splitflash.engine.scheduler import Emission, Scheduler, Step
-from splitflash.engine.width import AdaptiveWidth, ConfidentWidth
+from splitflash.engine.width import ClimbingWidth, ConfidentWidth, WidthOrNone
 
 
 class Engine:
@@ -29,10 +29,10 @@ class Engine:
         self._stream = stream or ThreadPoolExecutor(1, thread_name_prefix="steps")
         self._in_flight: deque[tuple[Step, Future[tuple[StepResult, float]]]] = deque()
         self._advanced_at = 0.0
-        self._widths: AdaptiveWidth | ConfidentWidth | None = None
-        if (drafter := runner.spec.drafter) and runner.spec.adaptive and self.limits.max_drafts > 1:
-            policy = ConfidentWidth if drafter.gives_confidence else AdaptiveWidth
-            self._widths = policy(self.limits.max_drafts)
+        self._widths: WidthOrNone | None = None
+        if (drafter := runner.spec.drafter) and runner.spec.adaptive and self.limits.max_drafts:
+            policy = ConfidentWidth if drafter.gives_confidence else ClimbingWidth
+            self._widths = WidthOrNone(policy(self.limits.max_drafts))
 
     def launch(self) -> None:
         """Admit what fits, and start as many steps as may be in flight."""
@@ -75,4 +75,5 @@ class Engine:
 
     def _learn(self, plan: Plan, result: StepResult, seconds: float) -> None:
         if self._widths and plan.blocks:
-            self._widths.record(result[: len(plan.blocks)], None if plan.chunks else seconds)
+            blocks = result[: len(plan.blocks)]
+            self._widths.record(plan.width, blocks, None if plan.chunks else seconds)

@@ -55,7 +55,9 @@ class Width:
     """How many drafts each block verifies."""
 
     most: int
-    bar: float = 0.0  # they end at the first slot that the drafter gives a lower chance to stand
+    # By the drafter's chance that a slot stands, where it gives one:
+    bar: float = 0.0  # the first slot below this is not verified
+    bar_to_go_on: float = 0.0  # and after one below this, no other is guessed
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,15 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True)
+class Drafting:
+    """How it went, for all of a step's blocks, under a width that has bars."""
+
+    promised: float = 0.0  # the drafts of a block that the drafter expected to stand
+    guesses: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Sampled:
     tokens: list[int]
     logprobs: list[Logprob] = field(default_factory=list)
@@ -77,7 +88,7 @@ class Sampled:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     siblings: list["Sampled"] = field(default_factory=list)  # their first tokens
     drafts: int = 0  # that were verified
-    promised: float = 0.0  # how many of them the drafter expected to stand, where it was asked
+    drafting: Drafting = Drafting()
 
 
 StepResult = list[Sampled]

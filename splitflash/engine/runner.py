@@ -10,7 +10,7 @@ from splitflash.drafters.base import Encoder, Proposer
 from splitflash.engine.cache import allocate, cache_shapes
 from splitflash.engine.grammar import Vocabulary
 from splitflash.engine.logprobs import read_logprobs, score_prompt
-from splitflash.engine.plan import Block, Chunk, Plan, Sampled, StepResult, Width
+from splitflash.engine.plan import Block, Chunk, Plan, Sampled, StepResult
 from splitflash.engine.sampler import Drafts, Sampler, Verdict
 from splitflash.engine.slots import Slots
 from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
@@ -52,7 +52,8 @@ class Runner:
             self.fingerprints[DRAFT] = weights.fingerprint()
             self.encoder = drafter.load(weights, self.model, positions)
             if limits.max_drafts:
-                self.proposer = self.encoder.load_proposer(weights, exact=not spec.adaptive)
+                weights.exact = not spec.adaptive  # draft KV is exact, since peers share it
+                self.proposer = self.encoder.load_proposer(weights, len(self._seats))
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> StepResult:
@@ -68,7 +69,7 @@ class Runner:
         if blocks:
             seats, slots = [self._seats[slot] for slot in blocks], state.upload(blocks)
             sampler, anchors = self._sampler(seats, state.lengths[slots] + 1), state.anchors[slots]
-            drafts = self._draft(blocks, anchors, plan.width, sampler)
+            drafts = self._draft(blocks, anchors, plan, sampler)
             rows = drafts.tokens.shape[1] + 1
             tokens = torch.cat([torch.cat([anchors[:, None], drafts.tokens], 1).flatten(), tokens])
 
@@ -106,14 +107,14 @@ class Runner:
                 text = (*join.job.prompt, *join.answer)
                 self.proposer.head.meet(join.slot, text, new_request=True)
 
-    def _draft(self, slots: list[int], anchors: Tensor, width: Width, sampler: Sampler) -> Drafts:
-        if width.most == 0:
+    def _draft(self, slots: list[int], anchors: Tensor, plan: Plan, sampler: Sampler) -> Drafts:
+        if (width := plan.width).most == 0:
             return _no_drafts(anchors)
         assert self.proposer and self.spec.drafter
         rows = self.spec.drafter.rows(width.most)
         (batch,) = self.slots.batches(slots, [rows] * len(slots), DRAFT)
         proposal = self.proposer.propose(anchors, self.caches[DRAFT], batch, width.most)
-        return sampler.draft(proposal, width)
+        return sampler.draft(proposal, width, len(plan.blocks))
 
     def _finish_chunk(self, chunk: Chunk, states: Tensor) -> Sampled:
         """Score the prompt if asked. At its end, sample the first token of every choice."""
@@ -166,7 +167,7 @@ def _verify(
         if steering and (seated is None or len(sampled) < seated):
             steering.accept(tokens)
         error, width = steering.error if steering else "", len(row) - 1
-        sampled.append(Sampled(tokens, logprobs, error, drafts=width, promised=drafts.promised))
+        sampled.append(Sampled(tokens, logprobs, error, drafts=width, drafting=drafts.drafting))
     return verdict, sampled
 
 

@@ -4,8 +4,10 @@ Randomness is a function of the request's seed and the token's position, so no r
 the batch, or on which worker runs the step.
 """
 
+import time
 from collections.abc import Sequence
 from enum import IntEnum
+from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -13,10 +15,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from splitflash.drafters.base import Proposal
-from splitflash.engine.plan import Width
+from splitflash.engine.plan import Drafting, Width
 from splitflash.engine.steering import Steering
 from splitflash.kernels.base import Kernels
-from splitflash.kernels.noise import uniform
+from splitflash.kernels.noise import STREAMS, by_slot, uniform
 from splitflash.messages import Sampling
 
 
@@ -31,7 +33,7 @@ class _Stream(IntEnum):
 class Drafts(NamedTuple):
     tokens: Tensor  # [sequence, width]
     scores: Tensor | None  # [sequence, width, vocab]: what they were drawn from, for rejection
-    promised: float = 0.0
+    drafting: Drafting = Drafting()
 
 
 class Verdict(NamedTuple):
@@ -55,16 +57,16 @@ class Sampler:
 
         noisy = [option.temperature > 0 for option in options]
         rejecting = [hot and not option.coupled for hot, option in zip(noisy, options, strict=True)]
-        self._kernels, self._positions = kernels, positions
+        self._kernels, self._counters = kernels, positions * STREAMS  # of the target's stream
         self._steered = [(index, own) for index, own in enumerate(steering) if own]
         self._seeds = column([option.seed for option in options], torch.int64)
         self._noisy = column(noisy, torch.bool)
         # Each of these stays None, and costs nothing, unless some sequence asks for it.
         self._rejecting = column(rejecting, torch.bool) if any(rejecting) else None
         # Coupled drafts share the target's noise. Rejection needs them independent of it.
-        self._draft_stream = (
-            _Stream.TARGET if self._rejecting is None else self._rejecting * _Stream.DRAFT
-        )
+        self._draft_counters = self._counters
+        if self._rejecting is not None:
+            self._draft_counters = self._counters + self._rejecting * _Stream.DRAFT
         self._temperatures = self._floors = self._cuts = None
         if any(option.temperature not in (0, 1) or option.min_p for option in options):
             self._temperatures = column([o.temperature or 1 for o in options], torch.float32)
@@ -74,44 +76,46 @@ class Sampler:
             top_k = column([option.top_k for option in options], torch.int64)
             self._cuts = top_k, column([option.top_p for option in options], torch.float32)
 
-    def draft(self, proposal: Proposal, width: Width) -> Drafts:
-        """Whether a slot is drafted never rests on its own token, which would bias rejection."""
-        tokens, scores = self._positions.new_empty(len(self._positions), 0), list[Tensor]()
-        chance: Tensor | float = 1.0
-        guess, promised = next(proposal), 0.0
-        while True:
+    def draft(self, proposal: Proposal, width: Width, requests: int) -> Drafts:
+        """Whether a slot is drafted never rests on its own token, which would bias rejection.
+
+        The sequences after the first `requests` are padding.
+        """
+        tokens, scores = [self._counters.new_empty(len(self._seeds), 0)], list[Tensor]()
+        chances, chance, promised = [1.0] * requests, 1.0, 0.0
+        started, guesses, drawn = time.perf_counter(), 0, 0
+        while drawn < width.most and chance >= width.bar_to_go_on:
+            guess = proposal.send(tokens[-1][:, -1].contiguous()) if drawn else next(proposal)
+            guesses += 1
             if width.bar and guess.confidence is not None:
-                chance = chance * guess.confidence
-                if (mean := float(chance.mean())) < width.bar:
+                chances = list(map(mul, chances, guess.confidence.tolist()))
+                if (chance := sum(chances) / requests) < width.bar:
                     break
-                promised += mean
+                promised += chance
             # Steered drafts are drawn in turn, and so obey the rules that the target will.
             for logits in guess.logits.split(1, dim=1) if self._steered else [guess.logits]:
                 if self._steered:
-                    self._steer(logits[:, 0], tokens)
-                scores.append(self._scores(logits.contiguous()))
-                drawn = self._draw(
-                    scores[-1], self._positions + tokens.shape[1], self._draft_stream
-                )
-                tokens = torch.cat([tokens, drawn], dim=1)
-            if tokens.shape[1] == width.most:
-                break
-            guess = proposal.send(tokens[:, -1].contiguous())
-        needed = scores and self._rejecting is not None
-        return Drafts(tokens, torch.cat(scores, dim=1) if needed else None, promised)
+                    self._steer(logits[:, 0], torch.cat(tokens, dim=1))
+                own = self._scores(logits.contiguous())
+                tokens.append(self._draw(own, self._draft_counters, drawn))
+                scores += [] if self._rejecting is None else [own.clone()]
+                drawn += own.shape[1]
+        drafting = Drafting(promised, guesses, time.perf_counter() - started)
+        return Drafts(torch.cat(tokens, dim=1), torch.cat(scores, 1) if scores else None, drafting)
 
     def verify(self, logits: Tensor, drafts: Drafts) -> Verdict:
         """`logits` is `[sequence, width + 1, vocab]`, and is overwritten."""
         for slot in range(logits.shape[1]) if self._steered else ():
             self._steer(logits[:, slot], drafts.tokens[:, :slot])
         scores = self._scores(logits)
-        picks = self._draw(scores, self._positions, _Stream.TARGET)
+        picks = self._draw(scores, self._counters)
         accepted = _leading(picks[:, :-1] == drafts.tokens)
-        last = _at(picks, accepted)
-        if self._rejecting is not None and drafts.scores is not None:
-            kept, replacement = self._reject(scores, drafts.tokens, drafts.scores)
-            accepted = torch.where(self._rejecting, kept, accepted)
-            last = torch.where(self._rejecting, replacement, last)
+        last = picks.gather(1, accepted[:, None])[:, 0]
+        if self._rejecting is None or drafts.scores is None:
+            return Verdict(picks, accepted + 1, last)
+        kept, replacement = self._reject(scores, drafts.tokens, drafts.scores)
+        accepted = torch.where(self._rejecting, kept, accepted)
+        last = torch.where(self._rejecting, replacement, last)
         tokens = F.pad(drafts.tokens, (0, 1)).scatter_(1, accepted[:, None], last[:, None])
         return Verdict(tokens, accepted + 1, last)
 
@@ -122,13 +126,13 @@ class Sampler:
         width = drafts.shape[1]
         p, q = scores.softmax(dim=-1), draft_scores.softmax(dim=-1)
         p_draft, q_draft = (probs.gather(2, drafts[..., None])[..., 0] for probs in (p, q))
-        counters = self._counters(self._positions, width, _Stream.ACCEPT)
+        counters = by_slot(self._counters + _Stream.ACCEPT, 0, width)
         kept = _leading(uniform(self._seeds[:, None], counters) * q_draft < p_draft)
 
         # A trace of p stands in if the two are equal, and the floor spares a slow log of zero.
         p, q = _at(p, kept), _at(q, kept.clamp(max=width - 1)) * (kept < width)[:, None]
         excess = torch.maximum(p - q, p * 1e-12).clamp_(min=1e-37)
-        replacement = self._draw(excess.log_()[:, None], self._positions + kept, _Stream.TARGET)
+        replacement = self._draw(excess.log_()[:, None], self._counters + kept * STREAMS)
         return kept, replacement[:, 0]
 
     def _steer(self, logits: Tensor, drafts: Tensor) -> None:
@@ -154,18 +158,8 @@ class Sampler:
             self._kernels.truncate(logits.flatten(0, 1), top_k, top_p)
         return logits
 
-    def _draw(self, scores: Tensor, positions: Tensor, stream: int | Tensor) -> Tensor:
-        sequences, width, _ = scores.shape
-        counters = self._counters(positions, width, stream).flatten()
-        seeds, noisy = (values.repeat_interleave(width) for values in (self._seeds, self._noisy))
-        tokens = self._kernels.draw(scores.flatten(0, 1), seeds, counters, noisy)
-        return tokens.view(sequences, width)
-
-    @staticmethod
-    def _counters(positions: Tensor, width: int, stream: int | Tensor) -> Tensor:
-        stride = len(_Stream)
-        offsets = torch.arange(0, width * stride, stride, device=positions.device)
-        return (positions * stride + stream)[:, None] + offsets
+    def _draw(self, scores: Tensor, counters: Tensor, first_slot: int = 0) -> Tensor:
+        return self._kernels.draw(scores, self._seeds, counters, self._noisy, first_slot)
 
 
 def _leading(flags: Tensor) -> Tensor:

@@ -4,9 +4,10 @@ The choice rests on earlier steps and on the drafts before a slot, never on that
 So it cannot bias sampling.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from statistics import median
+from statistics import median, median_low
 
 from splitflash.engine.plan import Sampled, Width
 
@@ -14,10 +15,69 @@ _TIMINGS_KEPT = 7
 _EXPLORE_EVERY = 24  # steps
 _MEMORY = 0.998  # what is left of an observed acceptance after one more
 _STEP_MEMORY = 0.99  # and of a step's time
-_USUAL_DRAFT_COST = 0.15  # as a share of a step, until steps of several widths have shown it
+_USUAL_CONFIDENCE = 0.7  # of a guess that follows a likely draft
+_TRIAL_COST = 0.005  # the share of time that may be lost on trying the choice that seems worse
 
 
-class AdaptiveWidth:
+def _size(blocks: int) -> int:
+    """Batches that are within a fifth of each other share their timings."""
+    return round(4 * math.log2(blocks))
+
+
+def _usual_draft_cost(blocks: int) -> float:
+    """As a share of a step, until steps of several widths have shown it."""
+    return blocks / (blocks + 12)
+
+
+class WidthOrNone:
+    """Leaves the drafter out while plain steps yield more, and now and then tries the other way."""
+
+    def __init__(self, policy: "ClimbingWidth | ConfidentWidth") -> None:
+        self._policy = policy
+        self._contests: defaultdict[int, _Contest] = defaultdict(_Contest)
+
+    def choose(self, blocks: int) -> Width:
+        return self._policy.choose(blocks) if self._contests[_size(blocks)].drafts() else Width(0)
+
+    def record(self, width: Width, blocks: Sequence[Sampled], seconds: float | None) -> None:
+        """`seconds` is None for a step that also did other work."""
+        if width.most:
+            self._policy.record(blocks, seconds)
+        if seconds is not None:
+            tokens = sum(len(block.tokens) for block in blocks) / len(blocks)
+            contest = self._contests[_size(len(blocks))]
+            contest.add(tokens if width.most else None, seconds / len(blocks))
+
+
+class _Contest:
+    """Costs are counted in recent plain steps, so that a machine's slow spells cancel out."""
+
+    def __init__(self) -> None:
+        self._plain: deque[float] = deque(maxlen=3)
+        self._tokens = self._cost = 2.0  # of steps with drafts. They start level.
+        self._since_trial = 0
+
+    def drafts(self) -> bool:
+        if not self._plain:
+            return False
+        gain = self._tokens / self._cost
+        self._since_trial += 1
+        is_trial = self._since_trial > 3 + (1 - min(gain, 1 / gain)) / _TRIAL_COST
+        if is_trial:
+            self._since_trial = 0
+        return (gain >= 1) != is_trial
+
+    def add(self, tokens: float | None, seconds: float) -> None:
+        self._tokens *= _STEP_MEMORY
+        self._cost *= _STEP_MEMORY
+        if tokens is None:
+            self._plain.append(seconds)
+        elif self._plain:
+            self._tokens += tokens
+            self._cost += max(seconds / median_low(self._plain), 1)
+
+
+class ClimbingWidth:
     """Climbs to the width with the most tokens a second, for each size of batch."""
 
     def __init__(self, max_drafts: int) -> None:
@@ -28,7 +88,7 @@ class AdaptiveWidth:
         self._timings: defaultdict[int, dict[int, deque[float]]] = defaultdict(dict)
 
     def choose(self, blocks: int) -> Width:
-        timings = self._timings[blocks.bit_length()]
+        timings = self._timings[_size(blocks)]
         if not timings:
             return Width(min(2, self._max_drafts))
         best = max(timings, key=lambda width: self._expected_tokens(width) / median(timings[width]))
@@ -40,14 +100,13 @@ class AdaptiveWidth:
         return Width(neighbours[turn % len(neighbours)] if neighbours and phase == 0 else best)
 
     def record(self, blocks: Sequence[Sampled], seconds: float | None) -> None:
-        """`seconds` is None for a step that also did other work."""
         width = blocks[0].drafts
         for accepted in (len(block.tokens) - 1 for block in blocks):
             for slot in range(min(accepted + 1, width)):
                 self._reached[slot] = self._reached[slot] * _MEMORY + 1
                 self._accepted[slot] = self._accepted[slot] * _MEMORY + (slot < accepted)
         if seconds is not None:
-            timings = self._timings[len(blocks).bit_length()]
+            timings = self._timings[_size(len(blocks))]
             timings.setdefault(width, deque(maxlen=_TIMINGS_KEPT)).append(seconds / len(blocks))
 
     def _expected_tokens(self, width: int) -> float:
@@ -61,34 +120,43 @@ class AdaptiveWidth:
 class ConfidentWidth:
     """For a drafter that knows each slot's chance. A block ends where one more would not pay.
 
-    It pays if its chance is above the tokens that its time would yield in a further step.
+    It pays if its chance is above the tokens that its time would yield in a further step. A guess
+    that has been made costs only its verification.
     """
 
     def __init__(self, max_drafts: int) -> None:
         self._max_drafts = max_drafts
         self._promised = self._kept = 5.0  # their ratio corrects the drafter's view of itself
-        self._steps: defaultdict[int, _RecentSteps] = defaultdict(_RecentSteps)
+        self._steps: dict[int, _RecentSteps] = {}
 
     def choose(self, blocks: int) -> Width:
-        steps = self._steps[blocks.bit_length()]
-        return Width(self._max_drafts, steps.tokens_per_draft() * self._promised / self._kept)
+        boast = self._promised / self._kept
+        verifying, guessing = self._steps_of(blocks).costs_in_tokens()
+        next_draft = (verifying + guessing) / _USUAL_CONFIDENCE
+        return Width(self._max_drafts, verifying * boast, min(next_draft * boast, 1))
 
     def record(self, blocks: Sequence[Sampled], seconds: float | None) -> None:
         tokens = sum(len(block.tokens) for block in blocks) / len(blocks)
         # Both drift back to equal, so that a drafter that has been shut out is tried again.
-        self._promised = self._promised * _STEP_MEMORY + blocks[0].promised + 0.05
+        self._promised = self._promised * _STEP_MEMORY + blocks[0].drafting.promised + 0.05
         self._kept = self._kept * _STEP_MEMORY + tokens - 1 + 0.05
         if seconds is not None:
-            steps = self._steps[len(blocks).bit_length()]
-            steps.add(blocks[0].drafts, tokens, seconds / len(blocks))
+            drafting, count = blocks[0].drafting, len(blocks)
+            steps = self._steps_of(count)
+            steps.add(blocks[0].drafts, tokens, (seconds - drafting.seconds) / count)
+            steps.add_drafting(drafting.guesses, drafting.seconds / count)
+
+    def _steps_of(self, blocks: int) -> "_RecentSteps":
+        return self._steps.setdefault(_size(blocks), _RecentSteps(_usual_draft_cost(blocks)))
 
 
 class _RecentSteps:
-    """Running means for one block, and the line through time against width."""
+    """Running means for one block, and the line through the target's time against width."""
 
-    def __init__(self) -> None:
+    def __init__(self, usual_cost: float) -> None:
+        self._usual_cost = usual_cost
         self._count = self._width = self._tokens = self._seconds = 0.0
-        self._variance = self._covariance = 0.0
+        self._variance = self._covariance = self._guesses = self._drafting_s = 0.0
 
     def add(self, width: int, tokens: float, seconds: float) -> None:
         if self._count:  # a hiccup says nothing about widths
@@ -103,12 +171,19 @@ class _RecentSteps:
         self._seconds += share * longer
         self._tokens += share * (tokens - self._tokens)
 
-    def tokens_per_draft(self) -> float:
-        """What the time of one more draft yields at the present rate."""
-        return self._slope() * self._tokens / self._seconds if self._count else _USUAL_DRAFT_COST
+    def add_drafting(self, guesses: int, seconds: float) -> None:
+        self._guesses += (guesses - self._guesses) / self._count
+        self._drafting_s += (seconds - self._drafting_s) / self._count
+
+    def costs_in_tokens(self) -> tuple[float, float]:
+        """What the time to verify one more draft yields at the present rate, and to guess one."""
+        if not self._count:
+            return self._usual_cost, 0
+        rate = self._tokens / (self._seconds + self._drafting_s)
+        return self._slope() * rate, self._drafting_s / self._guesses * rate
 
     def _slope(self) -> float:
         evidence = self._count / 20  # the usual cost weighs as much as 20 steps a width apart
-        usual = _USUAL_DRAFT_COST * self._seconds
+        usual = self._usual_cost * self._seconds
         slope = (evidence * self._covariance + usual) / (evidence * self._variance + 1)
         return max(slope, usual / 20)

@@ -2,17 +2,19 @@
 
 Activations have the model's dtype, and ops accumulate in float32. Index tensors are int64. Every
 tensor is contiguous unless an op says otherwise. No op changes an argument, except `rope_store`
-its cache and `truncate` its scores.
+and `keep` their cache, and `truncate` its scores.
 
 A cache is one tensor, `[page, kv_head, layer, k/v, token, dim]`, seen as one space of rows:
 position `p` of a sequence is row `table[p // page_size] * page_size + p % page_size`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
+
+UNLISTED = -1000.0  # the score of a token that is never drafted, unless a grammar allows no other
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,16 @@ class Matrix:
     inputs: int
     outputs: int
     gated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Shortlist:
+    """The part of a head that a drafter scores."""
+
+    common: Matrix  # for the lowest ids
+    ids: Tensor  # [slot, place]: each request's own. A common one marks a free place.
+    rows: Tensor  # [slot, place, hidden], their weights
+    vocab_size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,17 +69,19 @@ class Batch:
     max_queries: int  # of any one sequence, so that a launch needs no read from the device
 
 
-Forward = Callable[[Tensor, Tensor, Batch], list[Tensor]]
+Forward = Callable[..., list[Tensor]]
 
 
 class Kernels(Protocol):
     name: str
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+    ) -> Matrix:
         """Prepare an `[outputs, inputs]` weight, once.
 
         A gated weight is the gate's rows and then the up projection's, and has half as many
-        outputs as rows.
+        outputs as rows. Unless `exact`, it may be rounded to fewer bits, and is no embedding.
         """
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
@@ -103,10 +117,31 @@ class Kernels(Protocol):
         hold anything, NaN included. The result does not depend on page size or placement.
         """
 
-    def replay(self, forward: Forward, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
-        """`forward(x, cache, batch)`, which a back end may record once for each shape.
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Each `[token, width]`, side by side."""
 
-        So `forward` may only chain the ops above, and its results last until it is next replayed.
+    def keep(self, states: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        """Store each token's state in its row, across the layers after the first.
+
+        Returns that of the position before each token, or zeros where that is hidden.
+        """
+
+    def recall(self, width: int, cache: Tensor, batch: Batch) -> Tensor:
+        """`[sequence, width]`: what `keep` would return for each first query."""
+
+    def short_logits(self, x: Tensor, shortlist: Shortlist, slots: Tensor) -> Tensor:
+        """Float32 `[row, vocab]`, `UNLISTED` off the list. Each of `slots` has as many rows."""
+
+    def peak_probability(self, scores: Tensor) -> Tensor:
+        """The highest value in the softmax of each float32 row."""
+
+    def replay(
+        self, forward: Forward, cache: Tensor, batch: Batch, *inputs: Tensor
+    ) -> list[Tensor]:
+        """`forward(cache, batch, *inputs)`, which a back end may record once for each shape.
+
+        So `forward` may only chain the ops above, and take views of their results. Its own last
+        until it is next replayed.
         """
 
     def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
@@ -115,8 +150,11 @@ class Kernels(Protocol):
         `top_k` (0 for all) and `top_p` (float32) are per row. Ties with the last kept score stay.
         """
 
-    def draw(self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor) -> Tensor:
-        """The first argmax of each float32 row, after adding `noise.gumbel` where `noisy` (bool).
+    def draw(
+        self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int = 0
+    ) -> Tensor:
+        """The first argmax of float32 `[sequence, slot, vocab]`, with Gumbel noise where `noisy`.
 
-        With the noise, that is a sample from the row's softmax.
+        With the noise, that is a sample from the softmax. `seeds`, `counters` and `noisy` (bool)
+        are per sequence, and `noise.by_slot` gives each slot its counter.
         """

@@ -7,6 +7,7 @@ arithmetic in torch.
 import torch
 from torch import Tensor
 
+STREAMS = 3  # counters for each position, so that its uses of noise are independent
 _WORD = 0xFFFFFFFF
 _BELOW_ONE = 1 - 2**-24
 
@@ -26,6 +27,12 @@ def _keys(seeds: Tensor, counters: Tensor) -> tuple[Tensor, Tensor]:
 def _unit(bits: Tensor) -> Tensor:
     """31 of the bits as a float32 strictly between 0 and 1."""
     return (((bits >> 1).float() + 0.5) * 2**-31).clamp(max=_BELOW_ONE)
+
+
+def by_slot(counters: Tensor, first_slot: int, width: int) -> Tensor:
+    """`[sequence, slot]`, from those of slot 0."""
+    slots = torch.arange(first_slot, first_slot + width, device=counters.device)
+    return counters[:, None] + slots * STREAMS
 
 
 def uniform(seeds: Tensor, counters: Tensor) -> Tensor:

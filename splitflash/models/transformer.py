@@ -95,9 +95,9 @@ class Transformer:
 
         The embedding counts as layer -1, and the final norm as the layer after the last.
         """
-        return self.kernels.replay(self._forward, tokens, cache, batch)
+        return self.kernels.replay(self._forward, cache, batch, tokens)
 
-    def _forward(self, tokens: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
+    def _forward(self, cache: Tensor, batch: Batch, tokens: Tensor) -> list[Tensor]:
         x = self.kernels.embed(tokens, self.embedding)
         tapped = {-1: x}
         for layer in self.layers:

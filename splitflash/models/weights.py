@@ -27,6 +27,7 @@ class Weights:
     ) -> None:
         self.kernels, self.dtype, self.device = kernels, dtype, device
         self.owner = checkpoint.name
+        self.exact = True  # otherwise the kernels may round matrices, and drafters cut corners
         self._tensors_read, self._report_at = 0, time.monotonic() + _REPORT_EVERY_S
         self._files: dict[str, safe_open] = {}
         for path in checkpoint.on_this_host().weight_files():
@@ -53,7 +54,11 @@ class Weights:
         weight = self._stack([(f"{name}.weight", (n, inputs)) for name, n in outputs.items()])
         biases = [(f"{name}.bias", (n,)) for name, n in outputs.items()]
         bias = self._stack(biases) if biases[0][0] in self else None
-        return self.kernels.pack(weight, bias, gated=gated)
+        return self.kernels.pack(weight, bias, gated=gated, exact=self.exact)
+
+    def embedding(self, module: str, rows: int, width: int) -> Matrix:
+        """Its rows can be looked up, so it is always exact."""
+        return self.kernels.pack(self.tensor(f"{module}.weight", rows, width))
 
     def fingerprint(self) -> str:
         """Covers every byte of every tensor, and does not depend on how they are sharded."""

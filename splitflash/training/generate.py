@@ -46,7 +46,7 @@ class _Recorder(DrafterSpec):
         states = torch.stack(tapped, dim=1).unflatten(2, (2, -1))
         cache[batch.rows // _PAGE_SIZE, 0, :, :, batch.rows % _PAGE_SIZE] = states
 
-    def load_proposer(self, weights: Weights, exact: bool) -> Proposer:
+    def load_proposer(self, weights: Weights, slots: int) -> Proposer:
         raise TypeError("a recorder drafts nothing")
 
 

@@ -3,8 +3,8 @@ from unittest import mock
 import pytest
 import torch
 
-from splitflash.drafters.head import UNLISTED
 from splitflash.errors import SetupError
+from splitflash.kernels.base import UNLISTED
 from tests.support import oracles
 from tests.support.checkpoints import BLOCK, MASK, SELECTOR, edited_copy, make_drafter
 from tests.support.rig import Rig, random_prompt

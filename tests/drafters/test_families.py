@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from splitflash.drafters.head import UNLISTED, ShortHead
+from splitflash.drafters.head import ShortHead
 from splitflash.engine.plan import Width
 from splitflash.errors import SetupError
+from splitflash.kernels.base import UNLISTED
 from splitflash.kernels.select import select_kernels
 from splitflash.messages import Rules
 from tests.support.checkpoints import edited_copy
@@ -103,14 +104,14 @@ def test_a_shortlist_serves_padded_batches_and_only_when_adaptive(tiny, settings
 
 def test_a_short_head_scores_the_common_tokens_and_each_requests_latest():
     kernels, weight = select_kernels("auto", "cpu", torch.float32, 1), torch.randn(900, 32)
-    head = ShortHead(kernels, kernels.pack(weight), 100, "cpu")
+    head = ShortHead(kernels, kernels.pack(weight), 100, slots=3)
     head.meet(0, [7, 800], new_request=True)
     head.meet(2, range(100, 356), new_request=True)
     head.meet(2, [100, 500])  # 101 is now the one that came up longest ago
     head.meet(0, [700], new_request=True)
     states, slots = torch.randn(2, 3, 32), torch.tensor([2, 0])
-    logits = head.spread(head.scores(states, slots), slots)
+    logits = head.spread(head.scores(states.flatten(0, 1), slots).unflatten(0, (2, 3)))
     for row, own in enumerate([[100, *range(102, 356), 500], [700]]):
         expected, listed = torch.full((3, 900), UNLISTED), [*range(100), *own]
         expected[:, listed] = states[row] @ weight[listed].T
-        torch.testing.assert_close(logits[row], expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(logits[row], expected, atol=0.2, rtol=0)  # the common are coarse

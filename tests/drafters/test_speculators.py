@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from splitflash.drafters.head import UNLISTED
 from splitflash.drafters.describe import describe_drafter
 from splitflash.errors import SetupError
+from splitflash.kernels.base import UNLISTED
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
 from tests.support.checkpoints import edited_copy

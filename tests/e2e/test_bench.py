@@ -27,3 +27,12 @@ def test_bench_transfer(tiny, tmp_path):
     kib_per_token = 1  # 768 bytes of target KV, and 256 of draft KV
     assert [run["mib"] * 1024 / kib_per_token for run in runs] == [112, 256, 512, 512]
     assert all(run["gib_per_s"] > 0 and run["copy_gib_per_s"] > 0 for run in runs)
+
+
+def test_bench_serve(server, tmp_path):
+    arguments = [f"--url={server.url}", "--prompt-tokens=40", "--num-prompts=6", "--concurrency=3"]
+    arguments += ["--max-tokens=20", "--ignore-eos", "--json=out.json", "--plot=out.png"]
+    subprocess.check_call([*COMMAND, "bench", "serve", *arguments], cwd=tmp_path)
+    (run,) = json.loads((tmp_path / "out.json").read_text())["runs"]
+    assert (run["tokens"], run["prompt_tokens"], run["failed"]) == (120, 240, 0)
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")

@@ -86,14 +86,14 @@ def test_f4_for_the_other_families(five, family):
 
 def test_f4_where_confidence_ends_the_blocks(five, monkeypatch):
     """One request a step, so that its own drafts decide how many are verified."""
-    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: Width(3, bar=0.2))
+    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: Width(3, 0.2, 0.3))
     target, folder, settings = five
     alone = target, folder, settings | {"scheduler.max_running": 1}
     assert p_value(alone, family="eagle3", draws=1000, temperature=1.0) > 0.001
 
 
 def test_f4_at_a_width_that_changes_every_step(five, monkeypatch):
-    widths = itertools.cycle([1, 3, 2, 3])
+    widths = itertools.cycle([1, 3, 0, 2, 3])
     monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: Width(next(widths)))
     assert p_value(five, temperature=1.0) > 0.001
 

@@ -1,10 +1,11 @@
+import math
 import random
 from collections import Counter
 
 import pytest
 
-from splitflash.engine.plan import Sampled
-from splitflash.engine.width import AdaptiveWidth, ConfidentWidth
+from splitflash.engine.plan import Drafting, Sampled
+from splitflash.engine.width import ClimbingWidth, ConfidentWidth, WidthOrNone
 
 
 @pytest.mark.parametrize(
@@ -12,7 +13,7 @@ from splitflash.engine.width import AdaptiveWidth, ConfidentWidth
     [(0.9, 0.01, {7}), (0.1, 0.3, {1}), (0.6, 0.12, {2, 3})],
 )
 def test_it_settles_on_the_most_tokens_a_second(acceptance, cost_per_draft, best):
-    policy, rng, chosen = AdaptiveWidth(7), random.Random(0), Counter()
+    policy, rng, chosen = ClimbingWidth(7), random.Random(0), Counter()
     for _ in range(2000):
         width, accepted = policy.choose(blocks=1).most, 0
         while accepted < width and rng.random() < acceptance:
@@ -34,7 +35,7 @@ def tokens_a_second(choose_bar, record, cost_per_draft, boast):
             width, promised = width + 1, promised + chance
             accepted += luck < chance / boast
         took = 1 + cost_per_draft * width
-        block = Sampled([0] * (accepted + 1), drafts=width, promised=promised)
+        block = Sampled([0] * (accepted + 1), drafts=width, drafting=Drafting(promised, width + 1))
         record([block], took * (5 if rng.random() < 0.03 else 1))
         tokens, seconds = tokens + accepted + 1, seconds + took
     return tokens / seconds
@@ -46,3 +47,40 @@ def test_confidence_comes_near_the_best_fixed_bar(cost_per_draft, boast):
     fixed = [tokens_a_second(lambda b=b: b / 10, lambda *_: None, *case) for b in range(11)]
     ours = tokens_a_second(lambda: policy.choose(1).bar, policy.record, *case)
     assert ours > 0.97 * max(fixed) > 1.05 * min(fixed)
+
+
+def gain(policy, blocks, acceptance, drafting, cost_per_draft, steps=3000):
+    """Over plain steps, on a machine whose speed drifts, and the share of steps with drafts."""
+    rng, tokens, cost, drafted = random.Random(0), 0, 0.0, 0
+    for step in range(steps):
+        width, sampled = policy.choose(blocks), []
+        for _ in range(blocks):
+            accepted = 0
+            while accepted < width.most and rng.random() < acceptance:
+                accepted += 1
+            sampled.append(Sampled([0] * (accepted + 1), drafts=width.most))
+        took = 1 + drafting * bool(width.most) + cost_per_draft * width.most
+        noise = 5 if rng.random() < 0.02 else rng.uniform(0.97, 1.03)
+        policy.record(width, sampled, took * noise * (1 + 0.2 * math.sin(step / 200)))
+        tokens, cost = tokens + sum(len(s.tokens) for s in sampled) / blocks, cost + took
+        drafted += bool(width.most)
+    return tokens / cost, drafted / steps
+
+
+@pytest.mark.parametrize(
+    "case",
+    [(1, 0, 0.3, 0.03), (1, 0.15, 0.3, 0.03), (32, 0.6, 0.2, 0.9), (4, 0.5, 1.5, 0.1)],
+    ids=["random drafter", "poor drafter", "high load", "long context"],
+)
+def test_g4_verification_narrows_to_none(case):
+    ratio, drafted = gain(WidthOrNone(ClimbingWidth(7)), *case)
+    assert ratio > 0.98
+    assert drafted < 0.15
+
+
+def test_drafts_come_back_when_they_pay_again():
+    policy = WidthOrNone(ClimbingWidth(7))
+    gain(policy, 1, 0, 0.3, 0.03)
+    ratio, drafted = gain(policy, 1, 0.7, 0.3, 0.03)
+    assert ratio > 1.8
+    assert drafted > 0.9

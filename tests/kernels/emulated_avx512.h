@@ -44,6 +44,19 @@ __m512 dpbf16(__m512 sum, Words a, Words b) {
   return flushed(fmadd(flushed((__m512)(a << 16)), flushed((__m512)(b << 16)), flushed(sum)));
 }
 
+typedef unsigned char Bytes __attribute__((vector_size(64)));
+
+Bytes shuffle(Bytes table, Bytes at) {
+  for (int i = 0; i < 64; ++i) at[i] = at[i] & 128 ? 0 : table[i / 16 * 16 + at[i] % 16];
+  return at;
+}
+
+Bytes unpack(Bytes a, Bytes b, int first) {
+  Bytes out = {};
+  for (int i = 0; i < 64; ++i) out[i] = (i % 2 ? b : a)[i / 16 * 16 + first + i % 16 / 2];
+  return out;
+}
+
 }  // namespace
 }  // namespace emulated
 
@@ -53,5 +66,8 @@ __m512 dpbf16(__m512 sum, Words a, Words b) {
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((emulated::Shorts)(x), emulated::Words)
 #define _mm512_cvtph_ps emulated::from_half
 #define _mm512_cvtps_ph(x, rounding) emulated::to_half(x)
+#define _mm512_shuffle_epi8(a, b) emulated::shuffle((emulated::Bytes)(a), (emulated::Bytes)(b))
+#define _mm512_unpacklo_epi8(a, b) emulated::unpack((emulated::Bytes)(a), (emulated::Bytes)(b), 0)
+#define _mm512_unpackhi_epi8(a, b) emulated::unpack((emulated::Bytes)(a), (emulated::Bytes)(b), 8)
 #define _mm512_dpbf16_ps(sum, a, b) \
   emulated::dpbf16(sum, (emulated::Words)(a), (emulated::Words)(b))

@@ -3,6 +3,7 @@ import torch
 
 from splitflash.kernels.base import Norm
 from splitflash.kernels.cpu import CpuKernels
+from splitflash.kernels.cpu.packing import Packer
 from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, random, random_norm
 
 SHAPES = [(1, 1), (97, 40), (40, 72), (33, 129), (192, 576)]
@@ -80,3 +81,36 @@ def test_a_fused_norm_equals_a_separate_one(cpu, dtype):
     matrix, x = cpu.pack(random(dtype, 50, 72)), random(dtype, 9, 72)
     norm = Norm(random(dtype, 72), 1e-6)
     assert_same_bits(cpu.linear(x, matrix, norm), cpu.linear(cpu.norm(x, norm), matrix))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_compact_weights_give_the_bits_of_plain_ones(cpu, gated):
+    weight, plain = (
+        random(torch.bfloat16, 202, 1000, scale=0.03),
+        Packer(cpu._lanes, compacts=False),
+    )
+    # Values that need patches: at both ends, side by side, and in one word.
+    odd = torch.tensor([1e-20, -3e4, 0, 1e9, torch.inf], dtype=torch.bfloat16)
+    weight[0, :5], weight[-1, -4:], weight[40:44, 77] = odd, odd[:4], odd[:4]
+    ours, theirs = cpu.pack(weight, gated=gated), plain.pack(weight, None, gated, True)
+    assert ours.data.nbytes / theirs.data.nbytes == (1 if cpu.level == "plain" else 0.75)
+    for rows in (1, 5, 13, 150):
+        x = random(torch.bfloat16, rows, 1000)
+        assert_same_bits(cpu.logits(x, ours), cpu.logits(x, theirs))
+    if not gated:
+        assert_same_bits(cpu.embed(torch.arange(202), ours), weight)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
+@pytest.mark.parametrize("gated", [False, True])
+def test_inexact_weights_are_rounded_to_eight_bits_by_row(cpu, dtype, outputs, inputs, gated):
+    steps = torch.randint(-127, 128, (outputs * (1 + gated), inputs))
+    steps[:, 0], steps[0] = 127, 0
+    weight = (steps * 2.0 ** torch.randint(-12, -9, (len(steps), 1))).to(dtype)
+    bias, x = random(dtype, len(weight)), random(dtype, 14, inputs)
+    matrix = cpu.pack(weight, bias, gated=gated, exact=False)
+    assert matrix.data.dtype == torch.int8
+    exact = REFERENCE.pack(weight.float(), bias.float(), gated=gated)
+    assert_close(cpu.linear(x, matrix), REFERENCE.linear(x.float(), exact))
+    with pytest.raises(ValueError, match="no embedding"):
+        cpu.embed(torch.tensor([0]), matrix)

@@ -25,7 +25,7 @@ def test_the_extension_is_built_wherever_there_is_a_compiler():
 
 
 def test_without_the_extension_there_are_no_levels(monkeypatch):
-    monkeypatch.setattr(package, "_native", None)
+    monkeypatch.setattr(package, "native", None)
     assert levels() == []
     with pytest.raises(RuntimeError, match="compiler"):
         CpuKernels(1)

@@ -15,21 +15,21 @@ def keys(rows):
 @pytest.mark.parametrize("vocab_size", VOCAB_SIZES)
 @pytest.mark.parametrize("spread", [0, 3])
 def test_draw_matches_the_reference(cpu, vocab_size, spread):
-    scores = torch.randn(24, vocab_size) * spread
-    scores[::3, 1::2] = -torch.inf
-    arguments = (scores, *keys(24), torch.arange(24) % 4 > 0)
+    scores = torch.randn(8, 3, vocab_size) * spread
+    scores[::3, :, 1::2] = -torch.inf
+    arguments = (scores, *keys(8), torch.arange(8) % 4 > 0, 2)
     assert_same_bits(cpu.draw(*arguments), REFERENCE.draw(*arguments))
 
 
 def test_draw_adds_the_shared_noise_for_small_seeds_too(cpu):
     scores, seeds, counters = torch.zeros(64, 97), torch.arange(64) // 8, torch.arange(64) % 8
-    drawn = cpu.draw(scores, seeds, counters, torch.ones(64, dtype=torch.bool))
+    drawn = cpu.draw(scores[:, None], seeds, counters, torch.ones(64, dtype=torch.bool))[:, 0]
     assert_same_bits(drawn, gumbel(seeds, counters, 97).argmax(dim=1))
 
 
 def test_draw_samples_the_softmax(cpu):
     scores, rows = torch.randn(19), 20_000
-    drawn = cpu.draw(scores.repeat(rows, 1), *keys(rows), torch.ones(rows, dtype=torch.bool))
+    drawn = cpu.draw(scores.repeat(rows, 1, 1), *keys(rows), torch.ones(rows).bool())[:, 0]
     assert chisquare(drawn.bincount(minlength=19), scores.double().softmax(0) * rows).pvalue > 1e-3
 
 
@@ -40,7 +40,7 @@ def test_hopeless_rows_give_an_index_in_range(cpu, vocab_size, value):
     scores[2:, -1] = 0
     cpu.truncate(scores, torch.tensor([0, 3, 0, 3]), torch.full((4,), 0.5))
     for noisy in (False, True):
-        drawn = cpu.draw(scores, *keys(4), torch.full((4,), noisy))
+        drawn = cpu.draw(scores[:, None], *keys(4), torch.full((4,), noisy))
         assert ((drawn >= 0) & (drawn < vocab_size)).all()
 
 
@@ -76,4 +76,4 @@ def test_truncate_matches_the_reference(cpu, vocab_size, kind):
 def test_no_rows(cpu):
     scores, (seeds, counters) = torch.empty(0, 97), keys(0)
     cpu.truncate(scores, seeds, torch.empty(0))
-    assert cpu.draw(scores, seeds, counters, seeds.bool()).shape == (0,)
+    assert cpu.draw(scores[:, None], seeds, counters, seeds.bool()).shape == (0, 1)

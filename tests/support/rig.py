@@ -104,7 +104,14 @@ class Rig:
     """With a `seed`, steps, reads and messages each lag at random."""
 
     def __init__(
-        self, settings, *, transport=CopyTransport, seed=None, checked=True, grammars=False
+        self,
+        settings,
+        *,
+        transport=CopyTransport,
+        seed=None,
+        checked=True,
+        grammars=False,
+        threads=1,
     ):
         config = load_config(flags={"speculative.adaptive": False} | settings)
         self.models = find_models(config)
@@ -118,7 +125,7 @@ class Rig:
         self._ids = itertools.count()
         self.workers, self.streams, self.transports, self.inboxes = {}, {}, {}, {}
         for role, spec in self.deployment.engines.items():
-            self._start(role, spec, config, transport)
+            self._start(role, spec, config, transport, threads)
         self.decode, self.prefill = self.workers["decode"], self.workers.get("prefill")
         if self.prefill:
             card = self.prefill.card(self.transports["prefill"].address)
@@ -126,8 +133,8 @@ class Rig:
             self.decode.receive("router", Meet(card, endpoint=""))
             self.transports["decode"].holding = True
 
-    def _start(self, role, spec, config, transport_class):
-        kernels = select_kernels(config.kernels.backend, "cpu", getattr(torch, spec.dtype), 1)
+    def _start(self, role, spec, config, transport_class, threads):
+        kernels = select_kernels(config.kernels.backend, "cpu", getattr(torch, spec.dtype), threads)
         runner, transport = Runner(spec, kernels, self._vocabulary), None
         for cache in runner.caches.values():
             if cache.nbytes < 64 << 20:

@@ -1,20 +1,14 @@
 """The native back end: C++ kernels whose result for a row does not depend on its company."""
 
-import importlib
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Forward, Matrix, Norm, Rotary
-from splitflash.kernels.cpu.fields import Paging, address, norm_fields
+from splitflash.kernels.base import UNLISTED, Batch, Forward, Matrix, Norm, Rotary, Shortlist
+from splitflash.kernels.cpu.fields import Paging, address, native, norm_fields
 from splitflash.kernels.cpu.packing import PackedMatrix, Packer
 from splitflash.kernels.cpu.replay import Recorder
-
-try:
-    _native: Any = importlib.import_module("splitflash.kernels.cpu._native")
-except ModuleNotFoundError:
-    _native = None
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _NO_WINDOW = 1 << 60
@@ -22,7 +16,7 @@ _NO_WINDOW = 1 << 60
 
 def levels() -> list[str]:
     """The instruction-set levels that run here, best first. Empty without the extension."""
-    return list(_native.levels()) if _native else []
+    return list(native.levels()) if native else []
 
 
 class CpuKernels:
@@ -37,26 +31,26 @@ class CpuKernels:
         self.level = level or runnable[0]
         if self.level not in runnable:
             raise ValueError(f"this processor runs {', '.join(runnable)}, but not {level}")
-        self._runtime = _native.start(self.level, threads)
-        self._lanes = _native.levels()[self.level]
-        self._packer = Packer(self._lanes)
-        self._recorder = Recorder()
+        self._lanes = native.levels()[self.level]
+        self._packer = Packer(self._lanes, compacts=self.level != "plain")
+        self._recorder = Recorder(native.start(self.level, threads))
         self._last_paging: Paging | None = None
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+    ) -> Matrix:
         if weight.dtype not in _DTYPES:
             raise ValueError(f"the native kernels do not support {weight.dtype}")
-        return self._packer.pack(weight, bias, gated)
+        return self._packer.pack(weight, bias, gated, exact)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         matrix, rows = self._packed(matrix), tokens.numel()
-        if matrix.gated:
-            raise ValueError("a gated matrix is no embedding")
+        if matrix.gated or not matrix.exact:
+            raise ValueError("a gated or inexact matrix is no embedding")
         out = torch.empty(rows, matrix.inputs, dtype=matrix.dtype)
         return self._recorder.launch(
-            _native.embed,
+            native.embed,
             out,
-            self._runtime,
             _DTYPES[matrix.dtype],
             *matrix.fields,
             address(tokens, torch.int64, rows),
@@ -68,9 +62,8 @@ class CpuKernels:
         rows, width = x.shape
         out = torch.empty_like(x)
         return self._recorder.launch(
-            _native.normalize,
+            native.normalize,
             out,
-            self._runtime,
             _DTYPES[x.dtype],
             *norm_fields(norm, x.dtype, width),
             address(x, x.dtype, rows, width),
@@ -101,9 +94,8 @@ class CpuKernels:
         max_positions = rotary.table.shape[0]
         q = torch.empty(tokens, heads, head_dim, dtype=dtype)
         return self._recorder.launch(
-            _native.rope_store,
+            native.rope_store,
             q,
-            self._runtime,
             _DTYPES[dtype],
             *paging.fields,
             layer,
@@ -127,9 +119,8 @@ class CpuKernels:
             raise ValueError(f"a window of {window} shows no key")
         out = torch.empty(paging.tokens, heads * paging.head_dim, dtype=paging.dtype)
         return self._recorder.launch(
-            _native.attention,
+            native.attention,
             out,
-            self._runtime,
             _DTYPES[paging.dtype],
             *paging.fields,
             layer,
@@ -140,13 +131,62 @@ class CpuKernels:
             out.data_ptr(),
         )
 
-    def replay(self, forward: Forward, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
-        return self._recorder.run(forward, x, cache, batch)
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        rows, dtype, widths = parts[0].shape[0], parts[0].dtype, [x.shape[1] for x in parts]
+        out = torch.empty(rows, sum(widths), dtype=dtype)
+        to = out.data_ptr()
+        for x, width in zip(parts, widths, strict=True):
+            fields = address(x, dtype, rows, width), rows, width, sum(widths), to
+            self._recorder.launch(native.place, out, _DTYPES[dtype], *fields)
+            to += width * dtype.itemsize
+        return out
+
+    def keep(self, states: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        paging, width, out = self._paging(cache, batch), states.shape[1], torch.empty_like(states)
+        fields = *paging.fields, address(states, paging.dtype, paging.tokens, width), width
+        return self._recorder.launch(native.keep, out, _DTYPES[out.dtype], *fields, out.data_ptr())
+
+    def recall(self, width: int, cache: Tensor, batch: Batch) -> Tensor:
+        out = torch.empty(batch.lengths.numel(), width, dtype=cache.dtype)
+        fields = *self._paging(cache, batch).fields, 0, width
+        return self._recorder.launch(native.keep, out, _DTYPES[out.dtype], *fields, out.data_ptr())
+
+    def short_logits(self, x: Tensor, shortlist: Shortlist, slots: Tensor) -> Tensor:
+        (rows, width), (slot_count, places) = x.shape, shortlist.ids.shape
+        common, vocab_size = shortlist.common.outputs, shortlist.vocab_size
+        if not slots.numel() or rows % slots.numel() or common > vocab_size:
+            raise ValueError("each sequence needs as many rows, and the vocabulary every token")
+        scores = self.logits(x, shortlist.common)
+        out = torch.empty(rows, vocab_size, dtype=torch.float32)
+        return self._recorder.launch(
+            native.complete,
+            out,
+            _DTYPES[x.dtype],
+            scores.data_ptr(),
+            x.data_ptr(),
+            address(slots, torch.int64, slots.numel()),
+            address(shortlist.ids, torch.int64, slot_count, places),
+            address(shortlist.rows, x.dtype, slot_count, places, width),
+            *(rows, slots.numel(), slot_count, places, width, common, vocab_size, UNLISTED),
+            out.data_ptr(),
+        )
+
+    def peak_probability(self, scores: Tensor) -> Tensor:
+        rows, vocab_size = scores.shape
+        out = torch.empty(rows, dtype=torch.float32)
+        fields = address(scores, torch.float32, rows, vocab_size), rows, vocab_size, out.data_ptr()
+        return self._recorder.launch(native.peak, out, _DTYPES[torch.float32], *fields)
+
+    def replay(
+        self, forward: Forward, cache: Tensor, batch: Batch, *inputs: Tensor
+    ) -> list[Tensor]:
+        return self._recorder.run(forward, cache, batch, inputs)
 
     def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         rows, vocab_size = scores.shape
-        _native.truncate(
-            self._runtime,
+        self._recorder.launch(
+            native.truncate,
+            scores,
             _DTYPES[torch.float32],
             address(scores, torch.float32, rows, vocab_size),
             rows,
@@ -155,23 +195,34 @@ class CpuKernels:
             address(top_p, torch.float32, rows),
         )
 
-    def draw(self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor) -> Tensor:
-        rows, vocab_size = scores.shape
+    def draw(
+        self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int = 0
+    ) -> Tensor:
+        sequences, width, vocab_size = shape = scores.shape
         if not vocab_size:
             raise ValueError("there is no token to draw")
-        out = torch.empty(rows, dtype=torch.int64)
-        _native.draw(
-            self._runtime,
+        out = torch.empty(sequences, width, dtype=torch.int64)
+        return self._recorder.launch(
+            native.draw,
+            out,
             _DTYPES[torch.float32],
-            address(scores, torch.float32, rows, vocab_size),
-            rows,
-            vocab_size,
-            address(seeds, torch.int64, rows),
-            address(counters, torch.int64, rows),
-            address(noisy, torch.bool, rows),
+            address(scores, torch.float32, *shape),
+            *shape,
+            address(seeds, torch.int64, sequences),
+            address(counters, torch.int64, sequences),
+            first_slot,
+            address(noisy, torch.bool, sequences),
             out.data_ptr(),
         )
-        return out
+
+    def read_through(self, memory: Tensor) -> None:
+        """Only reads, as fast as these threads can. It skips what is left after whole MiBs."""
+        start = address(memory, memory.dtype, *memory.shape)
+        self._recorder.launch(native.probe, memory, _DTYPES[torch.float32], start, memory.nbytes)
+
+    def multiply_through(self, operations: int, dtype: torch.dtype) -> None:
+        """Only multiplies and adds, as fast as these threads can in a product of that dtype."""
+        self._recorder.launch(native.probe, torch.empty(0), _DTYPES[dtype], 0, operations)
 
     def _multiply(
         self,
@@ -184,9 +235,8 @@ class CpuKernels:
         rows, dtype = x.shape[0], matrix.dtype
         out = torch.empty(rows, matrix.outputs, dtype=torch.float32 if float_out else dtype)
         return self._recorder.launch(
-            _native.linear,
+            native.linear,
             out,
-            self._runtime,
             _DTYPES[dtype],
             *matrix.fields,
             *norm_fields(norm, dtype, matrix.inputs),

@@ -4,10 +4,18 @@ The native code trusts addresses and sizes, so every tensor's shape, dtype and l
 here. It checks the indices that tensors hold itself.
 """
 
+import importlib
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from splitflash.kernels.base import Batch, Norm
+
+try:
+    native: Any = importlib.import_module("splitflash.kernels.cpu._native")
+except ModuleNotFoundError:
+    native = None
 
 _NO_NORM = (0, 0.0)
 

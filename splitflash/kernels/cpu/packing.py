@@ -4,7 +4,9 @@ import contextlib
 import mmap
 import threading
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,6 +15,7 @@ from splitflash.kernels.base import Matrix
 
 _DEPTH_STEP = 16
 _STREAMS = 4
+_MOST_PATCHES = 0.01  # of a compact matrix's values. Each costs as much as a few hundred others.
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _REGION_BYTES = 64 << 20
@@ -22,32 +25,46 @@ _REGION_BYTES = 64 << 20
 class PackedMatrix(Matrix):
     lanes: int
     dtype: torch.dtype
+    exact: bool
     fields: tuple[int, ...]  # the native `Matrix`
+    named: tuple[Tensor | None, ...]  # whose addresses are among them
+
+
+class _Layout(NamedTuple):
+    runs: Tensor  # [panel, run, ...], in order of depth
+    high_bytes: Tensor | None = None
+    patches: Tensor | None = None
+    first_patches: Tensor | None = None
+    scales: Tensor | None = None
 
 
 class Packer:
     """Lays matrices end to end in huge pages, most of which a single matrix would not fill."""
 
-    def __init__(self, lanes: int) -> None:
-        self._lanes = lanes
+    def __init__(self, lanes: int, *, compacts: bool) -> None:
+        self._lanes, self._compacts = lanes, compacts
         self._free = torch.empty(0, dtype=torch.uint8)
         self._lock = threading.Lock()
 
-    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> PackedMatrix:
+    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, exact: bool) -> PackedMatrix:
         rows, inputs = weight.shape
         if not rows or not inputs or (bias is not None and bias.shape != (rows,)):
             raise ValueError("a weight must not be empty, and a bias needs a value for each row")
         columns = self._by_panel(_pad(weight.detach(), 1, _DEPTH_STEP), gated)
-        # [stream, panel, slice, 2, lane, step]
-        panels = columns.unflatten(3, (-1, _STREAMS, 2)).permute(4, 0, 3, 1, 2, 5)
-        if weight.dtype != torch.bfloat16:
-            panels = panels.movedim(5, 3)
-        data = self._allocate(panels.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
+        layout = None if exact else _coarse(columns)
+        if exact and self._compacts and weight.dtype == torch.bfloat16:
+            layout = _compact(columns)
+        runs, *tables = layout or _plain(columns)
+        runs = runs.unflatten(1, (-1, _STREAMS)).movedim(2, 0)
+        data = self._allocate(runs.nbytes).view(runs.dtype).view(runs.shape).copy_(runs)
         if bias is not None:
             bias = self._by_panel(bias.detach().float()[:, None], gated).contiguous()
-        outputs = rows // 2 if gated else rows
-        fields = (data.data_ptr(), 0 if bias is None else bias.data_ptr(), inputs, outputs, gated)
-        return PackedMatrix(data, bias, inputs, outputs, gated, self._lanes, data.dtype, fields)
+        shape = inputs, rows // 2 if gated else rows, gated
+        start, *others = (0 if x is None else x.data_ptr() for x in (data, bias, *tables))
+        fields = (start, others[0], *shape, *others[1:])
+        return PackedMatrix(
+            data, bias, *shape, self._lanes, weight.dtype, exact, fields, (*tables,)
+        )
 
     def _by_panel(self, rows: Tensor, gated: bool) -> Tensor:
         """`[row, input]` as `[panel, 2, lane, input]`. If gated, the 2 are gate and up."""
@@ -63,6 +80,48 @@ class Packer:
                 self._free = _map_region(max(size, _REGION_BYTES))
             block, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         return block
+
+
+def _plain(columns: Tensor) -> _Layout:
+    slices = columns.unflatten(3, (-1, 2, 2)).permute(
+        0, 3, 4, 1, 2, 5
+    )  # [.., slice, 2, lane, step]
+    return _Layout(slices if columns.dtype == torch.bfloat16 else slices.movedim(5, 3))
+
+
+def _coarse(columns: Tensor) -> _Layout:
+    columns = columns.float().contiguous()
+    scales = columns.abs().amax(dim=3, keepdim=True).clamp(min=1e-30) / 127
+    steps = (columns / scales).round().to(torch.int8)
+    return _Layout(steps.unflatten(3, (-1, 4)).movedim(3, 1), scales=scales)
+
+
+def _compact(columns: Tensor) -> _Layout | None:
+    """None if the values' sizes are too spread out."""
+    panels, _, lanes, depth = columns.shape
+    words = columns.contiguous().view(torch.int32).flatten(1, 2).mT.contiguous()
+    # Within each 16 bytes of a vector, eight go to the slice's left half and eight to its right.
+    values = words.view(torch.int16).view(-1, 2, lanes // 4, 8).transpose(1, 2).contiguous()
+    low, high = values.view(torch.uint8).view(-1, 2).numpy().T
+    common = np.bincount(high[:: 1 + 2 * (len(high) >> 16)], minlength=256).argsort()[-16:]
+    code_of = np.full(256, 16, dtype=np.uint8)
+    code_of[common] = range(16)
+    codes = np.frombuffer(high.tobytes().translate(code_of.tobytes()), dtype=np.uint8)
+
+    missed = np.flatnonzero(codes == 16)
+    if len(missed) > _MOST_PATCHES * len(codes) or words.numel() >= 2**31:
+        return None
+    slices, group, side, value = np.unravel_index(missed, values.shape)
+    places = np.unique((slices * 2 + side) * lanes + group * 4 + value // 2)
+    patches = np.stack([places, words.view(-1).numpy()[places]], axis=1)
+    first_patches = np.searchsorted(places, np.arange(panels) * depth * lanes)
+
+    first, second = (codes.reshape(panels, -1, 2, 4 * lanes) & 15).transpose(2, 0, 1, 3)
+    runs = np.empty((panels, depth // 4, 3, 4 * lanes), dtype=np.uint8)
+    runs[:, :, :2], runs[:, :, 2] = low.reshape(panels, -1, 2, 4 * lanes), first | second << 4
+    patches = np.concatenate([patches, [[words.numel(), 0]]]).astype(np.int32)
+    high_bytes = np.tile(common.astype(np.uint8), lanes // 4)
+    return _Layout(*map(torch.from_numpy, (runs, high_bytes, patches, first_patches)))
 
 
 def _pad(x: Tensor, dim: int, multiple: int) -> Tensor:

@@ -6,62 +6,69 @@ tenth of its time getting from one op to the next.
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
 from splitflash.kernels.base import Batch, Forward
+from splitflash.kernels.cpu.fields import address, native
 
 _MAX_TOKENS = 32  # beyond this the gain is slight, and the intermediate results kept are large
-_MAX_TAPES = 32
+_MAX_TAPES = 128
 _BATCH_INPUTS = ("query_starts", "lengths", "first_visible", "slots", "positions", "rows")
+_batch_inputs = attrgetter(*_BATCH_INPUTS)
 
 
 @dataclass
 class _Tape:
-    """The calls hold bare addresses, so the tape keeps every tensor that they name."""
+    """The ops hold bare addresses, so the tape keeps every tensor that they name."""
 
-    x: Tensor
-    cache: Tensor
-    batch: Batch
-    calls: list[tuple[Callable[..., None], tuple[Any, ...], Tensor]] = field(default_factory=list)
+    inputs: list[Tensor]
+    kept: list[Tensor]
+    ops: object = field(default_factory=lambda: native.new_tape())
     outputs: list[Tensor] = field(default_factory=list)
 
 
 class Recorder(threading.local):
-    def __init__(self) -> None:
+    def __init__(self, runtime: object) -> None:
+        self._runtime = runtime
         self._tapes: OrderedDict[Hashable, _Tape] = OrderedDict()
         self._recording: _Tape | None = None
 
     def launch(self, op: Callable[..., None], out: Tensor, *arguments: Any) -> Tensor:
-        op(*arguments)
-        if self._recording:
-            self._recording.calls.append((op, arguments, out))
+        tape = self._recording
+        op(self._runtime, tape and tape.ops, *arguments)
+        if tape:
+            tape.kept.append(out)
         return out
 
-    def run(self, forward: Forward, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
-        if len(x) > _MAX_TOKENS:
-            return forward(x, cache, batch)
-        key = (forward, x.shape, len(batch.slots), id(cache), id(batch.table))
+    def run(
+        self, forward: Forward, cache: Tensor, batch: Batch, inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        tokens = batch.positions.numel()
+        if tokens > _MAX_TOKENS or self._recording:
+            return forward(cache, batch, *inputs)
+        key = (forward, tokens, batch.slots.numel(), id(cache), id(batch.table))
         if (tape := self._tapes.get(key)) is None:
-            return self._record(key, forward, x, cache, batch)
+            return self._record(key, forward, cache, batch, inputs)
         self._tapes.move_to_end(key)
-        tape.x.copy_(x)
-        for name in _BATCH_INPUTS:
-            getattr(tape.batch, name).copy_(getattr(batch, name))
-        for op, arguments, _ in tape.calls:
-            op(*arguments)
+        copies: list[int] = []
+        for own, given in zip(tape.inputs, (*inputs, *_batch_inputs(batch)), strict=True):
+            copies += own.data_ptr(), address(given, own.dtype, *own.shape), own.nbytes
+        native.replay(self._runtime, tape.ops, *copies)
         return tape.outputs
 
     def _record(
-        self, key: Hashable, forward: Forward, x: Tensor, cache: Tensor, batch: Batch
+        self, key: Hashable, forward: Forward, cache: Tensor, batch: Batch, inputs: Sequence[Tensor]
     ) -> list[Tensor]:
-        own = replace(batch, **{name: getattr(batch, name).clone() for name in _BATCH_INPUTS})
-        tape = self._recording = _Tape(x.clone(), cache, own)
+        inputs = [x.clone() for x in inputs]
+        batch = replace(batch, **{name: getattr(batch, name).clone() for name in _BATCH_INPUTS})
+        tape = self._recording = _Tape([*inputs, *_batch_inputs(batch)], [cache, batch.table])
         try:
-            tape.outputs = forward(tape.x, cache, own)
+            tape.outputs = forward(cache, batch, *inputs)
         finally:
             self._recording = None
         self._tapes[key] = tape

@@ -1,17 +1,21 @@
 """Every op in plain torch: the oracle of the other back ends, and the last resort."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.kernels.base import Batch, Forward, Matrix, Norm, Rotary
-from splitflash.kernels.noise import gumbel
+from splitflash.kernels.base import UNLISTED, Batch, Forward, Matrix, Norm, Rotary, Shortlist
+from splitflash.kernels.noise import by_slot, gumbel
 
 
 class ReferenceKernels:
     name = "reference"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+    ) -> Matrix:
         rows, inputs = weight.shape
         return Matrix(weight, bias, inputs, rows // 2 if gated else rows, gated)
 
@@ -69,8 +73,39 @@ class ReferenceKernels:
             out[start:end] = mixed[0].transpose(0, 1)
         return out.flatten(1)
 
-    def replay(self, forward: Forward, x: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
-        return forward(x, cache, batch)
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
+    def keep(self, states: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        _, kv_heads, layers, _, page_size, head_dim = cache.shape
+        # Read before the write: under a ring, that may take the place of the row before the first.
+        earlier = states.roll(1, dims=0)
+        earlier[batch.query_starts[:-1]] = self.recall(states.shape[1], cache, batch)
+        room = kv_heads * (layers - 1) * 2 * head_dim
+        kept = F.pad(states, (0, room - states.shape[1])).unflatten(1, (kv_heads, -1, 2, head_dim))
+        cache[batch.rows // page_size, :, 1:, :, batch.rows % page_size] = kept
+        return earlier
+
+    def recall(self, width: int, cache: Tensor, batch: Batch) -> Tensor:
+        page_size, before = cache.shape[4], batch.positions[batch.query_starts[:-1]] - 1
+        pages = batch.table[batch.slots, before // page_size]
+        states = cache[pages, :, 1:, :, before % page_size].flatten(1)[:, :width]
+        return states.masked_fill((before < batch.first_visible)[:, None], 0).contiguous()
+
+    def short_logits(self, x: Tensor, shortlist: Shortlist, slots: Tensor) -> Tensor:
+        own = x.unflatten(0, (len(slots), -1)).float() @ shortlist.rows[slots].float().mT
+        logits = own.new_full((*own.shape[:2], shortlist.vocab_size), UNLISTED)
+        logits = logits.scatter_(2, shortlist.ids[slots, None].expand_as(own), own).flatten(0, 1)
+        logits[:, : shortlist.common.outputs] = self.logits(x, shortlist.common)
+        return logits
+
+    def peak_probability(self, scores: Tensor) -> Tensor:
+        return scores.softmax(dim=1).amax(dim=1)
+
+    def replay(
+        self, forward: Forward, cache: Tensor, batch: Batch, *inputs: Tensor
+    ) -> list[Tensor]:
+        return forward(cache, batch, *inputs)
 
     def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         vocab_size = scores.shape[1]
@@ -81,11 +116,16 @@ class ReferenceKernels:
         last = torch.where(top_p[:, None] < 1, last.minimum(nucleus), last)
         scores.masked_fill_(scores < ranked.gather(1, last), -torch.inf)
 
-    def draw(self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor) -> Tensor:
+    def draw(
+        self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int = 0
+    ) -> Tensor:
         # Asking is free on a CPU, and saves greedy rows the noise. A GPU would have to wait.
         if scores.is_cuda or noisy.any():
-            scores = scores + gumbel(seeds, counters, scores.shape[1]) * noisy[:, None]
-        return scores.argmax(dim=1)
+            _, width, vocab_size = scores.shape
+            counters = by_slot(counters, first_slot, width).flatten()
+            noise = gumbel(seeds.repeat_interleave(width), counters, vocab_size)
+            scores = scores + noise.view_as(scores) * noisy[:, None, None]
+        return scores.argmax(dim=2)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -10,6 +10,7 @@ from splitflash.training.students.parts import Fuse
 from splitflash.training.teacher import Lesson, Teacher
 
 DRAFTS = 7
+SHORTLIST = 4096
 
 
 class Attempt(NamedTuple):

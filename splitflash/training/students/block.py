@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from splitflash.drafters.dflash2 import convolve
 from splitflash.training.minibatch import Minibatch
-from splitflash.training.students.base import DRAFTS, Attempt, Student
+from splitflash.training.students.base import DRAFTS, SHORTLIST, Attempt, Student
 from splitflash.training.students.parts import (
     Attention,
     Context,
@@ -141,6 +141,7 @@ class DFlashStudent(Student):
             "architectures": [architecture],
             "num_target_layers": len(model.architecture.layers),
             "block_size": self.block_size,
+            "shortlist_size": SHORTLIST,
             "dtype": "bfloat16",
         }
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from splitflash.training.minibatch import Minibatch
-from splitflash.training.students.base import DRAFTS, Attempt, Student
+from splitflash.training.students.base import DRAFTS, SHORTLIST, Attempt, Student
 from splitflash.training.students.copying import wire_copying
 from splitflash.training.students.parts import (
     KV,
@@ -25,7 +25,6 @@ from splitflash.training.teacher import Lesson, Teacher
 # Later drafts are mostly copies, and teach little for their cost.
 _TRAINED_DRAFTS, _SHARE_THAT_GOES_ON = 4, 0.7
 _ROPE_THETA = 1e12  # so that most dimensions can match text at any distance
-_SHORTLIST = 4096
 
 
 class _Layer(nn.Module):
@@ -91,7 +90,7 @@ class Eagle3Student(Student):
         return self.speculators_config("eagle3", "Eagle3Speculator", layer, DRAFTS) | {
             "eagle_aux_hidden_state_layer_ids": [0, *(tap + 1 for tap in self.taps)],
             "fc_norm": True,
-            "shortlist_size": _SHORTLIST,
+            "shortlist_size": SHORTLIST,
         }
 
     def tensors(self) -> dict[str, Tensor]:

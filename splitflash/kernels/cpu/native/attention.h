@@ -16,14 +16,6 @@ constexpr Index BLOCK_KEYS = 64;
 constexpr Index TASK_ROWS = 96;
 constexpr Index WIDTH_STEP = PANEL_WIDTH > DEPTH_STEP ? PANEL_WIDTH : DEPTH_STEP;
 
-struct Span {
-  Index begin, end;
-
-  bool empty() const { return begin >= end; }
-  Span operator&(Span other) const { return {max(begin, other.begin), min(end, other.end)}; }
-  Span operator-(Index origin) const { return {begin - origin, end - origin}; }
-};
-
 // PANEL_WIDTH dimensions of V as two vectors. In bfloat16, these are the even and the odd.
 template <class T>
 INLINE void load_halves(const T* from, Vec& left, Vec& right) {
@@ -200,8 +192,7 @@ class Attender {
     if (seen.empty()) return;
     const Span panels = whole_panels(seen);
     for (Index key = panels.begin; key < panels.end; key += PANEL_WIDTH)
-      multiply<Key>(tile_at(tile), count, panel_with(key), depth_, Prefetch{}, weights_[0] + key,
-                    BLOCK_KEYS);
+      multiply<0>(tile_at(tile), count, panel_with(key), depth_, {}, weights_[0] + key, BLOCK_KEYS);
 
     // Keys that only some rows see are mixed row by row: a weight of 0 would not hide a NaN.
     Span shared = (seen_by_all(first, count) - start) & block;

@@ -6,6 +6,8 @@
 namespace splitflash {
 namespace {
 
+constexpr Index NOISE_STREAMS = 3;
+
 // MurmurHash3's finalizer, for a word or a vector of them.
 template <class W>
 INLINE W mix(W x) {
@@ -71,11 +73,12 @@ Index noisy_argmax(const float* scores, Index count, Noise noise) {
 }
 
 void draw(const Draw& op, Pool& pool) {
-  parallel(pool, op.rows, [&](Index row, int) {
+  parallel(pool, op.sequences * op.width, [&](Index row, int) {
+    const Index s = row / op.width, slot = op.first_slot + row % op.width;
     const float* scores = op.scores + row * op.vocab_size;
-    op.out[row] = op.noisy[row]
-                      ? noisy_argmax(scores, op.vocab_size, Noise(op.seeds[row], op.counters[row]))
-                      : argmax(scores, op.vocab_size);
+    const Noise noise(op.seeds[s], op.counters[s] + slot * NOISE_STREAMS);
+    op.out[row] =
+        op.noisy[s] ? noisy_argmax(scores, op.vocab_size, noise) : argmax(scores, op.vocab_size);
   });
 }
 

@@ -71,6 +71,15 @@ INLINE Shorts to_float16(Vec x) {
 
 #endif
 
+// sum += a * b. Left to choose, GCC moves a tile's sums from register to register, and spills some.
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX512VL__) || (defined(__AVX2__) && !defined(__AVX512F__))
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = madd(a, b, sum);
+#endif
+}
+
 // dot_pairs adds to each lane of `sum` the products of the two bfloat16 in that lane of a and b.
 #ifdef __AVX512BF16__
 constexpr bool HAS_DOT_PAIRS = true;
@@ -81,6 +90,32 @@ INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
 constexpr bool HAS_DOT_PAIRS = false;
 template <class W>
 Vec dot_pairs(W, W, Vec);  // never called
+#endif
+
+// Both work within each 16 bytes. `look_up` takes indices below 16, and `zip` alternates the bytes
+// of the first halves of a and b, or of the second.
+#if defined(__AVX512F__)
+constexpr bool HAS_LOOK_UP = true;
+INLINE Words look_up(Words table, Words at) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)at);
+}
+INLINE Words zip(Words a, Words b, bool second) {
+  return second ? (Words)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b)
+                : (Words)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b);
+}
+#elif defined(__AVX2__)
+constexpr bool HAS_LOOK_UP = true;
+INLINE Words look_up(Words table, Words at) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)at);
+}
+INLINE Words zip(Words a, Words b, bool second) {
+  return second ? (Words)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b)
+                : (Words)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b);
+}
+#else
+constexpr bool HAS_LOOK_UP = false;
+INLINE Words look_up(Words, Words) { __builtin_trap(); }
+INLINE Words zip(Words, Words, bool) { __builtin_trap(); }
 #endif
 
 // Lanes of a and b, where b's are numbered after a's.

@@ -3,8 +3,10 @@
 // All that these headers define is in an unnamed namespace, and they use no inline function of
 // the standard library. Otherwise the linker could hand one level's instructions to another.
 #include "attention.h"
+#include "drafting.h"
 #include "draw.h"
 #include "linear.h"
+#include "probe.h"
 #include "rope.h"
 #include "truncate.h"
 
@@ -16,7 +18,8 @@ namespace {
 
 template <class T>
 constexpr Kernels KERNELS = {embed<T>,     normalize<T>, linear<T>, rope_store<T>,
-                             attention<T>, truncate,     draw};
+                             attention<T>, place<T>,     keep<T>,   complete<T>,
+                             peak,         truncate,     draw,      probe<T>};
 
 }  // namespace
 

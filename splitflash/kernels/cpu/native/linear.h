@@ -4,39 +4,44 @@
 // projection, so the activation needs nothing from another panel.
 #pragma once
 
-#include "panel.h"
+#include "coarse.h"
+#include "compact.h"
 
 namespace splitflash {
 namespace {
 
-// The tiles that meet a panel in turn should stay in the second-level cache.
-constexpr Index BLOCK_BYTES = 192 << 10;
 // Small enough that threads finish together, and large enough that claiming it costs nothing.
 constexpr Index TASK_BYTES = 32 << 10;
 // In each stream. Covers the latency of memory.
 constexpr Index PREFETCH_BYTES = 512;
+// From this many tiles on, decoding a compact panel once beats decoding it for each.
+constexpr Index EXPANDING_TILES = 4;
 
 INLINE Index panel_count(const Matrix& matrix) {
   return ceil_div(matrix.outputs, matrix.gated ? LANES : PANEL_WIDTH);
 }
 
-template <class T>
-INLINE Panel<T> panel_of(const Matrix& matrix, Index index) {
-  const Index depth = round_up(matrix.inputs, DEPTH_STEP);
-  return {static_cast<T*>(matrix.panels), index, panel_count(matrix), depth};
+template <class P>
+INLINE P panel_of(const Matrix& matrix, Index index) {
+  return {matrix, index, panel_count(matrix), round_up(matrix.inputs, DEPTH_STEP)};
 }
 
-template <class T>
+// Rows of T, times a matrix whose panels are of the kind P.
+template <class T, class P>
 class Product {
+  using Factor = typename P::Factor;
+  static constexpr bool IS_COMPACT = std::is_same_v<P, CompactPanel>;
+
  public:
   Product(const Linear& op, Pool& pool)
       : op_(op),
         pool_(pool),
         tiling_(op.rows),
         depth_(round_up(op.matrix.inputs, DEPTH_STEP)),
-        tile_bytes_(depth_ * TILE_ROWS * sizeof(Operand<T>)),
-        panel_bytes_(depth_ * PANEL_WIDTH * sizeof(T)),
-        tiles_(static_cast<Operand<T>*>(pool.scratch(tiling_.tiles * tile_bytes_))) {}
+        tile_size_(depth_ * TILE_ROWS),
+        spare_size_(IS_COMPACT ? depth_ * PANEL_WIDTH : 0),
+        tiles_(static_cast<Factor*>(pool.scratch(
+            (tiling_.tiles * tile_size_ + pool.threads() * spare_size_) * sizeof(Factor)))) {}
 
   void run() const {
     // A second tile is not worth a second thread.
@@ -45,18 +50,21 @@ class Product {
     });
 
     const Index panels = panel_count(op_.matrix);
-    const Index task_panels = max<Index>(1, TASK_BYTES / panel_bytes_);
+    const Index task_panels = max<Index>(1, TASK_BYTES / (depth_ / RUN_STEPS * P::RUN_BYTES));
     const Index groups = ceil_div(panels, task_panels);
-    const Index blocks = ceil_div(tiling_.tiles, max<Index>(4, BLOCK_BYTES / tile_bytes_));
-    parallel(pool_, blocks * groups, [&](Index task, int) {
+    // The tiles that meet a panel in turn should stay in the second-level cache.
+    const Index fitting = pool_.cache_bytes() / 2 / (tile_size_ * sizeof(Factor));
+    const Index blocks = ceil_div(tiling_.tiles, max<Index>(4, fitting));
+    parallel(pool_, blocks * groups, [&](Index task, int thread) {
       const Index block = task / groups, first = task % groups * task_panels;
+      const Span tiles = {tiling_.tiles * block / blocks, tiling_.tiles * (block + 1) / blocks};
       for (Index panel = first; panel < min(first + task_panels, panels); ++panel)
-        sweep(panel, tiling_.tiles * block / blocks, tiling_.tiles * (block + 1) / blocks);
+        take(panel, tiles, thread);
     });
   }
 
  private:
-  Operand<T>* tile_at(Index tile) const { return tiles_ + tile * depth_ * TILE_ROWS; }
+  Factor* tile_at(Index tile) const { return tiles_ + tile * tile_size_; }
 
   void fill(Index tile) const {
     const Index width = op_.matrix.inputs;
@@ -65,24 +73,40 @@ class Product {
       fill_row<T>(tile_at(tile), row, {x, width, op_.norm}, width);
   }
 
-  // One panel times some tiles. Each tile prefetches its share of the weights that come next, so
-  // memory is read at an even pace while the first tile never has to wait.
-  void sweep(Index panel, Index first_tile, Index end_tile) const {
-    const Panel<T> weights = panel_of<T>(op_.matrix, panel);
-    const Index tiles = end_tile - first_tile;
-    const Index length = depth_ * PANEL_WIDTH / STREAMS, share = length / tiles;
-    Prefetch prefetch = {length - share + PREFETCH_BYTES / Index{sizeof(T)},
-                         ceil_div(SLICE, tiles)};
+  void take(Index index, Span tiles, int thread) const {
+    const P panel = panel_of<P>(op_.matrix, index);
+    if constexpr (IS_COMPACT) {
+      if (tiles.end - tiles.begin >= EXPANDING_TILES) {
+        const Panel<Factor> whole(tile_at(tiling_.tiles) + thread * spare_size_, 0, 1, depth_);
+        panel.expand(whole, depth_);
+        return sweep<CACHE_LINE>(whole, panel.cursor, index, tiles);
+      }
+    }
+    sweep<P::RUN_BYTES>(panel, panel.cursor, index, tiles);
+  }
+
+  // One panel times some tiles. Each tile prefetches its share of the weights that come after
+  // `ahead`, so memory is read at an even pace while the first tile never has to wait.
+  template <Index FETCH_BYTES, class Read>
+  void sweep(const Read& panel, Cursor ahead, Index index, Span tiles) const {
+    const Index count = tiles.end - tiles.begin;
+    const Index length = depth_ / DEPTH_STEP * P::RUN_BYTES, share = length / count;
+    ahead.first += length - share + PREFETCH_BYTES;
+    ahead.stride = ceil_div(P::RUN_BYTES, count);
     alignas(CACHE_LINE) float sums[TILE_ROWS][PANEL_WIDTH];
-    for (Index tile = first_tile; tile < end_tile; ++tile, prefetch.distance += share) {
+    for (Index tile = tiles.begin; tile < tiles.end; ++tile, ahead.first += share) {
       const Index rows = tiling_.count(tile);
-      multiply<T>(tile_at(tile), rows, weights, depth_, prefetch, sums[0], PANEL_WIDTH);
-      for (Index row = 0; row < rows; ++row) finish(tiling_.first(tile) + row, panel, sums[row]);
+      multiply<FETCH_BYTES>(tile_at(tile), rows, panel, depth_, ahead, sums[0], PANEL_WIDTH);
+      for (Index row = 0; row < rows; ++row) finish(tiling_.first(tile) + row, index, sums[row]);
     }
   }
 
   INLINE void finish(Index row, Index panel, const float* sums) const {
     Vec left = load(sums), right = load(sums + LANES);
+    if (const float* scales = op_.matrix.scales) {
+      left *= load(scales + panel * PANEL_WIDTH);
+      right *= load(scales + panel * PANEL_WIDTH + LANES);
+    }
     if (const float* bias = op_.matrix.bias) {
       left += load(bias + panel * PANEL_WIDTH);
       right += load(bias + panel * PANEL_WIDTH + LANES);
@@ -102,22 +126,33 @@ class Product {
   const Linear op_;
   Pool& pool_;
   const Tiling tiling_;
-  const Index depth_, tile_bytes_, panel_bytes_;
-  Operand<T>* const tiles_;
+  const Index depth_, tile_size_, spare_size_;
+  Factor* const tiles_;  // and after them, room for each thread to expand a panel
 };
 
 template <class T>
+constexpr bool MAY_BE_COMPACT = IS_BFLOAT16<T> && HAS_LOOK_UP;
+
+template <class T>
 void linear(const Linear& op, Pool& pool) {
-  if (op.rows > 0) Product<T>(op, pool).run();
+  if (op.rows == 0) return;
+  if (op.matrix.scales) return Product<T, CoarsePanel>(op, pool).run();
+  if constexpr (MAY_BE_COMPACT<T>)
+    if (op.matrix.patches) return Product<T, CompactPanel>(op, pool).run();
+  Product<T, Panel<T>>(op, pool).run();
 }
 
 template <class T>
 void embed(const Embed& op, Pool& pool) {
   const Index width = op.matrix.inputs;
   parallel_rows(pool, op.rows, [&](Index row) {
-    const Panel<T> panel = panel_of<T>(op.matrix, op.tokens[row] / PANEL_WIDTH);
+    const Index index = op.tokens[row] / PANEL_WIDTH, column = op.tokens[row] % PANEL_WIDTH;
     T* out = static_cast<T*>(op.out) + row * width;
-    for (Index i = 0; i < width; ++i) out[i] = *panel.at(i, op.tokens[row] % PANEL_WIDTH);
+    if constexpr (MAY_BE_COMPACT<T>)
+      if (op.matrix.patches)
+        return panel_of<CompactPanel>(op.matrix, index).copy_column(column, out, width);
+    const auto panel = panel_of<Panel<T>>(op.matrix, index);
+    for (Index i = 0; i < width; ++i) out[i] = *panel.at(i, column);
   });
 }
 

@@ -1,8 +1,9 @@
-// The Python module. An op is called as `op(runtime, dtype, *fields)`, with the fields of its
-// struct in ops.h flattened, and addresses as integers.
+// The Python module. An op is called as `op(runtime, tape, dtype, *fields)`, with the fields of its
+// struct in ops.h flattened, and addresses as integers. Unless `tape` is None, it is also recorded.
 #include <Python.h>
 
 #include <cstring>
+#include <functional>
 #include <mutex>
 #include <type_traits>
 #include <vector>
@@ -13,8 +14,6 @@
 
 namespace splitflash {
 namespace {
-
-constexpr char CAPSULE[] = "splitflash.runtime";
 
 std::vector<const Level*> runnable_levels() {
   std::vector<const Level*> levels;
@@ -34,10 +33,26 @@ std::vector<const Level*> runnable_levels() {
 }
 
 struct Runtime {
+  static constexpr char NAME[] = "splitflash.runtime";
   const Level& level;
   Pool pool;
   std::mutex busy;  // Python threads that share a runtime take turns
 };
+
+struct Tape {
+  static constexpr char NAME[] = "splitflash.tape";
+  std::vector<std::function<void(Runtime&)>> ops;
+};
+
+template <class T>
+T* unwrap(PyObject* capsule) {
+  return static_cast<T*>(PyCapsule_GetPointer(capsule, T::NAME));
+}
+
+template <class T>
+PyObject* wrap(T* value) {
+  return PyCapsule_New(value, T::NAME, [](PyObject* capsule) { delete unwrap<T>(capsule); });
+}
 
 // Converts to whichever field it initializes. Braces evaluate from left to right.
 class Arguments {
@@ -54,12 +69,14 @@ class Arguments {
   }
 
   Norm norm() { return {*this, *this}; }
-  Matrix matrix() { return {*this, *this, *this, *this, *this}; }
+  Matrix matrix() { return {*this, *this, *this, *this, *this, *this, *this, *this, *this}; }
   Cache cache() { return {*this, *this, *this, *this, *this, *this}; }
   Batch batch() {
     Arguments& a = *this;
     return {a, a, a, a, a, a, a, a, a, a, a};
   }
+
+  bool done() const { return next_ == end_; }
 
  private:
   PyObject* const* next_;
@@ -71,7 +88,12 @@ void read(Arguments& a, Normalize& op) { op = {a.norm(), a, a, a, a}; }
 void read(Arguments& a, Linear& op) { op = {a.matrix(), a.norm(), a, a, a, a, a}; }
 void read(Arguments& a, Attention& op) { op = {a.cache(), a.batch(), a, a, a, a, a, a}; }
 void read(Arguments& a, Truncate& op) { op = {a, a, a, a, a}; }
-void read(Arguments& a, Draw& op) { op = {a, a, a, a, a, a, a}; }
+void read(Arguments& a, Draw& op) { op = {a, a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, Place& op) { op = {a, a, a, a, a}; }
+void read(Arguments& a, Keep& op) { op = {a.cache(), a.batch(), a, a, a}; }
+void read(Arguments& a, Complete& op) { op = {a, a, a, a, a, a, a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, Peak& op) { op = {a, a, a, a}; }
+void read(Arguments& a, Probe& op) { op = {a, a}; }
 void read(Arguments& a, RopeStore& op) {
   op = {a.cache(), a.batch(), a, a.norm(), a.norm(), a, a, a, a, a, a};
 }
@@ -101,24 +123,57 @@ PyObject* guarded(Body body) {
   return nullptr;
 }
 
+template <class Body>
+PyObject* in_turn(Runtime& runtime, Body body) {
+  {
+    WithoutGil released;
+    std::lock_guard<std::mutex> lock(runtime.busy);
+    body();
+  }
+  return Py_NewRef(Py_None);
+}
+
 template <class Op, Kernel<Op> Kernels::*kernel>
 PyObject* call(PyObject*, PyObject* const* values, Py_ssize_t count) {
   return guarded([&]() -> PyObject* {
-    if (count == 0) throw std::invalid_argument("too few arguments");
-    auto* runtime = static_cast<Runtime*>(PyCapsule_GetPointer(values[0], CAPSULE));
-    Arguments arguments(values + 1, count - 1);
+    if (count < 2) throw std::invalid_argument("too few arguments");
+    Runtime* runtime = unwrap<Runtime>(values[0]);
+    Tape* tape = values[1] == Py_None ? nullptr : unwrap<Tape>(values[1]);
+    Arguments arguments(values + 2, count - 2);
     const Index dtype = arguments;
     Op op;
     read(arguments, op);
     if (PyErr_Occurred()) return nullptr;
     check_range("dtype", dtype, 0, DTYPES);
-    check(op);
-    {
-      WithoutGil released;
-      std::lock_guard<std::mutex> lock(runtime->busy);
-      (runtime->level.kernels[dtype].*kernel)(op, runtime->pool);
+    const auto run = [op, dtype](Runtime& on) {
+      check(op);
+      (on.level.kernels[dtype].*kernel)(op, on.pool);
+    };
+    if (tape) tape->ops.push_back(run);
+    return in_turn(*runtime, [&] { run(*runtime); });
+  });
+}
+
+PyObject* new_tape(PyObject*, PyObject*) {
+  return guarded([] { return wrap(new Tape); });
+}
+
+// replay(runtime, tape, *copies), where each copy brings in an input: to, from and bytes
+PyObject* replay(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  return guarded([&]() -> PyObject* {
+    if (count < 2) throw std::invalid_argument("too few arguments");
+    Runtime* runtime = unwrap<Runtime>(values[0]);
+    const Tape* tape = unwrap<Tape>(values[1]);
+    for (Arguments copies(values + 2, count - 2); !copies.done();) {
+      void *to = copies, *from = copies;
+      const Index bytes = copies;
+      if (PyErr_Occurred()) return nullptr;
+      std::memmove(to, from, bytes);
     }
-    return Py_NewRef(Py_None);
+    if (PyErr_Occurred()) return nullptr;
+    return in_turn(*runtime, [&] {
+      for (const auto& op : tape->ops) op(*runtime);
+    });
   });
 }
 
@@ -133,10 +188,6 @@ PyObject* levels(PyObject*, PyObject*) {
   return found;
 }
 
-void stop(PyObject* capsule) {
-  delete static_cast<Runtime*>(PyCapsule_GetPointer(capsule, CAPSULE));
-}
-
 // start(level, threads) -> runtime
 PyObject* start(PyObject*, PyObject* arguments) {
   const char* name;
@@ -145,26 +196,36 @@ PyObject* start(PyObject*, PyObject* arguments) {
   return guarded([&] {
     if (threads < 1) throw std::invalid_argument("threads must be at least 1");
     for (const Level* level : runnable_levels())
-      if (std::strcmp(level->name, name) == 0)
-        return PyCapsule_New(new Runtime{*level, Pool(threads), {}}, CAPSULE, stop);
+      if (std::strcmp(level->name, name) == 0) return wrap(new Runtime{*level, Pool(threads), {}});
     throw std::invalid_argument("this processor cannot run that level");
   });
 }
 
+PyMethodDef fast_method(const char* name, decltype(replay)* function) {
+  const auto erased = reinterpret_cast<void (*)()>(function);
+  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
+}
+
 template <class Op, Kernel<Op> Kernels::*kernel>
 PyMethodDef method(const char* name) {
-  const auto erased = reinterpret_cast<void (*)()>(call<Op, kernel>);
-  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
+  return fast_method(name, call<Op, kernel>);
 }
 
 PyMethodDef methods[] = {
     {"levels", levels, METH_NOARGS, nullptr},
     {"start", start, METH_VARARGS, nullptr},
+    {"new_tape", new_tape, METH_NOARGS, nullptr},
+    fast_method("replay", replay),
     method<Embed, &Kernels::embed>("embed"),
     method<Normalize, &Kernels::normalize>("normalize"),
     method<Linear, &Kernels::linear>("linear"),
     method<RopeStore, &Kernels::rope_store>("rope_store"),
     method<Attention, &Kernels::attention>("attention"),
+    method<Place, &Kernels::place>("place"),
+    method<Keep, &Kernels::keep>("keep"),
+    method<Complete, &Kernels::complete>("complete"),
+    method<Peak, &Kernels::peak>("peak"),
+    method<Probe, &Kernels::probe>("probe"),
     method<Truncate, &Kernels::truncate>("truncate"),
     method<Draw, &Kernels::draw>("draw"),
     {},

@@ -20,11 +20,21 @@ struct Norm {
   float eps;
 };
 
+// A word of a compact matrix that its codes cannot give.
+struct Patch {
+  std::uint32_t place, word;
+};
+
 struct Matrix {
   void* panels;       // see panel.h
   const float* bias;  // [panel, column], or null
   Index inputs, outputs;
   bool gated;
+  // These three are null, unless it is compact (see compact.h).
+  const std::uint8_t* high_bytes;  // by code, repeated to fill a vector
+  const Patch* patches;            // by place. The last lies past the matrix.
+  const Index* first_patches;      // [panel]
+  const float* scales;             // [panel, column]. Null, unless it is coarse (see coarse.h).
 };
 
 struct Cache {
@@ -84,6 +94,38 @@ struct Attention {
   void* out;
 };
 
+// Copies x into `width` of the `out_width` columns that start at `out`.
+struct Place {
+  const void* x;
+  Index rows, width, out_width;
+  void* out;
+};
+
+// With `states`, out is [token, width]. Without, it is [sequence, width], and nothing is kept.
+struct Keep {
+  Cache cache;
+  Batch batch;
+  const void* states;
+  Index width;
+  void* out;
+};
+
+struct Complete {
+  const float* scores;
+  const void* x;
+  const Index *slots, *ids;  // [sequence], and [slot, place]
+  const void* weights;       // [slot, place, width]
+  Index rows, sequences, slot_count, places, width, common, vocab_size;
+  float unlisted;
+  float* out;
+};
+
+struct Peak {
+  const float* scores;
+  Index rows, vocab_size;
+  float* out;
+};
+
 struct Truncate {
   float* scores;
   Index rows, vocab_size;
@@ -93,10 +135,16 @@ struct Truncate {
 
 struct Draw {
   const float* scores;
-  Index rows, vocab_size;
+  Index sequences, width, vocab_size;
   const Index *seeds, *counters;
+  Index first_slot;
   const std::uint8_t* noisy;
   Index* out;
+};
+
+struct Probe {
+  const void* memory;  // or null, to multiply and add
+  Index amount;        // of bytes, or of floating-point operations
 };
 
 template <class Op>
@@ -108,8 +156,13 @@ struct Kernels {
   Kernel<Linear> linear;
   Kernel<RopeStore> rope_store;
   Kernel<Attention> attention;
+  Kernel<Place> place;
+  Kernel<Keep> keep;
+  Kernel<Complete> complete;
+  Kernel<Peak> peak;
   Kernel<Truncate> truncate;
   Kernel<Draw> draw;
+  Kernel<Probe> probe;
 };
 
 struct Level {

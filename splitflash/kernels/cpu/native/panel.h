@@ -2,7 +2,8 @@
 //
 //   tile    [depth / DEPTH_STEP, TILE_ROWS, DEPTH_STEP], so that every offset is a constant
 //   slice   two steps of depth: [PANEL_WIDTH, 2] in bfloat16, and [2, PANEL_WIDTH] otherwise
-//   matrix  [STREAMS, panel, depth / 2 / STREAMS, slice]: slices are dealt to the streams in turn
+//   run     two slices. compact.h and coarse.h hold one in fewer bytes.
+//   matrix  [STREAMS, panel, depth / DEPTH_STEP, run]: runs are dealt to the streams in turn
 //
 // Each result has a lane to itself and is summed in order of depth. Its bits therefore depend on
 // its own row and column, and on nothing else.
@@ -14,32 +15,31 @@ namespace splitflash {
 namespace {
 
 constexpr Index PANEL_WIDTH = 2 * LANES, SLICE = 2 * PANEL_WIDTH;
-// A core reads several distant runs of memory faster than it reads one.
-constexpr Index STREAMS = 4;
+// A core reads several distant stretches of memory faster than it reads one.
+constexpr Index STREAMS = 4, RUN_STEPS = DEPTH_STEP / STREAMS, RUN = RUN_STEPS * PANEL_WIDTH;
 
 // Values that share a lane of a slice.
 template <class T>
 constexpr Index PAIR = IS_BFLOAT16<T> ? 2 : 1;
 
-template <class T>
-struct Panel {
-  T* data;
-  Index stream_stride;
-
-  // The panel at `index` of a matrix that has `count`.
-  Panel(T* matrix, Index index, Index count, Index depth)
-      : data(matrix + index * depth * PANEL_WIDTH / STREAMS),
-        stream_stride(count * depth * PANEL_WIDTH / STREAMS) {}
-
-  INLINE T* at(std::uint64_t step, Index column) const {
-    T* slice = data + step / 2 % STREAMS * stream_stride + step / 2 / STREAMS * SLICE;
-    return slice + (IS_BFLOAT16<T> ? 2 * column + step % 2 : step % 2 * PANEL_WIDTH + column);
-  }
-};
-
 // What a tile holds, to be multiplied with a panel of T.
 template <class T>
 using Operand = std::conditional_t<IS_BFLOAT16<T> && HAS_DOT_PAIRS, BFloat16, float>;
+
+// The next run of each stream, and the way to those after them.
+struct Cursor {
+  char* first;
+  Index stream_bytes, stride;
+
+  // At the start of the panel at `index`, of a matrix that has `count`.
+  static Cursor to(void* matrix, Index index, Index count, Index depth, Index run_bytes) {
+    const Index length = depth / DEPTH_STEP * run_bytes;
+    return {static_cast<char*>(matrix) + index * length, count * length, run_bytes};
+  }
+
+  INLINE char* run(Index stream) const { return first + stream * stream_bytes; }
+  INLINE void advance() { first += stride; }
+};
 
 // Cuts rows into tiles of nearly equal height: 4 and 4 keep the multipliers busier than 6 and 2.
 struct Tiling {
@@ -53,10 +53,10 @@ struct Tiling {
 };
 
 // Writes one row of a tile, rounded to T and padded with zeros.
-template <class T>
-INLINE void fill_row(Operand<T>* tile, Index row, const NormedRow<T>& x, Index width) {
+template <class T, class O>
+INLINE void fill_row(O* tile, Index row, const NormedRow<T>& x, Index width) {
   for (Index step = 0; step < width; step += DEPTH_STEP) {
-    Operand<T>* to = tile + step * TILE_ROWS + row * DEPTH_STEP;
+    O* to = tile + step * TILE_ROWS + row * DEPTH_STEP;
     for (Index i = 0; i < DEPTH_STEP; i += LANES)
       store(to + i, rounded<T>(x.at(step + i, width - step - i)));
   }
@@ -75,19 +75,15 @@ INLINE void accumulate(Vec (&sums)[ROWS][2], const float* x, Index stride, Vec l
 #pragma GCC unroll 16
   for (int row = 0; row < ROWS; ++row) {
     const Vec factor = splat(x[row * stride]);
-    sums[row][0] = madd(factor, left, sums[row][0]);
-    sums[row][1] = madd(factor, right, sums[row][1]);
+    add_product(sums[row][0], factor, left);
+    add_product(sums[row][1], factor, right);
   }
 }
 
-// The two steps of depth that the slice at `w` holds.
-template <int ROWS, class T>
-INLINE void accumulate_slice(Vec (&sums)[ROWS][2], const Operand<T>* x, const T* w) {
-  if constexpr (!IS_BFLOAT16<T>) {
-    accumulate(sums, x, DEPTH_STEP, load(w), load(w + LANES));
-    accumulate(sums, x + 1, DEPTH_STEP, load(w + 2 * LANES), load(w + 3 * LANES));
-  } else if constexpr (HAS_DOT_PAIRS) {
-    const Words left = read<Words>(w), right = read<Words>(w + 2 * LANES);
+// The two steps of depth in a slice of bfloat16.
+template <int ROWS, class O>
+INLINE void accumulate_pairs(Vec (&sums)[ROWS][2], const O* x, Words left, Words right) {
+  if constexpr (IS_BFLOAT16<O>) {
 #pragma GCC unroll 16
     for (int row = 0; row < ROWS; ++row) {
       const Words factors = Words{} + read<std::uint32_t>(x + row * DEPTH_STEP);
@@ -95,36 +91,61 @@ INLINE void accumulate_slice(Vec (&sums)[ROWS][2], const Operand<T>* x, const T*
       sums[row][1] = dot_pairs(factors, right, sums[row][1]);
     }
   } else {
-    accumulate(sums, x, DEPTH_STEP, evens(w), evens(w + 2 * LANES));
-    asm("" : "+r"(w));  // Read the pairs again: keeping them would push a sum out of its register.
-    accumulate(sums, x + 1, DEPTH_STEP, odds(w), odds(w + 2 * LANES));
+    accumulate(sums, x, DEPTH_STEP, evens(left), evens(right));
+    accumulate(sums, x + 1, DEPTH_STEP, odds(left), odds(right));
   }
 }
 
-// What to fetch meanwhile in each stream: from `distance` values past the panel's start, and
-// `stride` values further for each slice that is read.
-struct Prefetch {
-  Index distance, stride;
+// Values of T as they are. Every kind of panel has the members that `multiply` uses.
+template <class T>
+struct Panel {
+  using Factor = Operand<T>;
+  static constexpr Index RUN_BYTES = RUN * sizeof(T);
+  Cursor cursor;
+
+  Panel(void* matrix, Index index, Index count, Index depth)
+      : cursor(Cursor::to(matrix, index, count, depth, RUN_BYTES)) {}
+  Panel(const Matrix& matrix, Index index, Index count, Index depth)
+      : Panel(matrix.panels, index, count, depth) {}
+
+  INLINE T* at(std::uint64_t step, Index column) const {
+    T* run = reinterpret_cast<T*>(cursor.run(step / RUN_STEPS % STREAMS)) + step / DEPTH_STEP * RUN;
+    T* slice = run + step / 2 % 2 * SLICE;
+    return slice + (IS_BFLOAT16<T> ? 2 * column + step % 2 : step % 2 * PANEL_WIDTH + column);
+  }
+
+  template <int ROWS>
+  INLINE void accumulate_run(Vec (&sums)[ROWS][2], const Factor* x, Index stream) const {
+    const T* w = reinterpret_cast<const T*>(cursor.run(stream));
+#pragma GCC unroll 2
+    for (Index step = 0; step < RUN_STEPS; step += 2, w += SLICE) {
+      if constexpr (!IS_BFLOAT16<T>) {
+        accumulate(sums, x + step, DEPTH_STEP, load(w), load(w + LANES));
+        accumulate(sums, x + step + 1, DEPTH_STEP, load(w + 2 * LANES), load(w + 3 * LANES));
+      } else if constexpr (HAS_DOT_PAIRS) {
+        accumulate_pairs(sums, x + step, read<Words>(w), read<Words>(w + 2 * LANES));
+      } else {
+        accumulate(sums, x + step, DEPTH_STEP, evens(w), evens(w + 2 * LANES));
+        asm("" : "+r"(w));  // Read the pairs again: keeping them would cost a sum its register.
+        accumulate(sums, x + step + 1, DEPTH_STEP, odds(w), odds(w + 2 * LANES));
+      }
+    }
+  }
 };
 
-template <int ROWS, class T>
-__attribute__((noinline)) void multiply_rows(const Operand<T>* tile, Panel<T> panel, Index depth,
-                                             Prefetch prefetch, float* out, Index out_stride) {
-  const T* ahead = panel.data + prefetch.distance;
+template <int ROWS, Index FETCH_BYTES, class P>
+__attribute__((noinline)) void multiply_rows(const typename P::Factor* tile, P panel, Index depth,
+                                             Cursor ahead, float* out, Index out_stride) {
   Vec sums[ROWS][2] = {};
   for (Index step = 0; step < depth; step += DEPTH_STEP, tile += TILE_ROWS * DEPTH_STEP) {
 #pragma GCC unroll 1
-    for (Index i = 0; i < DEPTH_STEP; i += 2 * STREAMS) {
-#pragma GCC unroll 8
-      for (Index stream = 0; stream < STREAMS; ++stream) {
-        const Index offset = stream * panel.stream_stride;
-        for (Index line = 0; line < SLICE; line += CACHE_LINE / sizeof(T))
-          __builtin_prefetch(ahead + offset + line);
-        accumulate_slice<ROWS, T>(sums, tile + i + 2 * stream, panel.data + offset);
-      }
-      panel.data += SLICE;
-      ahead += prefetch.stride;
+    for (Index stream = 0; stream < STREAMS; ++stream) {
+      for (Index line = 0; line < FETCH_BYTES; line += CACHE_LINE)
+        __builtin_prefetch(ahead.run(stream) + line);
+      panel.accumulate_run(sums, tile + stream * RUN_STEPS, stream);
     }
+    panel.cursor.advance();
+    ahead.advance();
   }
 #pragma GCC unroll 16
   for (int row = 0; row < ROWS; ++row) {
@@ -133,12 +154,12 @@ __attribute__((noinline)) void multiply_rows(const Operand<T>* tile, Panel<T> pa
   }
 }
 
-// out[row, column] = tile[row] . panel[column]
-template <class T>
-INLINE void multiply(const Operand<T>* tile, Index rows, Panel<T> panel, Index depth,
-                     Prefetch prefetch, float* out, Index out_stride) {
+// out[row, column] = tile[row] . panel[column]. Beside each run, it prefetches from `ahead`.
+template <Index FETCH_BYTES, class P>
+INLINE void multiply(const typename P::Factor* tile, Index rows, const P& panel, Index depth,
+                     Cursor ahead, float* out, Index out_stride) {
   with_constant(rows, [&](auto height) {
-    multiply_rows<decltype(height)::value, T>(tile, panel, depth, prefetch, out, out_stride);
+    multiply_rows<decltype(height)::value, FETCH_BYTES>(tile, panel, depth, ahead, out, out_stride);
   });
 }
 

@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -110,6 +112,14 @@ Pool::Pool(int threads) : state_(new State(threads)) {
 Pool::~Pool() { delete state_; }
 
 int Pool::threads() const { return static_cast<int>(state_->shares.size()); }
+
+Index Pool::cache_bytes() const {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const Index reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return reported;
+#endif
+  return 512 << 10;
+}
 
 void Pool::run(Index count, Task task, const void* context) {
   const Index n = threads();

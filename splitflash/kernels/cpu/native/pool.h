@@ -18,6 +18,7 @@ class Pool {
   Pool& operator=(const Pool&) = delete;
 
   int threads() const;
+  Index cache_bytes() const;  // of one core's second-level cache
 
   // Runs tasks 0 to `count` - 1 and returns when all are done. The caller is thread 0. A thread
   // mostly gets consecutive tasks, so a task may prefetch for the next.

@@ -37,6 +37,14 @@ INLINE V max(V a, V b) {
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+struct Span {
+  Index begin, end;
+
+  bool empty() const { return begin >= end; }
+  Span operator&(Span other) const { return {max(begin, other.begin), min(end, other.end)}; }
+  Span operator-(Index origin) const { return {begin - origin, end - origin}; }
+};
+
 using EachLane = std::make_integer_sequence<int, LANES>;
 
 template <int... LANE>
@@ -71,8 +79,10 @@ INLINE Vec load(const BFloat16* from) { return (Vec)(widen(read<Shorts>(from)) <
 INLINE Vec load(const Float16* from) { return from_float16(read<Shorts>(from)); }
 
 // Every other one of 2 * LANES values, which is cheaper than widening consecutive ones.
-INLINE Vec evens(const BFloat16* from) { return (Vec)(read<Words>(from) << 16); }
-INLINE Vec odds(const BFloat16* from) { return (Vec)(read<Words>(from) & 0xffff0000); }
+INLINE Vec evens(Words pairs) { return (Vec)(pairs << 16); }
+INLINE Vec odds(Words pairs) { return (Vec)(pairs & 0xffff0000); }
+INLINE Vec evens(const BFloat16* from) { return evens(read<Words>(from)); }
+INLINE Vec odds(const BFloat16* from) { return odds(read<Words>(from)); }
 
 INLINE void store(float* to, Vec x) { write(to, x); }
 INLINE void store(Float16* to, Vec x) { write(to, to_float16(x)); }

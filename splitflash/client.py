@@ -1,4 +1,4 @@
-"""What `chat` and `status` need of a running server."""
+"""What the commands need of a running OpenAI server."""
 
 import json
 import urllib.error
@@ -6,14 +6,11 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
-from typing import Annotated, Any
+from typing import Any
 from urllib.parse import urlsplit
-
-from typer import Option
 
 from splitflash.errors import SetupError
 
-Url = Annotated[str, Option(help="The server's address.", envvar="SPLITFLASH_URL")]
 DEFAULT_URL = "http://127.0.0.1:8000"
 _TIMEOUT_S = 600
 
@@ -36,10 +33,10 @@ class Client:
     def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with self._open(path, body | {"stream": True}) as response:
             for line in response:
-                if line.startswith(b"data: {"):
-                    event = json.loads(line.removeprefix(b"data: "))
-                    if "error" in event:
-                        raise RefusedError(event["error"]["message"])
+                if line.startswith((b"data: {", b"data:{")):
+                    event = json.loads(line.removeprefix(b"data:"))
+                    if error := event.get("error"):
+                        raise RefusedError(error["message"] if isinstance(error, dict) else error)
                     yield event
 
     @contextmanager
@@ -55,7 +52,7 @@ class Client:
             raise RefusedError(_explain(error)) from None
         except (OSError, ValueError, HTTPException) as error:
             raise SetupError(
-                f"no splitflash server answers at {self.url} ({getattr(error, 'reason', error)}). "
+                f"no server answers at {self.url} ({getattr(error, 'reason', error)}). "
                 "Start one with `splitflash serve`, or give its --url."
             ) from None
 

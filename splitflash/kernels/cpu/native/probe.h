@@ -1,0 +1,52 @@
+// Bare loops that read memory or multiply, whose times give the floors of the other ops.
+#pragma once
+
+#include "linear.h"
+
+namespace splitflash {
+namespace {
+
+constexpr Index PROBE_TASK = 1 << 20;
+
+// As a product reads its weights.
+INLINE Vec read_all(const char* from, Index bytes) {
+  Words seen = {};
+  for (Index i = 0; i < bytes / STREAMS; i += CACHE_LINE)
+    for (Index stream = 0; stream < STREAMS; ++stream) {
+      const char* line = from + stream * (bytes / STREAMS) + i;
+      __builtin_prefetch(line + PREFETCH_BYTES);
+      seen |= read<Words>(line);
+    }
+  return (Vec)seen;
+}
+
+// With the fastest instruction that products of T use.
+template <class T>
+INLINE Vec multiply_and_add(Index operations) {
+  constexpr int CHAINS = 2 * TILE_ROWS;
+  constexpr bool PAIRS = IS_BFLOAT16<Operand<T>>;
+  Vec sums[CHAINS], factor = splat(1.0f / operations);
+  for (int i = 0; i < CHAINS; ++i) sums[i] = splat(i);
+  for (Index done = 0; done < operations; done += 2 * CHAINS * LANES * (1 + PAIRS)) {
+#pragma GCC unroll 32
+    for (Vec& sum : sums) {
+      if constexpr (PAIRS) sum = dot_pairs((Words)factor, (Words)factor, sum);
+      else sum = madd(factor, factor, sum);
+    }
+  }
+  for (const Vec& sum : sums) factor += sum;
+  return factor;
+}
+
+template <class T>
+void probe(const Probe& op, Pool& pool) {
+  const char* memory = static_cast<const char*>(op.memory);
+  parallel(pool, op.amount / PROBE_TASK, [&](Index task, int) {
+    const Vec result = memory ? read_all(memory + task * PROBE_TASK, PROBE_TASK)
+                              : multiply_and_add<T>(PROBE_TASK);
+    [[maybe_unused]] volatile float kept = sum_of(result);
+  });
+}
+
+}  // namespace
+}  // namespace splitflash
