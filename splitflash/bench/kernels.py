@@ -70,9 +70,11 @@ def bench_kernels(
     for rows in track(row_counts, "Rows", console=Console(stderr=True), auto_refresh=False):
         ops = list(bench.ops(rows, context))
         # In turns with the probes, which also push the weights out of the caches.
-        work: list[Callable[[], object]] = [*probes, *(op.run for op in ops)]
+        # The step is timed when it follows another, as it does in a server.
+        work: list[Callable[[], object]] = [*probes, *(op.run for op in ops), ops[-1].run]
         turns = [[_seconds(run) for run in work] for _ in range(repeats)]
         read_s, multiply_s, *times = map(min, zip(*turns, strict=True))
+        del times[-2]
         rates = _PROBE_BYTES / read_s, _PROBE_OPERATIONS / multiply_s
         runs += [_figures(op, rows, took, *rates) for op, took in zip(ops, times, strict=True)]
     rate, peak = (max(run[key] for run in runs) for key in ("gb_per_s", "peak_gflop_per_s"))

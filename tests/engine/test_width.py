@@ -3,9 +3,12 @@ import random
 from collections import Counter
 
 import pytest
+import torch
 
-from splitflash.engine.plan import Drafting, Sampled
+from splitflash.engine.plan import Drafting, Sampled, Width
 from splitflash.engine.width import ClimbingWidth, ConfidentWidth, WidthOrNone
+from tests.support.rig import Rig, random_prompt
+from tests.support.spies import DraftSpy
 
 
 @pytest.mark.parametrize(
@@ -84,3 +87,26 @@ def test_drafts_come_back_when_they_pay_again():
     ratio, drafted = gain(policy, 1, 0.7, 0.3, 0.03)
     assert ratio > 1.8
     assert drafted > 0.9
+
+
+@pytest.mark.parametrize("family", ["dflash", "eagle3"])
+def test_g4_an_engine_pauses_its_drafter_and_loses_no_draft_kv(tiny, settings_for, family):
+    rig, cost = Rig(settings_for(family) | {"speculative.adaptive": True}), 9
+    engine, prompt = rig.decode.engine, random_prompt(12)
+
+    def run(plan):
+        return engine.runner.run(plan), 1 + cost * bool(plan.width.most)
+
+    engine._run = run
+    paused = rig.generate(prompt, 100)
+    assert paused.tokens == tiny.ref(prompt, 100)
+    assert sum(output.drafts > 0 for output in paused.outputs) < 5
+
+    # The next request finds those pages cached, and drafts as if it had computed them itself.
+    engine._choose_width, longer = lambda blocks: Width(3), prompt + paused.tokens[:60]
+    fresh = Rig(settings_for(family) | {"speculative.adaptive": True})
+    fresh.decode.engine._choose_width = engine._choose_width
+    spies = [DraftSpy(rig), DraftSpy(fresh)]
+    ours, theirs = (r.generate(longer, 8, local=True) for r in (rig, fresh))
+    assert ours.origin.cached_tokens == 64
+    assert torch.equal(torch.cat(spies[0].of(ours)), torch.cat(spies[1].of(theirs)))
