@@ -49,7 +49,9 @@ class Report:
         table = Table(Column(first, no_wrap=True), *(Column(h, justify="right") for h in others))
         for run in runs:
             table.add_row(*(cell.format(**run) for cell in columns.values()))
-        Console().print(table)
+        console = Console()  # a narrow terminal should wrap lines, and not cut figures short
+        console.width = console.measure(table, options=console.options.update_width(999)).maximum
+        console.print(table)
         if self.json_file:
             document = method | {"processor": _processor(), "runs": runs}
             self.json_file.write_text(json.dumps(document, indent=2) + "\n")

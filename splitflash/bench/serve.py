@@ -28,6 +28,7 @@ _COLUMNS = {
     "p99": "{first_token_p99_ms:.0f}",
     "Gap, ms": "{gap_p50_ms:.1f}",
     "p99 ": "{gap_p99_ms:.1f}",
+    "Token, ms": "{token_p50_ms:.1f}",
     "Good/s": "{goodput_per_s:.2f}",
     "Failed": "{failed}",
 }
@@ -35,6 +36,7 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Load:
+    model: str | None
     max_tokens: int
     ignore_eos: bool
     temperature: float
@@ -73,12 +75,12 @@ def bench_serve(
     """Each server sees each prompt once, so that none gains from having cached it."""
     fields = {"max_tokens": load.max_tokens, "temperature": load.temperature}
     fields |= {"ignore_eos": True} if load.ignore_eos else {}
-    targets = {name: Target(client, fields) for name, client in clients.items()}
+    targets = {name: Target(client, load.model, fields) for name, client in clients.items()}
     for name, target in targets.items():
         if error := target.ask("Hello." if isinstance(prompts[0], str) else [100]).error:
             raise SetupError(f"{name} refuses a first request: {error}")
 
-    tallies, rounds = {name: _Tally() for name in targets}, min(load.rounds, len(prompts))
+    tallies, rounds = {name: _Tally() for name in targets}, load.rounds
     turns = [(n, name) for n in range(rounds) for name in list(targets)[:: -1 if n % 2 else 1]]
     for n, name in track(turns, "Turns", console=Console(stderr=True), auto_refresh=False):
         _take_turn(targets[name], prompts[n::rounds], load, n, tallies[name])
@@ -88,10 +90,18 @@ def bench_serve(
             raise SetupError(f"{name} answered no request: {tally.errors[0]}")
         if tally.errors:
             log.warning("%s failed %d requests: %s", name, len(tally.errors), tally.errors[0])
-    runs: list[Run] = [{"name": name} | _figures(tally, load) for name, tally in tallies.items()]
+        if not all(exchange.counted for exchange in tally.answered):
+            log.warning("%s reports no usage, so each of its chunks counts as one token", name)
+        if load.long_prompt_tokens and not tally.long_prompts:
+            log.warning("%s's turns ended before a long prompt was due. Send more prompts.", name)
+    runs: list[Run] = [
+        {"name": name, "url": clients[name].url, "model": targets[name].model}
+        | _figures(tally, load)
+        for name, tally in tallies.items()
+    ]
     for run in runs:
         run["ratio"] = run["tokens_per_s"] / runs[-1]["tokens_per_s"]
-    method = asdict(load) | {"prompts": len(prompts), "rounds": rounds}
+    method = asdict(load) | {"prompts": len(prompts)}
     report.show(runs, _COLUMNS, method, partial(_draw, runs, tallies))
 
 
@@ -112,6 +122,7 @@ def _figures(tally: _Tally, load: Load) -> Run:
     answered, seconds = tally.answered, tally.seconds
     tokens, prompt_tokens = sum(e.tokens for e in answered), sum(e.prompt_tokens for e in answered)
     latencies = {"first_token": tally.first_tokens_ms, "gap": tally.gaps_ms}
+    latencies["token"] = [exchange.token_s * 1e3 for exchange in answered]
     return {
         "requests": len(answered),
         "failed": len(tally.errors),

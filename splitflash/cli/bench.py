@@ -1,12 +1,13 @@
 """`splitflash bench`."""
 
 import math
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option, Typer
 
-from splitflash.cli.options import ApiKey, Flags, with_model_flags
+from splitflash.cli.options import Flags, with_model_flags
 from splitflash.client import DEFAULT_URL, Client
 from splitflash.errors import SetupError
 
@@ -72,10 +73,15 @@ def serve(
         Option(
             help="An OpenAI server. Repeatable: ratios are to the last.",
             metavar="[NAME=]URL",
-            show_default=DEFAULT_URL,
+            show_default="127.0.0.1:8000",
         ),
     ] = None,
-    api_key: ApiKey = None,
+    api_key: Annotated[
+        list[str] | None, Option(help="For the --url at the same place.", metavar="KEY")
+    ] = None,
+    model: Annotated[
+        str | None, Option(metavar="NAME", show_default="the first that each lists")
+    ] = None,
     prompts: PromptFile = None,
     prompt_tokens: Annotated[
         int | None, Option(min=1, help="Send random prompts of this length instead.")
@@ -111,16 +117,21 @@ def serve(
         raise SetupError("--rate should be above 0, and takes the place of --concurrency")
     if prompts and prompt_tokens:
         raise SetupError("--prompt-tokens takes the place of --prompts. Give one of them.")
-    report, clients = Report(json_file, plot_file), _clients(url or [DEFAULT_URL], api_key)
+    report, clients = Report(json_file, plot_file), _clients(url or [DEFAULT_URL], api_key or [])
     texts: list[Prompt] = [*read_prompts(prompts)[:num_prompts]]
-    if prompt_tokens:
-        texts = [random_prompt(prompt_tokens) for _ in range(num_prompts or 8)]
     concurrency = concurrency or 1
+    if prompt_tokens:
+        texts = [random_prompt(prompt_tokens) for _ in range(num_prompts or 8 * concurrency)]
+    if len(texts) < concurrency * (rounds or 1):
+        raise SetupError(
+            f"{len(texts)} prompts are too few for {concurrency} at a time in each round. "
+            "Give more, or lower --concurrency or --rounds."
+        )
     # A turn's start and end run below the load that was asked for, so turns must not be short.
-    turn = 1 if concurrency == 1 and not rate else max(2 * concurrency, 16)
+    turn = 1 if concurrency == 1 and not (rate or long_prompt_tokens) else max(2 * concurrency, 16)
     rounds = rounds or max(min(len(texts) // turn, 8 if len(clients) > 1 else 1), 1)
     load = Load(
-        *(max_tokens, ignore_eos, temperature, concurrency, rate, rounds),
+        *(model, max_tokens, ignore_eos, temperature, concurrency, rate, rounds),
         *(long_prompt_tokens, long_prompt_pause_s, first_token_limit_ms, gap_limit_ms),
     )
     bench_serve(clients, texts, load, report)
@@ -148,11 +159,13 @@ def kernels(
     bench_kernels(config, sorted(set(rows or [1, 2, 4, 8, 16, 64, 512])), context, repeats, report)
 
 
-def _clients(urls: list[str], api_key: str | None) -> dict[str, Client]:
+def _clients(urls: list[str], keys: list[str]) -> dict[str, Client]:
+    if len(keys) > len(urls):
+        raise SetupError("there are more --api-key than --url")
     clients = {}
-    for given in urls:
+    for given, key in zip_longest(urls, keys):
         name, _, address = given.partition("=")
         if name in clients:
             raise SetupError(f"--url gives {name} twice")
-        clients[name] = Client(address or name, api_key)
+        clients[name] = Client(address or name, key)
     return clients

@@ -58,6 +58,7 @@ class Width:
     # By the drafter's chance that a slot stands, where it gives one:
     bar: float = 0.0  # the first slot below this is not verified
     bar_to_go_on: float = 0.0  # and after one below this, no other is guessed
+    chosen_for: int = 1  # blocks. The step may have room for fewer.
 
 
 @dataclass(frozen=True, slots=True)

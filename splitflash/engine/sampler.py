@@ -89,7 +89,7 @@ class Sampler:
             guesses += 1
             if width.bar and guess.confidence is not None:
                 chances = list(map(mul, chances, guess.confidence.tolist()))
-                if (chance := sum(chances) / requests) < width.bar:
+                if not (chance := sum(chances) / requests) >= width.bar:  # or is NaN
                     break
                 promised += chance
             # Steered drafts are drawn in turn, and so obey the rules that the target will.

@@ -7,6 +7,7 @@ So it cannot bias sampling.
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import median, median_low
 
 from splitflash.engine.plan import Sampled, Width
@@ -37,15 +38,16 @@ class WidthOrNone:
         self._contests: defaultdict[int, _Contest] = defaultdict(_Contest)
 
     def choose(self, blocks: int) -> Width:
-        return self._policy.choose(blocks) if self._contests[_size(blocks)].drafts() else Width(0)
+        width = self._policy.choose(blocks) if self._contests[_size(blocks)].drafts() else Width(0)
+        return replace(width, chosen_for=blocks)
 
     def record(self, width: Width, blocks: Sequence[Sampled], seconds: float | None) -> None:
         """`seconds` is None for a step that also did other work."""
         if width.most:
-            self._policy.record(blocks, seconds)
+            self._policy.record(width.chosen_for, blocks, seconds)
         if seconds is not None:
             tokens = sum(len(block.tokens) for block in blocks) / len(blocks)
-            contest = self._contests[_size(len(blocks))]
+            contest = self._contests[_size(width.chosen_for)]
             contest.add(tokens if width.most else None, seconds / len(blocks))
 
 
@@ -54,27 +56,29 @@ class _Contest:
 
     def __init__(self) -> None:
         self._plain: deque[float] = deque(maxlen=3)
-        self._tokens = self._cost = 2.0  # of steps with drafts. They start level.
-        self._since_trial = 0
+        self._steps, self._tokens, self._cost = 2.0, 4.0, 3.0  # with drafts, which start ahead
+        self._since_trial = math.inf
 
     def drafts(self) -> bool:
-        if not self._plain:
-            return False
         gain = self._tokens / self._cost
+        loss = 1 - min(gain, 1 / gain) if self._plain else 0
         self._since_trial += 1
-        is_trial = self._since_trial > 3 + (1 - min(gain, 1 / gain)) / _TRIAL_COST
+        is_trial = self._since_trial > 3 + loss / _TRIAL_COST
         if is_trial:
             self._since_trial = 0
         return (gain >= 1) != is_trial
 
     def add(self, tokens: float | None, seconds: float) -> None:
-        self._tokens *= _STEP_MEMORY
-        self._cost *= _STEP_MEMORY
         if tokens is None:
             self._plain.append(seconds)
         elif self._plain:
+            most = 2 * self._cost / self._steps  # more than this is a hiccup
+            self._cost += min(max(seconds / median_low(self._plain), 1), most)
             self._tokens += tokens
-            self._cost += max(seconds / median_low(self._plain), 1)
+            self._steps += 1
+        self._steps *= _STEP_MEMORY
+        self._tokens *= _STEP_MEMORY
+        self._cost *= _STEP_MEMORY
 
 
 class ClimbingWidth:
@@ -99,14 +103,14 @@ class ClimbingWidth:
         turn, phase = divmod(self._steps, _EXPLORE_EVERY)
         return Width(neighbours[turn % len(neighbours)] if neighbours and phase == 0 else best)
 
-    def record(self, blocks: Sequence[Sampled], seconds: float | None) -> None:
+    def record(self, chosen_for: int, blocks: Sequence[Sampled], seconds: float | None) -> None:
         width = blocks[0].drafts
         for accepted in (len(block.tokens) - 1 for block in blocks):
             for slot in range(min(accepted + 1, width)):
                 self._reached[slot] = self._reached[slot] * _MEMORY + 1
                 self._accepted[slot] = self._accepted[slot] * _MEMORY + (slot < accepted)
         if seconds is not None:
-            timings = self._timings[_size(len(blocks))]
+            timings = self._timings[_size(chosen_for)]
             timings.setdefault(width, deque(maxlen=_TIMINGS_KEPT)).append(seconds / len(blocks))
 
     def _expected_tokens(self, width: int) -> float:
@@ -135,14 +139,14 @@ class ConfidentWidth:
         next_draft = (verifying + guessing) / _USUAL_CONFIDENCE
         return Width(self._max_drafts, verifying * boast, min(next_draft * boast, 1))
 
-    def record(self, blocks: Sequence[Sampled], seconds: float | None) -> None:
+    def record(self, chosen_for: int, blocks: Sequence[Sampled], seconds: float | None) -> None:
         tokens = sum(len(block.tokens) for block in blocks) / len(blocks)
         # Both drift back to equal, so that a drafter that has been shut out is tried again.
         self._promised = self._promised * _STEP_MEMORY + blocks[0].drafting.promised + 0.05
         self._kept = self._kept * _STEP_MEMORY + tokens - 1 + 0.05
         if seconds is not None:
             drafting, count = blocks[0].drafting, len(blocks)
-            steps = self._steps_of(count)
+            steps = self._steps_of(chosen_for)
             steps.add(blocks[0].drafts, tokens, (seconds - drafting.seconds) / count)
             steps.add_drafting(drafting.guesses, drafting.seconds / count)
 

@@ -93,6 +93,7 @@ def test_poisson_arrivals_with_long_prompts_beside_them(bench):
     [
         (["--rate=0"], "--rate"),
         (["--rate=1", "--concurrency=2"], "--concurrency"),
+        (["--concurrency=2"], "too few"),
         (["--prompt-tokens=9"], "--prompts"),
         (["--url=a=http://127.0.0.1:1"], "twice"),
         ([], "a answered no request: too many"),

@@ -1,5 +1,6 @@
 """Against checkpoints and logits that the `speculators` package made (tests/data/speculators)."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def guesses(drafter, **settings):
     def replayed(*arguments):
         proposal, slots = propose(*arguments), 0
         while slots < len(EXPECTED["drafts"]):
-            seen.append(proposal.send(EXPECTED["drafts"][slots - 1, None] if slots else None))
+            guess = proposal.send(EXPECTED["drafts"][slots - 1, None] if slots else None)
+            seen.append(copy.deepcopy(guess))
             slots += seen[-1].logits.shape[1]
         return propose(*arguments)
 

@@ -23,7 +23,7 @@ def test_it_settles_on_the_most_tokens_a_second(acceptance, cost_per_draft, best
             accepted += 1
         hiccup = 5 if rng.random() < 0.03 else rng.uniform(0.99, 1.01)
         block = Sampled([0] * (accepted + 1), drafts=width)
-        policy.record([block], (1 + cost_per_draft * width) * hiccup)
+        policy.record(1, [block], (1 + cost_per_draft * width) * hiccup)
         chosen[width] += 1
     assert sum(chosen[width] for width in best) > 1500
 
@@ -39,7 +39,7 @@ def tokens_a_second(choose_bar, record, cost_per_draft, boast):
             accepted += luck < chance / boast
         took = 1 + cost_per_draft * width
         block = Sampled([0] * (accepted + 1), drafts=width, drafting=Drafting(promised, width + 1))
-        record([block], took * (5 if rng.random() < 0.03 else 1))
+        record(1, [block], took * (5 if rng.random() < 0.03 else 1))
         tokens, seconds = tokens + accepted + 1, seconds + took
     return tokens / seconds
 
@@ -57,22 +57,23 @@ def gain(policy, blocks, acceptance, drafting, cost_per_draft, steps=3000):
     rng, tokens, cost, drafted = random.Random(0), 0, 0.0, 0
     for step in range(steps):
         width, sampled = policy.choose(blocks), []
-        for _ in range(blocks):
+        for _ in range(min(blocks, 256 // (width.most + 1))):  # as the scheduler would
             accepted = 0
             while accepted < width.most and rng.random() < acceptance:
                 accepted += 1
             sampled.append(Sampled([0] * (accepted + 1), drafts=width.most))
         took = 1 + drafting * bool(width.most) + cost_per_draft * width.most
+        share = len(sampled) / blocks
         noise = 5 if rng.random() < 0.02 else rng.uniform(0.97, 1.03)
-        policy.record(width, sampled, took * noise * (1 + 0.2 * math.sin(step / 200)))
-        tokens, cost = tokens + sum(len(s.tokens) for s in sampled) / blocks, cost + took
+        policy.record(width, sampled, took * noise * share * (1 + 0.2 * math.sin(step / 200)))
+        tokens, cost = tokens + sum(len(s.tokens) for s in sampled) / len(sampled), cost + took
         drafted += bool(width.most)
     return tokens / cost, drafted / steps
 
 
 @pytest.mark.parametrize(
     "case",
-    [(1, 0, 0.3, 0.03), (1, 0.15, 0.3, 0.03), (32, 0.6, 0.2, 0.9), (4, 0.5, 1.5, 0.1)],
+    [(1, 0, 0.3, 0.03), (1, 0.15, 0.3, 0.03), (128, 0.6, 0.2, 0.9), (4, 0.5, 1.5, 0.1)],
     ids=["random drafter", "poor drafter", "high load", "long context"],
 )
 def test_g4_verification_narrows_to_none(case):
@@ -110,3 +111,15 @@ def test_g4_an_engine_pauses_its_drafter_and_loses_no_draft_kv(tiny, settings_fo
     ours, theirs = (r.generate(longer, 8, local=True) for r in (rig, fresh))
     assert ours.origin.cached_tokens == 64
     assert torch.equal(torch.cat(spies[0].of(ours)), torch.cat(spies[1].of(theirs)))
+
+
+def test_neither_a_stall_nor_a_stream_of_prompts_stops_the_drafts():
+    for seconds in (lambda step: 150 if step == 1 else 1, lambda step: None):
+        policy, drafted = WidthOrNone(ClimbingWidth(1)), 0
+        for step in range(100):
+            width = policy.choose(1)
+            policy.record(
+                width, [Sampled([0] * (1 + width.most), drafts=width.most)], seconds(step)
+            )
+            drafted += width.most
+        assert drafted >= 75

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -16,6 +17,8 @@ from splitflash.kernels.base import Matrix
 _DEPTH_STEP = 16
 _STREAMS = 4
 _MOST_PATCHES = 0.01  # of a compact matrix's values. Each costs as much as a few hundred others.
+_NO_CODE = 16
+_SLAB_VALUES = 1 << 17
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _REGION_BYTES = 64 << 20
@@ -89,39 +92,56 @@ def _plain(columns: Tensor) -> _Layout:
     return _Layout(slices if columns.dtype == torch.bfloat16 else slices.movedim(5, 3))
 
 
+def _slabs(columns: Tensor) -> tuple[Tensor, ...]:
+    """A few panels at a time, since converting them takes several copies."""
+    return columns.split(max(_SLAB_VALUES // columns[0].numel(), 1))
+
+
 def _coarse(columns: Tensor) -> _Layout:
-    columns = columns.float().contiguous()
-    scales = columns.abs().amax(dim=3, keepdim=True).clamp(min=1e-30) / 127
-    steps = (columns / scales).round().to(torch.int8)
+    peaks = torch.cat([slab.abs().amax(dim=3, keepdim=True) for slab in _slabs(columns)])
+    scales, slabs = peaks.float().clamp(min=1e-30).contiguous() / 127, _slabs(columns)
+    pairs = zip(slabs, scales.split(len(slabs[0])), strict=True)
+    steps = torch.cat([(slab / scale).round().to(torch.int8) for slab, scale in pairs])
     return _Layout(steps.unflatten(3, (-1, 4)).movedim(3, 1), scales=scales)
 
 
 def _compact(columns: Tensor) -> _Layout | None:
     """None if the values' sizes are too spread out."""
     panels, _, lanes, depth = columns.shape
+    sample = columns[:: 1 + panels // 16].contiguous().view(torch.uint8)[..., 1::2]
+    common = sample.flatten().bincount(minlength=256).topk(16).indices.numpy().astype(np.uint8)
+    code_of = np.full(256, _NO_CODE, dtype=np.uint8)
+    code_of[common] = range(16)
+
+    runs, found, done = np.empty((panels, depth // 4, 3, 4 * lanes), dtype=np.uint8), [], 0
+    for slab in _slabs(columns):
+        own = _encode(slab, code_of.tobytes(), runs[done : done + len(slab)])
+        found.append(own + np.array([done * depth * lanes, 0]))
+        done += len(slab)
+        if sum(map(len, found)) > _MOST_PATCHES * columns.numel():
+            return None
+    if (end := panels * depth * lanes) >= 2**31:
+        return None
+    patches = np.concatenate([*found, [[end, 0]]]).astype(np.int32)
+    first_patches = np.searchsorted(patches[:, 0], np.arange(panels) * depth * lanes)
+    high_bytes = np.tile(common, lanes // 4)
+    return _Layout(*map(torch.from_numpy, (runs, high_bytes, patches, first_patches)))
+
+
+def _encode(columns: Tensor, code_of: bytes, runs: NDArray[np.uint8]) -> NDArray[np.int64]:
+    """Fills `runs`. Returns the place and the content of each word that needs a patch."""
+    panels, _, lanes, _ = columns.shape
     words = columns.contiguous().view(torch.int32).flatten(1, 2).mT.contiguous()
     # Within each 16 bytes of a vector, eight go to the slice's left half and eight to its right.
     values = words.view(torch.int16).view(-1, 2, lanes // 4, 8).transpose(1, 2).contiguous()
     low, high = values.view(torch.uint8).view(-1, 2).numpy().T
-    common = np.bincount(high[:: 1 + 2 * (len(high) >> 16)], minlength=256).argsort()[-16:]
-    code_of = np.full(256, 16, dtype=np.uint8)
-    code_of[common] = range(16)
-    codes = np.frombuffer(high.tobytes().translate(code_of.tobytes()), dtype=np.uint8)
-
-    missed = np.flatnonzero(codes == 16)
-    if len(missed) > _MOST_PATCHES * len(codes) or words.numel() >= 2**31:
-        return None
-    slices, group, side, value = np.unravel_index(missed, values.shape)
-    places = np.unique((slices * 2 + side) * lanes + group * 4 + value // 2)
-    patches = np.stack([places, words.view(-1).numpy()[places]], axis=1)
-    first_patches = np.searchsorted(places, np.arange(panels) * depth * lanes)
-
+    codes = np.frombuffer(high.tobytes().translate(code_of), dtype=np.uint8)
     first, second = (codes.reshape(panels, -1, 2, 4 * lanes) & 15).transpose(2, 0, 1, 3)
-    runs = np.empty((panels, depth // 4, 3, 4 * lanes), dtype=np.uint8)
     runs[:, :, :2], runs[:, :, 2] = low.reshape(panels, -1, 2, 4 * lanes), first | second << 4
-    patches = np.concatenate([patches, [[words.numel(), 0]]]).astype(np.int32)
-    high_bytes = np.tile(common.astype(np.uint8), lanes // 4)
-    return _Layout(*map(torch.from_numpy, (runs, high_bytes, patches, first_patches)))
+
+    slices, group, side, value = np.unravel_index(np.flatnonzero(codes == _NO_CODE), values.shape)
+    places = np.unique((slices * 2 + side) * lanes + group * 4 + value // 2)
+    return np.stack([places, words.view(-1).numpy()[places]], axis=1)
 
 
 def _pad(x: Tensor, dim: int, multiple: int) -> Tensor:

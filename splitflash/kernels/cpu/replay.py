@@ -17,7 +17,7 @@ from splitflash.kernels.base import Batch, Forward
 from splitflash.kernels.cpu.fields import address, native
 
 _MAX_TOKENS = 32  # beyond this the gain is slight, and the intermediate results kept are large
-_MAX_TAPES = 128
+_MAX_TAPES, _MAX_BYTES = 128, 256 << 20
 _BATCH_INPUTS = ("query_starts", "lengths", "first_visible", "slots", "positions", "rows")
 _batch_inputs = attrgetter(*_BATCH_INPUTS)
 
@@ -27,7 +27,9 @@ class _Tape:
     """The ops hold bare addresses, so the tape keeps every tensor that they name."""
 
     inputs: list[Tensor]
-    kept: list[Tensor]
+    paging: tuple[Tensor, Tensor]
+    kept: list[Tensor] = field(default_factory=list)
+    bytes: int = 0  # of those
     ops: object = field(default_factory=lambda: native.new_tape())
     outputs: list[Tensor] = field(default_factory=list)
 
@@ -43,6 +45,7 @@ class Recorder(threading.local):
         op(self._runtime, tape and tape.ops, *arguments)
         if tape:
             tape.kept.append(out)
+            tape.bytes += out.nbytes
         return out
 
     def run(
@@ -66,12 +69,13 @@ class Recorder(threading.local):
     ) -> list[Tensor]:
         inputs = [x.clone() for x in inputs]
         batch = replace(batch, **{name: getattr(batch, name).clone() for name in _BATCH_INPUTS})
-        tape = self._recording = _Tape([*inputs, *_batch_inputs(batch)], [cache, batch.table])
+        tape = self._recording = _Tape([*inputs, *_batch_inputs(batch)], (cache, batch.table))
         try:
             tape.outputs = forward(cache, batch, *inputs)
         finally:
             self._recording = None
         self._tapes[key] = tape
-        if len(self._tapes) > _MAX_TAPES:
-            self._tapes.popitem(last=False)
+        tapes = self._tapes
+        while len(tapes) > _MAX_TAPES or sum(t.bytes for t in tapes.values()) > _MAX_BYTES:
+            tapes.popitem(last=False)
         return tape.outputs
