@@ -61,7 +61,7 @@ def adaptive():
             name: engine(speculative__model=drafter, speculative__adaptive=True)
             for name, drafter in drafters.items()
         }
-    for streams, prompts, tokens in ((1, 4, 128), (4, 8, 128), (16, 16, 128), (64, 64, 64)):
+    for streams, prompts, tokens in ((1, 6, 128), (4, 12, 128), (16, 32, 128), (64, 64, 64)):
         seconds, texts = dict.fromkeys(rigs, 0.0), chats(rigs["none"], prompts)
         for first in range(0, prompts, streams):
             batch = texts[first : first + streams]

@@ -35,10 +35,11 @@ class WidthOrNone:
 
     def __init__(self, policy: "ClimbingWidth | ConfidentWidth") -> None:
         self._policy = policy
-        self._contests: defaultdict[int, _Contest] = defaultdict(_Contest)
+        self._contests: dict[int, _Contest] = {}
 
     def choose(self, blocks: int) -> Width:
-        width = self._policy.choose(blocks) if self._contests[_size(blocks)].drafts() else Width(0)
+        contest = self._contests.setdefault(_size(blocks), _Contest(lead=1 / blocks))
+        width = self._policy.choose(blocks) if contest.drafts() else Width(0)
         return replace(width, chosen_for=blocks)
 
     def record(self, width: Width, blocks: Sequence[Sampled], seconds: float | None) -> None:
@@ -54,9 +55,10 @@ class WidthOrNone:
 class _Contest:
     """Costs are counted in recent plain steps, so that a machine's slow spells cancel out."""
 
-    def __init__(self) -> None:
+    def __init__(self, lead: float) -> None:
+        """Steps with drafts start ahead by `lead` tokens."""
         self._plain: deque[float] = deque(maxlen=3)
-        self._steps, self._tokens, self._cost = 2.0, 4.0, 3.0  # with drafts, which start ahead
+        self._steps, self._tokens, self._cost = 1.0, 1.5 + lead, 1.5  # of those steps
         self._since_trial = math.inf
 
     def drafts(self) -> bool:

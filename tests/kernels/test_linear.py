@@ -93,7 +93,7 @@ def test_compact_weights_give_the_bits_of_plain_ones(cpu, gated):
     odd = torch.tensor([1e-20, -3e4, 0, 1e9, torch.inf], dtype=torch.bfloat16)
     weight[0, :5], weight[-1, -4:], weight[40:44, 77] = odd, odd[:4], odd[:4]
     ours, theirs = cpu.pack(weight, gated=gated), plain.pack(weight, None, gated, True)
-    assert ours.data.nbytes / theirs.data.nbytes == (1 if cpu.level == "plain" else 0.75)
+    assert ours.data.nbytes / theirs.data.nbytes == (0.75 if "avx512" in cpu.level else 1)
     for rows in (1, 5, 13, 150):
         x = random(torch.bfloat16, rows, 1000)
         assert_same_bits(cpu.logits(x, ours), cpu.logits(x, theirs))

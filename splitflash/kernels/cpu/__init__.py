@@ -32,7 +32,8 @@ class CpuKernels:
         if self.level not in runnable:
             raise ValueError(f"this processor runs {', '.join(runnable)}, but not {level}")
         self._lanes = native.levels()[self.level]
-        self._packer = Packer(self._lanes, compacts=self.level != "plain")
+        # On narrower vectors, decoding costs a batch more than the bytes that it saves.
+        self._packer = Packer(self._lanes, compacts=self._lanes == 16)
         self._recorder = Recorder(native.start(self.level, threads))
         self._last_paging: Paging | None = None
 

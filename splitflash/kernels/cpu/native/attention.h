@@ -44,7 +44,7 @@ __attribute__((noinline)) void mix_rows(const float* weights, const T* const* va
 #pragma GCC unroll 32
     for (int i = 0; i < 2 * ROWS; ++i)
       sums[i / 2][i % 2] = load(out + i / 2 * width + column + i % 2 * LANES);
-#pragma GCC unroll 2
+#pragma GCC unroll 1
     for (Index key = keys.begin; key < keys.end; ++key) {
       __builtin_prefetch(values[BLOCK_KEYS + key] + column);
       load_halves(values[key] + column, left, right);

@@ -103,15 +103,6 @@ INLINE Words zip(Words a, Words b, bool second) {
   return second ? (Words)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b)
                 : (Words)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b);
 }
-#elif defined(__AVX2__)
-constexpr bool HAS_LOOK_UP = true;
-INLINE Words look_up(Words table, Words at) {
-  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)at);
-}
-INLINE Words zip(Words a, Words b, bool second) {
-  return second ? (Words)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b)
-                : (Words)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b);
-}
 #else
 constexpr bool HAS_LOOK_UP = false;
 INLINE Words look_up(Words, Words) { __builtin_trap(); }
