@@ -38,8 +38,7 @@ class WidthOrNone:
         self._contests: dict[int, _Contest] = {}
 
     def choose(self, blocks: int) -> Width:
-        contest = self._contests.setdefault(_size(blocks), _Contest(lead=1 / blocks))
-        width = self._policy.choose(blocks) if contest.drafts() else Width(0)
+        width = self._policy.choose(blocks) if self._contest(blocks).drafts() else Width(0)
         return replace(width, chosen_for=blocks)
 
     def record(self, width: Width, blocks: Sequence[Sampled], seconds: float | None) -> None:
@@ -48,8 +47,11 @@ class WidthOrNone:
             self._policy.record(width.chosen_for, blocks, seconds)
         if seconds is not None:
             tokens = sum(len(block.tokens) for block in blocks) / len(blocks)
-            contest = self._contests[_size(width.chosen_for)]
+            contest = self._contest(width.chosen_for)
             contest.add(tokens if width.most else None, seconds / len(blocks))
+
+    def _contest(self, blocks: int) -> "_Contest":
+        return self._contests.setdefault(_size(blocks), _Contest(lead=1 / blocks))
 
 
 class _Contest:
