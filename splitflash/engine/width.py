@@ -16,6 +16,7 @@ _TIMINGS_KEPT = 7
 _EXPLORE_EVERY = 24  # steps
 _MEMORY = 0.998  # what is left of an observed acceptance after one more
 _STEP_MEMORY = 0.99  # and of a step's time
+_USUAL_TOKENS = 1.5  # of a block with one draft
 _USUAL_CONFIDENCE = 0.7  # of a guess that follows a likely draft
 _TRIAL_COST = 0.005  # the share of time that may be lost on trying the choice that seems worse
 
@@ -51,16 +52,16 @@ class WidthOrNone:
             contest.add(tokens if width.most else None, seconds / len(blocks))
 
     def _contest(self, blocks: int) -> "_Contest":
-        return self._contests.setdefault(_size(blocks), _Contest(lead=1 / blocks))
+        usual_gain = _USUAL_TOKENS / (1 + _usual_draft_cost(blocks))
+        return self._contests.setdefault(_size(blocks), _Contest(usual_gain))
 
 
 class _Contest:
     """Costs are counted in recent plain steps, so that a machine's slow spells cancel out."""
 
-    def __init__(self, lead: float) -> None:
-        """Steps with drafts start ahead by `lead` tokens."""
+    def __init__(self, gain: float) -> None:
         self._plain: deque[float] = deque(maxlen=3)
-        self._steps, self._tokens, self._cost = 1.0, 1.5 + lead, 1.5  # of those steps
+        self._steps, self._tokens, self._cost = 1.0, 1.5 * gain, 1.5  # of steps with drafts
         self._since_trial = math.inf
 
     def drafts(self) -> bool:

@@ -26,6 +26,10 @@ class NormedRow {
     return weight_ ? value * scale_ * load(weight_ + i, count) : value;
   }
 
+  INLINE Vec rounded_at(Index i, Index count) const {
+    return weight_ ? rounded<T>(at(i, count)) : load(x_ + i, count);
+  }
+
  private:
   const T *x_, *weight_;
   float scale_ = 1;

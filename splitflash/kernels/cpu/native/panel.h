@@ -54,11 +54,11 @@ struct Tiling {
 
 // Writes one row of a tile, rounded to T and padded with zeros.
 template <class T, class O>
-INLINE void fill_row(O* tile, Index row, const NormedRow<T>& x, Index width) {
+INLINE void fill_row(O* tile, Index row, const NormedRow<T> x, Index width) {
   for (Index step = 0; step < width; step += DEPTH_STEP) {
     O* to = tile + step * TILE_ROWS + row * DEPTH_STEP;
     for (Index i = 0; i < DEPTH_STEP; i += LANES)
-      store(to + i, rounded<T>(x.at(step + i, width - step - i)));
+      store(to + i, x.rounded_at(step + i, width - step - i));
   }
 }
 
