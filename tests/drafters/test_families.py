@@ -91,19 +91,33 @@ def test_a_method_must_agree_with_the_checkpoint(settings_for, family, method):
         Rig(settings_for(family) | {"speculative.method": "ngram"})
 
 
-def test_a_shortlist_serves_padded_batches_and_only_when_adaptive(tiny, settings_for, tmp_path):
-    settings = settings_for("eagle3")
-    drafter = edited_copy(settings["speculative.model"], tmp_path, shortlist_size=100)
+@pytest.mark.parametrize("family", ["dflash", "dflash2", "dspark", "eagle3"])
+def test_shortcuts_apply_only_when_adaptive_and_barely_change_the_drafts(
+    tiny, settings_for, tmp_path, family
+):
+    settings, logits, steps = settings_for(family), [], []
+    drafter = edited_copy(settings["speculative.model"], tmp_path, shortlist_size=200)
     settings = settings | {"speculative.model": drafter, "scheduler.pad_batches": True}
-    assert not isinstance(Rig(settings).decode.engine.runner.proposer.head, ShortHead)
-    rig = Rig(settings | {"speculative.adaptive": True})
-    assert isinstance(rig.decode.engine.runner.proposer.head, ShortHead)
-    for result in rig.finish(*(rig.submit(random_prompt(n), 30) for n in (9, 20, 31))):
-        assert result.tokens == tiny.ref(result.job.prompt, 30)
+    for adaptive in (False, True):
+        rig = Rig(settings | {"speculative.adaptive": adaptive})
+        rig.decode.engine._choose_width, spy = lambda blocks: Width(3), DraftSpy(rig)
+        assert isinstance(rig.decode.engine.runner.proposer.head, ShortHead) == adaptive
+        results = rig.finish(*(rig.submit(random_prompt(n), 30) for n in (9, 20, 31)))
+        assert all(result.tokens == tiny.ref(result.job.prompt, 30) for result in results)
+        logits.append(torch.stack([spy.of(result)[0][0] for result in results]))
+        steps.append(sum(len(result.trace) for result in results))
+    exact, quick = logits
+    both = (exact > UNLISTED / 2) & (quick > UNLISTED / 2)
+    assert both[:, :200].any()
+    assert both[:, 200:].any() or family == "dflash2"  # its few candidates may all be common
+    assert 0 < (exact - quick)[both].abs().max() < 0.1 * exact[both].std()
+    assert steps[1] < 3 * 29
 
 
 def test_a_short_head_scores_the_common_tokens_and_each_requests_latest():
-    kernels, weight = select_kernels("auto", "cpu", torch.float32, 1), torch.randn(900, 32)
+    kernels = select_kernels("auto", "cpu", torch.float32, 1)
+    weight = torch.randint(-127, 128, (900, 32)) / 64  # which eight bits hold exactly
+    weight[:, 0] = 127 / 64
     head = ShortHead(kernels, kernels.pack(weight), 100, slots=3)
     head.meet(0, [7, 800], new_request=True)
     head.meet(2, range(100, 356), new_request=True)
@@ -114,4 +128,4 @@ def test_a_short_head_scores_the_common_tokens_and_each_requests_latest():
     for row, own in enumerate([[100, *range(102, 356), 500], [700]]):
         expected, listed = torch.full((3, 900), UNLISTED), [*range(100), *own]
         expected[:, listed] = states[row] @ weight[listed].T
-        torch.testing.assert_close(logits[row], expected, atol=0.2, rtol=0)  # the common are coarse
+        torch.testing.assert_close(logits[row], expected, atol=1e-4, rtol=1e-4)
