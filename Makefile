@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt setup.py $(wildcard splitflash/kernels/cpu/native/*)
 
-.PHONY: serve test test-slow test-clients chaos lint format
+.PHONY: serve test test-slow test-clients chaos gpu-check lint format
 
 serve: .venv/installed
 	@exec $(BIN)/splitflash serve $(ARGS)
@@ -19,6 +19,12 @@ test-clients: .venv/installed-tests .venv-clients/installed
 
 chaos: .venv/installed-tests
 	$(BIN)/pytest -m slow --capture=tee-sys tests/e2e/test_failover.py $(ARGS)
+
+# A GPU machine often has torch and triton, and no network. Without a .venv, its own Python is used.
+gpu-check:
+	@if [ ! -e .venv ] && $(PYTHON) -c 'import torch, triton' 2>/dev/null; then python=$(PYTHON); \
+	else $(MAKE) --silent .venv/installed-tests || exit; python=$(BIN)/python; fi; \
+	exec $$python -m splitflash.bench.gpu $(ARGS)
 
 lint: .venv/installed-tests
 	$(BIN)/ruff check .

@@ -179,6 +179,7 @@ class Status(Tagged, frozen=True):
     open_transfers: int = 0
     preemptions: int = 0
     fallbacks: int = 0
+    eager_steps: int = 0  # with blocks, that none of its graphs could serve
     step_s: int = 0  # how long the present step has taken so far
     unreachable: frozenset[str] = frozenset()  # prefill workers that have fallen silent
 

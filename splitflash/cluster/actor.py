@@ -12,15 +12,17 @@ from splitflash.config.schema import Config, DraftTransfer, RoleName
 from splitflash.decode_worker.worker import DecodeWorker
 from splitflash.engine.core import Engine
 from splitflash.engine.grammar import Vocabulary
+from splitflash.engine.networks import load_networks
 from splitflash.engine.runner import Runner
 from splitflash.engine.spec import TARGET, EngineSpec
+from splitflash.engine.warmup import Trial, warm_up
 from splitflash.errors import SetupError
 from splitflash.kernels.select import select_kernels, verified_page_sizes
 from splitflash.logs import configure_logging
 from splitflash.messages import Card
 from splitflash.models.spec import Architecture
 from splitflash.prefill_worker.worker import PrefillWorker
-from splitflash.transfer.nixl_agent import NixlTransport, ucx_advice
+from splitflash.transfer.nixl_agent import open_transport, ucx_advice
 from splitflash.transfer.transport import TransferError
 from splitflash.wire import Keys
 from splitflash.worker.base import Worker
@@ -62,23 +64,38 @@ class WorkerActor:
             for group, arch in architectures.items()
         }
 
-    def load(
+    def load(self, spec: EngineSpec) -> None:
+        """The sizes of the spec's pools are not final."""
+        self._networks = load_networks(spec, self._kernels)
+        self._trial = Trial(spec, self._kernels, self._networks) if spec.device == "cuda" else None
+
+    def room(self, gpu_share: float) -> int:
+        assert self._trial
+        fraction = self._config.role(self._role).kv_cache.gpu_memory_fraction
+        return self._trial.room(fraction, gpu_share)
+
+    def open(
         self, spec: EngineSpec, draft_kv: DraftTransfer, vocabulary: Vocabulary, keys: Keys
     ) -> tuple[int, str, Card | None]:
         """Returns the worker's pid, endpoint and card."""
         name, config = self._name, self._config
-        engine = Engine(Runner(spec, self._kernels, vocabulary))
+        if self._trial:
+            self._trial.end()
+        engine = Engine(Runner(spec, self._kernels, vocabulary, self._networks))
+        if self._trial:
+            warm_up(engine.runner)
         _ = vocabulary.compiled  # now, and not in the middle of others' streams
         incarnation, transport = uuid.uuid4().hex[:12], None
         if "prefill" in config.roles:
             caches = engine.runner.caches
             travelling = {TARGET: caches[TARGET]} if draft_kv == "off" else caches
-            transport = NixlTransport(f"{name}-{incarnation}", travelling)
-        self._transport = transport  # a prefill worker never calls it, but it serves the reads
+            transport = open_transport(f"{name}-{incarnation}", travelling)
         whole, timeout_s = draft_kv == "full", config.transfer.timeout_s
         self._worker: Worker = (
-            PrefillWorker(name, incarnation, engine, whole_draft=whole, timeout_s=timeout_s)
-            if self._role == "prefill"
+            PrefillWorker(
+                name, incarnation, engine, transport, whole_draft=whole, timeout_s=timeout_s
+            )
+            if self._role == "prefill" and transport
             else DecodeWorker(
                 name, incarnation, engine, transport, whole_draft=whole, timeout_s=timeout_s
             )
@@ -110,6 +127,7 @@ class WorkerActor:
             f"{spec.drafter.checkpoint.name}, {spec.limits.layout}" if spec.drafter else "none"
         )
         log.info(
-            "%s: %s on %s, %s kernels, %d threads. Drafter: %s",
-            *(self._name, spec.dtype, spec.device, kernels, self._threads, drafter),
+            "%s: %s on %s, %s kernels, %d threads, a KV cache of %d tokens. Drafter: %s",
+            *(self._name, spec.dtype, spec.device, kernels, self._threads),
+            *(spec.limits.target.pages * spec.limits.target.page_size, drafter),
         )

@@ -1,23 +1,28 @@
 """Resolves the settings into each role's exact spec, or refuses them. No weights are read."""
 
-from collections.abc import Mapping
+import bisect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
+from splitflash.cluster.fast_paths import plan_fast_paths
 from splitflash.cluster.layout import DraftPlan, Wish, plan_draft_kv
 from splitflash.cluster.models import Models
 from splitflash.config.schema import Config, DraftTransfer, Role, RoleName
 from splitflash.drafters.base import DrafterSpec
-from splitflash.engine.spec import DRAFT, TARGET, EngineSpec, Limits, Paging, pages_for
+from splitflash.engine.cache import cache_bytes
+from splitflash.engine.spec import DRAFT, TARGET, EngineSpec, FastPaths, Limits, Paging, pages_for
 from splitflash.errors import SetupError
 from splitflash.models.spec import Architecture
 
 Capabilities = Mapping[RoleName, Mapping[str, frozenset[int]]]
 """For each role and cache group, the page sizes that its kernels are verified for."""
 
-# A pool left unsized takes this much, or up to four times it to hold one longest sequence.
-_POOL_BYTES = {"cpu": 512 << 20, "cuda": 4 << 30}
+# On a CPU, an unsized pool takes this much, or up to four times it to hold one longest sequence.
+_POOL_BYTES = 512 << 20
+_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Deployment:
     engines: dict[RoleName, EngineSpec]
     draft_transfer: DraftTransfer
     notes: list[str]  # choices that the operator should hear of
+    fast_paths: list[str]  # for the log
 
     @property
     def max_length(self) -> int:
@@ -51,9 +57,18 @@ def resolve_dtype(config: Config, models: Models) -> str:
 
 
 def resolve(
-    config: Config, models: Models, device: str = "cpu", capabilities: Capabilities | None = None
+    config: Config,
+    models: Models,
+    device: str | None = None,
+    capabilities: Capabilities | None = None,
+    room: Mapping[RoleName, int] | None = None,
 ) -> Deployment:
-    """Without `capabilities`, every page size counts as verified: enough for an early refusal."""
+    """What is not known yet stands in the way of nothing: enough for an early refusal.
+
+    `room` is the bytes that each role's GPUs have left for its pools.
+    """
+    device = device or ("cuda" if config.kernels.require else "cpu")
+    device = device if config.device == "auto" else config.device
     roles = {name: config.role(name) for name in config.roles}
     anything = dict.fromkeys((TARGET, DRAFT), page_size_candidates(config))
     capabilities = capabilities or dict.fromkeys(roles, anything)
@@ -83,10 +98,16 @@ def resolve(
     elif idle := _settings_for_a_drafter(config):
         notes.append(f"Decode has no drafter, so these have no effect: {', '.join(idle)}.")
 
-    engines = {
-        name: _engine(config, name, models, drafters.get(name), plan, device) for name in roles
-    }
-    deployment = Deployment(engines, plan.transfer if plan else "off", notes)
+    engines, lines = {}, []
+    for name, role in roles.items():
+        fast, line = plan_fast_paths(config, name, device, name in drafters)
+        engine = partial(_engine, config, name, models, drafters.get(name), plan, device, fast)
+        tokens = role.kv_cache.max_tokens
+        if tokens is None and room:
+            tokens = _tokens_within(engine, name, room[name])
+        engines[name] = engine(tokens)
+        lines.append(line)
+    deployment = Deployment(engines, plan.transfer if plan else "off", notes, lines)
     if deployment.max_length < engines["decode"].limits.max_length:
         notes.append(
             f"The KV cache holds requests of up to {deployment.max_length} tokens, fewer than "
@@ -150,6 +171,8 @@ def _engine(
     drafter: DrafterSpec | None,
     plan: DraftPlan | None,
     device: str,
+    fast: FastPaths,
+    tokens: int | None,
 ) -> EngineSpec:
     role, model, dtype = config.role(name), models.target, resolve_dtype(config, models)
     scheduler, page_size = role.scheduler, role.kv_cache.page_size
@@ -166,9 +189,8 @@ def _engine(
     steps_in_flight = 2 if overlap else 1
     lookahead = block_rows * steps_in_flight
 
-    tokens = role.kv_cache.max_tokens
     if tokens is None:
-        budget = _POOL_BYTES[device] // _token_bytes(model.architecture, dtype)
+        budget = _POOL_BYTES // _token_bytes(model.architecture, dtype)
         tokens = max(budget, min(length + lookahead + page_size, 4 * budget))
         tokens = min(tokens, scheduler.max_running * (length + lookahead + page_size))
     target = Paging(page_size, tokens // page_size)
@@ -183,9 +205,10 @@ def _engine(
         window = drafter.window
         kept = length if window is None or plan.transfer == "full" else min(window, length)
         draft = _draft_paging(plan, target, drafter, kept + lookahead, scheduler.max_running)
+    batch_tokens = scheduler.max_batch_tokens or _BATCH_TOKENS[device]
     limits = Limits(
-        max_batch_tokens=scheduler.max_batch_tokens,
-        prefill_chunk=scheduler.prefill_chunk or scheduler.max_batch_tokens,
+        max_batch_tokens=batch_tokens,
+        prefill_chunk=scheduler.prefill_chunk or batch_tokens,
         max_running=scheduler.max_running,
         max_length=length,
         target=target,
@@ -195,9 +218,24 @@ def _engine(
         block_rows=block_rows,
         steps_in_flight=steps_in_flight,
         prefix_reuse=role.kv_cache.prefix_reuse,
-        pad_batches=scheduler.pad_batches,
+        pad_batches=fast.graphs or scheduler.pad_batches is True,
     )
-    return EngineSpec(model, drafter, limits, dtype, device, role.speculative.adaptive)
+    return EngineSpec(model, drafter, limits, dtype, device, role.speculative.adaptive, fast)
+
+
+def _tokens_within(engine: Callable[[int | None], EngineSpec], name: RoleName, room: int) -> int:
+    """The largest target pool that fits, with the draft pool that goes with it."""
+    limits = engine(None).limits
+    size = limits.target.page_size
+    sizes = range(pages_for(limits.lookahead + 1, size) * size, 1 << 31, size)
+    fitting = bisect.bisect(sizes, room, key=lambda tokens: cache_bytes(engine(tokens)))
+    if not fitting:
+        raise SetupError(
+            f"the weights and the largest step leave {name} no GPU memory for a KV cache. Lower "
+            "scheduler.max_batch_tokens or scheduler.max_running, or raise "
+            "kv_cache.gpu_memory_fraction."
+        )
+    return sizes[fitting - 1]
 
 
 def _draft_paging(

@@ -75,7 +75,8 @@ class Fleet:
             for group, paging in self.deployment.engines[role].limits.groups.items():
                 if paging.page_size not in verified[group]:
                     raise SetupError(f"{member.host} fails the check of {group} pages' size")
-            (address,) = self._load([member])
+            self._load([member])
+            (address,) = self._open([member])
             for first in self.first_workers:
                 if first.role != role and first.card and address.card:
                     cards = {first.role: first.card, role: address.card}
@@ -111,12 +112,18 @@ class Fleet:
         for member, verified in zip(members, self._prepare(members), strict=True):
             common = capabilities.get(member.role, verified)
             capabilities[member.role] = {group: common[group] & verified[group] for group in common}
-        self.deployment = resolve(config, self._models, self.placement.device, capabilities)
-        for note in self.deployment.notes:
-            log.warning(note)
+        resolved = partial(resolve, config, self._models, self.placement.device, capabilities)
+        self.deployment = resolved()
+        for line in self.deployment.fast_paths:
+            log.info(line)
 
         log.info("Loading the weights of %s", config.model)
-        self.first_workers = self._load(members)
+        self._load(members)
+        if self.placement.device == "cuda":
+            self.deployment = resolved(self._room(members))
+        for note in self.deployment.notes:
+            log.warning(note)
+        self.first_workers = self._open(members)
         self._gather(
             reader.actor.probe.remote(source.card)
             for reader in members
@@ -163,10 +170,21 @@ class Fleet:
 
         return self._gather(map(verify, members))
 
-    def _load(self, members: list[_Member]) -> list[WorkerAddress]:
+    def _load(self, members: list[_Member]) -> None:
+        self._gather(m.actor.load.remote(self.deployment.engines[m.role]) for m in members)
+
+    def _room(self, members: list[_Member]) -> dict[RoleName, int]:
+        """All workers of a role have pools of one size, so that any can take over from another."""
+        rooms = self._gather(m.actor.room.remote(self.placement.gpu_share) for m in members)
+        return {
+            role: min(room for m, room in zip(members, rooms, strict=True) if m.role == role)
+            for role in self._config.roles
+        }
+
+    def _open(self, members: list[_Member]) -> list[WorkerAddress]:
         deployment, vocabulary = self.deployment, self._models.vocabulary
         loaded = self._gather(
-            member.actor.load.remote(
+            member.actor.open.remote(
                 deployment.engines[member.role], deployment.draft_transfer, vocabulary, self._keys
             )
             for member in members

@@ -20,13 +20,13 @@ class Placement:
         self._config, self._embedded = config, config.cluster.ray_address is None
         gpus = int(ray.cluster_resources().get("GPU", 0))
         self.device = config.device if config.device != "auto" else "cuda" if gpus else "cpu"
-        self._gpu_share = 1.0
+        self.gpu_share = 1.0
         if self._embedded and gpus:  # a first try on one card should still get its 1P1D
             workers = sum(config.role(role).replicas for role in config.roles)
-            self._gpu_share = 100 // -(-workers // gpus) / 100
+            self.gpu_share = 100 // -(-workers // gpus) / 100
 
     def claim(self, role: RoleName) -> Resources:
-        gpu = {"GPU": self._gpu_share} if self.device == "cuda" else {}
+        gpu = {"GPU": self.gpu_share} if self.device == "cuda" else {}
         return {"CPU": _CPUS_PER_WORKER} | gpu | self._config.role(role).resources
 
     def check(self, roles: list[RoleName]) -> None:

@@ -68,15 +68,16 @@ class Speculative(Section):
 class KVCache(Section):
     page_size: PageSize = 32
     max_tokens: Count | None = None
+    gpu_memory_fraction: Annotated[float, Number, Field(gt=0, le=1)] = 0.9
     prefix_reuse: bool = True
 
 
 class Scheduler(Section):
-    max_batch_tokens: Count = 512
+    max_batch_tokens: Count | None = None
     prefill_chunk: Count | None = None
     max_running: Count = 64
     overlap: Switch = "auto"
-    pad_batches: bool = False
+    pad_batches: Switch = "auto"
 
 
 class Transfer(Section):
@@ -86,6 +87,10 @@ class Transfer(Section):
 
 class Kernels(Section):
     backend: Literal["auto", "reference", "cpu", "triton"] = "auto"
+    graphs: bool = True
+    side_store: bool = True
+    folded_commit: bool = True
+    require: bool = False
 
 
 class Router(Section):

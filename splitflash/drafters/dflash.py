@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from splitflash.drafters.base import DrafterSpec, Encoder, Guess, Proposal, Proposer
 from splitflash.drafters.head import load_embedding, load_head
-from splitflash.kernels.base import Batch
-from splitflash.models.transformer import Layer, Transformer, load_rotary, rope_table
+from splitflash.kernels.base import Batch, Norm, Rotary
+from splitflash.models.transformer import Layer, Transformer, pass_through, rope_table
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -77,16 +77,16 @@ class DFlashEncoder:
         self.norm = weights.norm("hidden_norm", hidden, arch.norm_eps)
         # Every layer projects the same vector, so one product serves them all.
         self.kv = weights.matrix({f"{a}.{x}_proj": kv for a in attentions for x in "kv"}, hidden)
-        self.rotaries = [load_rotary(weights, name, arch, self.rope) for name in attentions]
+        norms = [weights.tensor(f"{a}.k_norm.weight", arch.head_dim) for a in attentions]
+        self.rotary = Rotary(self.rope, None, Norm(torch.stack(norms), arch.norm_eps))
 
     def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
         self.kernels.replay(self._store, cache, batch, *tapped)
 
     def _store(self, cache: Tensor, batch: Batch, *tapped: Tensor) -> list[Tensor]:
         context = self.kernels.linear(self.kernels.join(tapped), self.fuse)
-        by_layer = self.kernels.linear(context, self.kv, self.norm).chunk(len(self.rotaries), dim=1)
-        for layer, (kv, rotary) in enumerate(zip(by_layer, self.rotaries, strict=True)):
-            self.kernels.rope_store(kv, rotary, cache, layer, batch)
+        kv = self.kernels.linear(context, self.kv, self.norm)
+        self.kernels.store_layers(kv, self.rotary, cache, batch)
         return []
 
     def load_proposer(self, weights: Weights, slots: int) -> Proposer:
@@ -131,9 +131,7 @@ class Backbone:
         return torch.tanh(scores / spec.logit_cap) * spec.logit_cap if spec.logit_cap else scores
 
     def _forward(self, cache: Tensor, batch: Batch, x: Tensor) -> list[Tensor]:
-        for layer in self.layers:
-            x = layer(x, cache, batch)
-        return [self.kernels.norm(x, self.norm)]
+        return [*pass_through(self.layers, self.norm, x, cache, batch)][-1:]
 
 
 class DFlashProposer:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -24,17 +25,33 @@ def cache_shapes(spec: EngineSpec) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def cache_bytes(spec: EngineSpec) -> int:
+    itemsize: int = getattr(torch, spec.dtype).itemsize
+    return sum(map(math.prod, cache_shapes(spec).values())) * itemsize
+
+
+@contextlib.contextmanager
+def out_of_memory(what: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SetupError(f"the GPU has no room for {what}. {advice}") from None
+
+
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
     """On a CPU, memory is taken as it is first written, in huge pages: they transfer faster."""
     size = math.prod(shape) * dtype.itemsize
-    try:
-        if device != "cpu":
+    what = f"a KV cache of {size / 2**30:.1f} GiB"
+    dense = "(for a dense arena: max_model_len or scheduler.max_running)."
+    if device != "cpu":
+        advice = f"Lower kv_cache.max_tokens or kv_cache.gpu_memory_fraction {dense}"
+        with out_of_memory(what, advice):
             return torch.zeros(shape, dtype=dtype, device=device)
+    try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except (OSError, OverflowError, torch.OutOfMemoryError):
+    except (OSError, OverflowError):
         raise SetupError(
-            f"there is no room for a KV cache of {size / 2**30:.1f} GiB. Lower kv_cache.max_tokens "
-            "(for a dense arena: max_model_len or scheduler.max_running)."
+            f"there is no room for {what}. Lower kv_cache.max_tokens {dense}"
         ) from None
     with contextlib.suppress(OSError):  # the kernel may have no huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -14,7 +14,8 @@ from splitflash.engine.width import ClimbingWidth, ConfidentWidth, WidthOrNone
 class Engine:
     """Steps run in order on a thread of their own, so a long one keeps no message waiting.
 
-    All else, the scheduler included, belongs to the caller's thread.
+    On a GPU that thread only launches them, and another waits for each to end. All else, the
+    scheduler included, belongs to the caller's thread.
     """
 
     def __init__(
@@ -25,13 +26,15 @@ class Engine:
     ) -> None:
         self.runner, self.clock, self.limits = runner, clock, runner.spec.limits
         self.scheduler = Scheduler(self.limits, clock)
-        self.on_step_done: Callable[[], object] = lambda: None  # called on the steps' thread
+        self.on_step_done: Callable[[], object] = lambda: None  # called on another thread
         self._stream = stream or ThreadPoolExecutor(1, thread_name_prefix="steps")
+        self._waiter = stream or ThreadPoolExecutor(1, thread_name_prefix="results")
         self._in_flight: deque[tuple[Step, Future[tuple[StepResult, float]]]] = deque()
-        self._advanced_at = 0.0
+        self._advanced_at = self._ended_at = 0.0
         self._widths: WidthOrNone | None = None
         if (drafter := runner.spec.drafter) and runner.spec.adaptive and self.limits.max_drafts:
-            policy = ConfidentWidth if drafter.gives_confidence else ClimbingWidth
+            confident = drafter.gives_confidence and runner.spec.shortcuts
+            policy = ConfidentWidth if confident else ClimbingWidth
             self._widths = WidthOrNone(policy(self.limits.max_drafts))
 
     def launch(self) -> None:
@@ -41,7 +44,7 @@ class Engine:
                 return
             if not self._in_flight:
                 self._advanced_at = self.clock()
-            future = self._stream.submit(self._run, step.plan)
+            future = self._submit(step.plan)
             future.add_done_callback(lambda _: self.on_step_done())
             self._in_flight.append((step, future))
         self.scheduler.admit()  # so that a peer can start on a prompt while this step runs
@@ -66,9 +69,18 @@ class Engine:
         """How long the engine has waited for the oldest step in flight."""
         return self.clock() - self._advanced_at if self._in_flight else 0.0
 
-    def _run(self, plan: Plan) -> tuple[StepResult, float]:
-        started = time.perf_counter()
-        return self.runner.run(plan), time.perf_counter() - started
+    def _submit(self, plan: Plan) -> Future[tuple[StepResult, float]]:
+        planned_at = time.perf_counter()
+        if not self.runner.device.asynchronous:
+            return self._stream.submit(self._timed, lambda: self.runner.run(plan)(), planned_at)
+        launch = self._stream.submit(self.runner.run, plan)
+        return self._waiter.submit(self._timed, lambda: launch.result()(), planned_at)
+
+    def _timed(self, step: Callable[[], StepResult], planned_at: float) -> tuple[StepResult, float]:
+        """A step's time begins when the one before it has ended."""
+        started, result = max(planned_at, self._ended_at), step()
+        self._ended_at = time.perf_counter()
+        return result, self._ended_at - started
 
     def _choose_width(self, blocks: int) -> Width:
         return self._widths.choose(blocks) if self._widths else Width(self.limits.max_drafts)

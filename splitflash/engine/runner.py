@@ -1,96 +1,79 @@
 """Runs a plan on the device: draft, one target pass, verify, and commit."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from splitflash.drafters.base import Encoder, Proposer
 from splitflash.engine.cache import allocate, cache_shapes
+from splitflash.engine.device import Accelerator, Device, open_device
 from splitflash.engine.grammar import Vocabulary
-from splitflash.engine.logprobs import read_logprobs, score_prompt
-from splitflash.engine.plan import Block, Chunk, Plan, Sampled, StepResult
-from splitflash.engine.sampler import Drafts, Sampler, Verdict
+from splitflash.engine.graphs import Graphs, Shape
+from splitflash.engine.logprobs import score_prompt
+from splitflash.engine.networks import Networks, load_networks
+from splitflash.engine.plan import Block, Chunk, Plan, Sampled, StepResult, Width
+from splitflash.engine.sampler import Drafts, Options, Sampler
+from splitflash.engine.seats import Drawn, Seat, raw_logits, read
 from splitflash.engine.slots import Slots
 from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
 from splitflash.engine.steering import Steering
 from splitflash.kernels.base import Batch, Kernels
-from splitflash.messages import Job
-from splitflash.models.transformer import Transformer
-from splitflash.models.weights import Weights
+from splitflash.messages import Job, Sampling
 
 
-class _Seat(NamedTuple):
-    """What the sampler knows of the request in a slot."""
-
-    job: Job
-    steering: Steering | None = None
+class _Blocks(NamedTuple):
+    slots: Tensor  # the requests', and then the padding's
+    options: Options
+    width: Width
+    seats: Sequence[Seat] = ()  # the requests'. A graph knows none.
 
 
 class Runner:
     """Owns the weights, the caches and the slots. One thread calls `run`, in plan order."""
 
     def __init__(
-        self, spec: EngineSpec, kernels: Kernels, vocabulary: Vocabulary | None = None
+        self,
+        spec: EngineSpec,
+        kernels: Kernels,
+        vocabulary: Vocabulary | None = None,
+        networks: Networks | None = None,
+        device: Device | None = None,
     ) -> None:
-        limits, dtype, drafter = spec.limits, getattr(torch, spec.dtype), spec.drafter
-        positions = limits.max_length + limits.lookahead
         self.spec, self.kernels, self._vocabulary = spec, kernels, vocabulary
+        self.device, dtype = device or open_device(spec.device), getattr(torch, spec.dtype)
         shapes = cache_shapes(spec)
         self.caches = {group: allocate(shapes[group], dtype, spec.device) for group in shapes}
-        self.slots = Slots(limits, spec.device)
-        self._seats = [_Seat(Job("padding", [], 0))] * (limits.max_running + 1)
-
-        weights = Weights(spec.model.checkpoint, kernels, dtype, spec.device)
-        self.model = Transformer(spec.model, weights, positions, drafter.taps if drafter else ())
-        self.fingerprints = {TARGET: weights.fingerprint()}
-        self.encoder: Encoder | None = None
-        self.proposer: Proposer | None = None
-        if drafter:
-            weights = Weights(drafter.checkpoint, kernels, dtype, spec.device)
-            self.fingerprints[DRAFT] = weights.fingerprint()
-            self.encoder = drafter.load(weights, self.model, positions)
-            if limits.max_drafts:
-                weights.exact = not spec.adaptive  # draft KV is exact, since peers share it
-                self.proposer = self.encoder.load_proposer(weights, len(self._seats))
+        self.slots = Slots(spec.limits, self.device)
+        self._seats = [Seat(Job("padding", [], 0))] * (spec.limits.max_running + 1)
+        networks = networks or load_networks(spec, kernels)
+        self.model, self.fingerprints = networks.model, networks.fingerprints
+        self.encoder, self.proposer = networks.encoder, networks.proposer
+        self.graphs: Graphs[list[Drawn]] | None = None
+        self.eager_steps = 0  # that had blocks, and that no graph could serve
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> StepResult:
-        """The target's rows are the blocks, then the padding, then the chunks."""
+    def capture(self, shapes: Sequence[Shape]) -> None:
+        def step(slots: Tensor, options: Options, width: int) -> list[Drawn]:
+            return self._step(_Blocks(slots, options, Width(width)), ())
+
+        self.graphs = Graphs(cast(Accelerator, self.device), step, shapes, self.slots.padding)
+
+    @torch.inference_mode()
+    def run(self, plan: Plan) -> Callable[[], StepResult]:
+        """Launch a step. The call returned waits until its last kernel has ended."""
         self._prepare(plan)
-        if not plan.blocks and not plan.chunks:
-            return []
-        state, rows = self.slots, 0
-        blocks = [block.slot for block in plan.blocks] + [state.padding] * plan.padding
-        sizes = [len(chunk.tokens) for chunk in plan.chunks]
-        tokens = state.upload([token for chunk in plan.chunks for token in chunk.tokens])
-        counts = state.upload(sizes)
-        if blocks:
-            seats, slots = [self._seats[slot] for slot in blocks], state.upload(blocks)
-            sampler, anchors = self._sampler(seats, state.lengths[slots] + 1), state.anchors[slots]
-            drafts = self._draft(blocks, anchors, plan, sampler)
-            rows = drafts.tokens.shape[1] + 1
-            tokens = torch.cat([torch.cat([anchors[:, None], drafts.tokens], 1).flatten(), tokens])
-
-        sequences = blocks + [chunk.slot for chunk in plan.chunks]
-        batch, *context = state.batches(sequences, [rows] * len(blocks) + sizes, *self.caches)
-        states, *tapped = self.model(tokens, self.caches[TARGET], batch)
-        block_states, *chunk_states = states.split([len(blocks) * rows, *sizes])
-
-        result: StepResult = []
-        if blocks:
-            logits = self.model.logits(block_states).unflatten(0, (len(blocks), -1))
-            verdict, result = _verify(seats, sampler, logits, drafts)
-            state.anchors[slots], counts = verdict.last, torch.cat([verdict.counts, counts])
-            del result[len(plan.blocks) :]
-        result += map(self._finish_chunk, plan.chunks, chunk_states)
-        self._commit(batch.slots, counts, tokens, tapped, context)
-        if self.proposer:
-            work: tuple[Block | Chunk, ...] = (*plan.blocks, *plan.chunks)
-            for item, sampled in zip(work, result, strict=True):
-                self.proposer.head.meet(item.slot, sampled.tokens)
-        return result
+        seats = [self._seats[block.slot] for block in plan.blocks]
+        choices = [self._choices(chunk) for chunk in plan.chunks]
+        drawn = self._launch(plan, seats) if plan.blocks or plan.chunks else []
+        wait = self.device.download([tensor for own in drawn for tensor in own.verdict or ()])
+        collect = partial(self._collect, plan, [seats] * bool(seats) + choices, drawn, wait)
+        if any(seat.needs_host for own in (seats, *choices) for seat in own):
+            result = collect()  # the next step is steered by these tokens
+            return lambda: result
+        return collect
 
     def _prepare(self, plan: Plan) -> None:
         for copy in plan.copies:
@@ -102,74 +85,119 @@ class Runner:
             steering = None
             if join.job.rules:
                 steering = Steering(join.job, join.answer, self._vocabulary, self.spec.device)
-            self._seats[join.slot] = _Seat(join.job, steering)
+            self._seats[join.slot] = Seat(join.job, steering)
             if self.proposer:
                 text = (*join.job.prompt, *join.answer)
                 self.proposer.head.meet(join.slot, text, new_request=True)
 
-    def _draft(self, slots: list[int], anchors: Tensor, plan: Plan, sampler: Sampler) -> Drafts:
-        if (width := plan.width).most == 0:
-            return _no_drafts(anchors)
+    def _launch(self, plan: Plan, seats: list[Seat]) -> list[Drawn]:
+        if not seats:
+            return self._step(None, plan.chunks)
+        slots = [block.slot for block in plan.blocks] + [self.slots.padding] * plan.padding
+        samplings = [seat.job.sampling for seat in seats] + [Sampling()] * plan.padding
+        if self.graphs and not plan.chunks and not any(seat.needs_host for seat in seats):
+            return self.graphs.replay(slots, samplings, plan.width.most)
+        self.eager_steps += bool(self.graphs)
+        options = Options.of(samplings, self.device)
+        return self._step(
+            _Blocks(self.device.upload(slots), options, plan.width, seats), plan.chunks
+        )
+
+    def _step(self, blocks: _Blocks | None, chunks: Sequence[Chunk]) -> list[Drawn]:
+        """The target's rows are the blocks, then the padding, then the chunks."""
+        state, fast, sizes = self.slots, self.spec.fast, [len(chunk.tokens) for chunk in chunks]
+        slots, tokens, block_sizes = [], [], []
+        if blocks:
+            steering = [seat.steering for seat in blocks.seats]
+            positions, anchors = state.lengths[blocks.slots] + 1, state.anchors[blocks.slots]
+            sampler = Sampler(self.kernels, blocks.options, steering, positions)
+            drafts = self._draft(blocks, anchors, sampler)
+            slots.append(blocks.slots)
+            tokens.append(torch.cat([anchors[:, None], drafts.tokens], dim=1).flatten())
+            block_sizes = [drafts.tokens.shape[1] + 1] * len(anchors)
+        if chunks:
+            slots.append(self.device.upload([chunk.slot for chunk in chunks]))
+            tokens.append(self.device.upload([token for c in chunks for token in c.tokens]))
+
+        batch, *context = state.batches(_joined(slots), block_sizes + sizes, *self.caches)
+        states, *tapped = self.model(all_tokens := _joined(tokens), self.caches[TARGET], batch)
+        block_states, *chunk_states = states.split([sum(block_sizes), *sizes])
+
+        # The commit has two stages, `store` and `advance`. A fast path only moves one of them.
+        store = partial(self._store, all_tokens, tapped, context)
+        stored = cast(Accelerator, self.device).aside(store) if fast.side_store else store
+        drawn = []
+        if blocks:
+            ledger = state.ledger(blocks.slots)
+            logits = self.model.logits(block_states).unflatten(0, (len(block_sizes), -1))
+            raw = raw_logits(blocks.seats, logits)
+            verdict = sampler.verify(logits, drafts, ledger if fast.folded_commit else None)
+            if not fast.folded_commit:
+                self.kernels.advance(ledger, verdict.counts, verdict.tokens)
+            drawn.append(Drawn(verdict, raw, drafts.drafting))
+        if chunks:
+            drawn += map(self._finish_chunk, chunks, chunk_states)
+            self.kernels.advance(state.ledger(slots[-1]), self.device.upload(sizes))
+        stored()
+        return drawn
+
+    def _draft(self, blocks: _Blocks, anchors: Tensor, sampler: Sampler) -> Drafts:
+        if (width := blocks.width).most == 0:
+            return sampler.no_drafts()
         assert self.proposer and self.spec.drafter
         rows = self.spec.drafter.rows(width.most)
-        (batch,) = self.slots.batches(slots, [rows] * len(slots), DRAFT)
+        (batch,) = self.slots.batches(blocks.slots, [rows] * len(anchors), DRAFT)
         proposal = self.proposer.propose(anchors, self.caches[DRAFT], batch, width.most)
-        return sampler.draft(proposal, width, len(plan.blocks))
+        return sampler.draft(proposal, width, len(blocks.seats))
 
-    def _finish_chunk(self, chunk: Chunk, states: Tensor) -> Sampled:
-        """Score the prompt if asked. At its end, sample the first token of every choice."""
-        job, steering = self._seats[chunk.slot]
-        end, scores = chunk.start + len(chunk.tokens), []
-        if chunk.scores and job.prompt_logprobs is not None:
-            following = job.prompt[chunk.start + 1 : end + 1]
-            scores = score_prompt(self.model, states, following, job.prompt_logprobs)
-        if not chunk.samples:
-            return Sampled([], prompt_logprobs=scores)
-        seats = [_Seat(choice, steering) for choice in job.choices()]
-        positions = self.slots.upload([end] * len(seats))
-        logits = self.model.logits(states[-1:]).repeat(len(seats), 1)[:, None]
-        sampler = self._sampler(seats, positions)
-        verdict, (own, *siblings) = _verify(seats, sampler, logits, _no_drafts(positions), 1)
-        self.slots.anchors[chunk.slot] = verdict.last[0]
-        return replace(own, prompt_logprobs=scores, siblings=siblings)
-
-    def _commit(
-        self,
-        slots: Tensor,
-        counts: Tensor,
-        tokens: Tensor,
-        tapped: list[Tensor],
-        context: list[Batch],
-    ) -> None:
+    def _store(self, tokens: Tensor, tapped: list[Tensor], context: list[Batch]) -> None:
         """The one place where the drafter's context grows, for chunks and blocks alike.
 
         Rejected rows are stored too. They lie past the new length, where nothing reads them.
         """
         if self.encoder:
             self.encoder.store(tokens, tapped, self.caches[DRAFT], *context)
-        self.slots.advance(slots, counts)
 
-    def _sampler(self, seats: list[_Seat], positions: Tensor) -> Sampler:
-        options, steering = [seat.job.sampling for seat in seats], [seat.steering for seat in seats]
-        return Sampler(self.kernels, options, steering, positions)
+    def _choices(self, chunk: Chunk) -> list[Seat]:
+        job, steering = self._seats[chunk.slot]
+        return [Seat(choice, steering) for choice in job.choices()] if chunk.samples else []
+
+    def _finish_chunk(self, chunk: Chunk, states: Tensor) -> Drawn:
+        """Score the prompt if asked. At its end, sample the first token of every choice."""
+        job, end, scores = self._seats[chunk.slot].job, chunk.start + len(chunk.tokens), []
+        if chunk.scores and job.prompt_logprobs is not None:
+            following = job.prompt[chunk.start + 1 : end + 1]
+            scores = score_prompt(self.model, states, following, job.prompt_logprobs)
+        if not (seats := self._choices(chunk)):
+            return Drawn(prompt_logprobs=scores)
+        options = Options.of([seat.job.sampling for seat in seats], self.device)
+        positions = self.device.upload([end] * len(seats))
+        sampler = Sampler(self.kernels, options, [seat.steering for seat in seats], positions)
+        logits = self.model.logits(states[-1:]).repeat(len(seats), 1)[:, None]
+        raw, verdict = raw_logits(seats, logits), sampler.verify(logits, sampler.no_drafts())
+        self.slots.anchors[chunk.slot] = verdict.tokens[0, 0]
+        return Drawn(verdict, raw, prompt_logprobs=scores)
+
+    @torch.inference_mode()
+    def _collect(
+        self, plan: Plan, seats: list[list[Seat]], drawn: list[Drawn], wait: Callable[[], list[Any]]
+    ) -> StepResult:
+        """Later steps may have been launched, and may have reseated the slots."""
+        values, result = iter(wait()), StepResult()
+        for own_seats, own in zip(seats, drawn, strict=True):
+            if len(result) < len(plan.blocks):
+                result += read(own_seats, own, next(values), next(values), len(own_seats))
+                continue
+            first, *siblings = (
+                read(own_seats, own, next(values), next(values), 1) if own_seats else [Sampled([])]
+            )
+            result.append(replace(first, prompt_logprobs=[*own.prompt_logprobs], siblings=siblings))
+        if self.proposer:
+            work: tuple[Block | Chunk, ...] = (*plan.blocks, *plan.chunks)
+            for item, sampled in zip(work, result, strict=True):
+                self.proposer.head.meet(item.slot, sampled.tokens)
+        return result
 
 
-def _verify(
-    seats: list[_Seat], sampler: Sampler, logits: Tensor, drafts: Drafts, seated: int | None = None
-) -> tuple[Verdict, list[Sampled]]:
-    """Every token is sampled here. Only the first `seated` go on in their slots, if not all do."""
-    raw = [None if s.job.logprobs is None else logits[i].clone() for i, s in enumerate(seats)]
-    verdict, sampled = sampler.verify(logits, drafts), list[Sampled]()
-    rows = zip(seats, raw, verdict.tokens.tolist(), verdict.counts.tolist(), strict=True)
-    for (job, steering), own, row, count in rows:
-        tokens = row[:count]
-        logprobs = [] if own is None else read_logprobs(own, tokens, job.logprobs or 0)
-        if steering and (seated is None or len(sampled) < seated):
-            steering.accept(tokens)
-        error, width = steering.error if steering else "", len(row) - 1
-        sampled.append(Sampled(tokens, logprobs, error, drafts=width, drafting=drafts.drafting))
-    return verdict, sampled
-
-
-def _no_drafts(like: Tensor) -> Drafts:
-    return Drafts(like.new_empty(len(like), 0), None)
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -4,42 +4,65 @@ Randomness is a function of the request's seed and the token's position, so no r
 the batch, or on which worker runs the step.
 """
 
+import math
 import time
 from collections.abc import Sequence
-from enum import IntEnum
 from operator import mul
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from splitflash.drafters.base import Proposal
+from splitflash.engine.device import Device
 from splitflash.engine.plan import Drafting, Width
 from splitflash.engine.steering import Steering
-from splitflash.kernels.base import Kernels
-from splitflash.kernels.noise import STREAMS, by_slot, uniform
+from splitflash.kernels.base import Kernels, Ledger
+from splitflash.kernels.noise import STREAMS, Stream
 from splitflash.messages import Sampling
 
 
-class _Stream(IntEnum):
-    """Independent noise for each use at a position."""
+class Options(NamedTuple):
+    """Each `[sequence]`. On the host, one that no sequence asks for is None, and costs nothing."""
 
-    TARGET = 0
-    DRAFT = 1
-    ACCEPT = 2
+    seeds: Tensor
+    noisy: Tensor
+    rejecting: Tensor | None
+    temperatures: Tensor | None
+    floors: Tensor | None  # the log of min-p
+    top_k: Tensor | None
+    top_p: Tensor | None
+
+    @classmethod
+    def of(cls, options: Sequence[Sampling], device: Device) -> "Options":
+        def column(values: Sequence[float], dtype: type, wanted: bool) -> Tensor | None:
+            return device.upload(values, dtype) if wanted or device.asynchronous else None
+
+        rejecting = [o.temperature > 0 and not o.coupled for o in options]
+        temperatures = [o.temperature or 1 for o in options]
+        floors = [math.log(o.min_p) if o.min_p else -math.inf for o in options]
+        floored, cut = any(o.min_p for o in options), any(o.top_k or o.top_p < 1 for o in options)
+        return cls(
+            seeds=device.upload([o.seed for o in options]),
+            noisy=device.upload([o.temperature > 0 for o in options], bool),
+            rejecting=column(rejecting, bool, any(rejecting)),
+            temperatures=column(temperatures, np.float32, floored or set(temperatures) != {1}),
+            floors=column(floors, np.float32, floored),
+            top_k=column([o.top_k for o in options], np.int64, cut),
+            top_p=column([o.top_p for o in options], np.float32, cut),
+        )
 
 
 class Drafts(NamedTuple):
     tokens: Tensor  # [sequence, width]
-    scores: Tensor | None  # [sequence, width, vocab]: what they were drawn from, for rejection
+    scores: Tensor | None = None  # [sequence, width, vocab]: what rejection needs of their draw
     drafting: Drafting = Drafting()
 
 
 class Verdict(NamedTuple):
     tokens: Tensor  # [sequence, width + 1], of which the first `counts` stand
     counts: Tensor  # [sequence]: the accepted drafts, and the target's own token after them
-    last: Tensor  # [sequence]: that token
 
 
 class Sampler:
@@ -48,40 +71,27 @@ class Sampler:
     def __init__(
         self,
         kernels: Kernels,
-        options: Sequence[Sampling],
+        options: Options,
         steering: Sequence[Steering | None],
         positions: Tensor,
     ) -> None:
-        def column(values: Sequence[float], dtype: torch.dtype) -> Tensor:
-            return torch.tensor(values, dtype=dtype, device=positions.device)
-
-        noisy = [option.temperature > 0 for option in options]
-        rejecting = [hot and not option.coupled for hot, option in zip(noisy, options, strict=True)]
-        self._kernels, self._counters = kernels, positions * STREAMS  # of the target's stream
+        self._kernels, self._options = kernels, options
         self._steered = [(index, own) for index, own in enumerate(steering) if own]
-        self._seeds = column([option.seed for option in options], torch.int64)
-        self._noisy = column(noisy, torch.bool)
-        # Each of these stays None, and costs nothing, unless some sequence asks for it.
-        self._rejecting = column(rejecting, torch.bool) if any(rejecting) else None
-        # Coupled drafts share the target's noise. Rejection needs them independent of it.
-        self._draft_counters = self._counters
-        if self._rejecting is not None:
-            self._draft_counters = self._counters + self._rejecting * _Stream.DRAFT
-        self._temperatures = self._floors = self._cuts = None
-        if any(option.temperature not in (0, 1) or option.min_p for option in options):
-            self._temperatures = column([o.temperature or 1 for o in options], torch.float32)
-        if any(option.min_p for option in options):
-            self._floors = column([option.min_p for option in options], torch.float32).log()
-        if any(option.top_k or option.top_p < 1 for option in options):
-            top_k = column([option.top_k for option in options], torch.int64)
-            self._cuts = top_k, column([option.top_p for option in options], torch.float32)
+        self._counters = positions * STREAMS  # of the target's stream
+
+    def no_drafts(self) -> Drafts:
+        return Drafts(self._counters.new_empty(len(self._counters), 0))
 
     def draft(self, proposal: Proposal, width: Width, requests: int) -> Drafts:
         """Whether a slot is drafted never rests on its own token, which would bias rejection.
 
         The sequences after the first `requests` are padding.
         """
-        tokens, scores = [self._counters.new_empty(len(self._seeds), 0)], list[Tensor]()
+        # Coupled drafts share the target's noise. Rejection needs them independent of it.
+        counters, rejecting = self._counters, self._options.rejecting
+        if rejecting is not None:
+            counters = counters + rejecting * Stream.DRAFT
+        tokens, scores = [self.no_drafts().tokens], list[Tensor]()
         chances, chance, promised = [1.0] * requests, 1.0, 0.0
         started, guesses, drawn = time.perf_counter(), 0, 0
         while drawn < width.most and chance >= width.bar_to_go_on:
@@ -97,43 +107,25 @@ class Sampler:
                 if self._steered:
                     self._steer(logits[:, 0], torch.cat(tokens, dim=1))
                 own = self._scores(logits.contiguous())
-                tokens.append(self._draw(own, self._draft_counters, drawn))
-                scores += [] if self._rejecting is None else [own.clone()]
+                tokens.append(self._draw(own, counters, drawn))
                 drawn += own.shape[1]
+                if rejecting is not None:  # the next guess may overwrite them
+                    scores.append(own if drawn == width.most else own.clone())
+        kept = torch.cat(scores, dim=1) if len(scores) > 1 else next(iter(scores), None)
         drafting = Drafting(promised, guesses, time.perf_counter() - started)
-        return Drafts(torch.cat(tokens, dim=1), torch.cat(scores, 1) if scores else None, drafting)
+        return Drafts(torch.cat(tokens, dim=1), kept, drafting)
 
-    def verify(self, logits: Tensor, drafts: Drafts) -> Verdict:
-        """`logits` is `[sequence, width + 1, vocab]`, and is overwritten."""
+    def verify(self, logits: Tensor, drafts: Drafts, ledger: Ledger | None = None) -> Verdict:
+        """`logits` is `[sequence, width + 1, vocab]`, and is overwritten. A ledger is advanced."""
         for slot in range(logits.shape[1]) if self._steered else ():
             self._steer(logits[:, slot], drafts.tokens[:, :slot])
-        scores = self._scores(logits)
+        scores, (seeds, _, rejecting, *_) = self._scores(logits), self._options
         picks = self._draw(scores, self._counters)
-        accepted = _leading(picks[:, :-1] == drafts.tokens)
-        last = picks.gather(1, accepted[:, None])[:, 0]
-        if self._rejecting is None or drafts.scores is None:
-            return Verdict(picks, accepted + 1, last)
-        kept, replacement = self._reject(scores, drafts.tokens, drafts.scores)
-        accepted = torch.where(self._rejecting, kept, accepted)
-        last = torch.where(self._rejecting, replacement, last)
-        tokens = F.pad(drafts.tokens, (0, 1)).scatter_(1, accepted[:, None], last[:, None])
-        return Verdict(tokens, accepted + 1, last)
-
-    def _reject(
-        self, scores: Tensor, drafts: Tensor, draft_scores: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Keep draft x with probability p(x) / q(x). Draw the next token from max(p - q, 0)."""
-        width = drafts.shape[1]
-        p, q = scores.softmax(dim=-1), draft_scores.softmax(dim=-1)
-        p_draft, q_draft = (probs.gather(2, drafts[..., None])[..., 0] for probs in (p, q))
-        counters = by_slot(self._counters + _Stream.ACCEPT, 0, width)
-        kept = _leading(uniform(self._seeds[:, None], counters) * q_draft < p_draft)
-
-        # A trace of p stands in if the two are equal, and the floor spares a slow log of zero.
-        p, q = _at(p, kept), _at(q, kept.clamp(max=width - 1)) * (kept < width)[:, None]
-        excess = torch.maximum(p - q, p * 1e-12).clamp_(min=1e-37)
-        replacement = self._draw(excess.log_()[:, None], self._counters + kept * STREAMS)
-        return kept, replacement[:, 0]
+        if rejecting is not None and drafts.scores is not None:
+            self._kernels.reject(
+                picks, scores, drafts.tokens, drafts.scores, seeds, self._counters, rejecting
+            )
+        return Verdict(picks, self._kernels.accept(picks, drafts.tokens, ledger))
 
     def _steer(self, logits: Tensor, drafts: Tensor) -> None:
         """The host waits for the drafts here, in batches that have a steered request."""
@@ -143,30 +135,14 @@ class Sampler:
 
     def _scores(self, logits: Tensor) -> Tensor:
         """Log-probabilities up to a constant, after temperature, min-p, top-k and top-p."""
-        if self._temperatures is not None:
-            # Noise would drown in huge scores. Rows at temperature 1 keep their exact bits.
-            peaks, temperatures = (
-                logits.amax(dim=2, keepdim=True),
-                self._temperatures[:, None, None],
-            )
-            logits.sub_(peaks * (temperatures != 1)).div_(temperatures)
-            if self._floors is not None:
-                floors = peaks * (temperatures == 1) + self._floors[:, None, None]
-                logits.masked_fill_(logits < floors, -torch.inf)
-        if self._cuts is not None:
-            top_k, top_p = (cut.repeat_interleave(logits.shape[1]) for cut in self._cuts)
+        options, width = self._options, logits.shape[1]
+        if options.temperatures is not None:
+            self._kernels.temper(logits, options.temperatures, options.floors)
+        if options.top_k is not None and options.top_p is not None:
+            top_k, top_p = (cut.repeat_interleave(width) for cut in (options.top_k, options.top_p))
             self._kernels.truncate(logits.flatten(0, 1), top_k, top_p)
         return logits
 
     def _draw(self, scores: Tensor, counters: Tensor, first_slot: int = 0) -> Tensor:
-        return self._kernels.draw(scores, self._seeds, counters, self._noisy, first_slot)
-
-
-def _leading(flags: Tensor) -> Tensor:
-    """How many of each row's flags hold before the first that does not."""
-    return flags.cumprod(dim=1).sum(dim=1)
-
-
-def _at(values: Tensor, index: Tensor) -> Tensor:
-    """`values[s, index[s]]` for each sequence s."""
-    return values[torch.arange(len(index), device=index.device), index]
+        options = self._options
+        return self._kernels.draw(scores, options.seeds, counters, options.noisy, first_slot)

@@ -107,7 +107,7 @@ class Scheduler:
         budget = self.limits.max_batch_tokens
         width = choose_width(len(decoding)) if decoding else Width(0)
         backlog = sum(request.prefill_end - request.scheduled for request in prefilling)
-        room = max(1, (budget - min(backlog, budget // 4)) // (width.most + 1))
+        room = self.limits.most_blocks(width.most, min(backlog, budget // 4))
         decoding = sorted(decoding, key=attrgetter("last_step"))[:room]
         sizes = self._chunk_sizes(prefilling, max(1, budget - len(decoding) * (width.most + 1)))
         return self._step(decoding, sizes, width)
@@ -214,7 +214,7 @@ class Scheduler:
 
     def _step(self, decoding: list[Request], sizes: dict[Request, int], width: Width) -> Step:
         requests = (*decoding, *sizes)
-        bucket = min(1 << (len(decoding) - 1).bit_length(), self.limits.max_running)
+        bucket = self.limits.bucket(len(decoding))
         plan = Plan(
             joins=tuple(self._join(request) for request in requests if not request.joined),
             updates=tuple(update for r in requests for update in self.pages.updates(r)),

@@ -1,6 +1,7 @@
 """Everything that an engine needs to start, with no `auto` left to resolve."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from splitflash.config.schema import Layout
 from splitflash.drafters.base import DrafterSpec
@@ -48,9 +49,32 @@ class Limits:
     def groups(self) -> dict[str, Paging]:
         return {TARGET: self.target} | ({DRAFT: self.draft} if self.draft else {})
 
+    @cached_property
+    def buckets(self) -> list[int]:
+        """The sizes of padded batches: powers of two, and from 12 on those halfway between."""
+        powers = [1 << power for power in range(self.max_running.bit_length())]
+        sizes = {*powers, *(size * 3 // 2 for size in powers[3:]), self.max_running}
+        return sorted(size for size in sizes if size <= self.max_running)
+
+    def bucket(self, blocks: int) -> int:
+        return next(size for size in self.buckets if size >= blocks)
+
+    def most_blocks(self, width: int, reserved: int = 0) -> int:
+        """In one step, beside so many tokens of prompts."""
+        return min(max(1, (self.max_batch_tokens - reserved) // (width + 1)), self.max_running)
+
     def table_of(self, group: str) -> str:
         """The group whose page table addresses this one."""
         return TARGET if self.layout == "paired" else group
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """Each needs an accelerator, and changes no bit of a result."""
+
+    graphs: bool = False  # a step of blocks alone is one launch
+    side_store: bool = False  # draft KV is stored beside verification, and not after it
+    folded_commit: bool = False  # the launch that accepts drafts also advances their slots
 
 
 @dataclass(frozen=True)
@@ -61,3 +85,9 @@ class EngineSpec:
     dtype: str
     device: str
     adaptive: bool = False
+    fast: FastPaths = FastPaths()
+
+    @property
+    def shortcuts(self) -> bool:
+        """Whether drafting may lean on the host, which a queue of steps cannot wait for."""
+        return self.adaptive and self.device == "cpu" and not self.fast.graphs

@@ -1,8 +1,8 @@
 """The op interface. Models call these ops and know no back end.
 
 Activations have the model's dtype, and ops accumulate in float32. Index tensors are int64. Every
-tensor is contiguous unless an op says otherwise. No op changes an argument, except `rope_store`
-and `keep` their cache, and `truncate` its scores.
+tensor is contiguous unless an op says otherwise. An op changes only a cache, a ledger, or, if it
+returns nothing, its first argument.
 
 A cache is one tensor, `[page, kv_head, layer, k/v, token, dim]`, seen as one space of rows:
 position `p` of a sequence is row `table[p // page_size] * page_size + p % page_size`.
@@ -50,7 +50,7 @@ class Shortlist:
 class Rotary:
     """What happens to queries and keys between their projection and attention."""
 
-    table: Tensor  # [position, head_dim] float32: the cosines, then the sines
+    table: Tensor  # [position, rotated dim] float32: the cosines, then the sines
     q_norm: Norm | None  # per head, before the rotation
     k_norm: Norm | None
 
@@ -69,11 +69,21 @@ class Batch:
     max_queries: int  # of any one sequence, so that a launch needs no read from the device
 
 
+@dataclass(frozen=True, slots=True)
+class Ledger:
+    """Where each slot stands, and the slots of some sequences. The last slot is for padding."""
+
+    lengths: Tensor  # [slot]: positions with target KV, and so with draft KV
+    anchors: Tensor  # [slot]: the last token sampled, which has no KV yet
+    slots: Tensor  # [sequence]
+
+
 Forward = Callable[..., list[Tensor]]
 
 
 class Kernels(Protocol):
     name: str
+    fuses_products: bool  # a norm or a residual costs less inside `linear` than in `add_norm`
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
@@ -89,6 +99,9 @@ class Kernels(Protocol):
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         """Normalize `[token, width]`."""
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Their sum, and its norm."""
 
     def linear(
         self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None
@@ -106,6 +119,9 @@ class Kernels(Protocol):
         `qkv` is `[token, (heads + 2 * kv_heads) * head_dim]`, and may be a slice of the columns of
         a wider tensor. Q is `[token, heads, head_dim]`. A drafter's context has no query heads.
         """
+
+    def store_layers(self, kv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> None:
+        """`rope_store` without queries, for every layer. The norm's weight has a row for each."""
 
     def attention(
         self, q: Tensor, cache: Tensor, layer: int, batch: Batch, causal: bool, window: int | None
@@ -144,6 +160,13 @@ class Kernels(Protocol):
         until it is next replayed.
         """
 
+    def temper(self, scores: Tensor, temperatures: Tensor, floors: Tensor | None) -> None:
+        """Apply each sequence's temperature to float32 `[sequence, slot, vocab]`, up to a constant.
+
+        Scores further below the peak than `floors`, the log of min-p, become -inf. At temperature 1
+        the others keep their bits.
+        """
+
     def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         """Set to -inf the float32 `[row, vocab]` scores that top-k, and then top-p, leave out.
 
@@ -157,4 +180,32 @@ class Kernels(Protocol):
 
         With the noise, that is a sample from the softmax. `seeds`, `counters` and `noisy` (bool)
         are per sequence, and `noise.by_slot` gives each slot its counter.
+        """
+
+    def reject(
+        self,
+        picks: Tensor,
+        scores: Tensor,
+        drafts: Tensor,
+        draft_scores: Tensor,
+        seeds: Tensor,
+        counters: Tensor,
+        rejecting: Tensor,
+    ) -> None:
+        """Where `rejecting`, redo the `picks` that were drawn from `scores`, by rejection sampling.
+
+        With probability p(x) / q(x), a slot's pick becomes its draft x. Otherwise it is drawn from
+        max(p - q, 0), and later picks mean nothing. There is one more slot than there are drafts.
+        """
+
+    def accept(self, picks: Tensor, drafts: Tensor, ledger: Ledger | None = None) -> Tensor:
+        """How many picks stand: those that equal their drafts, up to one that does not, and it.
+
+        Given a ledger, it also calls `advance`.
+        """
+
+    def advance(self, ledger: Ledger, counts: Tensor, picks: Tensor | None = None) -> None:
+        """Add to each length, and take the last pick that stands as the anchor.
+
+        The padding slot stays empty. Left to grow, it would walk off the end of its table.
         """

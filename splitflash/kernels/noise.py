@@ -4,10 +4,21 @@ All back ends compute the same 32-bit hashes. Here they are held in int64, for w
 arithmetic in torch.
 """
 
+from enum import IntEnum
+
 import torch
 from torch import Tensor
 
-STREAMS = 3  # counters for each position, so that its uses of noise are independent
+
+class Stream(IntEnum):
+    """A position has a counter for each use of noise, so that they are independent."""
+
+    TARGET = 0
+    DRAFT = 1
+    ACCEPT = 2
+
+
+STREAMS = len(Stream)
 _WORD = 0xFFFFFFFF
 _BELOW_ONE = 1 - 2**-24
 

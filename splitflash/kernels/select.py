@@ -18,6 +18,11 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 def select_kernels(backend: str, device: str, dtype: torch.dtype, threads: int) -> Kernels:
     """Also sets torch's threads: beside the native pool, a second one would only contend."""
     torch.set_num_threads(threads)
+    if device == "cuda" and not torch.cuda.is_available():
+        raise SetupError(
+            "the device is cuda, but torch sees no GPU. Install torch for CUDA and check the "
+            "driver with nvidia-smi, or use --device cpu."
+        )
     if backend == "reference":
         return ReferenceKernels()
     if backend not in ("auto", "triton" if device == "cuda" else "cpu"):

@@ -1,11 +1,12 @@
 """One transformer for Llama, Qwen2 and Qwen3. Drafters are built from the same layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Norm, Rotary
+from splitflash.kernels.base import Batch, Matrix, Norm, Rotary
 from splitflash.models.spec import Architecture, ModelSpec
 from splitflash.models.weights import Weights
 
@@ -20,6 +21,14 @@ def load_rotary(weights: Weights, attention: str, arch: Architecture, table: Ten
         return Rotary(table, None, None)
     q, k = (weights.norm(f"{attention}.{x}_norm", arch.head_dim, arch.norm_eps) for x in "qk")
     return Rotary(table, q, k)
+
+
+class Stream(NamedTuple):
+    """The residual stream on its way into a norm, which is applied already or left to a product."""
+
+    value: Tensor
+    operand: Tensor
+    norm: Norm | None  # still to be applied to the operand
 
 
 class Layer:
@@ -50,27 +59,44 @@ class Layer:
         )
         self.down = weights.matrix({f"{mlp}.down_proj": hidden}, inner)
 
-    def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        x = self.attend(x, cache, batch, self.attention_norm, residual=x)
-        return self.feed(x, self.mlp_norm, residual=x)
+    def __call__(self, x: Stream, cache: Tensor, batch: Batch, next_norm: Norm) -> Stream:
+        x = self._add(x, self._mix(x.operand, x.norm, cache, batch), self.out, self.mlp_norm)
+        inner = self.kernels.linear(x.operand, self.gate_up, x.norm)
+        return self._add(x, inner, self.down, next_norm)
 
     def attend(
-        self,
-        x: Tensor,
-        cache: Tensor,
-        batch: Batch,
-        norm: Norm | None = None,
-        residual: Tensor | None = None,
+        self, x: Tensor, cache: Tensor, batch: Batch, residual: Tensor | None = None
     ) -> Tensor:
-        ops, sees = self.kernels, self.sees
-        qkv = ops.linear(x, self.qkv, norm)
-        q = ops.rope_store(qkv, self.rotary, cache, self.index, batch)  # [token, head, dim]
-        mixed = ops.attention(q, cache, self.index, batch, sees.causal, sees.window)
-        return ops.linear(mixed, self.out, residual=residual)
+        return self.kernels.linear(self._mix(x, None, cache, batch), self.out, residual=residual)
 
     def feed(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         ops = self.kernels
         return ops.linear(ops.linear(x, self.gate_up, norm), self.down, residual=residual)
+
+    def _mix(self, x: Tensor, norm: Norm | None, cache: Tensor, batch: Batch) -> Tensor:
+        ops, sees = self.kernels, self.sees
+        qkv = ops.linear(x, self.qkv, norm)
+        q = ops.rope_store(qkv, self.rotary, cache, self.index, batch)  # [token, head, dim]
+        return ops.attention(q, cache, self.index, batch, sees.causal, sees.window)
+
+    def _add(self, stream: Stream, x: Tensor, matrix: Matrix, norm: Norm) -> Stream:
+        ops = self.kernels
+        if ops.fuses_products:
+            value = ops.linear(x, matrix, residual=stream.value)
+            return Stream(value, value, norm)
+        return Stream(*ops.add_norm(ops.linear(x, matrix), stream.value, norm), None)
+
+
+def pass_through(
+    layers: Sequence[Layer], final_norm: Norm, x: Tensor, cache: Tensor, batch: Batch
+) -> Iterator[Tensor]:
+    """Each layer's output, and then the last one's norm."""
+    first, *norms = *(layer.attention_norm for layer in layers), final_norm
+    stream = Stream(x, x, first)
+    for layer, norm in zip(layers, norms, strict=True):
+        stream = layer(stream, cache, batch, norm)
+        yield stream.value
+    yield layer.kernels.norm(stream.operand, stream.norm) if stream.norm else stream.operand
 
 
 class Transformer:
@@ -99,12 +125,10 @@ class Transformer:
 
     def _forward(self, cache: Tensor, batch: Batch, tokens: Tensor) -> list[Tensor]:
         x = self.kernels.embed(tokens, self.embedding)
-        tapped = {-1: x}
-        for layer in self.layers:
-            x = layer(x, cache, batch)
-            if layer.index in self.taps:
-                tapped[layer.index] = x
-        x = tapped[len(self.layers)] = self.kernels.norm(x, self.norm)
+        tapped, outputs = {-1: x}, pass_through(self.layers, self.norm, x, cache, batch)
+        for index, x in enumerate(outputs):
+            if index in self.taps:
+                tapped[index] = x
         return [x, *(tapped[index] for index in self.taps)]
 
     def logits(self, states: Tensor) -> Tensor:

@@ -30,6 +30,9 @@ class Weights:
         self.exact = True  # otherwise the kernels may round matrices, and drafters cut corners
         self._tensors_read, self._report_at = 0, time.monotonic() + _REPORT_EVERY_S
         self._files: dict[str, safe_open] = {}
+        self._open(checkpoint)
+
+    def _open(self, checkpoint: Checkpoint) -> None:
         for path in checkpoint.on_this_host().weight_files():
             try:
                 file = safe_open(path, framework="pt")

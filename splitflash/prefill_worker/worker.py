@@ -26,6 +26,7 @@ from splitflash.messages import (
     Status,
     Working,
 )
+from splitflash.transfer.transport import Transport
 from splitflash.worker.base import HEARTBEAT_S, Worker
 
 log = logging.getLogger(__name__)
@@ -47,10 +48,17 @@ class PrefillWorker(Worker):
     route = "disaggregated"
 
     def __init__(
-        self, name: str, incarnation: str, engine: Engine, *, whole_draft: bool, timeout_s: float
+        self,
+        name: str,
+        incarnation: str,
+        engine: Engine,
+        transport: Transport,
+        *,
+        whole_draft: bool,
+        timeout_s: float,
     ) -> None:
         super().__init__(name, incarnation, engine)
-        self._whole_draft, self._timeout_s = whole_draft, timeout_s
+        self._transport, self._whole_draft, self._timeout_s = transport, whole_draft, timeout_s
         self._leases: dict[LeaseId, Lease] = {}
         self._lease_of: dict[str, Lease] = {}  # by the id of each choice
         self._reassure_at = 0.0
@@ -119,6 +127,7 @@ class PrefillWorker(Worker):
             start = max(start, table.first)
             if start < end:
                 runs.append(PageRun(group, start, table.pages[start:end]))
+                self._transport.publish(group, runs[-1].pages)
                 lease.next_index[group] = end
         if runs or lease.firsts:
             self.outbox[lease.holder].append(Offer(lease.id, runs, lease.firsts))

@@ -31,6 +31,7 @@ _WORKER_GAUGES = {
 _WORKER_COUNTERS = {
     "vllm:num_preemptions": ("Requests whose pages were taken back.", "preemptions"),
     "splitflash:fallbacks": ("Hand-offs given up for a recompute.", "fallbacks"),
+    "splitflash:eager_steps": ("Decode steps that no CUDA graph could serve.", "eager_steps"),
 }
 
 

@@ -1,9 +1,11 @@
 """Moves pages with NIXL over UCX. Decode reads, and the source's step loop takes no part."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,36 @@ from torch import Tensor
 
 from splitflash.errors import SetupError
 from splitflash.messages import Address, Card, Region
-from splitflash.transfer.transport import Copy, Read, TransferError
+from splitflash.transfer.staging import StagedTransport
+from splitflash.transfer.transport import Copy, Read, TransferError, Transport
+
+log = logging.getLogger(__name__)
 
 # NIXL's Python wrapper fixes this at 0, which spins a core for good, so we use its bindings.
 # The progress thread still wakes at once for traffic.
 _IDLE_DELAY_US = 100_000
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+class _NoDeviceMemoryError(SetupError):
+    """NIXL refuses a GPU's pool if UCX takes it for host memory, as one without CUDA does."""
+
+
+def open_transport(name: str, caches: Mapping[str, Tensor]) -> Transport:
+    """Registers the pools, once for the worker's life."""
+    try:
+        transport = NixlTransport(name, caches)
+    except _NoDeviceMemoryError as error:
+        log.warning(
+            "%s: %s All its pages are staged through %.1f GiB of host memory, which is slower.",
+            *(name, error, sum(cache.nbytes for cache in caches.values()) / 2**30),
+        )
+        return StagedTransport(caches, partial(NixlTransport, name))
+    on_gpu = any(cache.is_cuda for cache in caches.values())
+    for key in _ALLOCATOR_SETTINGS if on_gpu else ():
+        if "expandable_segments:True" in os.environ.get(key, ""):
+            log.warning("%s has expandable segments, which UCX cannot read over NVLink.", key)
+    return transport
 
 
 @dataclass
@@ -44,17 +71,24 @@ class NixlTransport:
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _IDLE_DELAY_US
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+        registering = None
         try:
             with _translated():
                 self._agent = nixl.nixlAgent(name, config)
                 self._backends = [self._agent.createBackend("UCX", {})]
                 for region in self._regions.values():
+                    registering = region
                     span = (region.address, region.pages * region.page_bytes, region.gpu or 0, "")
                     memory = nixl.nixlRegDList(_memory_type(region), [span])
                     self._agent.registerMem(memory, self._backends)
                 self.address = Address(self._agent.getLocalMD(), self._regions)
         except TransferError as error:
+            if registering and registering.gpu is not None:
+                raise _NoDeviceMemoryError(f"UCX cannot register GPU memory ({error}).") from None
             raise SetupError(f"NIXL cannot start UCX ({error}). {ucx_advice()}") from None
+
+    def publish(self, group: str, pages: list[int]) -> None:
+        """Peers read the pools themselves."""
 
     def read(self, peer: Card, copies: list[Copy]) -> Read:
         ours = _descriptors([(self._regions[copy.group], copy.ours) for copy in copies])

@@ -25,6 +25,9 @@ class Read(Protocol):
 class Transport(Protocol):
     address: Address
 
+    def publish(self, group: str, pages: list[int]) -> None:
+        """Our steps have finished these pages, and a peer is about to be told of them."""
+
     def read(self, peer: Card, copies: list[Copy]) -> Read:
         """Start one read. Raises `TransferError` if it cannot start."""
 

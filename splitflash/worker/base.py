@@ -120,6 +120,7 @@ class Worker:
             pages_in_use=sum(pool.in_use for pool in pools),
             pages_total=sum(pool.total for pool in pools),
             preemptions=self.scheduler.preemptions,
+            eager_steps=self.engine.runner.eager_steps,
             step_s=int(self.engine.busy_s),
         )
 

@@ -8,9 +8,9 @@ import torch
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from splitflash.engine import sampler
 from splitflash.engine.core import Engine
 from splitflash.engine.plan import Width
+from splitflash.kernels import composed
 from splitflash.messages import Sampling
 from tests.support import checkpoints, families
 from tests.support.rig import Rig, random_prompt
@@ -99,8 +99,8 @@ def test_f4_at_a_width_that_changes_every_step(five, monkeypatch):
 
 
 def test_f4_fails_for_a_verifier_that_accepts_too_readily(five, monkeypatch):
-    fair = sampler.uniform
-    monkeypatch.setattr(sampler, "uniform", lambda *keys: fair(*keys) * 0.7)
+    fair = composed.uniform
+    monkeypatch.setattr(composed, "uniform", lambda *keys: fair(*keys) * 0.7)
     assert p_value(five, temperature=1.0) < 1e-6
 
 

@@ -95,10 +95,8 @@ def test_g4_an_engine_pauses_its_drafter_and_loses_no_draft_kv(tiny, settings_fo
     rig, cost = Rig(settings_for(family) | {"speculative.adaptive": True}), 9
     engine, prompt = rig.decode.engine, random_prompt(12)
 
-    def run(plan):
-        return engine.runner.run(plan), 1 + cost * bool(plan.width.most)
-
-    engine._run = run
+    learn = engine._learn
+    engine._learn = lambda plan, result, _: learn(plan, result, 1 + cost * bool(plan.width.most))
     paused = rig.generate(prompt, 100)
     assert paused.tokens == tiny.ref(prompt, 100)
     assert sum(output.drafts > 0 for output in paused.outputs) < 5

@@ -1,4 +1,4 @@
-"""Attention on every back end. test_triton.py runs this file again, in Triton's interpreter."""
+"""Attention on every back end. tests/gpu runs this file again, in Triton's interpreter."""
 
 import os
 from itertools import pairwise
@@ -28,9 +28,9 @@ def kernels(request, dtype):
         return CpuKernels(2, request.param)
     if dtype == torch.bfloat16:
         pytest.skip("the interpreter cannot multiply bfloat16")
-    from splitflash.kernels.triton import TritonKernels
+    from splitflash.kernels.triton import Gpu, TritonKernels
 
-    return TritonKernels()
+    return TritonKernels(Gpu(multiprocessors=48, shared_bytes=227 << 10))
 
 
 def ragged(dtype, **shape):

@@ -7,16 +7,18 @@ import itertools
 import random
 from collections import deque
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from splitflash import messages
+from splitflash.bench.gpu.replayer import Replayer
 from splitflash.cluster.deployment import resolve
 from splitflash.cluster.models import find_models
 from splitflash.config.load import load_config
 from splitflash.decode_worker.worker import DecodeWorker
 from splitflash.engine.core import Engine
+from splitflash.engine.graphs import graph_shapes
 from splitflash.engine.runner import Runner
 from splitflash.engine.spec import TARGET
 from splitflash.kernels.select import select_kernels
@@ -72,6 +74,9 @@ class CopyTransport:
     def forget(self, peer):
         pass
 
+    def publish(self, group, pages):
+        pass
+
     def read(self, peer, copies):
         read = HeldRead(peer.address.metadata, self.address.metadata, copies)
         self.pending.append(read) if self.holding else read.finish()
@@ -101,7 +106,10 @@ class Result:
 
 
 class Rig:
-    """With a `seed`, steps, reads and messages each lag at random."""
+    """With a `seed`, steps, reads and messages each lag at random.
+
+    With `fast` paths, it runs as on a GPU, on the replayer.
+    """
 
     def __init__(
         self,
@@ -112,6 +120,8 @@ class Rig:
         checked=True,
         grammars=False,
         threads=1,
+        kernels=None,
+        fast=None,
     ):
         config = load_config(flags={"speculative.adaptive": False} | settings)
         self.models = find_models(config)
@@ -122,7 +132,7 @@ class Rig:
         self.tamper = lambda message: [message]
         self._random = None if seed is None else random.Random(seed)
         self._check = check_pages if checked else lambda worker: None
-        self._ids = itertools.count()
+        self._ids, self._kernels, self._fast = itertools.count(), kernels, fast
         self.workers, self.streams, self.transports, self.inboxes = {}, {}, {}, {}
         for role, spec in self.deployment.engines.items():
             self._start(role, spec, config, transport, threads)
@@ -134,8 +144,15 @@ class Rig:
             self.transports["decode"].holding = True
 
     def _start(self, role, spec, config, transport_class, threads):
-        kernels = select_kernels(config.kernels.backend, "cpu", getattr(torch, spec.dtype), threads)
-        runner, transport = Runner(spec, kernels, self._vocabulary), None
+        dtype, transport = getattr(torch, spec.dtype), None
+        kernels = self._kernels or select_kernels(config.kernels.backend, "cpu", dtype, threads)
+        if self._fast:
+            fast = replace(self._fast, graphs=self._fast.graphs and role == "decode")
+            limits = replace(spec.limits, pad_batches=spec.limits.pad_batches or fast.graphs)
+            spec = replace(spec, limits=limits, fast=fast)
+        runner = Runner(spec, kernels, self._vocabulary, device=self._fast and Replayer())
+        if spec.fast.graphs:
+            runner.capture(graph_shapes(spec))
         for cache in runner.caches.values():
             if cache.nbytes < 64 << 20:
                 cache[1:] = torch.nan  # any row that is read before it is written shows
@@ -146,11 +163,8 @@ class Rig:
             caches = {TARGET: runner.caches[TARGET]} if mode == "off" else runner.caches
             transport = self.transports[role] = transport_class(role, caches)
         options = {"whole_draft": mode == "full", "timeout_s": config.transfer.timeout_s}
-        self.workers[role] = (
-            PrefillWorker(role, "first", engine, **options)
-            if role == "prefill"
-            else DecodeWorker(role, "first", engine, transport, **options)
-        )
+        worker = PrefillWorker if role == "prefill" else DecodeWorker
+        self.workers[role] = worker(role, "first", engine, transport, **options)
 
     @property
     def pending_reads(self):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from splitflash.kernels.base import UNLISTED, Batch, Forward, Matrix, Norm, Rotary, Shortlist
+from splitflash.kernels.composed import ComposedOps
 from splitflash.kernels.cpu.fields import Paging, address, native, norm_fields
 from splitflash.kernels.cpu.packing import PackedMatrix, Packer
 from splitflash.kernels.cpu.replay import Recorder
@@ -19,10 +20,11 @@ def levels() -> list[str]:
     return list(native.levels()) if native else []
 
 
-class CpuKernels:
+class CpuKernels(ComposedOps):
     """Owns `threads - 1` helper threads. Calls from several Python threads take turns."""
 
     name = "cpu"
+    fuses_products = True
 
     def __init__(self, threads: int, level: str | None = None) -> None:
         runnable = levels()

@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from splitflash.kernels.base import UNLISTED, Batch, Forward, Matrix, Norm, Rotary, Shortlist
+from splitflash.kernels.composed import ComposedOps
 from splitflash.kernels.noise import by_slot, gumbel
 
 
-class ReferenceKernels:
+class ReferenceKernels(ComposedOps):
     name = "reference"
+    fuses_products = False
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
@@ -133,7 +135,8 @@ def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _rotate(x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
-    """RoPE on `[token, head, dim]`, pairing each dimension with the one half a head away."""
-    low, high = (x.float() if norm is None else _rms_norm(x.float(), norm)).chunk(2, dim=-1)
+    """RoPE on the first dimensions of `[token, head, dim]`, pairing their two halves."""
     cos, sin = angles.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+    normed = x.float() if norm is None else _rms_norm(x.float(), norm)
+    low, high, rest = normed.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)

@@ -1,0 +1,172 @@
+"""Every kernel against `reference`, at the stand's shapes and at awkward ones."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from splitflash.bench.gpu.stand import CheckError, Stand
+from splitflash.kernels.base import Batch, Kernels, Ledger, Norm, Rotary
+from splitflash.kernels.reference import ReferenceKernels
+
+Case = Callable[[Stand, Kernels], Iterator[Tensor]]
+"""Its results on those kernels. It is run on both, from the same random state."""
+
+_PAGE_SIZE = 32
+
+
+def check_op(stand: Stand, case: Case) -> str:
+    """Integers must be equal, and others within a few roundings of their largest value."""
+    runs, worst = [], 0.0
+    for kernels in (stand.kernels, ReferenceKernels()):
+        torch.manual_seed(0)
+        runs.append([result.clone() for result in case(stand, kernels)])
+    for index, (ours, expected) in enumerate(zip(*runs, strict=True)):
+        if (ours.shape, ours.dtype) != (expected.shape, expected.dtype):
+            raise CheckError(f"result {index} is {ours.dtype}{list(ours.shape)}")
+        compared = expected.isfinite() & expected.is_floating_point()
+        if not ((ours == expected) | compared).all():
+            raise CheckError(f"result {index} differs in values that must be equal")
+        if compared.any():
+            ours, expected = ours[compared].float(), expected[compared].float()
+            error = float((ours - expected).abs().max() / expected.abs().max())
+            if not error <= 2e-5 + 3 * torch.finfo(stand.dtype).eps:
+                raise CheckError(f"result {index} is off by {error:.1e} of its largest value")
+            worst = max(worst, error)
+    return f"{len(runs[0])} results, off by at most {worst:.0e}"
+
+
+def scattered_batch(
+    sequences: list[tuple[int, int]], page_size: int, device: str, first_visible: int = 0
+) -> Batch:
+    """Each sequence is its queries and its length. The pages are those below `table.numel()`."""
+    (queries, lengths), count = zip(*sequences, strict=True), len(sequences)
+    table = torch.randperm(count * -(-max(lengths) // page_size)).view(count, -1)
+    slots = torch.randperm(count)
+    positions = torch.cat([torch.arange(length - own, length) for own, length in sequences])
+    pages = table[slots.repeat_interleave(torch.tensor(queries)), positions // page_size]
+    hidden = [min(first_visible, length - own) for own, length in sequences]
+    fields = (
+        *map(torch.tensor, ([0, *accumulate(queries)], lengths, hidden)),
+        *(slots, table, positions, pages * page_size + positions % page_size),
+    )
+    starts, ends, firsts, slots, table, positions, rows = (x.to(device) for x in fields)
+    return Batch(starts, ends, firsts, slots, table, positions, rows, max(queries))
+
+
+def _norm(stand: Stand, *shape: int) -> Norm:
+    return Norm(1 + stand.random(*shape, scale=0.2), 1e-6)
+
+
+def _rotary(stand: Stand, dims: int, positions: int) -> Rotary:
+    angles = torch.rand(positions, dims // 2, device=stand.device) * 7
+    return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), None, None)
+
+
+def norms(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
+    for width in (stand.shape.hidden_size, 77):
+        x, residual, norm = stand.random(3, width), stand.random(3, width), _norm(stand, width)
+        yield ops.norm(x * 300, norm)
+        yield from ops.add_norm(x, residual, norm)
+
+
+def products(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
+    for inputs, outputs in ((stand.shape.hidden_size, stand.shape.intermediate_size), (24, 37)):
+        weight, x = stand.random(2 * outputs, inputs, scale=inputs**-0.5), stand.random(33, inputs)
+        gated = ops.pack(weight, stand.random(2 * outputs), gated=True)
+        yield ops.linear(x[:2], gated, _norm(stand, inputs), stand.random(2, outputs))
+        yield ops.linear(x, gated)
+        yield ops.logits(x, ops.pack(weight))
+
+
+def stores(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
+    shape, layers = stand.shape, 3
+    batch = scattered_batch([(1, 40), (3, 33)], _PAGE_SIZE, stand.device)
+    usual = (shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim)
+    for heads, kv_heads, dims, rotated in (usual, (9, 3, 24, 12)):
+        cache = stand.random(batch.table.numel(), kv_heads, layers, 2, _PAGE_SIZE, dims)
+        plain = _rotary(stand, rotated, 40)
+        normed = replace(plain, q_norm=_norm(stand, dims), k_norm=_norm(stand, dims))
+        for layer, rotary in enumerate((plain, normed)):
+            qkv = stand.random(4, (heads + 2 * kv_heads) * dims + 16)[:, 16:]
+            yield ops.rope_store(qkv, rotary, cache, layer, batch)
+        yield cache
+        kv = stand.random(4, layers * 2 * kv_heads * dims)
+        ops.store_layers(kv, replace(plain, k_norm=_norm(stand, layers, dims)), cache, batch)
+        yield cache
+
+
+def attention(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
+    """Each size of tile, with the context split and whole."""
+    shape, long, many = stand.shape, *((150, 3) if stand.rehearsing else (3000, 150))
+    prompt = 70 if stand.rehearsing else 1500
+    for sequences, causal, window in (
+        ([(1, long)], True, None),
+        ([(16, long)], False, None),
+        ([(16, long)], False, long // 3),
+        ([(1, 1 + 37 * i % long) for i in range(many)], True, None),
+        ([(16, 16 + 37 * i % long) for i in range(many)], True, 21),
+        ([(4, 9), (prompt, long), (40, 40)], True, None),
+        ([(prompt // 2, long)], True, None),
+    ):
+        batch = scattered_batch(sequences, _PAGE_SIZE, stand.device, first_visible=5)
+        cache = stand.random(batch.table.numel(), shape.kv_heads, 2, 2, _PAGE_SIZE, shape.head_dim)
+        q = stand.random(len(batch.positions), shape.heads, shape.head_dim, scale=2)
+        yield ops.attention(q, cache, 1, batch, causal, window)
+
+
+def far_pages(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
+    """Past 2**31 elements into a pool. Only the pages in use are ever touched."""
+    shape, batch = stand.shape, scattered_batch([(5, 40)], _PAGE_SIZE, stand.device)
+    page = (shape.kv_heads, 64, 2, _PAGE_SIZE, shape.head_dim)
+    first = 2**31 // torch.Size(page).numel() + 1
+    cache = torch.empty(first + 2, *page, dtype=stand.dtype, device=stand.device)
+    cache[first:] = stand.random(2, *page)
+    batch = replace(batch, table=batch.table + first, rows=batch.rows + first * _PAGE_SIZE)
+    qkv = stand.random(5, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    q = ops.rope_store(qkv, _rotary(stand, shape.head_dim, 40), cache, 63, batch)
+    yield cache[first:, :, 63]
+    yield ops.attention(q, cache, 63, batch, True, None)
+
+
+def shaping(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
+    """Scores are multiples of 1/8, so that ties abound and no cut rests on a rounding."""
+    for vocab_size in (stand.shape.vocab_size, 4200):
+        with torch.device(stand.device):
+            scores = (torch.randn(4, 2, vocab_size) * 24).round() / 8
+            scores[1, :, ::3] = -torch.inf
+            temperatures = torch.tensor([1, 0.5, 1, 2.0])
+            floors = torch.tensor([0, 0, 0.01, 0.001]).log()
+            top_k = torch.tensor([0, 20, 1, 0, 4100, 0, 10**6, 50])
+            top_p = torch.tensor([1, 0.95, 1, 0.31, 1, 0, 0.9, 0.6])
+        ops.temper(scores, temperatures, floors)
+        yield scores
+        ops.truncate(scores.flatten(0, 1), top_k, top_p)
+        yield scores
+
+
+def verification(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
+    """Greedy, coupled and rejecting sequences, and two of padding."""
+    for vocab_size, width in ((stand.shape.vocab_size, stand.shape.block_size - 1), (4200, 1)):
+        with torch.device(stand.device):
+            scores = torch.randn(7, width + 1, vocab_size)
+            scores[2, :, 1::2] = -torch.inf
+            guesses = scores[:, :-1] + torch.randn(7, width, vocab_size) * 0.6
+            seeds, counters = torch.randint(-(1 << 62), 1 << 62, (2, 7))
+            noisy, rejecting = torch.arange(7) > 0, torch.arange(7) > 1
+            slots = torch.tensor([3, 0, 5, 1, 2, 6, 6])
+            ledger = Ledger(torch.arange(7).flip(0), torch.zeros(7, dtype=torch.int64), slots)
+        yield (drafts := ops.draw(guesses, seeds, counters + rejecting - 3, noisy, 1))
+        yield (picks := ops.draw(scores, seeds, counters, noisy))
+        ops.reject(picks, scores, drafts, guesses, seeds, counters, rejecting)
+        yield (counts := ops.accept(picks, drafts, ledger))
+        yield picks * (torch.arange(width + 1, device=stand.device) < counts[:, None])
+        yield from (ledger.lengths, ledger.anchors[:-1])
+        ops.advance(ledger, ops.accept(picks[:, :1].contiguous(), drafts[:, :0]), picks)
+        ops.advance(ledger, counts)
+        yield from (ledger.lengths, ledger.anchors[:-1])
+
+
+CASES: list[Case] = [norms, products, stores, attention, far_pages, shaping, verification]

@@ -1,0 +1,129 @@
+"""The whole engine: its fast paths and overlap must change no bit."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from splitflash.bench.gpu.replayer import never_waiting
+from splitflash.bench.gpu.stand import CheckError, Stand
+from splitflash.engine.core import Engine
+from splitflash.engine.graphs import graph_shapes
+from splitflash.engine.plan import Plan, StepResult
+from splitflash.engine.request import Request
+from splitflash.engine.runner import Runner
+from splitflash.engine.scheduler import Emission
+from splitflash.engine.spec import EngineSpec, FastPaths
+from splitflash.engine.warmup import warm_up
+from splitflash.messages import Job, Sampling
+
+_SAMPLINGS = [
+    Sampling(1.0, seed=1, coupled=True),
+    Sampling(0.9, top_k=60, top_p=0.95, min_p=0.01, seed=2),
+    Sampling(),
+]
+
+
+def drive(runner: Runner, jobs: list[Job]) -> Iterator[list[Emission]]:
+    """What each step yields, on the engine's real threads. Closing it waits for those in flight."""
+    engine, step_done = Engine(runner), threading.Semaphore(0)
+    engine.on_step_done = step_done.release
+    for job in jobs:
+        engine.scheduler.add(Request(job))
+    try:
+        while engine.scheduler.waiting or engine.scheduler.admitted:
+            engine.launch()
+            step_done.acquire()
+            if emissions := engine.commit():
+                yield emissions
+    finally:
+        while engine.busy:
+            step_done.acquire()
+            engine.commit()
+
+
+class Steps:
+    """cuBLAS may sum in another order for another number of rows, so every run has the same plans.
+
+    For that, the requests join one by one, in mixed and padded steps, and none ever finishes.
+    """
+
+    def __init__(self, stand: Stand) -> None:
+        if not stand.rehearsing:
+            stand = replace(stand, shape=replace(stand.shape, layers=5, draft_layers=2))
+        self._stand, self._steps = stand, 5 if stand.rehearsing else 40
+        prompt = 4 if stand.rehearsing else 300
+        self._spec = stand.spec(tokens=8192, length=2048, running=4, batch_tokens=2 * prompt + 4)
+        self._networks = stand.load(self._spec)
+        self._jobs = [
+            Job(str(i), [(7 * i + j) % 64 for j in range(prompt + i)], 1024, sampling)
+            for i, sampling in enumerate(_SAMPLINGS)
+        ]
+
+    def graphs_against_eager(self) -> str:
+        return self._compare(self._variant(FastPaths(graphs=True), steps_in_flight=1))
+
+    def fast_paths_against_plain(self) -> str:
+        fast = FastPaths(side_store=True, folded_commit=True)
+        return self._compare(self._variant(fast, steps_in_flight=1))
+
+    def overlap_on_against_off(self) -> str:
+        """With every fast path, as it serves."""
+        return self._compare(self._spec)
+
+    def _variant(self, fast: FastPaths, steps_in_flight: int) -> EngineSpec:
+        limits = replace(self._spec.limits, steps_in_flight=steps_in_flight)
+        return replace(self._spec, limits=limits, fast=fast)
+
+    @cached_property
+    def _plain(self) -> tuple[dict[str, list[list[int]]], Runner]:
+        return self._run(self._variant(FastPaths(), steps_in_flight=1))
+
+    def _compare(self, spec: EngineSpec) -> str:
+        (expected, plain), (answers, runner) = self._plain, self._run(spec)
+        counts = [len(tokens) for answer in expected.values() for tokens in answer[1:]]
+        if max(counts) == 1:
+            raise CheckError("no draft was accepted, so this shows nothing")
+        for id, answer in expected.items():
+            if answers[id] != answer:
+                raise CheckError(f"request {id} got {answers[id]}, and not {answer}")
+        for group, cache in runner.caches.items() if spec.limits.steps_in_flight == 1 else ():
+            if not torch.equal(cache[1:], plain.caches[group][1:]):
+                raise CheckError(f"the {group} KV differs")
+        return f"{len(counts)} blocks of {min(counts)} to {max(counts)} tokens, with no wait"
+
+    def _run(self, spec: EngineSpec) -> tuple[dict[str, list[list[int]]], Runner]:
+        stand = self._stand
+        runner = Runner(spec, stand.kernels, None, self._networks, stand.open_device())
+        if not stand.rehearsing:
+            warm_up(runner)
+        elif spec.fast.graphs:  # the interpreter is slow, so only the graph that these jobs reach
+            runner.capture(graph_shapes(spec)[:1])
+        run = runner.run
+
+        def watched(plan: Plan) -> Callable[[], StepResult]:
+            with never_waiting() if stand.rehearsing else _never_synchronizing():
+                return run(plan)
+
+        runner.run = watched  # type: ignore[method-assign]
+        answers = defaultdict(list)
+        for emissions in drive(runner, self._jobs):
+            for emission in emissions:
+                answers[emission.request.job.id].append(emission.tokens)
+            if len(answers[self._jobs[-1].id]) >= self._steps:
+                break
+        return {id: answer[: self._steps] for id, answer in answers.items()}, runner
+
+
+@contextmanager
+def _never_synchronizing() -> Iterator[None]:
+    """Torch's check covers copies and waits for a stream, and not another thread's for an event."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,40 @@
+"""The target and its drafter, loaded. A GPU's pools are sized by the room that they leave."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from splitflash.drafters.base import Encoder, Proposer
+from splitflash.engine.cache import out_of_memory
+from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
+from splitflash.kernels.base import Kernels
+from splitflash.models.transformer import Transformer
+from splitflash.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Networks:
+    model: Transformer
+    encoder: Encoder | None
+    proposer: Proposer | None
+    fingerprints: dict[str, str]  # by cache group
+
+
+@out_of_memory("the weights", "Free the GPU of other work, or use a smaller dtype or model.")
+def load_networks(
+    spec: EngineSpec, kernels: Kernels, open_weights: Callable[..., Weights] = Weights
+) -> Networks:
+    limits, dtype, drafter = spec.limits, getattr(torch, spec.dtype), spec.drafter
+    positions = limits.max_length + limits.lookahead
+    weights = open_weights(spec.model.checkpoint, kernels, dtype, spec.device)
+    model = Transformer(spec.model, weights, positions, drafter.taps if drafter else ())
+    fingerprints, encoder, proposer = {TARGET: weights.fingerprint()}, None, None
+    if drafter:
+        weights = open_weights(drafter.checkpoint, kernels, dtype, spec.device)
+        fingerprints[DRAFT] = weights.fingerprint()
+        encoder = drafter.load(weights, model, positions)
+        if limits.max_drafts:
+            weights.exact = not spec.shortcuts  # draft KV is exact, since peers share it
+            proposer = encoder.load_proposer(weights, limits.max_running + 1)
+    return Networks(model, encoder, proposer, fingerprints)

@@ -1,0 +1,85 @@
+"""The ops that can be made of torch and a back end's other ops. A back end may fuse them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from splitflash.kernels.base import Batch, Ledger, Norm, Rotary
+from splitflash.kernels.noise import STREAMS, Stream, by_slot, uniform
+
+
+class ComposedOps(ABC):
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def rope_store(
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def draw(
+        self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int = 0
+    ) -> Tensor: ...
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = residual + x
+        return total, self.norm(total, norm)
+
+    def store_layers(self, kv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> None:
+        norms = rotary.k_norm
+        for layer, own in enumerate(kv.chunk(cache.shape[2], dim=1)):
+            norm = norms and Norm(norms.weight[layer], norms.eps)
+            self.rope_store(own, replace(rotary, k_norm=norm), cache, layer, batch)
+
+    def temper(self, scores: Tensor, temperatures: Tensor, floors: Tensor | None) -> None:
+        # Noise would drown in huge scores, so the peak becomes 0.
+        peaks, temperatures = scores.amax(dim=2, keepdim=True), temperatures[:, None, None]
+        scores.sub_(peaks * (temperatures != 1)).div_(temperatures)
+        if floors is not None:
+            floors = peaks * (temperatures == 1) + floors[:, None, None]
+            scores.masked_fill_(scores < floors, -torch.inf)
+
+    def reject(
+        self,
+        picks: Tensor,
+        scores: Tensor,
+        drafts: Tensor,
+        draft_scores: Tensor,
+        seeds: Tensor,
+        counters: Tensor,
+        rejecting: Tensor,
+    ) -> None:
+        width = drafts.shape[1]
+        p, q = scores[:, :width].softmax(dim=-1), draft_scores.softmax(dim=-1)
+        p_draft, q_draft = (probs.gather(2, drafts[..., None])[..., 0] for probs in (p, q))
+        luck = uniform(seeds[:, None], by_slot(counters + Stream.ACCEPT, 0, width))
+        kept = _leading(luck * q_draft < p_draft)
+
+        # A trace of p stands in if the two are equal, and the floor spares a slow log of zero.
+        first = kept.clamp(max=width - 1)
+        p, q = (probs[torch.arange(len(kept), device=kept.device), first] for probs in (p, q))
+        excess = torch.maximum(p - q, p * 1e-12).clamp_(min=1e-37).log_()
+        replacement = self.draw(excess[:, None], seeds, counters + first * STREAMS, rejecting)
+        past = torch.arange(width, device=kept.device) - kept[:, None]
+        decided = torch.where(past < 0, drafts, replacement)
+        picks[:, :width] = torch.where(rejecting[:, None] & (past <= 0), decided, picks[:, :width])
+
+    def accept(self, picks: Tensor, drafts: Tensor, ledger: Ledger | None = None) -> Tensor:
+        counts = _leading(picks[:, :-1] == drafts) + 1
+        if ledger:
+            self.advance(ledger, counts, picks)
+        return counts
+
+    def advance(self, ledger: Ledger, counts: Tensor, picks: Tensor | None = None) -> None:
+        ledger.lengths.index_add_(0, ledger.slots, counts)
+        ledger.lengths[-1].zero_()
+        if picks is not None:
+            ledger.anchors[ledger.slots] = picks.gather(1, counts[:, None] - 1)[:, 0]
+
+
+def _leading(flags: Tensor) -> Tensor:
+    """How many of each row's flags hold before the first that does not."""
+    return flags.cumprod(dim=1).sum(dim=1)

@@ -1,0 +1,89 @@
+"""Graphs, the side stream and the folded commit change no bit, for any family or layout."""
+
+import pytest
+import torch
+
+from splitflash.bench.gpu.replayer import never_waiting
+from splitflash.bench.gpu.stand import ALL_FAST
+from splitflash.engine.graphs import graph_shapes
+from splitflash.engine.spec import FastPaths
+from splitflash.messages import Rules, Sampling
+from tests.support.families import FAMILIES
+from tests.support.rig import Rig, random_prompt
+
+SAMPLINGS = [
+    Sampling(),
+    Sampling(0.5, seed=1),
+    Sampling(0.4, top_k=9, top_p=0.9, min_p=0.01, seed=2, coupled=True),
+]
+LAYOUTS = {
+    "paired": {},
+    "unpaired": {"speculative.kv_layout": "unpaired", "speculative.window": 9},
+    "dense": {"speculative.kv_layout": "dense", "speculative.window": 9},
+}
+
+
+def serve(rig, **fields):
+    """Requests join and leave, so that one graph serves many batches."""
+    results = []
+    for index in range(5):
+        options = {"sampling": SAMPLINGS[index % 3], "local": index == 3} | fields
+        results.append(rig.submit(random_prompt(12 + index), 16 + 2 * index, **options))
+        for _ in range(index):
+            rig.tick()
+    rig.finish(*results)
+    rig.assert_clean()
+    return [(r.tokens, r.trace, [output.logprobs for output in r.outputs]) for r in results]
+
+
+def forbid_waits(rig):
+    for runner in (worker.engine.runner for worker in rig.workers.values()):
+        runner.run = never_waiting()(runner.run)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [*((family, "paired") for family in FAMILIES), ("dflash", "unpaired"), ("eagle3", "dense")],
+)
+def test_all_at_once_with_overlap_and_no_wait(settings_for, family, layout):
+    settings = settings_for(family) | LAYOUTS[layout] | {"scheduler.max_running": 4}
+    rig = Rig(settings | {"scheduler.overlap": True}, fast=ALL_FAST)
+    forbid_waits(rig)
+    expected = serve(Rig(settings))
+    assert serve(rig) == expected
+    assert {1, 2, 3} <= {count for _, trace, _ in expected for count in trace}
+    assert rig.decode.status().eager_steps <= 1  # the one with the local prompt
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("path", ["graphs", "side_store", "folded_commit"])
+def test_each_alone_leaves_the_same_kv_and_slots(tiny, path, layout):
+    settings = tiny.settings | LAYOUTS[layout] | {"scheduler.pad_batches": True}
+    settings |= {"scheduler.max_running": 4}
+    rigs = [Rig(settings, fast=fast) for fast in (FastPaths(**{path: True}), FastPaths())]
+    assert serve(rigs[0]) == serve(rigs[1])
+    ours, plain = (rig.decode.engine.runner for rig in rigs)
+    for group, cache in ours.caches.items():
+        assert torch.equal(cache[1:].view(torch.int32), plain.caches[group][1:].view(torch.int32))
+    assert torch.equal(ours.slots.lengths, plain.slots.lengths)
+
+
+@pytest.mark.parametrize("fields", [{"logprobs": 2}, {"rules": Rules(frequency_penalty=0.5)}])
+def test_steps_that_need_the_host_run_eagerly_and_are_counted(tiny, fields):
+    settings = tiny.settings | {"scheduler.overlap": True, "scheduler.max_running": 4}
+    rig = Rig(settings, fast=ALL_FAST)
+    assert serve(rig, **fields) == serve(Rig(settings), **fields)
+    assert rig.decode.status().eager_steps > 10
+
+
+def test_an_adaptive_engine_has_a_graph_for_every_width_and_bucket(tiny, settings_for):
+    small_steps = {"scheduler.max_running": 13, "scheduler.max_batch_tokens": 20}
+    rig = Rig(settings_for("eagle3") | {"speculative.adaptive": True} | small_steps, fast=ALL_FAST)
+    forbid_waits(rig)
+    shapes = graph_shapes(rig.decode.engine.runner.spec)
+    assert [blocks for blocks, width in shapes if width == 0] == [13, 12, 8, 4, 2, 1]
+    assert [blocks for blocks, width in shapes if width == 3] == [8, 4, 2, 1]
+    results = rig.finish(*(rig.submit(random_prompt(3, seed), 12 + seed) for seed in range(14)))
+    assert [r.tokens for r in results] == [tiny.ref(r.job.prompt, len(r.tokens)) for r in results]
+    assert len({output.drafts for r in results for output in r.outputs}) > 2
+    assert rig.decode.status().eager_steps == 0

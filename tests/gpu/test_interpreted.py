@@ -1,0 +1,123 @@
+"""The triton back end in Triton's interpreter, which has to be chosen before triton is imported."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import splitflash
+from splitflash.bench.gpu.stand import ALL_FAST
+from splitflash.messages import Sampling
+from tests.support.families import FAMILIES
+from tests.support.rig import Rig, random_prompt
+
+pytest.importorskip("triton")
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+slow = pytest.mark.slow
+
+
+def interpret(*arguments):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+def rehearse(*arguments, cwd=None):
+    command = [sys.executable, "-m", "splitflash.bench.gpu", "--rehearse", *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+
+
+@slow
+@pytest.mark.timeout(900)
+def test_attention():
+    interpret(Path(__file__).parents[1] / "kernels" / "test_attention.py", "-k", "interpreted")
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=() if f == "dflash" else slow) for f in FAMILIES]
+)
+def test_the_whole_engine_equals_the_reference(request, family):
+    if not INTERPRETING:
+        return interpret("-m", "", request.node.nodeid.partition("@")[0])
+    from splitflash.kernels.triton import Gpu, TritonKernels
+
+    settings = request.getfixturevalue("settings_for")(family) | {
+        "speculative.kv_layout": "unpaired",
+        "speculative.page_size": 32,
+        "speculative.window": None if family == "draft_model" else 9,
+        "scheduler.overlap": True,
+        "scheduler.max_running": 4,
+        "scheduler.max_batch_tokens": 32,
+    }
+    rigs = [
+        Rig(settings | {"kernels.backend": "reference"}),
+        Rig(settings, kernels=TritonKernels(Gpu(4, 227 << 10)), fast=ALL_FAST),
+    ]
+    samplings = [Sampling(), Sampling(0.5, top_k=9, top_p=0.9, seed=1), Sampling(0.3, coupled=True)]
+    runs, plans = [], []
+    runner = rigs[1].decode.engine.runner
+    runner.run = lambda plan, run=runner.run: plans.append(plan) or run(plan)
+    for rig in rigs:
+        results = [
+            rig.submit(random_prompt(13 + seed), 9, sampling=sampling)
+            for seed, sampling in enumerate(samplings)
+        ]
+        runs.append([(result.tokens, result.trace) for result in rig.finish(*results)])
+        assert {result.origin.route for result in results} == {"disaggregated"}
+        rig.assert_clean()
+    assert runs[1] == runs[0]
+    assert {1, 2} < {count for _, trace in runs[0] for count in trace}
+    assert any(plan.padding for plan in plans)
+    assert runner.eager_steps == 0
+    return None
+
+
+@slow
+@pytest.mark.timeout(900)
+def test_the_rehearsal_passes():
+    done = rehearse()
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout
+
+
+def broken_copy(folder, faults):
+    package = shutil.copytree(Path(splitflash.__file__).parent, folder / "splitflash")
+    for file, right, wrong in faults:
+        text = (package / file).read_text()
+        assert text.count(right) == 1
+        (package / file).write_text(text.replace(right, wrong))
+    return folder
+
+
+def verdicts(done):
+    lines = [line.split(None, 1) for line in done.stdout.splitlines()[1:-1]]
+    return {(line[1].partition(",")[0], line[0]) for line in lines if line[0] in ("ok", "FAIL")}
+
+
+def test_the_rehearsal_names_a_broken_kernel_and_passes_the_rest(tmp_path):
+    fault = "kernels/triton/layers.py", "k_weight + layer * HEAD_DIM", "k_weight"
+    done = rehearse("--only=kernels", cwd=broken_copy(tmp_path, [fault]))
+    assert done.returncode == 1
+    assert {name for name, verdict in verdicts(done) if verdict == "FAIL"} == {"stores"}
+    assert ("attention", "ok") in verdicts(done)
+
+
+@slow
+@pytest.mark.timeout(900)
+def test_every_check_of_the_rehearsal_can_fail(tmp_path):
+    faults = [
+        ("kernels/triton/layers.py", "/ WIDTH + eps", "/ BLOCK + eps"),
+        ("kernels/triton/layers.py", "-partner, partner", "partner, -partner"),
+        ("kernels/triton/attention.py", "positions - behind + 1", "positions - behind"),
+        ("kernels/triton/scores.py", "peak, p * total, True", "peak, p, True"),
+        ("kernels/triton/sampling.py", "counter + _ACCEPT", "counter"),
+        ("engine/graphs.py", "if (slots, samplings) != self._batch:", "if False:"),
+        ("engine/runner.py", "ledger if fast.folded_commit else None", "None"),
+    ]
+    done = rehearse("--only=kernels", "--only=steps", cwd=broken_copy(tmp_path, faults))
+    assert done.returncode == 1
+    assert {verdict for _, verdict in verdicts(done)} == {"FAIL"}, done.stdout
