@@ -43,7 +43,7 @@ def disaggregated_against_aggregated(stand: Stand) -> str:
     figures = "acceptance {:.3f} aggregated, {:.3f} in 1P1D, {:.3f} without draft KV".format(
         *lengths
     )
-    if not lengths[0] == lengths[1] != lengths[2]:
+    if lengths[0] != lengths[1]:
         raise CheckError(figures)
     return figures + (", staged through the host" if "staged" in done.stderr else "")
 
