@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 FinishReason = Literal["stop", "length", "error"]
 Route = Literal["disaggregated", "local"]
@@ -100,17 +100,23 @@ class Group:
 
 @dataclass(frozen=True)
 class Region:
-    """Where a group's pages lie in its worker's memory."""
+    """Where a group's pages lie in one rank's memory. A page has that rank's heads in turn."""
 
     address: int
     page_bytes: int
     pages: int
     gpu: int | None
+    first_head: int = 0
+    heads: int = 1
+
+    @property
+    def held(self) -> range:
+        return range(self.first_head, self.first_head + self.heads)
 
 
 @dataclass(frozen=True)
 class Address:
-    """What a reader needs to reach a worker's pages."""
+    """What a reader needs to reach one rank's pages."""
 
     metadata: bytes
     regions: dict[str, Region]
@@ -122,7 +128,7 @@ class Card:
     incarnation: str  # new with every start of the process
     protocol_version: int
     groups: dict[str, Group]  # those that may travel
-    address: Address
+    addresses: list[Address]  # by rank
 
 
 # Router to worker

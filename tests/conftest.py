@@ -6,7 +6,7 @@ import torch
 import transformers
 from hypothesis import HealthCheck, settings
 
-from tests.support import checkpoints, families, oracles
+from tests.support import checkpoints, families, mtp, oracles
 
 settings.register_profile(
     "seeded",
@@ -53,14 +53,31 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def settings_for(tiny, tmp_path_factory):
-    """The settings that serve the tiny model with a drafter of a family, at K = 3."""
+def glm(tiny, tmp_path_factory):
+    """A random GLM with experts, whose MTP layer has been overfitted to it."""
+    folder = tmp_path_factory.mktemp("glm")
+    target = mtp.save_with_mtp(folder)
+    reference = functools.cache(functools.partial(oracles.greedy, target))
+    own = {"speculative.model": "mtp", "speculative.num_speculative_tokens": 3}
+    return SimpleNamespace(
+        target=target,
+        model=str(folder),
+        settings=tiny.settings | own | {"model": str(folder)},
+        ref=lambda prompt, count: reference(tuple(prompt), count),
+    )
+
+
+@pytest.fixture(scope="session")
+def settings_for(tiny, tmp_path_factory, request):
+    """The settings that serve the tiny model with a drafter of a family, at K = 3. MTP has GLM."""
     folder, samples = tmp_path_factory.mktemp("families"), functools.cache(families.corpus)
 
     @functools.cache
     def settings(family):
         if family == "dflash":
             return tiny.settings
+        if family == "mtp":
+            return request.getfixturevalue("glm").settings
         if family == "draft_model":
             families.save_small_model(tiny.target, folder / family)
         else:

@@ -142,6 +142,7 @@ async def _measure(
         "steps": len(steps),
         "target_bytes": sum(answer.origin.target_bytes for answer in answers),
         "draft_bytes": sum(answer.origin.draft_bytes for answer in answers),
+        "transfer_s": sum(answer.origin.transfer_s for answer in answers),
         "fallbacks": sum(link.status.fallbacks for link in dispatcher.links),
     }
 

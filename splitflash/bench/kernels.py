@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _PROBE_BYTES, _PROBE_OPERATIONS = 1 << 30, 1 << 31  # more than any cache holds
 _LARGEST_BLOCK = 64  # more rows are a prompt, which needs logits for its last alone
+_PRODUCTS = {"qkv": "qkv", "out": "out", "gate_up": "mlp.gate_up", "down": "mlp.down"}
 _COLUMNS = {
     "Op": "{name}",
     "Rows": "{rows}",
@@ -59,6 +61,8 @@ def bench_kernels(
     kernels = select_kernels(config.kernels.backend, "cpu", dtype, threads)
     if config.device == "cuda" or not isinstance(kernels, CpuKernels):
         raise SetupError("bench kernels measures the native CPU kernels. Use --device cpu.")
+    if models.target.architecture.mixture:
+        raise SetupError("bench kernels measures dense models. Use bench serve for this one.")
     bench = _Bench(models.target, kernels, dtype, context + max(row_counts), config)
     memory = allocate((_PROBE_BYTES,), torch.uint8, "cpu").fill_(1)
     probes = (
@@ -101,10 +105,10 @@ class _Bench:
         model, layers, ops, arch = self.model, self.model.layers, self.kernels, self.arch
         batch, head_rows = self._batch(rows, context), rows if rows <= _LARGEST_BLOCK else 1
         parts = [
-            self._products(name, [getattr(layer, name) for layer in layers], rows)
-            for name in ("qkv", "out", "gate_up", "down")
+            self._products(name, [*map(attrgetter(path), layers)], rows)
+            for name, path in _PRODUCTS.items()
         ]
-        parts.append(self._products("head", [model.head], head_rows))
+        parts.append(self._products("head", [model.head.matrix], head_rows))
 
         qkv, q = (
             self._random(rows, layers[0].qkv.outputs),

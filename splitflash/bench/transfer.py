@@ -25,6 +25,7 @@ from splitflash.engine.cache import allocate, cache_shapes
 from splitflash.engine.spec import EngineSpec, pages_for
 from splitflash.errors import SetupError
 from splitflash.messages import PROTOCOL_VERSION, Card
+from splitflash.transfer import transport
 from splitflash.transfer.nixl_agent import NixlTransport, ucx_advice
 from splitflash.transfer.transport import Copy, TransferError
 
@@ -57,8 +58,8 @@ class _Pool:
         for cache in self._caches.values():
             cache.copy_(torch.arange(len(cache))[:, None])
         name = uuid.uuid4().hex
-        self._transport = NixlTransport(name, self._caches)
-        return Card(name, name, PROTOCOL_VERSION, {}, self._transport.address)
+        self._transport = NixlTransport(name, transport.Pools(self._caches))
+        return Card(name, name, PROTOCOL_VERSION, {}, self._transport.addresses)
 
     def measure(self, source: Card, lengths: list[int]) -> list[Run]:
         try:

@@ -15,7 +15,7 @@ from splitflash.drafters.base import DrafterSpec
 from splitflash.engine.cache import cache_bytes
 from splitflash.engine.spec import DRAFT, TARGET, EngineSpec, FastPaths, Limits, Paging, pages_for
 from splitflash.errors import SetupError
-from splitflash.models.spec import Architecture
+from splitflash.models.spec import Architecture, ModelSpec
 
 Capabilities = Mapping[RoleName, Mapping[str, frozenset[int]]]
 """For each role and cache group, the page sizes that its kernels are verified for."""
@@ -102,6 +102,7 @@ def resolve(
     for name, role in roles.items():
         fast, line = plan_fast_paths(config, name, device, name in drafters)
         engine = partial(_engine, config, name, models, drafters.get(name), plan, device, fast)
+        _check_sharding(name, role.tensor_parallel, models.target, drafters.get(name))
         tokens = role.kv_cache.max_tokens
         if tokens is None and room:
             tokens = _tokens_within(engine, name, room[name])
@@ -119,6 +120,21 @@ def resolve(
 def _check_topology(config: Config) -> None:
     if config.decode.replicas == 0:
         raise SetupError("decode.replicas is 0, but every topology needs a decode worker")
+
+
+def _check_sharding(
+    name: RoleName, ranks: int, model: ModelSpec, drafter: DrafterSpec | None
+) -> None:
+    sharded = [own for own in (model, drafter) if own]
+    for own in sharded:
+        if obstacle := own.architecture.obstacle(ranks):
+            counts = range(1, model.architecture.heads + 1)
+            fitting = [n for n in counts if not any(s.architecture.obstacle(n) for s in sharded)]
+            way_out = ", or --draft none" * (own is drafter)
+            raise SetupError(
+                f"{name}.tensor_parallel={ranks} does not divide the {obstacle} of "
+                f"{own.checkpoint.name}. Use one of {fitting}{way_out}."
+            )
 
 
 def _check_page_sizes(roles: dict[RoleName, Role], capabilities: Capabilities) -> None:
@@ -220,7 +236,9 @@ def _engine(
         prefix_reuse=role.kv_cache.prefix_reuse,
         pad_batches=fast.graphs or scheduler.pad_batches is True,
     )
-    return EngineSpec(model, drafter, limits, dtype, device, role.speculative.adaptive, fast)
+    return EngineSpec(
+        model, drafter, limits, dtype, device, role.speculative.adaptive, fast, role.tensor_parallel
+    )
 
 
 def _tokens_within(engine: Callable[[int | None], EngineSpec], name: RoleName, room: int) -> int:
@@ -233,7 +251,7 @@ def _tokens_within(engine: Callable[[int | None], EngineSpec], name: RoleName, r
         raise SetupError(
             f"the weights and the largest step leave {name} no GPU memory for a KV cache. Lower "
             "scheduler.max_batch_tokens or scheduler.max_running, or raise "
-            "kv_cache.gpu_memory_fraction."
+            f"kv_cache.gpu_memory_fraction or {name}.tensor_parallel."
         )
     return sizes[fitting - 1]
 

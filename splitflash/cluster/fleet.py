@@ -3,10 +3,11 @@
 import itertools
 import logging
 import threading
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
@@ -14,6 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from splitflash.cluster.actor import WorkerActor
 from splitflash.cluster.deployment import page_size_candidates, resolve, resolve_dtype
+from splitflash.cluster.meeting import Meeting
 from splitflash.cluster.models import Models
 from splitflash.cluster.placement import Placement
 from splitflash.cluster.ray_calls import gather
@@ -30,13 +32,20 @@ _REMOVAL_TIMEOUT_S = 5
 _RemoteWorker: Any = ray.remote(WorkerActor)
 
 
+class _Place(NamedTuple):
+    host: str
+    gpu: str
+    pid: int
+    meeting: Meeting | None
+
+
 @dataclass
 class _Member:
     name: str
     role: RoleName
     group: PlacementGroup
-    actor: Any = None
-    host: str = ""
+    actors: list[Any] = field(default_factory=list)  # by rank
+    places: list[_Place] = field(default_factory=list)
 
 
 class Fleet:
@@ -74,14 +83,14 @@ class Fleet:
             (verified,) = self._prepare([member])
             for group, paging in self.deployment.engines[role].limits.groups.items():
                 if paging.page_size not in verified[group]:
-                    raise SetupError(f"{member.host} fails the check of {group} pages' size")
+                    raise SetupError(f"{member.name} fails the check of {group} pages' size")
             self._load([member])
             (address,) = self._open([member])
             for first in self.first_workers:
                 if first.role != role and first.card and address.card:
                     cards = {first.role: first.card, role: address.card}
                     common_groups(cards["prefill"], cards["decode"])
-            self._run(member)
+            _run(member.actors[0])
         except BaseException:
             self.remove(member.name)
             raise
@@ -91,8 +100,8 @@ class Fleet:
         with self._lock:
             member = self._members.pop(name, None)
         if member:
-            if member.actor:
-                ray.kill(member.actor)
+            for actor in member.actors:
+                ray.kill(actor)
             remove_placement_group(member.group)
 
     def _remove_all(self) -> None:
@@ -108,10 +117,11 @@ class Fleet:
         members = [self._reserve(role) for role in roles]
         log.info("Starting %s", ", ".join(member.name for member in members))
 
-        capabilities: dict[RoleName, dict[str, frozenset[int]]] = {}
-        for member, verified in zip(members, self._prepare(members), strict=True):
-            common = capabilities.get(member.role, verified)
-            capabilities[member.role] = {group: common[group] & verified[group] for group in common}
+        verified = list(zip(roles, self._prepare(members), strict=True))
+        capabilities = {
+            role: _common([own for its_role, own in verified if its_role == role])
+            for role in config.roles
+        }
         resolved = partial(resolve, config, self._models, self.placement.device, capabilities)
         self.deployment = resolved()
         for line in self.deployment.fast_paths:
@@ -125,13 +135,13 @@ class Fleet:
             log.warning(note)
         self.first_workers = self._open(members)
         self._gather(
-            reader.actor.probe.remote(source.card)
+            reader.actors[0].probe.remote(source.card)
             for reader in members
             for source in self.first_workers
             if (source.role, reader.role) == ("prefill", "decode")
         )
         for member in members:
-            self._run(member)
+            _run(member.actors[0])
 
     def _reserve(self, role: RoleName) -> _Member:
         with self._lock:
@@ -143,54 +153,72 @@ class Fleet:
         """Start the processes. Returns the page sizes that each one's kernels pass with."""
         everyone = list(self._members.values())
         self.placement.wait([member.group for member in members], [m.role for m in everyone])
+        config = self._config.model_copy(update={"api_key": None})
         for member in members:
-            claim = self.placement.claim(member.role)
-            member.actor = _RemoteWorker.options(
-                num_cpus=claim.pop("CPU"),
-                num_gpus=claim.pop("GPU", 0),
-                resources=claim,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(member.group),
-            ).remote(member.name, member.role, self._config.model_copy(update={"api_key": None}))
-        for member, host in zip(
-            members, self._gather(m.actor.host.remote() for m in members), strict=True
-        ):
-            member.host = host
+            for rank, claim in enumerate(self.placement.bundles(member.role)):
+                options = _RemoteWorker.options(
+                    num_cpus=claim.pop("CPU"),
+                    num_gpus=claim.pop("GPU", 0),
+                    resources=claim,
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(member.group, rank),
+                )
+                member.actors.append(options.remote(member.name, member.role, rank, config))
+        for member, places in self._on_all_ranks(members, lambda _, actor: actor.place.remote()):
+            member.places = [_Place(*place) for place in places]
+        ranks_on = Counter(place.host for member in everyone for place in member.places)
 
-        def verify(member: _Member) -> "ray.ObjectRef[Any]":
+        def verify(member: _Member, actor: Any) -> "ray.ObjectRef[Any]":
             architectures = {TARGET: self._models.target.architecture}
             if drafter := self._models.drafters.get(member.role):
                 architectures[DRAFT] = drafter.architecture
-            return member.actor.choose_kernels.remote(
+            return actor.choose_kernels.remote(
                 self.placement.device,
                 resolve_dtype(self._config, self._models),
-                sum(other.host == member.host for other in everyone),
+                ranks_on[member.places[0].host],
                 architectures,
                 page_size_candidates(self._config),
             )
 
-        return self._gather(map(verify, members))
+        return [_common(verified) for _, verified in self._on_all_ranks(members, verify)]
 
     def _load(self, members: list[_Member]) -> None:
-        self._gather(m.actor.load.remote(self.deployment.engines[m.role]) for m in members)
+        specs = self.deployment.engines
+        self._on_all_ranks(
+            members, lambda m, actor: actor.load.remote(specs[m.role], m.places[0].meeting)
+        )
 
     def _room(self, members: list[_Member]) -> dict[RoleName, int]:
         """All workers of a role have pools of one size, so that any can take over from another."""
-        rooms = self._gather(m.actor.room.remote(self.placement.gpu_share) for m in members)
-        return {
-            role: min(room for m, room in zip(members, rooms, strict=True) if m.role == role)
-            for role in self._config.roles
-        }
+        sharing = Counter((place.host, place.gpu) for m in members for place in m.places)
+        rooms: defaultdict[RoleName, list[int]] = defaultdict(list)
+        for member, own in self._on_all_ranks(members, lambda _, actor: actor.room.remote()):
+            for place, room in zip(member.places, own, strict=True):
+                rooms[member.role].append(room // sharing[place.host, place.gpu])
+        return {role: min(own) for role, own in rooms.items()}
 
     def _open(self, members: list[_Member]) -> list[WorkerAddress]:
-        deployment, vocabulary = self.deployment, self._models.vocabulary
-        loaded = self._gather(
-            member.actor.open.remote(
-                deployment.engines[member.role], deployment.draft_transfer, vocabulary, self._keys
-            )
-            for member in members
-        )
-        return [WorkerAddress(m.name, m.role, *own) for m, own in zip(members, loaded, strict=True)]
+        specs, addresses = self.deployment.engines, []
+        shared = self.deployment.draft_transfer, self._models.vocabulary, self._keys
+        for member, ((endpoint, card), *_) in self._on_all_ranks(
+            members, lambda m, actor: actor.open.remote(specs[m.role], *shared)
+        ):
+            for follower in member.actors[1:]:
+                _run(follower)
+            pids = tuple(place.pid for place in member.places)
+            addresses.append(WorkerAddress(member.name, member.role, pids[0], endpoint, card, pids))
+        return addresses
 
-    def _run(self, member: _Member) -> None:
-        """The router notices a worker's end. The worker logs its own error, if it has one."""
-        member.actor.run.options(num_returns=0).remote()
+    def _on_all_ranks(
+        self, members: list[_Member], call: Callable[[_Member, Any], "ray.ObjectRef[Any]"]
+    ) -> list[tuple[_Member, list[Any]]]:
+        results = iter(self._gather(call(m, actor) for m in members for actor in m.actors))
+        return [(member, [next(results) for _ in member.actors]) for member in members]
+
+
+def _common(verified: list[dict[str, frozenset[int]]]) -> dict[str, frozenset[int]]:
+    return {group: frozenset.intersection(*(v[group] for v in verified)) for group in verified[0]}
+
+
+def _run(actor: Any) -> None:
+    """The router notices a worker's end. The worker logs its own error, if it has one."""
+    actor.run.options(num_returns=0).remote()

@@ -3,13 +3,15 @@
 import logging
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from huggingface_hub import close_session
 
-from splitflash.config.schema import Config, RoleName, Speculative
+from splitflash.config.schema import Config, Role, RoleName, Speculative
 from splitflash.drafters.base import DrafterSpec
 from splitflash.drafters.config import MisfitError
-from splitflash.drafters.describe import BUNDLED, FAMILIES, describe_drafter
+from splitflash.drafters.describe import BUNDLED, FAMILIES, describe_drafter, describe_mtp
+from splitflash.drafters.mtp import MtpSpec
 from splitflash.engine.grammar import Vocabulary
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
@@ -49,30 +51,40 @@ def find_models(config: Config) -> Models:
     drafters = {
         role: drafter
         for role in config.roles
-        if (drafter := _find_drafter(config.role(role).speculative, target))
+        if (drafter := _find_drafter(config.role(role), target))
     }
     if "decode" not in drafters and config.role("decode").speculative.model is None:
+        ranks = config.decode.tensor_parallel
+        own = "num_nextn_predict_layers" in target.checkpoint.json("config.json")
         log.warning(
-            "There is no speculation: the bundled drafter was not made for %s. "
-            "Name its drafter with --draft.",
-            config.model,
+            "There is no speculation: the bundled drafter was not made for %s. %s",
+            config.model + f" on {ranks} ranks" * (ranks > 1),
+            "For its MTP layer, use --draft mtp." if own else "Name its drafter with --draft.",
         )
     return Models(target, drafters)
 
 
-def _find_drafter(settings: Speculative, target: ModelSpec) -> DrafterSpec | None:
-    if settings.model == "none":
-        return None
-    checkpoint = Checkpoint.find(settings.model) if settings.model else BUNDLED
+def _describe(role: Role, target: ModelSpec) -> DrafterSpec | None:
+    name, method = role.speculative.model, (role.speculative.method or "").lower()
+    wants_mtp = method in MtpSpec.methods and name in (None, target.checkpoint.name)
+    if wants_mtp or (name == "mtp" and not Path(name).is_dir()):
+        return describe_mtp(target)
+    if name:
+        return describe_drafter(Checkpoint.find(name), target)
     try:
-        drafter = describe_drafter(checkpoint, target)
+        drafter = describe_drafter(BUNDLED, target)
     except MisfitError:
-        if settings.model:
-            raise
-        drafter = None
-    _check_method(settings, drafter)
+        return None
+    return None if drafter.architecture.obstacle(role.tensor_parallel) else drafter
+
+
+def _find_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
+    if (settings := role.speculative).model == "none":
+        return None
+    _check_method(settings, drafter := _describe(role, target))
     if drafter is None:
         return None
+    checkpoint = drafter.checkpoint
     if drafter.block_size and (drafts := settings.num_speculative_tokens or 0) > drafter.drafts:
         raise SetupError(
             f"speculative.num_speculative_tokens is {drafts}, but {checkpoint.name} drafts at most "

@@ -11,7 +11,7 @@ from splitflash.errors import SetupError
 
 Resources = dict[str, float]
 
-_CPUS_PER_WORKER = 0.1  # a token claim, so that a small machine holds any topology
+_CPUS_PER_RANK = 0.1  # a token claim, so that a small machine holds any topology
 _ROUNDING = 1e-6
 
 
@@ -20,14 +20,20 @@ class Placement:
         self._config, self._embedded = config, config.cluster.ray_address is None
         gpus = int(ray.cluster_resources().get("GPU", 0))
         self.device = config.device if config.device != "auto" else "cuda" if gpus else "cpu"
-        self.gpu_share = 1.0
-        if self._embedded and gpus:  # a first try on one card should still get its 1P1D
-            workers = sum(config.role(role).replicas for role in config.roles)
-            self.gpu_share = 100 // -(-workers // gpus) / 100
+        self._gpu_share, roles = 1.0, [config.role(role) for role in config.roles]
+        # A first try on one card should still get its 1P1D. NCCL refuses ranks that share a card.
+        if self._embedded and gpus and all(role.tensor_parallel == 1 for role in roles):
+            self._gpu_share = 100 // -(-sum(role.replicas for role in roles) // gpus) / 100
+
+    def bundles(self, role: RoleName) -> list[Resources]:
+        """One for each rank. The first also claims the role's own resources."""
+        gpu = {"GPU": self._gpu_share} if self.device == "cuda" else {}
+        rank, own = {"CPU": _CPUS_PER_RANK} | gpu, self._config.role(role)
+        return [rank | own.resources, *(dict(rank) for _ in range(1, own.tensor_parallel))]
 
     def claim(self, role: RoleName) -> Resources:
-        gpu = {"GPU": self.gpu_share} if self.device == "cuda" else {}
-        return {"CPU": _CPUS_PER_WORKER} | gpu | self._config.role(role).resources
+        bundles = self.bundles(role)
+        return {key: sum(bundle.get(key, 0) for bundle in bundles) for key in bundles[0]}
 
     def check(self, roles: list[RoleName]) -> None:
         """Refuse at once if the cluster cannot grow. A joined one may have nodes on their way."""
@@ -40,7 +46,7 @@ class Placement:
 
     def reserve(self, role: RoleName) -> PlacementGroup:
         """A group for each worker, so that one is replaced or drained without the others."""
-        return placement_group([self.claim(role)])
+        return placement_group(self.bundles(role), strategy="STRICT_PACK")
 
     def wait(self, groups: list[PlacementGroup], roles: list[RoleName]) -> None:
         """`roles` has every worker, those that run already included."""
@@ -78,7 +84,7 @@ def shortfall(claims: list[tuple[RoleName, Resources]], nodes: list[Resources]) 
     return (
         f"the cluster has no room for {count} {role} worker{'s' * (count > 1)}. Each needs "
         f"{_listed(claim.items())} on one node, and its {len(nodes)} node(s) have "
-        f"{_listed(totals.items())} in all. Add nodes, or lower {role}.replicas."
+        f"{_listed(totals.items())} in all. Add nodes, or lower {role}.replicas or its ranks."
     )
 
 

@@ -26,6 +26,7 @@ _SPECULATIVE_KEYS = {
     "speculative_model": "speculative.model",
     "num_speculative_tokens": "speculative.num_speculative_tokens",
     "max_draft_len": "speculative.num_speculative_tokens",
+    "num_nextn_predict_layers": "speculative.num_speculative_tokens",
     "attention_backend": "speculative.kv_layout",
 }
 _ATTENTION_BACKENDS = {"VANILLA": "dense", "TRTLLM": "paired", "AUTO": "auto"}

@@ -113,6 +113,7 @@ class Cluster(Section):
 
 class Role(Section):
     replicas: Annotated[int, Number, Field(ge=0)] = 1
+    tensor_parallel: Count = 1
     threads: Count | None = None
     resources: dict[Name, Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]] = {}
     speculative: Speculative = Speculative()

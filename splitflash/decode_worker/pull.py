@@ -42,7 +42,7 @@ class Pull:
             self.reading_since = now
         self.reads.append((transport.read(self.peer, copies), copies))
         for copy in copies:
-            page_bytes = self.peer.address.regions[copy.group].page_bytes
+            page_bytes = sum(own.regions[copy.group].page_bytes for own in transport.addresses)
             self.bytes_read[copy.group] += len(copy.ours) * page_bytes
 
     def poll(self, clock: Callable[[], float]) -> None:

@@ -140,7 +140,7 @@ class DecodeWorker(Worker):
 
     def _groups_shared_with(self, peer: Card) -> list[str]:
         assert self._transport
-        return common_groups(peer, self.card(self._transport.address))
+        return common_groups(peer, self.card(self._transport.addresses))
 
     def _ask(self, request: Request, peer: Card, groups: list[str]) -> None:
         lease = LeaseId(request.job.id, next(self._attempts), peer.incarnation)

@@ -85,7 +85,7 @@ class DrafterConfig:
         family = family or self._layer.get("model_type", "qwen3")
         if family not in ("llama", "qwen3"):
             raise unsupported(self.checkpoint, "model_type", family)
-        config = parse_config(self.checkpoint, family, self._layer)
+        config = parse_config(family, self._layer)
         windows = layer_windows(config)
         if family == "llama" and not self.get("layer_types") and self.get("use_sliding_window"):
             windows = [self.count("sliding_window")] * len(windows)

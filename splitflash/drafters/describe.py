@@ -8,6 +8,7 @@ from splitflash.drafters.dflash import DFlashSpec
 from splitflash.drafters.dflash2 import DFlash2Spec
 from splitflash.drafters.dspark import DSparkSpec
 from splitflash.drafters.eagle3 import Eagle3Spec
+from splitflash.drafters.mtp import MtpSpec
 from splitflash.drafters.small_model import SmallModelSpec
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
@@ -19,10 +20,16 @@ FAMILIES: list[type[DrafterSpec]] = [
     DFlash2Spec,
     DSparkSpec,
     Eagle3Spec,
+    MtpSpec,
     SmallModelSpec,
 ]
 
 BUNDLED = Checkpoint("the bundled drafter", Path(__file__).parent / "bundled")
+
+
+def describe_mtp(target: ModelSpec) -> DrafterSpec:
+    with reading_config(target.checkpoint):
+        return MtpSpec.describe(DrafterConfig(target.checkpoint, target))
 
 
 def describe_drafter(checkpoint: Checkpoint, target: ModelSpec) -> DrafterSpec:

@@ -13,7 +13,14 @@ from torch.nn import functional as F
 from splitflash.drafters.base import DrafterSpec, Encoder, Guess, Proposal, Proposer
 from splitflash.drafters.head import load_embedding, load_head
 from splitflash.kernels.base import Batch, Norm, Rotary
-from splitflash.models.transformer import Layer, Transformer, pass_through, rope_table
+from splitflash.models.transformer import (
+    Layer,
+    Transformer,
+    load_kv,
+    pass_through,
+    replayed,
+    rope_table,
+)
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -69,14 +76,14 @@ class DFlashEncoder:
         self, spec: DFlashSpec, weights: Weights, target: Transformer, positions: int
     ) -> None:
         arch = spec.architecture
-        hidden, kv = arch.hidden_size, arch.kv_heads * arch.head_dim
+        hidden = arch.hidden_size
         attentions = [f"layers.{index}.self_attn" for index in range(len(arch.layers))]
         self.spec, self.target, self.kernels = spec, target, weights.kernels
         self.rope = rope_table(arch, positions, weights.device)
         self.fuse = weights.matrix({"fc": hidden}, len(spec.taps) * hidden)
         self.norm = weights.norm("hidden_norm", hidden, arch.norm_eps)
         # Every layer projects the same vector, so one product serves them all.
-        self.kv = weights.matrix({f"{a}.{x}_proj": kv for a in attentions for x in "kv"}, hidden)
+        self.kv = load_kv(weights, attentions, arch, hidden)
         norms = [weights.tensor(f"{a}.k_norm.weight", arch.head_dim) for a in attentions]
         self.rotary = Rotary(self.rope, None, Norm(torch.stack(norms), arch.norm_eps))
 
@@ -106,16 +113,17 @@ class Backbone:
         ]
         self.norm = weights.norm("norm", arch.hidden_size, arch.norm_eps)
         self.head = load_head(weights, encoder.target, spec.head_size, spec.shortlist, slots)
+        self._pass = replayed(self._forward, weights, arch)
 
     def embed(self, anchors: Tensor) -> Tensor:
         """The block keeps its trained size however few drafts are wanted: shorter ones do worse."""
         spec = self.spec
         block = F.pad(anchors[:, None], (0, spec.block_size - 1), value=spec.mask_token_id)
-        x = self.kernels.embed(block.flatten(), self.embedding)
+        x = self.embedding.rows(block.flatten())
         return x if spec.embedding_scale == 1 else x * spec.embedding_scale
 
     def states(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Tensor:
-        (x,) = self.kernels.replay(self._forward, cache, batch, self.embed(anchors))
+        (x,) = self._pass(cache, batch, self.embed(anchors))
         return self.drafting(x, width)
 
     def drafting(self, x: Tensor, width: int) -> Tensor:

@@ -1,21 +1,22 @@
-"""EAGLE-3 (arXiv 2503.01840): one layer that drafts token by token, from the target's states.
+"""EAGLE-3 (arXiv 2503.01840): a chain that starts from the states of several target layers."""
 
-A row joins a token with the state of the position before it. Kept at the token's position, it
-needs nothing that comes later, so a page depends only on the text up to its end. For the next row,
-the cache also keeps each position's state, in layers after the first. That state then crosses
-chunks, cached prefixes and the hand-off as any KV does.
-"""
-
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-import torch
 from torch import Tensor
 
-from splitflash.drafters.base import DrafterSpec, Encoder, Guess, Proposal, Proposer, row_by_row
+from splitflash.drafters.base import Encoder, Proposer
+from splitflash.drafters.chain import ChainProposer, ChainSpec, KeptStates
 from splitflash.drafters.head import load_embedding, load_head
 from splitflash.kernels.base import Batch
-from splitflash.models.transformer import Layer, Transformer, load_rotary, rope_table
+from splitflash.models.transformer import (
+    Layer,
+    Transformer,
+    load_kv,
+    load_rotary,
+    replayed,
+    rope_table,
+)
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -23,10 +24,9 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Eagle3Spec(DrafterSpec):
+class Eagle3Spec(ChainSpec):
     methods = ("eagle3", "eagle")
     architectures = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator")
-    lookback = 1
 
     head_size: int
     shortlist: int
@@ -59,11 +59,6 @@ class Eagle3Spec(DrafterSpec):
         )
 
     @property
-    def cache_layers(self) -> int:
-        arch = self.architecture
-        return 1 + -(-arch.hidden_size // (2 * arch.kv_heads * arch.head_dim))
-
-    @property
     def context_maths(self) -> object:
         return self.taps, self.norm_before_fc, self.fc_norm
 
@@ -76,7 +71,7 @@ class Eagle3Encoder:
         self, spec: Eagle3Spec, weights: Weights, target: Transformer, positions: int
     ) -> None:
         arch, taps = spec.architecture, len(spec.taps)
-        hidden, kv, eps = arch.hidden_size, arch.kv_heads * arch.head_dim, arch.norm_eps
+        hidden, eps = arch.hidden_size, arch.norm_eps
         self.spec, self.target, self.kernels = spec, target, weights.kernels
         self.layer_name = name = (
             "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
@@ -92,44 +87,39 @@ class Eagle3Encoder:
         self.embedding = load_embedding(weights, target)
         self.token_norm = weights.norm(f"{name}.input_layernorm", hidden, eps)
         self.state_norm = weights.norm(f"{name}.hidden_norm", hidden, eps)
-        self.kv = weights.matrix({f"{name}.self_attn.{x}_proj": kv for x in "kv"}, 2 * hidden)
+        self.kv = load_kv(weights, [f"{name}.self_attn"], arch, 2 * hidden)
         self.rotary = load_rotary(weights, f"{name}.self_attn", arch, self.rope)
+        self.states, self._pass = KeptStates(weights, arch), replayed(self._store, weights, arch)
 
     def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
-        self.kernels.replay(self._store, cache, batch, tokens, *tapped)
+        self._pass(cache, batch, tokens, *tapped)
 
     def _store(self, cache: Tensor, batch: Batch, tokens: Tensor, *tapped: Tensor) -> list[Tensor]:
         ops = self.kernels
         if self.tap_norms:
             tapped = tuple(map(ops.norm, tapped, self.tap_norms))
-        earlier = ops.keep(ops.linear(ops.join(tapped), self.fuse, self.fuse_norm), cache, batch)
+        fused = ops.linear(ops.join(tapped), self.fuse, self.fuse_norm)
+        earlier = self.states.keep(fused, cache, batch)
         kv = ops.linear(self.joined(tokens, ops.norm(earlier, self.state_norm)), self.kv)
         ops.rope_store(kv, self.rotary, cache, 0, batch)
         return []
 
     def joined(self, tokens: Tensor, normed_states: Tensor) -> Tensor:
-        words = self.kernels.norm(self.kernels.embed(tokens, self.embedding), self.token_norm)
+        words = self.kernels.norm(self.embedding.rows(tokens), self.token_norm)
         return self.kernels.join([words, normed_states])
 
     def load_proposer(self, weights: Weights, slots: int) -> Proposer:
         return Eagle3Proposer(self, weights, slots)
 
 
-class Eagle3Proposer:
+class Eagle3Proposer(ChainProposer):
     def __init__(self, encoder: Eagle3Encoder, weights: Weights, slots: int) -> None:
         spec, arch = encoder.spec, encoder.spec.architecture
         self.spec, self.encoder, self.kernels = spec, encoder, weights.kernels
         self.layer = Layer(weights, encoder.layer_name, 0, arch, encoder.rope, 2 * arch.hidden_size)
         self.norm = weights.norm("norm", arch.hidden_size, arch.norm_eps)
-        self.head = load_head(weights, encoder.target, spec.head_size, spec.shortlist, slots)
-
-    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
-        tokens, state = anchors, self.kernels.recall(self.encoder.fuse.outputs, cache, batch)
-        # The context's first row had no state to read, so only its own block sees it.
-        hidden = torch.minimum(batch.first_visible + 1, batch.lengths - width)
-        for row in row_by_row(replace(batch, first_visible=hidden)):
-            state, scores, chance = self.kernels.replay(self._guess, cache, row, tokens, state)
-            tokens = yield Guess(self.head.spread(scores[:, None]), chance)
+        head = load_head(weights, encoder.target, spec.head_size, spec.shortlist, slots)
+        super().__init__(encoder.states, head, replayed(self._guess, weights, arch))
 
     def _guess(self, cache: Tensor, row: Batch, tokens: Tensor, state: Tensor) -> list[Tensor]:
         ops, encoder, layer = self.kernels, self.encoder, self.layer

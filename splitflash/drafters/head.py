@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from splitflash.errors import SetupError
-from splitflash.kernels.base import UNLISTED, Kernels, Matrix, Shortlist
+from splitflash.kernels.base import UNLISTED, Shortlist
+from splitflash.models.table import Table
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
 
@@ -16,12 +17,12 @@ _OWN_TOKENS = 256
 class Head:
     """Scores a list of tokens: all of them, or those of a reduced vocabulary."""
 
-    def __init__(self, kernels: Kernels, matrix: Matrix, ids: Tensor | None, vocab: int) -> None:
-        self._kernels, self._matrix, self._ids, self._vocab_size = kernels, matrix, ids, vocab
+    def __init__(self, table: Table, ids: Tensor | None, vocab_size: int) -> None:
+        self._table, self._ids, self._vocab_size = table, ids, vocab_size
 
     def scores(self, states: Tensor, slots: Tensor) -> Tensor:
         """Float32 `[row, listed token]`. Each of `slots` has as many rows. It can be replayed."""
-        return self._kernels.logits(states, self._matrix)
+        return self._table.logits(states)
 
     def spread(self, scores: Tensor) -> Tensor:
         """`[sequence, slot, listed token]`, over the whole vocabulary."""
@@ -41,18 +42,17 @@ class ShortHead(Head):
     mostly by copying it. The whole head would cost several times the rest of the drafter.
     """
 
-    def __init__(self, kernels: Kernels, whole: Matrix, common: int, slots: int) -> None:
-        lowest = torch.arange(common, device=whole.data.device)
-        rows = kernels.embed(lowest, whole)
-        super().__init__(kernels, kernels.pack(rows, exact=False), None, whole.outputs)
+    def __init__(self, whole: Table, common: int, slots: int) -> None:
+        lowest = torch.arange(common, device=whole.matrix.data.device)
+        super().__init__(whole.subset(lowest, exact=False), None, whole.size)
         self._whole, self._common = whole, common
         own_ids = lowest.new_zeros(slots, _OWN_TOKENS)
-        own_rows = rows.new_zeros(slots, _OWN_TOKENS, whole.inputs)
-        self._list = Shortlist(self._matrix, own_ids, own_rows, whole.outputs)
+        own_rows = whole.rows(lowest[:1]).new_zeros(slots, _OWN_TOKENS, whole.width)
+        self._list = Shortlist(self._table.matrix, own_ids, own_rows, whole.size)
         self._places: dict[int, dict[int, int]] = {}  # of each token, the latest met last
 
     def scores(self, states: Tensor, slots: Tensor) -> Tensor:
-        return self._kernels.short_logits(states, self._list, slots)
+        return self._table.kernels.short_logits(states, self._list, slots)
 
     def meet(self, slot: int, tokens: Iterable[int], *, new_request: bool = False) -> None:
         if new_request:
@@ -68,31 +68,27 @@ class ShortHead(Head):
         if fresh:
             at, ids = self._list.ids.new_tensor([list(fresh), list(fresh.values())])
             self._list.ids[slot, at] = ids
-            self._list.rows[slot, at] = self._kernels.embed(ids, self._whole)
+            self._list.rows[slot, at] = self._whole.rows(ids)
 
 
 def load_head(weights: Weights, target: Transformer, size: int, shortlist: int, slots: int) -> Head:
     """The checkpoint's head of `size` tokens. If it has none, those rows of the target's."""
-    kernels, vocab_size, ids = weights.kernels, target.head.outputs, None
+    table, vocab_size, ids = target.head, target.head.size, None
     if size != vocab_size:
         ids = torch.arange(size, device=weights.device) + weights.indices("d2t", size)
         if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < size:
             raise SetupError(f"{weights.owner}: d2t does not give distinct tokens of the model")
-    own = "lm_head.weight" in weights
-    if not weights.exact and ids is None and 0 < shortlist < size:
-        whole = weights.embedding("lm_head", size, target.head.inputs) if own else target.head
-        return ShortHead(kernels, whole, shortlist, slots)
-    if own:
-        matrix = weights.matrix({"lm_head": size}, target.head.inputs)
-    elif ids is None:
-        matrix = target.head
-    else:
-        matrix = kernels.pack(kernels.embed(ids, target.head), exact=weights.exact)
-    return Head(kernels, matrix, ids, vocab_size)
+    short = not weights.exact and ids is None and 0 < shortlist < size
+    if "lm_head.weight" in weights:
+        table = Table.load(weights, "lm_head", size, table.width, exact=short)
+    elif ids is not None:
+        table = table.subset(ids, exact=weights.exact)
+    return ShortHead(table, shortlist, slots) if short else Head(table, ids, vocab_size)
 
 
-def load_embedding(weights: Weights, target: Transformer) -> Matrix:
+def load_embedding(weights: Weights, target: Transformer) -> Table:
     """The checkpoint's, or else the target's."""
+    table = target.embedding
     if "embed_tokens.weight" not in weights:
-        return target.embedding
-    return weights.embedding("embed_tokens", target.embedding.outputs, target.embedding.inputs)
+        return table
+    return Table.load(weights, "embed_tokens", table.size, table.width, exact=True)

@@ -46,13 +46,13 @@ class SmallModelSpec(DrafterSpec):
         )
 
     def load(self, weights: Weights, target: Transformer, positions: int) -> Encoder:
-        return SmallModel(Transformer(self.model, weights, positions), target.head.outputs)
+        return SmallModel(Transformer(self.model, weights, positions), target.head.size)
 
 
 class SmallModel:
     def __init__(self, model: Transformer, vocab_size: int) -> None:
         self.model, self.vocab_size = model, vocab_size
-        self.head = Head(model.kernels, model.head, None, model.head.outputs)
+        self.head = Head(model.head, None, model.head.size)
 
     def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
         self._states(tokens, cache, batch)
@@ -61,14 +61,14 @@ class SmallModel:
         return self
 
     def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
-        tokens, missing = anchors, self.vocab_size - self.model.head.outputs
+        tokens, missing = anchors, self.vocab_size - self.model.head.size
         for row in row_by_row(batch):
             scores = self.head.scores(self._states(tokens, cache, row), batch.slots)[:, None]
             logits = F.pad(scores, (0, missing), value=UNLISTED) if missing else scores
             tokens = yield Guess(logits, self.model.kernels.peak_probability(logits[:, 0]))
 
     def _states(self, tokens: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return self.model(tokens.clamp(max=self.model.embedding.outputs - 1), cache, batch)[0]
+        return self.model(tokens.clamp(max=self.model.embedding.size - 1), cache, batch)[0]
 
 
 def _tokens(checkpoint: Checkpoint) -> object:

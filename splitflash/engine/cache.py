@@ -13,14 +13,14 @@ from splitflash.errors import SetupError
 
 
 def cache_shapes(spec: EngineSpec) -> dict[str, tuple[int, ...]]:
-    """`[page, kv_head, layer, k/v, token, dim]`, so that a page is one run of bytes."""
+    """Of one rank: `[page, kv_head, layer, k/v, token, dim]`, so that heads are runs of bytes."""
     contents = {TARGET: (spec.model.architecture, len(spec.model.architecture.layers))}
     if spec.drafter:
         contents[DRAFT] = spec.drafter.architecture, spec.drafter.cache_layers
     shapes: dict[str, tuple[int, ...]] = {}
     for group, paging in spec.limits.groups.items():
         arch, layers = contents[group]
-        page = (arch.kv_heads, layers, 2, paging.page_size, arch.head_dim)
+        page = (arch.heads_of_a_rank(spec.ranks)[1], layers, 2, paging.page_size, arch.head_dim)
         shapes[group] = (paging.pages + 1, *page)
     return shapes
 

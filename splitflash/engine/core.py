@@ -27,6 +27,7 @@ class Engine:
         self.runner, self.clock, self.limits = runner, clock, runner.spec.limits
         self.scheduler = Scheduler(self.limits, clock)
         self.on_step_done: Callable[[], object] = lambda: None  # called on another thread
+        self.on_plan: Callable[[Plan], object] = lambda plan: None  # for other ranks to run it
         self._stream = stream or ThreadPoolExecutor(1, thread_name_prefix="steps")
         self._waiter = stream or ThreadPoolExecutor(1, thread_name_prefix="results")
         self._in_flight: deque[tuple[Step, Future[tuple[StepResult, float]]]] = deque()
@@ -44,6 +45,7 @@ class Engine:
                 return
             if not self._in_flight:
                 self._advanced_at = self.clock()
+            self.on_plan(step.plan)
             future = self._submit(step.plan)
             future.add_done_callback(lambda _: self.on_step_done())
             self._in_flight.append((step, future))

@@ -81,6 +81,7 @@ class Cuda:
 
     def capture(self, steps: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
         gc.collect()  # freeing an older graph during a capture would spoil it
+        # Drop these graphs only all together: with one may go the cuBLAS workspace that they share.
         pool = torch.cuda.graph_pool_handle()
         return [self._capture(step, pool) for step in steps]
 

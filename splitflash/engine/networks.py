@@ -9,6 +9,7 @@ from splitflash.drafters.base import Encoder, Proposer
 from splitflash.engine.cache import out_of_memory
 from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
 from splitflash.kernels.base import Kernels
+from splitflash.models.ranks import ALONE, Ranks
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
 
@@ -19,22 +20,27 @@ class Networks:
     encoder: Encoder | None
     proposer: Proposer | None
     fingerprints: dict[str, str]  # by cache group
+    ranks: Ranks
 
 
-@out_of_memory("the weights", "Free the GPU of other work, or use a smaller dtype or model.")
+@out_of_memory("the weights", "Raise tensor_parallel for this role, or free the GPU of other work.")
 def load_networks(
-    spec: EngineSpec, kernels: Kernels, open_weights: Callable[..., Weights] = Weights
+    spec: EngineSpec,
+    kernels: Kernels,
+    open_weights: Callable[..., Weights] = Weights,
+    ranks: Ranks = ALONE,
 ) -> Networks:
     limits, dtype, drafter = spec.limits, getattr(torch, spec.dtype), spec.drafter
     positions = limits.max_length + limits.lookahead
-    weights = open_weights(spec.model.checkpoint, kernels, dtype, spec.device)
+    weights = open_weights(spec.model.checkpoint, kernels, dtype, spec.device, ranks)
     model = Transformer(spec.model, weights, positions, drafter.taps if drafter else ())
     fingerprints, encoder, proposer = {TARGET: weights.fingerprint()}, None, None
     if drafter:
-        weights = open_weights(drafter.checkpoint, kernels, dtype, spec.device)
-        fingerprints[DRAFT] = weights.fingerprint()
+        weights = open_weights(drafter.checkpoint, kernels, dtype, spec.device, ranks)
+        within = drafter.checkpoint == spec.model.checkpoint
+        fingerprints[DRAFT] = fingerprints[TARGET] if within else weights.fingerprint()
         encoder = drafter.load(weights, model, positions)
         if limits.max_drafts:
             weights.exact = not spec.shortcuts  # draft KV is exact, since peers share it
             proposer = encoder.load_proposer(weights, limits.max_running + 1)
-    return Networks(model, encoder, proposer, fingerprints)
+    return Networks(model, encoder, proposer, fingerprints, ranks)

@@ -51,8 +51,16 @@ class Runner:
         networks = networks or load_networks(spec, kernels)
         self.model, self.fingerprints = networks.model, networks.fingerprints
         self.encoder, self.proposer = networks.encoder, networks.proposer
+        self._ranks = networks.ranks
         self.graphs: Graphs[list[Drawn]] | None = None
         self.eager_steps = 0  # that had blocks, and that no graph could serve
+
+    @property
+    def first_heads(self) -> dict[str, int]:
+        """Of this rank's KV heads, by cache group."""
+        owners = {TARGET: self.spec.model, DRAFT: self.spec.drafter}
+        counts = {group: own.architecture.kv_heads for group, own in owners.items() if own}
+        return {group: self._ranks.part(count).start for group, count in counts.items()}
 
     @torch.inference_mode()
     def capture(self, shapes: Sequence[Shape]) -> None:
@@ -63,11 +71,12 @@ class Runner:
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> Callable[[], StepResult]:
-        """Launch a step. The call returned waits until its last kernel has ended."""
+        """Launch a step. The call returned waits until its last kernel has ended, on every rank."""
         self._prepare(plan)
         seats = [self._seats[block.slot] for block in plan.blocks]
         choices = [self._choices(chunk) for chunk in plan.chunks]
         drawn = self._launch(plan, seats) if plan.blocks or plan.chunks else []
+        self._ranks.meet(self.spec.device)
         wait = self.device.download([tensor for own in drawn for tensor in own.verdict or ()])
         collect = partial(self._collect, plan, [seats] * bool(seats) + choices, drawn, wait)
         if any(seat.needs_host for own in (seats, *choices) for seat in own):

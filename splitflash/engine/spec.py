@@ -86,8 +86,9 @@ class EngineSpec:
     device: str
     adaptive: bool = False
     fast: FastPaths = FastPaths()
+    ranks: int = 1
 
     @property
     def shortcuts(self) -> bool:
-        """Whether drafting may lean on the host, which a queue of steps cannot wait for."""
-        return self.adaptive and self.device == "cpu" and not self.fast.graphs
+        """Whether drafting may lean on the host, which queued steps and ranks cannot wait for."""
+        return self.adaptive and self.device == "cpu" and not self.fast.graphs and self.ranks == 1

@@ -1,6 +1,7 @@
 """Steps on the padding slot, before an accelerator serves: to compile, capture and measure."""
 
 import gc
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +17,8 @@ from splitflash.engine.spec import EngineSpec
 from splitflash.errors import SetupError
 from splitflash.kernels.base import Kernels
 
+log = logging.getLogger(__name__)
+
 _SMALLER_STEPS = "Lower scheduler.max_batch_tokens or scheduler.max_running"
 
 
@@ -26,12 +29,14 @@ def warm_up(runner: Runner) -> None:
     sizes = [min(1 << power, most) for power in range(most.bit_length() + 1)]
     plans = [_plan(spec, 0, 0, size) for size in sizes]
     if spec.limits.block_rows:
-        plans += [_plan(spec, 1, width, 0) for width in {w for _, w in graph_shapes(spec)}]
+        plans += [_plan(spec, 1, width, 0) for width in sorted({w for _, w in graph_shapes(spec)})]
     for plan in plans:
         runner.run(plan)()
     if spec.fast.graphs:
         with _capturing():
             runner.capture(graph_shapes(spec))
+    # A capture empties the allocator's cache. Later steps reuse these blocks, and take no others.
+    runner.run(_largest_plan(spec))()
 
 
 class Trial:
@@ -44,21 +49,26 @@ class Trial:
             limits, target=replace(limits.target, pages=1), draft=draft and replace(draft, pages=1)
         )
         self._runner = runner = Runner(replace(spec, limits=small), kernels, networks=networks)
-        blocks, width = graph_shapes(spec)[0] if limits.block_rows else (0, 0)
-        if spec.fast.graphs:  # first, since a capture empties the allocator's cache
+        runner.run(_largest_plan(spec))()
+        if spec.fast.graphs:
             with _capturing():
-                runner.capture([(blocks, width)])
-        runner.run(_plan(spec, blocks, width, limits.max_batch_tokens))()
+                runner.capture(graph_shapes(spec)[:1])
+            runner.run(_largest_plan(spec))()  # since the capture has emptied the allocator's cache
 
-    def room(self, memory_fraction: float, share: float) -> int:
-        """Bytes for the pools. Ask once all workers on this GPU have had their trial."""
+    def room(self, memory_fraction: float) -> int:
+        """Bytes for all pools on this GPU. Ask once all workers there have had their trial."""
         free, total = torch.cuda.mem_get_info()
-        return int((free - (1 - memory_fraction) * total) * share)
+        return int(free - (1 - memory_fraction) * total)
 
     def end(self) -> None:
         del self._runner
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def _largest_plan(spec: EngineSpec) -> Plan:
+    blocks, width = graph_shapes(spec)[0] if spec.limits.block_rows else (0, 0)
+    return _plan(spec, blocks, width, spec.limits.max_batch_tokens)
 
 
 def _plan(spec: EngineSpec, blocks: int, width: int, prompt_tokens: int) -> Plan:
@@ -73,10 +83,12 @@ def _plan(spec: EngineSpec, blocks: int, width: int, prompt_tokens: int) -> Plan
 def _capturing() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
-        problem = str(error).partition("\n")[0]
+        first = error.__context__ or error  # ending a spoiled capture raises an error of its own
+        if isinstance(first, torch.OutOfMemoryError):
+            raise first from None
+        log.exception("A capture has failed")
+        problem = str(first).partition("\n")[0]
         raise SetupError(
             f"a step cannot be captured as a graph ({problem}). Set kernels.graphs=false."
-        ) from error
+        ) from None

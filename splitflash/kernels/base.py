@@ -8,11 +8,13 @@ A cache is one tensor, `[page, kv_head, layer, k/v, token, dim]`, seen as one sp
 position `p` of a sequence is row `table[p // page_size] * page_size + p % page_size`.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+from splitflash.kernels.quantized import Quantized, Weight
 
 UNLISTED = -1000.0  # the score of a token that is never drafted, unless a grammar allows no other
 
@@ -34,6 +36,25 @@ class Matrix:
     inputs: int
     outputs: int
     gated: bool
+    quantized: Quantized | None = field(default=None, kw_only=True)  # whose codes `data` is
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    """How a token's logits choose its experts, and their shares of its result."""
+
+    chosen: int
+    normalized: bool  # the shares add up to 1, before `scale`
+    scale: float = 1.0
+    # With it, scores are sigmoids and not a softmax. It counts for the choice, not for the shares.
+    bias: Tensor | None = None  # [expert] float32
+    groups: int = 1  # only the best groups are chosen from, by the sum of each one's best two
+    groups_chosen: int = 1
+
+
+class Routing(NamedTuple):
+    ids: Tensor  # [token, choice], the best first
+    shares: Tensor  # float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,13 +107,17 @@ class Kernels(Protocol):
     fuses_products: bool  # a norm or a residual costs less inside `linear` than in `add_norm`
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
     ) -> Matrix:
         """Prepare an `[outputs, inputs]` weight, once.
 
         A gated weight is the gate's rows and then the up projection's, and has half as many
         outputs as rows. Unless `exact`, it may be rounded to fewer bits, and is no embedding.
+        A quantized one stays as small as it is.
         """
+
+    def pack_experts(self, weights: Iterable[Weight], *, gated: bool = False) -> Matrix:
+        """Weights of one shape and kind, for `experts`."""
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         """Rows of a packed weight, so that a tied head is held only once."""
@@ -110,6 +135,17 @@ class Kernels(Protocol):
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`matrix(x)` in float32."""
+
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        """From float32 `[token, expert]`."""
+
+    def experts(
+        self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, first: int
+    ) -> Tensor:
+        """Each token's sum of `share * down(gate_up(x))`, over those of its experts that are here.
+
+        The matrices are of consecutive experts, from the id `first`.
+        """
 
     def rope_store(
         self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
@@ -157,7 +193,7 @@ class Kernels(Protocol):
         """`forward(cache, batch, *inputs)`, which a back end may record once for each shape.
 
         So `forward` may only chain the ops above, and take views of their results. Its own last
-        until it is next replayed.
+        until it is next replayed. `add_norm`, `route` and `experts` cannot be recorded.
         """
 
     def temper(self, scores: Tensor, temperatures: Tensor, floors: Tensor | None) -> None:

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import reduce
+from operator import add
 
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Ledger, Norm, Rotary
+from splitflash.kernels.base import Batch, Ledger, Matrix, Norm, Rotary, Routing
 from splitflash.kernels.noise import STREAMS, Stream, by_slot, uniform
 
 
@@ -23,6 +25,21 @@ class ComposedOps(ABC):
     def draw(
         self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int = 0
     ) -> Tensor: ...
+
+    @abstractmethod
+    def grouped(self, x: Tensor, matrix: Matrix, ids: Tensor) -> Tensor:
+        """`[token, choice, output]` by each choice's expert, and zeros where there is none.
+
+        `x` has a row for each token, or for each choice of each.
+        """
+
+    def experts(
+        self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, first: int
+    ) -> Tensor:
+        ids = routing.ids - first
+        results = self.grouped(self.grouped(x, gate_up, ids).flatten(0, 1), down, ids)
+        # One by one, since the order of torch's own sum depends on the number of tokens.
+        return reduce(add, (results * routing.shares[..., None]).unbind(1)).to(x.dtype)
 
     def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         total = residual + x

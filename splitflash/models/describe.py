@@ -14,9 +14,16 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.spec import Architecture, ModelSpec, Visibility
+from splitflash.models.quantization import read_scheme
+from splitflash.models.spec import Architecture, Mixture, ModelSpec, Visibility
 
-_FAMILIES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+_FAMILIES = {
+    "LlamaForCausalLM": "llama",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
+    "Glm4MoeForCausalLM": "glm4_moe",
+}
 _DTYPES = ("bfloat16", "float16", "float32")
 # `dynamic` departs from `default` only past max_position_embeddings, where we do not serve.
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
@@ -47,7 +54,7 @@ def _describe_model(checkpoint: Checkpoint) -> ModelSpec:
             f"{checkpoint.name} has the architecture {name}, which is not supported. "
             f"These are: {', '.join(_FAMILIES)}."
         )
-    config = parse_config(checkpoint, family, raw)
+    config = parse_config(family, raw)
     layers = tuple(Visibility(window=window) for window in layer_windows(config))
     dtype = str(config.dtype).removeprefix("torch.")
     generation = checkpoint.json("generation_config.json")
@@ -63,14 +70,15 @@ def _describe_model(checkpoint: Checkpoint) -> ModelSpec:
     )
 
 
-def parse_config(checkpoint: Checkpoint, family: str, raw: dict[str, Any]) -> PreTrainedConfig:
+def parse_config(family: str, raw: dict[str, Any]) -> PreTrainedConfig:
     """Fill in the family's defaults. No code that the checkpoint names is ever run."""
-    if scheme := raw.get("quantization_config"):
-        raise unsupported(checkpoint, "quantization_config", scheme.get("quant_method"))
-    return AutoConfig.for_model(family, **{k: v for k, v in raw.items() if k != "model_type"})
+    own = {k: v for k, v in raw.items() if k not in ("model_type", "quantization_config")}
+    return AutoConfig.for_model(family, **own)
 
 
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:
+    if config.model_type == "qwen3_moe":  # all of its layers slide, or none
+        return [config.sliding_window] * config.num_hidden_layers
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
 
@@ -83,12 +91,14 @@ def describe_architecture(
         raise unsupported(checkpoint, "hidden_act", config.hidden_act)
     if rope["rope_type"] not in _ROPE_TYPES:
         raise unsupported(checkpoint, "rope_type", rope["rope_type"])
-    if (share := rope.get("partial_rotary_factor")) not in (None, 1):
+    glm, scheme = config.model_type == "glm4_moe", read_scheme(checkpoint)
+    if (share := rope.get("partial_rotary_factor") or 1) != 1 and not (glm and 0 < share < 1):
         raise unsupported(checkpoint, "partial_rotary_factor", share)
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     if rope["rope_type"] == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        rotated = int(head_dim * share)
+        exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
         frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
@@ -100,11 +110,41 @@ def describe_architecture(
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         norm_eps=config.rms_norm_eps,
-        qk_norm=config.model_type == "qwen3",
+        qk_norm=config.use_qk_norm if glm else config.model_type in ("qwen3", "qwen3_moe"),
         layers=layers,
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=float(scale),
+        mixture=_describe_mixture(checkpoint, config),
+        scale_group=scheme.group if scheme else 1,
     )
+
+
+def _describe_mixture(checkpoint: Checkpoint, config: PreTrainedConfig) -> Mixture | None:
+    if config.model_type not in ("qwen3_moe", "glm4_moe") or not config.num_local_experts:
+        return None
+    depth, experts = config.num_hidden_layers, config.num_local_experts
+    shape = experts, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob
+    if config.model_type == "qwen3_moe":
+        sparse = range(config.decoder_sparse_step - 1, depth, config.decoder_sparse_step)
+        mixture = Mixture(tuple(i for i in sparse if i not in config.mlp_only_layers), *shape)
+    else:
+        mixture = Mixture(
+            tuple(range(config.first_k_dense_replace, depth)),
+            *shape,
+            shared_size=config.moe_intermediate_size * config.n_shared_experts,
+            biased=True,
+            scale=float(config.routed_scaling_factor),
+            groups=config.n_group,
+            groups_chosen=config.topk_group,
+        )
+    groups = mixture.groups
+    if groups != 1 and not (0 < 2 * groups <= experts and experts % groups == 0):
+        raise unsupported(checkpoint, "n_group", groups)
+    if not 0 < mixture.groups_chosen <= groups:
+        raise unsupported(checkpoint, "topk_group", mixture.groups_chosen)
+    if not 0 < mixture.chosen <= experts // groups * mixture.groups_chosen:
+        raise unsupported(checkpoint, "num_experts_per_tok", mixture.chosen)
+    return mixture
 
 
 def unsupported(checkpoint: Checkpoint, key: str, value: object) -> SetupError:

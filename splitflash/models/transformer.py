@@ -1,13 +1,19 @@
-"""One transformer for Llama, Qwen2 and Qwen3. Drafters are built from the same layer."""
+"""One transformer for every family of model. Drafters are built from the same layer.
 
-from collections.abc import Iterator, Sequence
+Among several ranks, each has some heads and a part of the MLP. Their results are summed.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Matrix, Norm, Rotary
+from splitflash.kernels.base import Batch, Forward, Matrix, Norm, Rotary
+from splitflash.models.mlp import Experts, Mlp
 from splitflash.models.spec import Architecture, ModelSpec
+from splitflash.models.table import Table
 from splitflash.models.weights import Weights
 
 
@@ -21,6 +27,18 @@ def load_rotary(weights: Weights, attention: str, arch: Architecture, table: Ten
         return Rotary(table, None, None)
     q, k = (weights.norm(f"{attention}.{x}_norm", arch.head_dim, arch.norm_eps) for x in "qk")
     return Rotary(table, q, k)
+
+
+def load_kv(weights: Weights, attentions: list[str], arch: Architecture, inputs: int) -> Matrix:
+    """The projections of this rank's keys and values, for each of these attentions in turn."""
+    kv = weights.heads(arch.kv_heads, arch.head_dim)
+    return weights.matrix({f"{name}.{x}_proj": kv for name in attentions for x in "kv"}, inputs)
+
+
+def replayed(forward: Forward, weights: Weights, arch: Architecture) -> Forward:
+    """Through the back end's recorder, unless it has collectives or experts in it."""
+    plain = weights.ranks.count == 1 and not arch.mixture
+    return partial(weights.kernels.replay, forward) if plain else forward
 
 
 class Stream(NamedTuple):
@@ -41,11 +59,11 @@ class Layer:
         rope: Tensor,
         attention_inputs: int | None = None,
     ) -> None:
-        attn, mlp = f"{name}.self_attn", f"{name}.mlp"
-        hidden, inner = arch.hidden_size, arch.intermediate_size
-        q, kv = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
+        attn, mlp, hidden = f"{name}.self_attn", f"{name}.mlp", arch.hidden_size
+        q, kv = (weights.heads(count, arch.head_dim) for count in (arch.heads, arch.kv_heads))
 
-        self.kernels, self.index, self.sees = weights.kernels, index, arch.layers[index]
+        self.kernels, self.ranks = weights.kernels, weights.ranks
+        self.index, self.sees = index, arch.layers[index]
         self.attention_norm = weights.norm(f"{name}.input_layernorm", hidden, arch.norm_eps)
         self.qkv = weights.matrix(
             {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv},
@@ -54,37 +72,41 @@ class Layer:
         self.rotary = load_rotary(weights, attn, arch, rope)
         self.out = weights.matrix({f"{attn}.o_proj": hidden}, q)
         self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, arch.norm_eps)
-        self.gate_up = weights.matrix(
-            {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, gated=True
+        self.mlp = (
+            Experts(weights, mlp, arch, arch.mixture)
+            if arch.mixture and index in arch.mixture.layers
+            else Mlp(weights, mlp, arch, arch.intermediate_size)
         )
-        self.down = weights.matrix({f"{mlp}.down_proj": hidden}, inner)
 
     def __call__(self, x: Stream, cache: Tensor, batch: Batch, next_norm: Norm) -> Stream:
-        x = self._add(x, self._mix(x.operand, x.norm, cache, batch), self.out, self.mlp_norm)
-        inner = self.kernels.linear(x.operand, self.gate_up, x.norm)
-        return self._add(x, inner, self.down, next_norm)
+        x = self._add(x, partial(self.attend, x.operand, cache, batch, x.norm), self.mlp_norm)
+        return self._add(x, partial(self.feed, x.operand, x.norm), next_norm)
 
     def attend(
-        self, x: Tensor, cache: Tensor, batch: Batch, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
-        return self.kernels.linear(self._mix(x, None, cache, batch), self.out, residual=residual)
-
-    def feed(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        ops = self.kernels
-        return ops.linear(ops.linear(x, self.gate_up, norm), self.down, residual=residual)
-
-    def _mix(self, x: Tensor, norm: Norm | None, cache: Tensor, batch: Batch) -> Tensor:
         ops, sees = self.kernels, self.sees
         qkv = ops.linear(x, self.qkv, norm)
         q = ops.rope_store(qkv, self.rotary, cache, self.index, batch)  # [token, head, dim]
-        return ops.attention(q, cache, self.index, batch, sees.causal, sees.window)
+        mixed = ops.attention(q, cache, self.index, batch, sees.causal, sees.window)
+        return self.ranks.sum(ops.linear(mixed, self.out, residual=self._once(residual)))
 
-    def _add(self, stream: Stream, x: Tensor, matrix: Matrix, norm: Norm) -> Stream:
-        ops = self.kernels
-        if ops.fuses_products:
-            value = ops.linear(x, matrix, residual=stream.value)
+    def feed(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        return self.ranks.sum(self.mlp(x, norm, self._once(residual)))
+
+    def _once(self, residual: Tensor | None) -> Tensor | None:
+        return None if self.ranks.index else residual
+
+    def _add(self, stream: Stream, half: Callable[[Tensor | None], Tensor], norm: Norm) -> Stream:
+        if self.kernels.fuses_products:
+            value = half(stream.value)
             return Stream(value, value, norm)
-        return Stream(*ops.add_norm(ops.linear(x, matrix), stream.value, norm), None)
+        return Stream(*self.kernels.add_norm(half(None), stream.value, norm), None)
 
 
 def pass_through(
@@ -104,27 +126,29 @@ class Transformer:
         self, spec: ModelSpec, weights: Weights, positions: int, taps: Sequence[int] = ()
     ) -> None:
         arch = spec.architecture
-        self.taps = taps
-        rope = rope_table(arch, positions, weights.device)
-        self.kernels = weights.kernels
-        self.embedding = weights.matrix({"model.embed_tokens": arch.vocab_size}, arch.hidden_size)
+        rope, shape = (
+            rope_table(arch, positions, weights.device),
+            (arch.vocab_size, arch.hidden_size),
+        )
+        self.kernels, self.taps = weights.kernels, taps
+        self.embedding = self.head = Table.load(weights, "model.embed_tokens", *shape, exact=True)
         self.layers = [
             Layer(weights, f"model.layers.{i}", i, arch, rope) for i in range(len(arch.layers))
         ]
         self.norm = weights.norm("model.norm", arch.hidden_size, arch.norm_eps)
-        self.head = self.embedding
         if not spec.tied_head:
-            self.head = weights.matrix({"lm_head": arch.vocab_size}, arch.hidden_size)
+            self.head = Table.load(weights, "lm_head", *shape, exact=True)
+        self._pass = replayed(self._forward, weights, arch)
 
     def __call__(self, tokens: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
         """The final states, `[token, hidden]`, and then the outputs of the layers in `taps`.
 
         The embedding counts as layer -1, and the final norm as the layer after the last.
         """
-        return self.kernels.replay(self._forward, cache, batch, tokens)
+        return self._pass(cache, batch, tokens)
 
     def _forward(self, cache: Tensor, batch: Batch, tokens: Tensor) -> list[Tensor]:
-        x = self.kernels.embed(tokens, self.embedding)
+        x = self.embedding.rows(tokens)
         tapped, outputs = {-1: x}, pass_through(self.layers, self.norm, x, cache, batch)
         for index, x in enumerate(outputs):
             if index in self.taps:
@@ -132,4 +156,4 @@ class Transformer:
         return [x, *(tapped[index] for index in self.taps)]
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.kernels.logits(states, self.head)
+        return self.head.logits(states)

@@ -90,6 +90,7 @@ def _add_operator_routes(app: FastAPI, service: Service) -> None:
     async def status() -> dict[str, Any]:
         workers = [
             {"name": link.address.name, "role": link.address.role, "pid": link.address.pid}
+            | {"rank_pids": link.address.rank_pids}
             | {"ready": link.ready, **msgspec.to_builtins(msgspec.structs.asdict(link.status))}
             for link in service.dispatcher.links
         ]

@@ -21,6 +21,7 @@ class WorkerAddress:
     pid: int
     endpoint: str
     card: Card | None = None  # without one, it takes no part in hand-offs
+    rank_pids: tuple[int, ...] = ()
 
 
 class Link:

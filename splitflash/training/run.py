@@ -79,7 +79,10 @@ class _Run:
             return
         task, started = bar.add_task("Generating", total=budget_s, note=""), time.monotonic()
         dtype = getattr(torch, self.model.dtype)
-        kernels = select_kernels("auto", self.device, dtype, self.threads)
+        old_gpu = self.device == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+        kernels = select_kernels(
+            "reference" if old_gpu else "auto", self.device, dtype, self.threads
+        )
         generator = Generator(self.model, self.taps, self.curriculum, kernels, self.device)
         pending: dict[int, Sample] = {}
         before_s = saved_s = files.generation_s

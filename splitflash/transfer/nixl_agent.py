@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from nixl import _bindings as nixl
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from splitflash.errors import SetupError
 from splitflash.messages import Address, Card, Region
+from splitflash.transfer.heads import sources
 from splitflash.transfer.staging import StagedTransport
-from splitflash.transfer.transport import Copy, Read, TransferError, Transport
+from splitflash.transfer.transport import Copy, JointRead, Pools, Read, TransferError, Transport
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +31,17 @@ class _NoDeviceMemoryError(SetupError):
     """NIXL refuses a GPU's pool if UCX takes it for host memory, as one without CUDA does."""
 
 
-def open_transport(name: str, caches: Mapping[str, Tensor]) -> Transport:
+def open_transport(name: str, pools: Pools) -> Transport:
     """Registers the pools, once for the worker's life."""
+    caches = pools.caches
     try:
-        transport = NixlTransport(name, caches)
+        transport = NixlTransport(name, pools)
     except _NoDeviceMemoryError as error:
         log.warning(
             "%s: %s All its pages are staged through %.1f GiB of host memory, which is slower.",
             *(name, error, sum(cache.nbytes for cache in caches.values()) / 2**30),
         )
-        return StagedTransport(caches, partial(NixlTransport, name))
+        return StagedTransport(pools, partial(NixlTransport, name))
     on_gpu = any(cache.is_cuda for cache in caches.values())
     for key in _ALLOCATOR_SETTINGS if on_gpu else ():
         if "expandable_segments:True" in os.environ.get(key, ""):
@@ -46,9 +49,15 @@ def open_transport(name: str, caches: Mapping[str, Tensor]) -> Transport:
     return transport
 
 
+class _Span(NamedTuple):
+    region: Region
+    pages: list[int]
+    heads: range
+
+
 @dataclass
 class _Source:
-    """A peer that NIXL has loaded. Unloading waits for its open reads, which it would orphan."""
+    """A peer's rank that NIXL has loaded. Unloading waits for open reads, which it would orphan."""
 
     agent: Any
     name: bytes
@@ -64,10 +73,15 @@ class _Source:
 class NixlTransport:
     """One thread may call it. `name` must be new for every start of a worker."""
 
-    def __init__(self, name: str, caches: Mapping[str, Tensor]) -> None:
-        self._caches = caches  # registered memory must outlive the agent
-        self._regions = {group: _region(cache) for group, cache in caches.items()}
-        self._sources: dict[str, _Source] = {}  # by incarnation
+    stages = False
+
+    def __init__(self, name: str, pools: Pools) -> None:
+        self._pools = pools  # registered memory must outlive the agent
+        self._regions = {
+            group: _region(cache, pools.first_heads.get(group, 0))
+            for group, cache in pools.caches.items()
+        }
+        self._sources: defaultdict[str, dict[int, _Source]] = defaultdict(dict)  # by incarnation
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _IDLE_DELAY_US
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
@@ -81,7 +95,7 @@ class NixlTransport:
                     span = (region.address, region.pages * region.page_bytes, region.gpu or 0, "")
                     memory = nixl.nixlRegDList(_memory_type(region), [span])
                     self._agent.registerMem(memory, self._backends)
-                self.address = Address(self._agent.getLocalMD(), self._regions)
+                self.addresses = [Address(self._agent.getLocalMD(), self._regions)]
         except TransferError as error:
             if registering and registering.gpu is not None:
                 raise _NoDeviceMemoryError(f"UCX cannot register GPU memory ({error}).") from None
@@ -91,29 +105,36 @@ class NixlTransport:
         """Peers read the pools themselves."""
 
     def read(self, peer: Card, copies: list[Copy]) -> Read:
-        ours = _descriptors([(self._regions[copy.group], copy.ours) for copy in copies])
-        theirs = _descriptors([(peer.address.regions[copy.group], copy.theirs) for copy in copies])
-        source = self._source(peer)
-        return _NixlRead(
-            source,
-            lambda: self._agent.createXferReq(
-                nixl.NIXL_READ, ours, theirs, source.name, "", self._backends
-            ),
-        )
+        spans: defaultdict[int, tuple[list[_Span], list[_Span]]] = defaultdict(lambda: ([], []))
+        for copy in copies:
+            ours = self._regions[copy.group]
+            theirs = [address.regions[copy.group] for address in peer.addresses]
+            for rank, heads in sources(ours, theirs, self._pools.rank):
+                spans[rank][0].append(_Span(ours, copy.ours, heads))
+                spans[rank][1].append(_Span(theirs[rank], copy.theirs, heads))
+        return JointRead(partial(self._start, peer, rank, *own) for rank, own in spans.items())
 
     def forget(self, peer: Card) -> None:
-        if (source := self._sources.pop(peer.incarnation, None)) and not source.retired:
-            source.retired = True
-            source.settle()
+        for source in self._sources.pop(peer.incarnation, {}).values():
+            if not source.retired:
+                source.retired = True
+                source.settle()
 
-    def _source(self, peer: Card) -> _Source:
-        source = self._sources.get(peer.incarnation)
+    def _start(self, peer: Card, rank: int, ours: list[_Span], theirs: list[_Span]) -> Read:
+        lists, source = (_descriptors(ours), _descriptors(theirs)), self._source(peer, rank)
+        create = self._agent.createXferReq
+        return _NixlRead(
+            source, partial(create, nixl.NIXL_READ, *lists, source.name, "", self._backends)
+        )
+
+    def _source(self, peer: Card, rank: int) -> _Source:
+        source = self._sources[peer.incarnation].get(rank)
         if source and source.retired and source.open_reads:
             raise TransferError("its connection has failed, and earlier reads have yet to end")
         if source is None or source.retired:
             with _translated():
-                source = _Source(self._agent, self._agent.loadRemoteMD(peer.address.metadata))
-            self._sources[peer.incarnation] = source
+                name = self._agent.loadRemoteMD(peer.addresses[rank].metadata)
+            source = self._sources[peer.incarnation][rank] = _Source(self._agent, name)
         return source
 
 
@@ -173,21 +194,23 @@ def _translated() -> Iterator[None]:
         raise TransferError(f"{type(error).__name__}: {error}") from error
 
 
-def _region(cache: Tensor) -> Region:
+def _region(cache: Tensor, first_head: int) -> Region:
     gpu = cache.get_device() if cache.is_cuda else None
-    return Region(cache.data_ptr(), cache[0].nbytes, len(cache), gpu)
+    return Region(cache.data_ptr(), cache[0].nbytes, len(cache), gpu, first_head, cache.shape[1])
 
 
 def _memory_type(region: Region) -> Any:
     return nixl.DRAM_SEG if region.gpu is None else nixl.VRAM_SEG
 
 
-def _descriptors(parts: list[tuple[Region, list[int]]]) -> Any:
-    """One (address, length, device) for each page. NIXL merges neighbours."""
+def _descriptors(parts: list[_Span]) -> Any:
+    """One (address, length, device) for these heads of each page. NIXL merges neighbours."""
     spans = []
-    for region, pages in parts:
+    for region, pages, heads in parts:
         if not all(0 <= page < region.pages for page in pages):
             raise TransferError("a page lies outside its pool")
-        size = region.page_bytes
-        spans += [(region.address + page * size, size, region.gpu or 0) for page in pages]
+        head_bytes = region.page_bytes // region.heads
+        start = region.address + (heads.start - region.first_head) * head_bytes
+        size = len(heads) * head_bytes
+        spans += [(start + page * region.page_bytes, size, region.gpu or 0) for page in pages]
     return nixl.nixlXferDList(_memory_type(parts[0][0]), np.array(spans, dtype=np.uint64))

@@ -1,23 +1,23 @@
 """Pools on a GPU, for a transport that reaches only host memory. Each has a mirror there."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from splitflash.messages import Card
-from splitflash.transfer.transport import Copy, Read, Transport
+from splitflash.transfer.transport import Copy, Pools, Read, Transport
 
 
 class StagedTransport:
-    def __init__(
-        self, caches: Mapping[str, Tensor], open_inner: Callable[[Mapping[str, Tensor]], Transport]
-    ) -> None:
-        self._caches = caches
+    stages = True
+
+    def __init__(self, pools: Pools, open_inner: Callable[[Pools], Transport]) -> None:
+        self._caches = caches = pools.caches
         self._mirrors = {group: torch.empty_like(c, device="cpu") for group, c in caches.items()}
-        self._inner = open_inner(self._mirrors)
-        self.address = self._inner.address
+        self._inner = open_inner(pools._replace(caches=self._mirrors))
+        self.addresses = self._inner.addresses
         # On the steps' stream, a copy would wait for the steps in flight, which use other pages.
         on_gpu = any(cache.is_cuda for cache in caches.values())
         self._stream = torch.cuda.Stream() if on_gpu else None

@@ -1,1 +1,1 @@
-"""What both roles share: serving jobs on an engine (`base`), and the socket loop (`loop`)."""
+"""What both roles share: jobs on an engine (`base`), sockets (`loop`) and ranks (`crew`)."""

@@ -124,10 +124,10 @@ class Worker:
             step_s=int(self.engine.busy_s),
         )
 
-    def card(self, address: Address) -> Card:
+    def card(self, addresses: list[Address]) -> Card:
         """Describes the groups that were registered with the transport."""
-        groups = {group: self._describe(group) for group in address.regions}
-        return Card(self.name, self.incarnation, PROTOCOL_VERSION, groups, address)
+        groups = {group: self._describe(group) for group in addresses[0].regions}
+        return Card(self.name, self.incarnation, PROTOCOL_VERSION, groups, addresses)
 
     def _describe(self, group: str) -> Group:
         runner = self.engine.runner

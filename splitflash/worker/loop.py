@@ -10,6 +10,7 @@ import zmq
 from splitflash.messages import Forget, Meet, Message, decode, encode
 from splitflash.wire import Gatekeeper, Keys, dial, listen
 from splitflash.worker.base import Worker
+from splitflash.worker.crew import Crew
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,12 @@ class Loop:
     """The router and decode workers connect to us. We connect to the prefill workers we meet."""
 
     def __init__(
-        self, worker: Worker, host: str, ports: tuple[int, int] | None, keys: Keys
+        self,
+        worker: Worker,
+        host: str,
+        ports: tuple[int, int] | None,
+        keys: Keys,
+        crew: Crew | None,
     ) -> None:
         self._worker, self._keys, self._context = worker, keys, zmq.Context()
         self._gatekeeper = Gatekeeper(self._context, keys)
@@ -28,7 +34,8 @@ class Loop:
         self._wake = os.eventfd(0, os.EFD_NONBLOCK)
         worker.engine.on_step_done = lambda: os.eventfd_write(self._wake, 1)
         self._poller = zmq.Poller()
-        for source in (self._gatekeeper.socket, self._inbound, self._wake):
+        self._crew, links = crew, [link.fileno() for link in crew.links] if crew else []
+        for source in (self._gatekeeper.socket, self._inbound, self._wake, *links):
             self._poller.register(source, zmq.POLLIN)
 
     def run(self) -> None:
@@ -43,6 +50,8 @@ class Loop:
 
     def _wait(self) -> None:
         ready = dict(self._poller.poll(math.ceil(self._worker.patience_s() * 1000)))
+        if self._crew:
+            self._crew.listen()
         if self._wake in ready:
             os.eventfd_read(self._wake)
         if self._gatekeeper.socket in ready:

@@ -9,6 +9,7 @@ from splitflash.errors import SetupError
 from splitflash.kernels.base import UNLISTED
 from splitflash.kernels.select import select_kernels
 from splitflash.messages import Rules
+from splitflash.models.table import Table
 from tests.support.checkpoints import edited_copy
 from tests.support.families import FAMILIES
 from tests.support.rig import Rig, random_prompt
@@ -118,7 +119,7 @@ def test_a_short_head_scores_the_common_tokens_and_each_requests_latest():
     kernels = select_kernels("auto", "cpu", torch.float32, 1)
     weight = torch.randint(-127, 128, (900, 32)) / 64  # which eight bits hold exactly
     weight[:, 0] = 127 / 64
-    head = ShortHead(kernels, kernels.pack(weight), 100, slots=3)
+    head = ShortHead(Table(kernels, kernels.pack(weight), 900), 100, slots=3)
     head.meet(0, [7, 800], new_request=True)
     head.meet(2, range(100, 356), new_request=True)
     head.meet(2, [100, 500])  # 101 is now the one that came up longest ago

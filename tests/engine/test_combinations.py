@@ -11,7 +11,7 @@ import torch
 from splitflash.engine.spec import pages_for
 from splitflash.errors import SetupError
 from splitflash.messages import Fetch, Offer
-from tests.support.families import FAMILIES
+from tests.support.families import ALL_FAMILIES
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
 
@@ -107,14 +107,14 @@ class Draw:
 
 
 @pytest.fixture(scope="module")
-def solo(tiny, settings_for):
+def solo(tiny, glm, settings_for):
     @functools.cache
     def run(family, prompt, window, has_prompt_draft):
         plain = {"prefill.replicas": 0} if has_prompt_draft else {"transfer.draft_kv": "off"}
         rig = Rig(settings_for(family) | plain | {"speculative.window": window})
         spy = DraftSpy(rig)
         result = rig.generate(prompt, COUNT)
-        assert result.tokens == tiny.ref(prompt, COUNT)
+        assert result.tokens == (glm if family == "mtp" else tiny).ref(prompt, COUNT)
         return result.tokens, result.trace, torch.cat(spy.of(result))
 
     return run
@@ -152,8 +152,8 @@ def check_pages_sent(rig, draw, result):
     elif draw.draft_travels:
         size, windowed = limits.draft.page_size, draw.window and draw.draft_kv != "full"
         start = result.origin.cached_tokens
-        if windowed:  # EAGLE-3 makes a row from the one before
-            start = max(0, length - draw.window + 1 - (draw.family == "eagle3"))
+        if windowed:  # a chain makes a row from the one before
+            start = max(0, length - draw.window + 1 - (draw.family in ("eagle3", "mtp")))
         expected["draft"] = range(start // size, pages_for(length, size))
     assert offered == {group: list(pages) for group, pages in expected.items()}
     caches = rig.decode.engine.runner.caches
@@ -207,8 +207,8 @@ def check_draw(seed, family, settings_for, solo, seen):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("draws", [DRAWS, pytest.param(10 * DRAWS, marks=pytest.mark.slow)])
 def test_every_draw_is_exact_or_refused(settings_for, solo, draws):
-    seen = {family: Counter() for family in FAMILIES}
-    for seed, family in enumerate(FAMILIES * draws):
+    seen = {family: Counter() for family in ALL_FAMILIES}
+    for seed, family in enumerate(ALL_FAMILIES * draws):
         check_draw(seed, family, settings_for, solo, seen[family])
     print(seen)
     for counts in seen.values():

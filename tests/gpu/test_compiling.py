@@ -1,5 +1,6 @@
 """Every kernel variant that an engine can launch compiles, and is launched before it serves."""
 
+import itertools
 import os
 import random
 from dataclasses import replace
@@ -9,6 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from splitflash.bench.gpu.ops import KINDS, random_weight
 from splitflash.bench.gpu.stand import QWEN3_8B, Shape, Stand
 from splitflash.engine.networks import load_networks
 from splitflash.engine.plan import Width
@@ -17,6 +19,7 @@ from splitflash.engine.runner import Runner
 from splitflash.engine.scheduler import Scheduler
 from splitflash.engine.spec import FastPaths
 from splitflash.engine.warmup import warm_up
+from splitflash.kernels.base import Router
 from splitflash.kernels.triton import TritonKernels
 from splitflash.messages import Job, Sampling
 from tests.gpu.compiler import GPUS, Compiler, EmptyDevice, EmptyWeights
@@ -77,4 +80,37 @@ def test_every_variant_compiles(architecture, dtype, shape, tmp_path, monkeypatc
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= gpu.shared_bytes
         if kernel.name == "paged_attention":
+            assert ("mma" in kernel.asm["ptx"]) == (dtype != "float32")
+
+
+def expert_cases():
+    for architecture, dtype in itertools.product(GPUS, ("bfloat16", "float16", "float32")):
+        quick = (architecture, dtype, "Qwen3-8B") in QUICK
+        yield pytest.param(architecture, dtype, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), list(expert_cases()))
+def test_experts_and_quantized_products_compile(architecture, dtype, tmp_path, monkeypatch):
+    """At the shapes of GLM-4.5 on four ranks, in every format, and for both sizes of tile."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    gpu, hidden, inner = GPUS[architecture], 5120, 1536
+    ops = TritonKernels(gpu)
+    stand = Stand(ops, EmptyDevice, "meta", getattr(torch, dtype), QWEN3_8B)
+    bias = torch.empty(160, device="meta")
+    with Compiler(architecture) as compiler:
+        for kind, tokens in itertools.product(KINDS, (1, 2048)):
+            shapes = (2 * inner, hidden), (hidden, inner)
+            gate_up, down = ([random_weight(stand, *shape, kind)] * 40 for shape in shapes)
+            x, logits = stand.random(tokens, hidden), torch.empty(tokens, 160, device="meta")
+            ops.route(logits, Router(8, False))
+            routing = ops.route(logits, Router(8, True, 2.5, bias))
+            ops.experts(
+                x, routing, ops.pack_experts(gate_up, gated=True), ops.pack_experts(down), 40
+            )
+            ops.linear(x, ops.pack(gate_up[0]))
+    assert sum(kernel.name == "product" for kernel in compiler.variants) == 2 * (4 + 4 + 3)
+    for kernel in compiler.variants:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= gpu.shared_bytes
+        if kernel.name == "product":
             assert ("mma" in kernel.asm["ptx"]) == (dtype != "float32")

@@ -8,7 +8,7 @@ from splitflash.bench.gpu.stand import ALL_FAST
 from splitflash.engine.graphs import graph_shapes
 from splitflash.engine.spec import FastPaths
 from splitflash.messages import Rules, Sampling
-from tests.support.families import FAMILIES
+from tests.support.families import ALL_FAMILIES
 from tests.support.rig import Rig, random_prompt
 
 SAMPLINGS = [
@@ -43,7 +43,7 @@ def forbid_waits(rig):
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [*((family, "paired") for family in FAMILIES), ("dflash", "unpaired"), ("eagle3", "dense")],
+    [*((family, "paired") for family in ALL_FAMILIES), ("dflash", "unpaired"), ("eagle3", "dense")],
 )
 def test_all_at_once_with_overlap_and_no_wait(settings_for, family, layout):
     settings = settings_for(family) | LAYOUTS[layout] | {"scheduler.max_running": 4}

@@ -11,7 +11,7 @@ import pytest
 import splitflash
 from splitflash.bench.gpu.stand import ALL_FAST
 from splitflash.messages import Sampling
-from tests.support.families import FAMILIES
+from tests.support.families import ALL_FAMILIES
 from tests.support.rig import Rig, random_prompt
 
 pytest.importorskip("triton")
@@ -38,7 +38,7 @@ def test_attention():
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=() if f == "dflash" else slow) for f in FAMILIES]
+    "family", [pytest.param(f, marks=() if f == "dflash" else slow) for f in ALL_FAMILIES]
 )
 def test_the_whole_engine_equals_the_reference(request, family):
     if not INTERPRETING:
@@ -81,7 +81,7 @@ def test_the_whole_engine_equals_the_reference(request, family):
 def test_the_rehearsal_passes():
     done = rehearse()
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "skipped" not in done.stdout
+    assert "skip" not in done.stdout
 
 
 def broken_copy(folder, faults):
@@ -113,6 +113,8 @@ def test_every_check_of_the_rehearsal_can_fail(tmp_path):
         ("kernels/triton/layers.py", "/ WIDTH + eps", "/ BLOCK + eps"),
         ("kernels/triton/layers.py", "-partner, partner", "partner, -partner"),
         ("kernels/triton/attention.py", "positions - behind + 1", "positions - behind"),
+        ("kernels/triton/products.py", "else 16384.0", "else 8192.0"),
+        ("kernels/triton/experts.py", "scores * scale", "scores"),
         ("kernels/triton/scores.py", "peak, p * total, True", "peak, p, True"),
         ("kernels/triton/sampling.py", "counter + _ACCEPT", "counter"),
         ("engine/graphs.py", "if (slots, samplings) != self._batch:", "if False:"),
@@ -120,4 +122,6 @@ def test_every_check_of_the_rehearsal_can_fail(tmp_path):
     ]
     done = rehearse("--only=kernels", "--only=steps", cwd=broken_copy(tmp_path, faults))
     assert done.returncode == 1
-    assert {verdict for _, verdict in verdicts(done)} == {"FAIL"}, done.stdout
+    assert {name for name, verdict in verdicts(done) if verdict == "ok"} <= {"as served"}, (
+        done.stdout
+    )

@@ -63,14 +63,14 @@ def test_pools_fill_their_room(tiny, layout):
     assert plan(tiny, {}, room=room).engines["decode"].limits.target.pages == 2048 // 16
 
 
-def test_the_trial_runs_the_largest_step_and_leaves_a_share_of_the_rest(tiny, monkeypatch):
+def test_the_trial_runs_the_largest_step_and_leaves_the_rest(tiny, monkeypatch):
     settings = {"scheduler.max_batch_tokens": 700, "scheduler.max_running": 5}
     spec, kernels, rows = plan(tiny, settings, "cpu").engines["decode"], ReferenceKernels(), []
     kernels.embed = lambda tokens, matrix: rows.append(len(tokens)) or matrix.data[tokens]
     trial = warmup.Trial(spec, kernels, load_networks(spec, kernels))
     assert max(rows) == 700 + 5 * 4
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (5000, 8000))
-    assert trial.room(0.75, share=0.5) == 1500
+    assert trial.room(0.75) == 3000
 
 
 def test_running_out_says_what_to_lower(tiny, monkeypatch):
@@ -97,13 +97,15 @@ def test_every_group_is_staged_where_ucx_lacks_cuda(tiny, monkeypatch, caplog):
     monkeypatch.setattr(
         nixl_agent,
         "_region",
-        lambda cache: replace(region(cache), gpu=0 if any(cache is c for c in pools) else None),
+        lambda cache, head: replace(
+            region(cache, head), gpu=0 if any(cache is c for c in pools) else None
+        ),
     )
     monkeypatch.setattr(logging.getLogger("splitflash"), "propagate", True)
 
-    def transport(name, caches):
-        pools.extend(caches.values())
-        return nixl_agent.open_transport(name, caches)
+    def transport(name, own):
+        pools.extend(own.caches.values())
+        return nixl_agent.open_transport(name, own)
 
     rig, alone = (
         Rig(tiny.settings, transport=transport),

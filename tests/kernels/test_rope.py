@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -20,13 +22,16 @@ def rotary_for(dtype, head_dim, normed):
     return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), *norms)
 
 
-@pytest.mark.parametrize("head_dim", [8, 22, 64, 256])
+@pytest.mark.parametrize(
+    ("head_dim", "rotated"), [(8, 8), (22, 22), (64, 64), (256, 256), (44, 22)]
+)
 @pytest.mark.parametrize("heads", [0, 6])
 @pytest.mark.parametrize("normed", [False, True])
-def test_rope_store_matches_the_reference(cpu, dtype, head_dim, heads, normed):
+def test_rope_store_matches_the_reference(cpu, dtype, head_dim, rotated, heads, normed):
     sequences = [sequence(dtype, *shape, head_dim=head_dim) for shape in ((40, 90), (1, 1))]
     _, cache, batch = lay_out(sequences, page_size=24)
     cache, rotary = random(dtype, *cache.shape), rotary_for(dtype, head_dim, normed)
+    rotary = replace(rotary, table=rotary.table[:, :rotated].contiguous())
     expected_cache = cache.clone()
     width = (heads + 4) * head_dim
     qkv = random(dtype, 41, width + 9)[:, 5 : 5 + width]

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from splitflash.errors import SetupError
-from tests.support.checkpoints import edited_copy, save_target
+from tests.support.checkpoints import GLM, QWEN3_MOE, edited_copy, save_target
 from tests.support.rig import Rig, random_prompt
+from tests.support.spies import logits_of
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 VARIANTS = {
@@ -19,6 +20,15 @@ VARIANTS = {
         {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     ),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE),
+    "qwen3-moe-sliding": (
+        "qwen3_moe",
+        QWEN3_MOE
+        | {"norm_topk_prob": False, "decoder_sparse_step": 3}
+        | {"use_sliding_window": True, "sliding_window": 20},
+    ),
+    "glm": ("glm4_moe", GLM),
+    "glm-grouped": ("glm4_moe", GLM | {"use_qk_norm": True, "n_group": 4, "topk_group": 2}),
     "qwen3-yarn": (
         "qwen3",
         {
@@ -35,23 +45,6 @@ VARIANTS = {
 
 def serve(folder, **settings):
     return Rig({"model": str(folder), "prefill.replicas": 0, "kv_cache.max_tokens": 512} | settings)
-
-
-def logits_of(rig, prompt):
-    """For every position, as the engine computes them chunk by chunk."""
-    runner, states = rig.decode.engine.runner, []
-    model = runner.model
-
-    class Spy:
-        logits = staticmethod(model.logits)
-
-        def __call__(self, *args):
-            states.append(model(*args)[0].clone())
-            return states[-1:]
-
-    runner.model = Spy()
-    rig.generate(prompt, 1)
-    return model.logits(torch.cat(states))
 
 
 @pytest.mark.parametrize("backend", ["reference", "auto"])

@@ -28,6 +28,10 @@ SHAPE = {
     "max_position_embeddings": MAX_LENGTH,
 }
 
+EXPERTS = {"head_dim": 16, "moe_intermediate_size": 24, "num_experts_per_tok": 3}
+QWEN3_MOE = EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]}
+GLM = EXPERTS | {"n_routed_experts": 8, "routed_scaling_factor": 2.5, "attention_bias": True}
+
 
 def save_tokenizer(folder):
     """One token for each byte, so that characters split across tokens are the rule."""
@@ -45,7 +49,7 @@ def save_target(folder, family="llama", *, seed=0, shard_size="1GB", **overrides
     torch.manual_seed(seed)
     settings = SHAPE | {"num_hidden_layers": 3, "bos_token_id": 1, "eos_token_id": EOS} | overrides
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings)).eval()
-    _randomize(model)
+    randomize(model)
     model.save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return model
@@ -61,7 +65,7 @@ def make_drafter(target, *, seed=0, dflash=None, **overrides):
     )
     second = "selector_rank" in config.dflash_config
     drafter = (DFlash2DraftModel if second else DFlashDraftModel)(config).eval()
-    _randomize(drafter)
+    randomize(drafter)
     return drafter
 
 
@@ -105,9 +109,10 @@ def edited_copy(source, folder, **changes):
 
 
 @torch.no_grad()
-def _randomize(model):
+def randomize(model):
     """Freshly made norms are 1 and biases 0, which would hide a kernel that ignores them."""
-    for name, parameter in model.named_parameters():
+    biases = [(name, x) for name, x in model.named_buffers() if "correction_bias" in name]
+    for name, parameter in (*model.named_parameters(), *biases):
         if "norm" in name:
             parameter.uniform_(0.7, 1.3)
         elif "embed" in name or "codebook" in name or "base_kernel" in name:

@@ -13,7 +13,8 @@ from splitflash.training.corpus import Sample, choose_taps
 from splitflash.training.trainer import Trainer
 from tests.support.checkpoints import save_tokenizer
 
-FAMILIES = [family.methods[0] for family in describe.FAMILIES]
+ALL_FAMILIES = [family.methods[0] for family in describe.FAMILIES]
+FAMILIES = [family for family in ALL_FAMILIES if family != "mtp"]  # those that fit any model
 PROMPT, LENGTH = 12, 36
 
 

@@ -5,26 +5,33 @@ Messages are encoded as on the wire. Pages move by plain copies, unless a test p
 
 import itertools
 import random
+import threading
+import time
 from collections import deque
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
 from splitflash import messages
 from splitflash.bench.gpu.replayer import Replayer
 from splitflash.cluster.deployment import resolve
+from splitflash.cluster.meeting import Venue
 from splitflash.cluster.models import find_models
 from splitflash.config.load import load_config
 from splitflash.decode_worker.worker import DecodeWorker
 from splitflash.engine.core import Engine
 from splitflash.engine.graphs import graph_shapes
+from splitflash.engine.networks import load_networks
 from splitflash.engine.runner import Runner
 from splitflash.engine.spec import TARGET
 from splitflash.kernels.select import select_kernels
 from splitflash.messages import Abort, Address, Job, Meet, Output, Region, Submit
+from splitflash.models.ranks import ALONE, Ranks
 from splitflash.prefill_worker.worker import PrefillWorker
-from splitflash.transfer.transport import TransferError
+from splitflash.transfer.transport import Pools, TransferError
+from splitflash.worker.crew import Crew, Follower
 from tests.support.invariants import check_pages
 
 
@@ -66,9 +73,12 @@ class HeldRead:
 
 
 class CopyTransport:
-    def __init__(self, name, caches):
+    stages = False
+
+    def __init__(self, name, pools):
+        caches = pools.caches
         regions = {group: Region(0, c[0].nbytes, len(c), None) for group, c in caches.items()}
-        self.address = Address(metadata=caches, regions=regions)
+        self.addresses = [Address(metadata=caches, regions=regions)]
         self.pending, self.holding = [], False
 
     def forget(self, peer):
@@ -78,7 +88,7 @@ class CopyTransport:
         pass
 
     def read(self, peer, copies):
-        read = HeldRead(peer.address.metadata, self.address.metadata, copies)
+        read = HeldRead(peer.addresses[0].metadata, self.addresses[0].metadata, copies)
         self.pending.append(read) if self.holding else read.finish()
         return read
 
@@ -108,7 +118,8 @@ class Result:
 class Rig:
     """With a `seed`, steps, reads and messages each lag at random.
 
-    With `fast` paths, it runs as on a GPU, on the replayer.
+    With `fast` paths, it runs as on a GPU, on the replayer. Further ranks are threads, with
+    real gloo. Their pages need a real transport.
     """
 
     def __init__(
@@ -134,37 +145,68 @@ class Rig:
         self._check = check_pages if checked else lambda worker: None
         self._ids, self._kernels, self._fast = itertools.count(), kernels, fast
         self.workers, self.streams, self.transports, self.inboxes = {}, {}, {}, {}
+        self.ranks, self._crews = {}, []  # by role: each one's runner and transport
         for role, spec in self.deployment.engines.items():
             self._start(role, spec, config, transport, threads)
         self.decode, self.prefill = self.workers["decode"], self.workers.get("prefill")
         if self.prefill:
-            card = self.prefill.card(self.transports["prefill"].address)
+            card = self.prefill.card(self.transports["prefill"].addresses)
             self.decode.probe(card)
             self.decode.receive("router", Meet(card, endpoint=""))
             self.transports["decode"].holding = True
 
     def _start(self, role, spec, config, transport_class, threads):
-        dtype, transport = getattr(torch, spec.dtype), None
-        kernels = self._kernels or select_kernels(config.kernels.backend, "cpu", dtype, threads)
         if self._fast:
             fast = replace(self._fast, graphs=self._fast.graphs and role == "decode")
             limits = replace(spec.limits, pad_batches=spec.limits.pad_batches or fast.graphs)
             spec = replace(spec, limits=limits, fast=fast)
-        runner = Runner(spec, kernels, self._vocabulary, device=self._fast and Replayer())
+        venue = Venue() if spec.ranks > 1 else None
+        start = partial(self._rank, role, spec, config, transport_class, threads, venue)
+        with ThreadPoolExecutor(spec.ranks) as pool:
+            self.ranks[role] = list((pool.map if venue else map)(start, range(spec.ranks)))
+        (runner, transport), *followers = self.ranks[role]
+        self.streams[role], self.inboxes[role] = HeldStream(), deque()
+        engine = Engine(runner, lambda: self.now, self.streams[role])
+
+        def follow(rank, own):
+            Follower(venue.meeting.attend(rank), *own).run()
+
+        for rank, own in enumerate(followers, start=1):
+            threading.Thread(target=follow, args=(rank, own), daemon=True).start()
+        if venue:
+            self._crews.append(crew := Crew(venue.admit(len(followers)), transport, 30))
+            engine.on_plan, transport = crew.run, transport and crew
+        if transport:
+            self.transports[role] = transport
+        whole = self.deployment.draft_transfer == "full"
+        worker = PrefillWorker if role == "prefill" else DecodeWorker
+        self.workers[role] = worker(
+            role, "first", engine, transport, whole_draft=whole, timeout_s=config.transfer.timeout_s
+        )
+
+    def _rank(self, role, spec, config, transport_class, threads, venue, rank):
+        dtype = getattr(torch, spec.dtype)
+        kernels = self._kernels or select_kernels(config.kernels.backend, "cpu", dtype, threads)
+        ranks = Ranks.join(rank, spec.ranks, venue.meeting.store, "cpu", 60) if venue else ALONE
+        networks = load_networks(spec, kernels, ranks=ranks)
+        runner = Runner(spec, kernels, self._vocabulary, networks, self._fast and Replayer())
         if spec.fast.graphs:
             runner.capture(graph_shapes(spec))
         for cache in runner.caches.values():
             if cache.nbytes < 64 << 20:
                 cache[1:] = torch.nan  # any row that is read before it is written shows
-        self.streams[role], self.inboxes[role] = HeldStream(), deque()
-        engine = Engine(runner, lambda: self.now, self.streams[role])
-        mode = self.deployment.draft_transfer
-        if "prefill" in config.roles:
-            caches = {TARGET: runner.caches[TARGET]} if mode == "off" else runner.caches
-            transport = self.transports[role] = transport_class(role, caches)
-        options = {"whole_draft": mode == "full", "timeout_s": config.transfer.timeout_s}
-        worker = PrefillWorker if role == "prefill" else DecodeWorker
-        self.workers[role] = worker(role, "first", engine, transport, **options)
+        if "prefill" not in config.roles:
+            return runner, None
+        off = self.deployment.draft_transfer == "off"
+        caches = {TARGET: runner.caches[TARGET]} if off else runner.caches
+        return runner, transport_class(f"{role}-{rank}", Pools(caches, runner.first_heads, rank))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for link in (link for crew in self._crews for link in crew.links):
+            link.close()
 
     @property
     def pending_reads(self):
@@ -194,6 +236,8 @@ class Rig:
             if condition():
                 return
             self.tick(reads=reads)
+            if self._crews:
+                time.sleep(0.0005)  # for the other ranks' reads
         raise AssertionError(f"stuck: {[worker.status() for worker in self.workers.values()]}")
 
     def tick(self, *, reads=True):

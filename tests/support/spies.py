@@ -35,3 +35,20 @@ class DraftSpy:
             steps.append(self.logits[result.job.id, position])
             position += count
         return steps
+
+
+def logits_of(rig, prompt):
+    """For every position, as the engine computes them chunk by chunk."""
+    runner, states = rig.decode.engine.runner, []
+    model = runner.model
+
+    class Spy:
+        logits = staticmethod(model.logits)
+
+        def __call__(self, *args):
+            states.append(model(*args)[0].clone())
+            return states[-1:]
+
+    runner.model = Spy()
+    rig.generate(prompt, 1)
+    return model.logits(torch.cat(states))

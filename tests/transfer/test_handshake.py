@@ -11,7 +11,7 @@ from tests.support.rig import Rig
 
 def card(settings, role):
     rig = Rig(settings)
-    return rig.workers[role].card(rig.transports[role].address)
+    return rig.workers[role].card(rig.transports[role].addresses)
 
 
 def with_one_weight_changed(source, folder):

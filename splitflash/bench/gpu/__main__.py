@@ -14,14 +14,19 @@ import torch
 
 from splitflash.bench.gpu import ops, serving, speed
 from splitflash.bench.gpu.replayer import Replayer
-from splitflash.bench.gpu.stand import QWEN3_8B, TINY, CheckError, Stand
+from splitflash.bench.gpu.stand import QWEN3_8B, TINY, CheckError, SkippedError, Stand
 from splitflash.bench.gpu.steps import Steps
 from splitflash.engine.device import Cuda
 from splitflash.errors import SetupError
 
 Check = Callable[[], str | Iterable[str]]
 _PARTS = ("kernels", "steps", "speed", "serving")
-_COMPARISONS = ("graphs_against_eager", "fast_paths_against_plain", "overlap_on_against_off")
+_COMPARISONS = (
+    "graphs_against_eager",
+    "fast_paths_against_plain",
+    "overlap_on_against_off",
+    "as_served",
+)
 
 
 def main() -> int:
@@ -40,7 +45,7 @@ def main() -> int:
         for stand in (stands[:1] if part in ("speed", "serving") else stands)
         for name, check in _checks(part, stand)
     )
-    verdict = f"{failures} failed" if failures else "All passed"
+    verdict = f"{failures} failed" if failures else "None failed"
     print(f"{verdict} in {time.monotonic() - started:.0f} s.")
     return int(failures > 0)
 
@@ -84,6 +89,8 @@ def _passes(name: str, check: Check) -> bool:
         lines = check()
         for line in [lines] if isinstance(lines, str) else lines:
             print(f"ok    {name}: {line}", flush=True)
+    except SkippedError as lack:
+        print(f"skip  {name}: {lack}", flush=True)
     except Exception as error:
         reason = error if isinstance(error, CheckError) else traceback.format_exc()
         print(f"FAIL  {name}: {reason}", flush=True)

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 import torch
 from torch import Tensor
 
 from splitflash.bench.gpu.stand import CheckError, Stand
-from splitflash.kernels.base import Batch, Kernels, Ledger, Norm, Rotary
+from splitflash.kernels.base import Batch, Kernels, Ledger, Norm, Rotary, Router
+from splitflash.kernels.quantized import Quantized, Weight
 from splitflash.kernels.reference import ReferenceKernels
 
 Case = Callable[[Stand, Kernels], Iterator[Tensor]]
 """Its results on those kernels. It is run on both, from the same random state."""
 
 _PAGE_SIZE = 32
+KINDS = [None, (8, 0), (8, 128), (4, 16)]
 
 
 def check_op(stand: Stand, case: Case) -> str:
@@ -30,9 +32,10 @@ def check_op(stand: Stand, case: Case) -> str:
         if not ((ours == expected) | compared).all():
             raise CheckError(f"result {index} differs in values that must be equal")
         if compared.any():
+            coarse = torch.float16 if ours.dtype == torch.float32 != stand.dtype else stand.dtype
             ours, expected = ours[compared].float(), expected[compared].float()
             error = float((ours - expected).abs().max() / expected.abs().max())
-            if not error <= 2e-5 + 3 * torch.finfo(stand.dtype).eps:
+            if not error <= 2e-5 + 3 * torch.finfo(coarse).eps:
                 raise CheckError(f"result {index} is off by {error:.1e} of its largest value")
             worst = max(worst, error)
     return f"{len(runs[0])} results, off by at most {worst:.0e}"
@@ -78,7 +81,57 @@ def products(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
         gated = ops.pack(weight, stand.random(2 * outputs), gated=True)
         yield ops.linear(x[:2], gated, _norm(stand, inputs), stand.random(2, outputs))
         yield ops.linear(x, gated)
-        yield ops.logits(x, ops.pack(weight))
+        exact = stand.device == "cuda" and ops.name == "reference"  # a GPU's logits are not rounded
+        yield x.float() @ weight.float().T if exact else ops.logits(x, ops.pack(weight))
+
+
+def random_weight(stand: Stand, rows: int, inputs: int, kind: tuple[int, int] | None) -> Weight:
+    """`kind` is its bits and its group, or None for a plain one."""
+    if kind is None:
+        return stand.random(rows, inputs, scale=inputs**-0.5)
+    (bits, group), scales = kind, None
+    with torch.device(stand.device):
+        codes = torch.randint(256, (rows, inputs * bits // 8), dtype=torch.uint8)
+        factors = (torch.rand(rows) + 0.5) / (100 if bits == 8 else 20) / inputs**0.5
+        if bits == 4:
+            scales = torch.randint(0x58, (rows, inputs // 16), dtype=torch.uint8)
+        else:
+            codes.masked_fill_(codes & 0x7F == 0x7F, 0)  # those two are NaN
+            scales = torch.rand(rows, -(-inputs // group)) + 0.5 if group else None
+    return Quantized(codes, factors, scales, group, bits, stand.dtype)
+
+
+def quantized_products(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
+    usual = stand.shape.hidden_size, stand.shape.intermediate_size
+    for kind, (inputs, outputs) in product(KINDS[1:], (usual, (176, 19))):
+        weight, x = random_weight(stand, 2 * outputs, inputs, kind), stand.random(70, inputs)
+        yield ops.linear(x[:3], ops.pack(weight, stand.random(2 * outputs)))
+        yield ops.linear(x, ops.pack(weight, gated=True))
+        yield ops.logits(x[:1], ops.pack(weight)).to(stand.dtype)
+
+
+def routing(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
+    bias = torch.randn(160, device=stand.device) / 4
+    for experts, router in (
+        (128, Router(8, True)),
+        (6, Router(1, False)),
+        (160, Router(8, True, 2.5, bias)),
+    ):
+        yield from ops.route(torch.randn(3, experts, device=stand.device), router)
+
+
+def experts(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
+    """As a rank that holds the middle half of them."""
+    count, hidden, inner, many = (4, 32, 16, 70) if stand.rehearsing else (32, 2048, 768, 700)
+    for kind in KINDS:
+        held = range(count // 2)
+        gate_up = [random_weight(stand, 2 * inner, hidden, kind) for _ in held]
+        down = ops.pack_experts([random_weight(stand, hidden, inner, kind) for _ in held])
+        matrices = ops.pack_experts(gate_up, gated=True), down
+        for tokens in (2, many):
+            logits = torch.randn(tokens, count, device=stand.device)
+            chosen = ReferenceKernels().route(logits, Router(3, True))
+            yield ops.experts(stand.random(tokens, hidden), chosen, *matrices, count // 4)
 
 
 def stores(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
@@ -169,4 +222,15 @@ def verification(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
         yield from (ledger.lengths, ledger.anchors[:-1])
 
 
-CASES: list[Case] = [norms, products, stores, attention, far_pages, shaping, verification]
+CASES: list[Case] = [
+    norms,
+    products,
+    quantized_products,
+    routing,
+    experts,
+    stores,
+    attention,
+    far_pages,
+    shaping,
+    verification,
+]

@@ -12,7 +12,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from splitflash.bench.gpu.stand import CheckError, RandomWeights, Shape, Stand
+from splitflash.bench.gpu.stand import CheckError, RandomWeights, Shape, SkippedError, Stand
 from splitflash.engine.networks import load_networks
 from splitflash.kernels.reference import ReferenceKernels
 
@@ -22,7 +22,7 @@ _TIMEOUT_S = 400
 
 def disaggregated_against_aggregated(stand: Stand) -> str:
     if missing := [name for name in ("ray", "nixl") if not find_spec(name)]:
-        return f"skipped, for want of {' and '.join(missing)}"
+        raise SkippedError(f"it needs {' and '.join(missing)}")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _save_checkpoints(replace(stand, shape=_SHAPE, device="cpu"), folder)
@@ -30,7 +30,7 @@ def disaggregated_against_aggregated(stand: Stand) -> str:
             *(sys.executable, "-m", "splitflash", "bench", "acceptance", "--temperature=1"),
             *(f"--model={folder}/target", f"--draft={folder}/drafter", f"--json={folder}/runs"),
             *(f"--device={stand.device}", "--num-prompts=8", "--max-tokens=64"),
-            *("--set=kv_cache.gpu_memory_fraction=0.5", "--set=scheduler.max_running=4"),
+            *("--set=kv_cache.max_tokens=4096", "--set=scheduler.max_running=4"),
             f"--set=kernels.require={not stand.rehearsing}",
         ]
         done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_S)
@@ -45,7 +45,9 @@ def disaggregated_against_aggregated(stand: Stand) -> str:
     )
     if lengths[0] != lengths[1]:
         raise CheckError(figures)
-    return figures + (", staged through the host" if "staged" in done.stderr else "")
+    moved, staged = apart["target_bytes"] + apart["draft_bytes"], "staged" in done.stderr
+    route = "through the host" if staged else "directly"
+    return f"{figures}. {moved / 1e6:.1f} MB moved {route}, in {apart['transfer_s'] * 1e3:.0f} ms"
 
 
 def _save_checkpoints(stand: Stand, folder: Path) -> None:
@@ -57,7 +59,7 @@ def _save_checkpoints(stand: Stand, folder: Path) -> None:
         def _open(self, *_: Any) -> None:
             files.append({})
 
-        def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        def _read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
             return files[-1].setdefault(name, super()._read(name, shape))
 
     spec, shape = stand.spec(tokens=32, length=2048, running=1, batch_tokens=1), stand.shape

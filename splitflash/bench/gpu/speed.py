@@ -34,7 +34,7 @@ def step_times(stand: Stand) -> Iterator[str]:
     networks, token_bytes = stand.load(spec), cache_bytes(spec) / tokens
     if not stand.rehearsing:
         trial = Trial(spec, stand.kernels, networks)
-        yield f"the default pools would hold {trial.room(0.9, 1) / token_bytes:.0f} tokens"
+        yield f"the default pools would hold {trial.room(0.9) / token_bytes:.0f} tokens"
         trial.end()
     runner = Runner(spec, stand.kernels, None, networks, stand.open_device())
     warm_up(runner)

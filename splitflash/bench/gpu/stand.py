@@ -24,6 +24,10 @@ class CheckError(Exception):
     """A result is wrong."""
 
 
+class SkippedError(Exception):
+    """This machine lacks what a check needs."""
+
+
 @dataclass(frozen=True)
 class Shape:
     """Of a Qwen3 with a DFlash drafter."""
@@ -56,7 +60,7 @@ class Stand:
         return self.device != "cuda"
 
     def random(self, *shape: int, scale: float = 1.0) -> Tensor:
-        return (torch.randn(shape, device=self.device) * scale).to(self.dtype)
+        return torch.randn(shape, dtype=self.dtype, device=self.device).mul_(scale)
 
     def spec(self, *, tokens: int, length: int, running: int, batch_tokens: int) -> EngineSpec:
         """With every fast path, and overlap. `tokens` is the size of its pools."""
@@ -106,7 +110,8 @@ class RandomWeights(Weights):
     def _open(self, checkpoint: Checkpoint) -> None:
         pass
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        assert shape
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(shape, generator=generator, device=self.device)
         if len(shape) == 1:

@@ -1,11 +1,13 @@
 """The whole engine: its fast paths and overlap must change no bit."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 
@@ -19,7 +21,7 @@ from splitflash.engine.runner import Runner
 from splitflash.engine.scheduler import Emission
 from splitflash.engine.spec import EngineSpec, FastPaths
 from splitflash.engine.warmup import warm_up
-from splitflash.messages import Job, Sampling
+from splitflash.messages import Job, Rules, Sampling
 
 _SAMPLINGS = [
     Sampling(1.0, seed=1, coupled=True),
@@ -74,6 +76,27 @@ class Steps:
     def overlap_on_against_off(self) -> str:
         """With every fast path, as it serves."""
         return self._compare(self._spec)
+
+    def as_served(self) -> str:
+        """Adaptive, with its many graphs, and beside requests that need the host."""
+        stand = self._stand
+        running, prompts, tokens = (2, 2, 4) if stand.rehearsing else (64, 70, 200)
+        spec = stand.spec(tokens=32768, length=2048, running=running, batch_tokens=64 * running)
+        spec, started = replace(spec, adaptive=True), time.perf_counter()
+        runner = Runner(spec, stand.kernels, None, self._networks, stand.open_device())
+        runner.capture(graph_shapes(spec)) if stand.rehearsing else warm_up(runner)
+        seconds, steered = time.perf_counter() - started, Rules(1.0, logit_bias={5: 100})
+        jobs = [
+            Job(str(i), [i % 64] * (1 + i), 2 + (i * 37 + 2) % tokens, _SAMPLINGS[i % 3])
+            for i in range(prompts)
+        ]
+        jobs.append(Job("steered", [1], 3, rules=steered, logprobs=1))
+        answers = defaultdict[str, list[int]](list)
+        for emission in chain.from_iterable(drive(runner, jobs)):
+            answers[emission.request.job.id] += emission.tokens
+        if answers["steered"] != [5] * 3 or any(len(answers[j.id]) != j.max_tokens for j in jobs):
+            raise CheckError("an answer is cut short, or ignores its bias")
+        return f"{len(graph_shapes(spec))} graphs, ready in {seconds:.0f} s"
 
     def _variant(self, fast: FastPaths, steps_in_flight: int) -> EngineSpec:
         limits = replace(self._spec.limits, steps_in_flight=steps_in_flight)

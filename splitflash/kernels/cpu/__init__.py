@@ -1,15 +1,26 @@
 """The native back end: C++ kernels whose result for a row does not depend on its company."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import UNLISTED, Batch, Forward, Matrix, Norm, Rotary, Shortlist
+from splitflash.kernels.base import (
+    UNLISTED,
+    Batch,
+    Forward,
+    Matrix,
+    Norm,
+    Rotary,
+    Router,
+    Routing,
+    Shortlist,
+)
 from splitflash.kernels.composed import ComposedOps
 from splitflash.kernels.cpu.fields import Paging, address, native, norm_fields
-from splitflash.kernels.cpu.packing import PackedMatrix, Packer
+from splitflash.kernels.cpu.packing import PackedExperts, PackedMatrix, Packer
 from splitflash.kernels.cpu.replay import Recorder
+from splitflash.kernels.quantized import Weight
 
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _NO_WINDOW = 1 << 60
@@ -40,11 +51,18 @@ class CpuKernels(ComposedOps):
         self._last_paging: Paging | None = None
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
     ) -> Matrix:
         if weight.dtype not in _DTYPES:
             raise ValueError(f"the native kernels do not support {weight.dtype}")
         return self._packer.pack(weight, bias, gated, exact)
+
+    def pack_experts(self, weights: Iterable[Weight], *, gated: bool = False) -> Matrix:
+        each = tuple(self._packed(self.pack(weight, gated=gated)) for weight in weights)
+        if len({(matrix.inputs, matrix.outputs, matrix.dtype) for matrix in each}) != 1:
+            raise ValueError("experts must have one shape and dtype")
+        table = torch.tensor([matrix.fields for matrix in each])
+        return PackedExperts(table, None, each[0].inputs, each[0].outputs, gated, each)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         matrix, rows = self._packed(matrix), tokens.numel()
@@ -83,6 +101,35 @@ class CpuKernels(ComposedOps):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._multiply(x, self._packed(matrix), None, None, True)
 
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        tokens, experts = logits.shape
+        shares = torch.empty(tokens, router.chosen, dtype=torch.float32)
+        ids = torch.empty_like(shares, dtype=torch.int64)
+        self._recorder.launch(
+            native.route,
+            ids,
+            _DTYPES[torch.float32],
+            address(logits, torch.float32, tokens, experts),
+            0 if router.bias is None else address(router.bias, torch.float32, experts),
+            *(tokens, experts, router.chosen, router.groups, router.groups_chosen),
+            *(router.normalized, router.scale, ids.data_ptr(), shares.data_ptr()),
+        )
+        return Routing(ids, shares)
+
+    def grouped(self, x: Tensor, matrix: Matrix, ids: Tensor) -> Tensor:
+        if not isinstance(matrix, PackedExperts) or len(x) not in (len(ids), ids.numel()):
+            raise ValueError("this needs experts, and a row for each token or for each choice")
+        dtype, order = self._packed(matrix.matrices[0]).dtype, torch.empty_like(ids)
+        out = torch.zeros(*ids.shape, matrix.outputs, dtype=dtype)
+        return self._recorder.launch(
+            native.grouped,
+            out,
+            _DTYPES[dtype],
+            *(matrix.data.data_ptr(), len(matrix.matrices), address(ids, torch.int64, *ids.shape)),
+            *(ids.numel(), 1 if len(x) == ids.numel() else ids.shape[1]),
+            *(address(x, dtype, len(x), matrix.inputs), out.data_ptr(), order.data_ptr()),
+        )
+
     def rope_store(
         self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
     ) -> Tensor:
@@ -94,7 +141,7 @@ class CpuKernels(ComposedOps):
             raise ValueError(f"{qkv.dtype} qkv of {tokens} x {width} does not fit cache and batch")
         if not qkv.is_cpu or (tokens and column_stride != 1):
             raise ValueError("qkv must have contiguous rows on the CPU")
-        max_positions = rotary.table.shape[0]
+        max_positions, rotated = rotary.table.shape
         q = torch.empty(tokens, heads, head_dim, dtype=dtype)
         return self._recorder.launch(
             native.rope_store,
@@ -104,8 +151,9 @@ class CpuKernels(ComposedOps):
             layer,
             *norm_fields(rotary.q_norm, dtype, head_dim),
             *norm_fields(rotary.k_norm, dtype, head_dim),
-            address(rotary.table, torch.float32, max_positions, head_dim),
+            address(rotary.table, torch.float32, max_positions, rotated),
             max_positions,
+            rotated,
             qkv.data_ptr(),
             row_stride,
             heads,

@@ -3,7 +3,9 @@
 import contextlib
 import mmap
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from splitflash.kernels.base import Matrix
+from splitflash.kernels.quantized import Quantized, Weight
 
 _DEPTH_STEP = 16
 _STREAMS = 4
@@ -33,12 +36,20 @@ class PackedMatrix(Matrix):
     named: tuple[Tensor | None, ...]  # whose addresses are among them
 
 
+@dataclass(frozen=True, slots=True)
+class PackedExperts(Matrix):
+    """Its `data` is an array of the native `Matrix`."""
+
+    matrices: tuple[PackedMatrix, ...]
+
+
 class _Layout(NamedTuple):
     runs: Tensor  # [panel, run, ...], in order of depth
     high_bytes: Tensor | None = None
     patches: Tensor | None = None
     first_patches: Tensor | None = None
     scales: Tensor | None = None
+    group_scales: Tensor | None = None
 
 
 class Packer:
@@ -49,22 +60,26 @@ class Packer:
         self._free = torch.empty(0, dtype=torch.uint8)
         self._lock = threading.Lock()
 
-    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, exact: bool) -> PackedMatrix:
+    def pack(self, weight: Weight, bias: Tensor | None, gated: bool, exact: bool) -> PackedMatrix:
         rows, inputs = weight.shape
         if not rows or not inputs or (bias is not None and bias.shape != (rows,)):
             raise ValueError("a weight must not be empty, and a bias needs a value for each row")
-        columns = self._by_panel(_pad(weight.detach(), 1, _DEPTH_STEP), gated)
-        layout = None if exact else _coarse(columns)
-        if exact and self._compacts and weight.dtype == torch.bfloat16:
-            layout = _compact(columns)
-        runs, *tables = layout or _plain(columns)
+        if isinstance(weight, Quantized):
+            bits, group = weight.kind
+            runs, *tables = _quantized(weight, partial(self._by_panel, gated=gated))
+        else:
+            columns = self._by_panel(_pad(weight.detach(), 1, _DEPTH_STEP), gated)
+            layout, bits, group = None if exact else _coarse(columns), 0, 0
+            if exact and self._compacts and weight.dtype == torch.bfloat16:
+                layout = _compact(columns)
+            runs, *tables = layout or _plain(columns)
         runs = runs.unflatten(1, (-1, _STREAMS)).movedim(2, 0)
         data = self._allocate(runs.nbytes).view(runs.dtype).view(runs.shape).copy_(runs)
         if bias is not None:
             bias = self._by_panel(bias.detach().float()[:, None], gated).contiguous()
         shape = inputs, rows // 2 if gated else rows, gated
         start, *others = (0 if x is None else x.data_ptr() for x in (data, bias, *tables))
-        fields = (start, others[0], *shape, *others[1:])
+        fields = (start, others[0], *shape, *others[1:-1], bits, others[-1], group)
         return PackedMatrix(
             data, bias, *shape, self._lanes, weight.dtype, exact, fields, (*tables,)
         )
@@ -90,6 +105,24 @@ def _plain(columns: Tensor) -> _Layout:
         0, 3, 4, 1, 2, 5
     )  # [.., slice, 2, lane, step]
     return _Layout(slices if columns.dtype == torch.bfloat16 else slices.movedim(5, 3))
+
+
+def _quantized(weight: Quantized, by_panel: Callable[[Tensor], Tensor]) -> _Layout:
+    """Decoding leaves an E4M3 code 2**8 too small, and an E2M1 code 2**14."""
+    (rows, inputs), group = weight.shape, weight.group
+    scale_shape = (rows, -(-inputs // group)) if group else None
+    if weight.factors.shape != (rows,) or getattr(weight.scales, "shape", None) != scale_shape:
+        raise ValueError(
+            "a quantized weight needs a factor for each row, and a scale for each group"
+        )
+    shorts = by_panel(_pad(weight.codes, 1, _DEPTH_STEP * weight.bits // 8)).contiguous()
+    runs = shorts.view(torch.int16).unflatten(3, (-1, weight.bits // 4)).permute(0, 3, 4, 1, 2)
+    factors = by_panel(weight.factors[:, None].float() * 2 ** (8 if weight.bits == 8 else 22))
+    scales = None
+    if weight.scales is not None:  # [panel, 2, lane, group]
+        order = (0, 3, 1, 2) if weight.bits == 8 else (0, 3, 2, 1)
+        scales = by_panel(weight.scales).permute(order).contiguous()
+    return _Layout(runs, scales=factors.contiguous(), group_scales=scales)
 
 
 def _slabs(columns: Tensor) -> tuple[Tensor, ...]:

@@ -1,14 +1,25 @@
 """Every op in plain torch: the oracle of the other back ends, and the last resort."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.kernels.base import UNLISTED, Batch, Forward, Matrix, Norm, Rotary, Shortlist
+from splitflash.kernels.base import (
+    UNLISTED,
+    Batch,
+    Forward,
+    Matrix,
+    Norm,
+    Rotary,
+    Router,
+    Routing,
+    Shortlist,
+)
 from splitflash.kernels.composed import ComposedOps
 from splitflash.kernels.noise import by_slot, gumbel
+from splitflash.kernels.quantized import Quantized, Weight, joined
 
 
 class ReferenceKernels(ComposedOps):
@@ -16,13 +27,19 @@ class ReferenceKernels(ComposedOps):
     fuses_products = False
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
     ) -> Matrix:
-        rows, inputs = weight.shape
-        return Matrix(weight, bias, inputs, rows // 2 if gated else rows, gated)
+        *_, rows, inputs = weight.shape
+        shape = inputs, rows // 2 if gated else rows, gated
+        if isinstance(weight, Quantized):
+            return Matrix(weight.codes, bias, *shape, quantized=weight)
+        return Matrix(weight, bias, *shape)
+
+    def pack_experts(self, weights: Iterable[Weight], *, gated: bool = False) -> Matrix:
+        return self.pack(joined(list(weights), torch.stack), gated=gated)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        return F.embedding(tokens, matrix.data)
+        return _values(matrix, tokens)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return _rms_norm(x.float(), norm).to(x.dtype)
@@ -30,14 +47,36 @@ class ReferenceKernels(ComposedOps):
     def linear(
         self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        y = F.linear(x if norm is None else self.norm(x, norm), matrix.data, matrix.bias)
-        if matrix.gated:
-            gate, up = y.chunk(2, dim=-1)
-            y = F.silu(gate) * up
+        y = _gated(
+            matrix, F.linear(self.norm(x, norm) if norm else x, _values(matrix), matrix.bias)
+        )
         return y if residual is None else residual + y
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return F.linear(x, matrix.data, matrix.bias).float()
+        return F.linear(x, _values(matrix), matrix.bias).float()
+
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        scores = ranks = logits.softmax(dim=1) if router.bias is None else logits.sigmoid()
+        if router.bias is not None:
+            ranks = scores + router.bias
+        if router.groups > 1:
+            ranks = ranks.unflatten(1, (router.groups, -1))
+            merits = ranks.topk(2, dim=2).values.sum(dim=2)
+            best = merits.topk(router.groups_chosen, dim=1).indices
+            penalties = torch.full_like(merits, -torch.inf).scatter_(1, best, 0)
+            ranks = (ranks + penalties[..., None]).flatten(1)
+        ids = ranks.topk(router.chosen, dim=1).indices
+        shares = scores.gather(1, ids)
+        if router.normalized:
+            shares = shares / (shares.sum(dim=1, keepdim=True) + 1e-20)
+        return Routing(ids, shares * router.scale)
+
+    def grouped(self, x: Tensor, matrix: Matrix, ids: Tensor) -> Tensor:
+        out, rows = x.new_zeros(*ids.shape, matrix.outputs), x.view(len(ids), -1, matrix.inputs)
+        for expert in set(ids.flatten().tolist()) & set(range(len(matrix.data))):
+            own = rows.expand(*ids.shape, -1)[ids == expert]
+            out[ids == expert] = _gated(matrix, F.linear(own, _values(matrix, expert)))
+        return out
 
     def rope_store(
         self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
@@ -128,6 +167,16 @@ class ReferenceKernels(ComposedOps):
             noise = gumbel(seeds.repeat_interleave(width), counters, vocab_size)
             scores = scores + noise.view_as(scores) * noisy[:, None, None]
         return scores.argmax(dim=2)
+
+
+def _values(matrix: Matrix, index: Tensor | int | slice = slice(None)) -> Tensor:
+    if (weight := matrix.quantized) is None:
+        return matrix.data[index]
+    return weight.map(lambda part: part[index]).unpacked().to(weight.dtype)
+
+
+def _gated(matrix: Matrix, y: Tensor) -> Tensor:
+    return F.silu(y[:, : matrix.outputs]) * y[:, matrix.outputs :] if matrix.gated else y
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -1,12 +1,12 @@
-"""The GPU back end. Products go to cuBLAS, and no op makes the host wait."""
+"""The GPU back end. Plain products go to cuBLAS, and no op makes the host wait."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.kernels.base import Batch, Ledger, Matrix, Norm, Rotary
+from splitflash.kernels.base import Batch, Ledger, Matrix, Norm, Rotary, Router, Routing
 from splitflash.kernels.reference import ReferenceKernels
-from splitflash.kernels.triton import attention, layers, sampling
+from splitflash.kernels.triton import attention, experts, layers, products, sampling
 from splitflash.kernels.triton import scores as shaping
 from splitflash.kernels.triton.launching import Gpu
 
@@ -28,15 +28,21 @@ class TritonKernels(ReferenceKernels):
     def linear(
         self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        y = F.linear(x if norm is None else self.norm(x, norm), matrix.data, matrix.bias)
+        y = _product(self.norm(x, norm) if norm else x, matrix, x.dtype)
         if matrix.gated:
             y = layers.gate(y)
         return y if residual is None else y.add_(residual)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if x.is_cuda and x.dtype != torch.float32 and matrix.bias is None:
-            return torch.mm(x, matrix.data.T, out_dtype=torch.float32)
-        return super().logits(x, matrix)
+        return _product(x, matrix, torch.float32)
+
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        return (experts.route if router.groups == 1 else super().route)(logits, router)
+
+    def experts(
+        self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, first: int
+    ) -> Tensor:
+        return experts.mix(x, routing, gate_up, down, first)
 
     def rope_store(
         self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
@@ -79,3 +85,13 @@ class TritonKernels(ReferenceKernels):
 
     def advance(self, ledger: Ledger, counts: Tensor, picks: Tensor | None = None) -> None:
         sampling.advance(ledger, counts, picks)
+
+
+def _product(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if matrix.quantized:
+        y = products.multiply(x, matrix, x.new_empty((len(x), len(matrix.data)), dtype=dtype))
+    elif x.is_cuda and x.dtype != dtype:
+        y = torch.mm(x, matrix.data.T, out_dtype=dtype)
+    else:
+        return F.linear(x, matrix.data, matrix.bias).to(dtype)
+    return y if matrix.bias is None else y.add_(matrix.bias)

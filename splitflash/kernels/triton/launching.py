@@ -19,7 +19,13 @@ class Gpu:
 
     @classmethod
     def current(cls) -> Self:
-        driver = triton.runtime.driver.active
+        try:
+            driver = triton.runtime.driver.active
+        except Exception as error:  # it builds a C module, which may fail in any way
+            raise SetupError(
+                f"triton cannot start ({error}). It needs a C compiler, Python's headers, and "
+                "the driver's libcuda.so.1."
+            ) from None
         if (architecture := driver.get_current_target().arch) < 80:
             raise SetupError(
                 f"the triton kernels need a GPU of sm80 or later, and this is sm{architecture}. "

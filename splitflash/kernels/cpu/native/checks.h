@@ -31,7 +31,14 @@ inline void check(const Complete& op) {
   }
 }
 
+inline void check(const Route& op) {
+  check_range("number of choices", op.chosen, 1, op.experts + 1);
+  check_range("number of groups", op.groups, 1, op.experts + 1);
+  check_range("number of experts in no group", op.experts % op.groups, 0, 1);
+}
+
 inline void check(const RopeStore& op) {
+  check_range("number of rotated dimensions", op.rotated, 0, op.cache.head_dim + 1);
   check_range("layer", op.layer, 0, op.cache.layers);
   for (Index i = 0; i < op.batch.tokens; ++i) {
     check_range("position", op.batch.positions[i], 0, op.max_positions);

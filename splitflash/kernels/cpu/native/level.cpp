@@ -5,7 +5,7 @@
 #include "attention.h"
 #include "drafting.h"
 #include "draw.h"
-#include "linear.h"
+#include "experts.h"
 #include "probe.h"
 #include "rope.h"
 #include "truncate.h"
@@ -19,7 +19,8 @@ namespace {
 template <class T>
 constexpr Kernels KERNELS = {embed<T>,     normalize<T>, linear<T>, rope_store<T>,
                              attention<T>, place<T>,     keep<T>,   complete<T>,
-                             peak,         truncate,     draw,      probe<T>};
+                             peak,         truncate,     draw,      probe<T>,
+                             route,        grouped<T>};
 
 }  // namespace
 

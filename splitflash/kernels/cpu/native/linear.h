@@ -6,6 +6,7 @@
 
 #include "coarse.h"
 #include "compact.h"
+#include "quantized.h"
 
 namespace splitflash {
 namespace {
@@ -67,10 +68,12 @@ class Product {
   Factor* tile_at(Index tile) const { return tiles_ + tile * tile_size_; }
 
   void fill(Index tile) const {
-    const Index width = op_.matrix.inputs;
-    const T* x = static_cast<const T*>(op_.x) + tiling_.first(tile) * width;
-    for (Index row = 0; row < tiling_.count(tile); ++row, x += width)
+    const Index width = op_.matrix.inputs, first = tiling_.first(tile);
+    for (Index row = 0; row < tiling_.count(tile); ++row) {
+      const Index from = op_.places ? op_.places[first + row] / op_.sharing : first + row;
+      const T* x = static_cast<const T*>(op_.x) + from * width;
       fill_row<T>(tile_at(tile), row, {x, width, op_.norm}, width);
+    }
   }
 
   void take(Index index, Span tiles, int thread) const {
@@ -102,6 +105,7 @@ class Product {
   }
 
   INLINE void finish(Index row, Index panel, const float* sums) const {
+    if (op_.places) row = op_.places[row];
     Vec left = load(sums), right = load(sums + LANES);
     if (const float* scales = op_.matrix.scales) {
       left *= load(scales + panel * PANEL_WIDTH);
@@ -133,9 +137,21 @@ class Product {
 template <class T>
 constexpr bool MAY_BE_COMPACT = IS_BFLOAT16<T> && HAS_LOOK_UP;
 
+// Calls body with a null pointer to a quantized matrix's kind of panel.
+template <class Body>
+INLINE void with_quantized_panel(const Matrix& matrix, const Body& body) {
+  if (matrix.bits == 4) body(static_cast<QuantizedPanel<4, true>*>(nullptr));
+  else if (matrix.group) body(static_cast<QuantizedPanel<8, true>*>(nullptr));
+  else body(static_cast<QuantizedPanel<8, false>*>(nullptr));
+}
+
 template <class T>
 void linear(const Linear& op, Pool& pool) {
   if (op.rows == 0) return;
+  if (op.matrix.bits)
+    return with_quantized_panel(op.matrix, [&](auto* kind) {
+      Product<T, std::remove_pointer_t<decltype(kind)>>(op, pool).run();
+    });
   if (op.matrix.scales) return Product<T, CoarsePanel>(op, pool).run();
   if constexpr (MAY_BE_COMPACT<T>)
     if (op.matrix.patches) return Product<T, CompactPanel>(op, pool).run();
@@ -148,6 +164,11 @@ void embed(const Embed& op, Pool& pool) {
   parallel_rows(pool, op.rows, [&](Index row) {
     const Index index = op.tokens[row] / PANEL_WIDTH, column = op.tokens[row] % PANEL_WIDTH;
     T* out = static_cast<T*>(op.out) + row * width;
+    if (op.matrix.bits)
+      return with_quantized_panel(op.matrix, [&](auto* kind) {
+        panel_of<std::remove_pointer_t<decltype(kind)>>(op.matrix, index)
+            .copy_column(column, op.matrix.scales[op.tokens[row]], out, width);
+      });
     if constexpr (MAY_BE_COMPACT<T>)
       if (op.matrix.patches)
         return panel_of<CompactPanel>(op.matrix, index).copy_column(column, out, width);

@@ -69,7 +69,10 @@ class Arguments {
   }
 
   Norm norm() { return {*this, *this}; }
-  Matrix matrix() { return {*this, *this, *this, *this, *this, *this, *this, *this, *this}; }
+  Matrix matrix() {
+    Arguments& a = *this;
+    return {a, a, a, a, a, a, a, a, a, a, a, a};
+  }
   Cache cache() { return {*this, *this, *this, *this, *this, *this}; }
   Batch batch() {
     Arguments& a = *this;
@@ -94,8 +97,10 @@ void read(Arguments& a, Keep& op) { op = {a.cache(), a.batch(), a, a, a}; }
 void read(Arguments& a, Complete& op) { op = {a, a, a, a, a, a, a, a, a, a, a, a, a, a}; }
 void read(Arguments& a, Peak& op) { op = {a, a, a, a}; }
 void read(Arguments& a, Probe& op) { op = {a, a}; }
+void read(Arguments& a, Route& op) { op = {a, a, a, a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, Grouped& op) { op = {a, a, a, a, a, a, a, a}; }
 void read(Arguments& a, RopeStore& op) {
-  op = {a.cache(), a.batch(), a, a.norm(), a.norm(), a, a, a, a, a, a};
+  op = {a.cache(), a.batch(), a, a.norm(), a.norm(), a, a, a, a, a, a, a};
 }
 
 class WithoutGil {
@@ -219,6 +224,8 @@ PyMethodDef methods[] = {
     method<Embed, &Kernels::embed>("embed"),
     method<Normalize, &Kernels::normalize>("normalize"),
     method<Linear, &Kernels::linear>("linear"),
+    method<Route, &Kernels::route>("route"),
+    method<Grouped, &Kernels::grouped>("grouped"),
     method<RopeStore, &Kernels::rope_store>("rope_store"),
     method<Attention, &Kernels::attention>("attention"),
     method<Place, &Kernels::place>("place"),

@@ -29,12 +29,15 @@ struct Matrix {
   void* panels;       // see panel.h
   const float* bias;  // [panel, column], or null
   Index inputs, outputs;
-  bool gated;
+  Index gated;  // every field has eight bytes, so that Python can write an array of these
   // These three are null, unless it is compact (see compact.h).
   const std::uint8_t* high_bytes;  // by code, repeated to fill a vector
   const Patch* patches;            // by place. The last lies past the matrix.
   const Index* first_patches;      // [panel]
-  const float* scales;             // [panel, column]. Null, unless it is coarse (see coarse.h).
+  const float* scales;             // [panel, column]. Null, unless it is coarse or quantized.
+  Index bits;                      // 0, unless it is quantized (see quantized.h)
+  const void* group_scales;        // or null
+  Index group;
 };
 
 struct Cache {
@@ -69,6 +72,29 @@ struct Linear {
   Index rows;
   void* out;
   bool float_out;
+  // If given, row r goes to row places[r] of out, and comes from row places[r] / sharing of x.
+  const Index* places = nullptr;
+  Index sharing = 1;
+};
+
+struct Route {
+  const float *logits, *bias;  // [token, expert], and [expert] or null
+  Index tokens, experts, chosen, groups, groups_chosen;
+  bool normalized;
+  float scale;
+  Index* ids;  // [token, choice], as the shares are
+  float* shares;
+};
+
+// Row p of out is row p / sharing of x, times the matrix ids[p]. If there is none, it is left alone.
+struct Grouped {
+  const Matrix* matrices;
+  Index experts;
+  const Index* ids;
+  Index places, sharing;
+  const void* x;
+  void* out;
+  Index* order;  // scratch, [place]
 };
 
 struct RopeStore {
@@ -76,8 +102,8 @@ struct RopeStore {
   Batch batch;
   Index layer;
   Norm q_norm, k_norm;
-  const float* angles;  // [position, head_dim]
-  Index max_positions;
+  const float* angles;  // [position, rotated]
+  Index max_positions, rotated;
   const void* qkv;
   Index qkv_stride, heads;
   void* q;
@@ -163,6 +189,8 @@ struct Kernels {
   Kernel<Truncate> truncate;
   Kernel<Draw> draw;
   Kernel<Probe> probe;
+  Kernel<Route> route;
+  Kernel<Grouped> grouped;
 };
 
 struct Level {

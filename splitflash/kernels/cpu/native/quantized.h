@@ -1,0 +1,82 @@
+// Panels of FP8 or NVFP4 codes, which become floats as they are multiplied.
+//
+// Either code is a float16 with fewer bits, so a shift and a mask make it one, smaller by a power
+// of two. The matrix's scale for each column makes up for that.
+//
+//   run           16 bits for each column: its four steps of depth, or two and then the other two
+//   group scales  [panel, group, column] floats for FP8. For NVFP4, [panel, group, lane] pairs of
+//                 E4M3 codes: that of the left column, and of the right.
+#pragma once
+
+#include "panel.h"
+
+namespace splitflash {
+namespace {
+
+typedef std::int16_t SignedShorts __attribute__((vector_size(2 * LANES)));
+
+// The code at `index`, from the lowest bits up. The shift to the right keeps its sign on top.
+template <int BITS>
+INLINE Vec decode(const void* codes, int index) {
+  constexpr int EXPONENT_BITS = BITS / 2;
+  constexpr std::uint16_t MASK = BITS == 8 ? 0xbf80 : 0x8e00;
+  const auto top = (SignedShorts)(read<Shorts>(codes) << (16 - BITS * (index + 1)));
+  return from_float16((Shorts)(top >> (5 - EXPONENT_BITS)) & MASK);
+}
+
+template <int BITS, bool GROUPED>
+struct QuantizedPanel {
+  using Factor = float;
+  static constexpr Index RUN_BYTES = RUN * BITS / 8;
+  static constexpr Index GROUP_BYTES = PANEL_WIDTH * (BITS == 8 ? sizeof(float) : 1);
+  Cursor cursor;
+
+  QuantizedPanel(const Matrix& matrix, Index index, Index count, Index depth)
+      : cursor(Cursor::to(matrix.panels, index, count, depth, RUN_BYTES)), start_(cursor.first) {
+    if constexpr (GROUPED) {
+      shift_ = __builtin_ctzll(matrix.group / DEPTH_STEP * RUN_BYTES);
+      scales_ = static_cast<const char*>(matrix.group_scales) +
+                index * ceil_div(matrix.inputs, matrix.group) * GROUP_BYTES;
+    }
+  }
+
+  template <int ROWS>
+  INLINE void accumulate_run(Vec (&sums)[ROWS][2], const float* x, Index stream) const {
+    const Vec left = scale(0), right = scale(1);
+#pragma GCC unroll 4
+    for (int step = 0; step < RUN_STEPS; ++step)
+      accumulate(sums, x + step, DEPTH_STEP, value(stream, step, 0, left),
+                 value(stream, step, 1, right));
+  }
+
+  // Consumes the panel.
+  template <class T>
+  void copy_column(Index column, float factor, T* out, Index width) {
+    const int side = column / LANES;
+    for (Index i = 0; i < width; ++i) {
+      if (i && i % DEPTH_STEP == 0) cursor.advance();
+      const Vec values = value(i / RUN_STEPS % STREAMS, i % RUN_STEPS, side, scale(side));
+      store(out + i, splat(values[column % LANES] * factor), 1);
+    }
+  }
+
+ private:
+  INLINE Vec scale(int side) const {
+    if constexpr (!GROUPED) return Vec{};
+    const char* group = scales_ + ((cursor.first - start_) >> shift_) * GROUP_BYTES;
+    return BITS == 8 ? read<Vec>(group + side * sizeof(Vec)) : decode<8>(group, side);
+  }
+
+  INLINE Vec value(Index stream, int step, int side, Vec scale) const {
+    constexpr int CODES = 16 / BITS;
+    const char* codes = cursor.run(stream) + (step / CODES * 2 + side) * sizeof(Shorts);
+    const Vec unscaled = decode<BITS>(codes, step % CODES);
+    return GROUPED ? unscaled * scale : unscaled;
+  }
+
+  const char *start_, *scales_ = nullptr;
+  int shift_ = 0;
+};
+
+}  // namespace
+}  // namespace splitflash

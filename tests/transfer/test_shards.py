@@ -1,0 +1,202 @@
+"""Hand-offs between workers of unequal numbers of ranks. Real gloo and NIXL, in one process."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+from splitflash.errors import SetupError
+from splitflash.messages import Region, Rules, Sampling
+from splitflash.transfer import nixl_agent
+from splitflash.transfer.heads import sources
+from splitflash.transfer.staging import StagedTransport
+from splitflash.transfer.transport import JointRead, TransferError
+from tests.support import checkpoints, oracles
+from tests.support.rig import HeldRead, Rig, random_prompt
+from tests.support.spies import DraftSpy
+
+SHARDINGS = [(1, 2), (2, 1), (2, 2), (2, 4)]
+PROMPTS = [random_prompt(12), random_prompt(41)]
+
+
+@pytest.fixture(autouse=True)
+def _loopback(monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+
+
+def sharded(settings, prefill, decode, transport=nixl_agent.NixlTransport, **options):
+    ranks = {"prefill.tensor_parallel": prefill, "decode.tensor_parallel": decode}
+    return Rig(settings | ranks, transport=transport, **options)
+
+
+def serve(rig, count=16):
+    spy = DraftSpy(rig)
+    results = rig.finish(*[rig.submit(prompt, count) for prompt in PROMPTS])
+    assert {result.origin.route for result in results} == {"disaggregated"}
+    rig.assert_clean()
+    logits = torch.cat([step for result in results for step in spy.of(result)])
+    return [(result.tokens, result.trace) for result in results], logits
+
+
+@pytest.mark.parametrize(
+    ("family", "prefill", "decode"),
+    [
+        *((family, *ranks) for family in ("dflash", "mtp") for ranks in SHARDINGS),
+        *[("mtp", 4, 1), ("eagle3", 2, 1), ("draft_model", 1, 2), ("dspark", 1, 2)],
+    ],
+)
+def test_tokens_are_transformers_and_drafts_the_unsharded(
+    tiny, glm, settings_for, family, prefill, decode
+):
+    settings = settings_for(family) | {"scheduler.prefill_chunk": 20, "scheduler.overlap": True}
+    expected, expected_logits = serve(Rig(settings))
+    with sharded(settings, prefill, decode) as rig:
+        steps, logits = serve(rig)
+    reference = (glm if family == "mtp" else tiny).ref
+    assert [tokens for tokens, _ in steps] == [reference(prompt, 16) for prompt in PROMPTS]
+    assert steps == expected
+    assert max(count for _, trace in steps for count in trace) > 1
+    torch.testing.assert_close(logits, expected_logits, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen3_moe", checkpoints.QWEN3_MOE),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    ],
+)
+def test_other_models(tmp_path, family, overrides):
+    oracle = checkpoints.save_target(tmp_path, family, **overrides)
+    with sharded({"model": str(tmp_path), "kv_cache.max_tokens": 256}, 2, 4) as rig:
+        result = rig.generate(PROMPTS[1], 12, logprobs=0)
+        rig.assert_clean()
+    assert result.tokens == oracles.greedy(oracle, PROMPTS[1], 12)
+    logprobs = oracle(torch.tensor([PROMPTS[1] + result.tokens])).logits[0, -13:-1].log_softmax(1)
+    ours = torch.tensor([output.logprobs[0].value for output in result.outputs])
+    torch.testing.assert_close(ours, logprobs[range(12), result.tokens], atol=1e-4, rtol=1e-4)
+
+
+def test_ranks_keep_in_step_under_options_forks_and_preemption(tiny):
+    def run(rig):
+        options = {"sampling": Sampling(0.7, top_k=20, seed=3, coupled=True)}
+        rig.submit(PROMPTS[0], 24, siblings={"second": 4}, prompt_logprobs=1, **options)
+        rig.submit(PROMPTS[1], 24, rules=Rules(frequency_penalty=0.5, grammar="start: /[a-f]+/"))
+        return [(r.tokens, r.trace) for r in rig.finish(*rig.results.values())]
+
+    settings = tiny.settings | {"kv_cache.max_tokens": 112}
+    with sharded(settings, 2, 2, grammars=True) as rig:
+        assert run(rig) == run(Rig(settings, grammars=True))
+        assert rig.decode.status().preemptions
+        first, second = (runner.slots for runner, _ in rig.ranks["decode"])
+        assert torch.equal(first.anchors[:-1], second.anchors[:-1])
+
+
+@pytest.mark.parametrize(("prefill", "decode"), [*SHARDINGS, (4, 2)])
+def test_a_rank_reads_exactly_the_bytes_of_its_own_heads(glm, monkeypatch, prefill, decode):
+    """Every descriptor that NIXL is given, traced back to the heads that lie there."""
+    lists, make = [], nixl_agent.nixl.nixlXferDList
+    with sharded(glm.settings, prefill, decode) as rig:
+        monkeypatch.setattr(
+            nixl_agent.nixl, "nixlXferDList", lambda *args: lists.append(args[1]) or make(*args)
+        )
+        result = rig.generate(PROMPTS[1], 2)
+
+    def heads_at(role, address, size):
+        for rank, (runner, _) in enumerate(rig.ranks[role]):
+            for group, cache in runner.caches.items():
+                if 0 <= (offset := address - cache.data_ptr()) < cache.nbytes:
+                    head_bytes, ranks = cache[0, 0].nbytes, len(rig.ranks[role])
+                    start, rest = divmod(offset % cache[0].nbytes, head_bytes)
+                    assert rest == size % head_bytes == 0
+                    assert start + size // head_bytes <= cache.shape[1] == max(1, 2 // ranks)
+                    first = rank * 2 // ranks + start
+                    return [(rank, group, first + i) for i in range(size // head_bytes)]
+        return []
+
+    spans = [(int(address), int(size)) for spans in lists for address, size, _ in spans]
+    into, out_of = (
+        [h for span in spans for h in heads_at(role, *span)] for role in ("decode", "prefill")
+    )
+    held = [(r, h) for r in range(decode) for h in ([0, 1] if decode == 1 else [r * 2 // decode])]
+    pages = itertools.product(held, ("target", "draft"), range(3))
+    assert sorted(into) == sorted((rank, group, head) for (rank, head), group, _ in pages)
+    assert sorted(head[1:] for head in out_of) == sorted(head[1:] for head in into)
+    origin = result.origin
+    assert sum(size for _, size in spans) == 2 * (origin.target_bytes + origin.draft_bytes)
+
+
+def test_copies_of_a_head_share_the_readers():
+    def region(first, count):
+        return Region(0, 0, 0, None, first, count)
+
+    theirs = [region(rank // 2, 1) for rank in range(4)]
+    assert [next(sources(own, theirs, rank))[0] for rank, own in enumerate(theirs)] == [0, 1, 2, 3]
+    thirds = [region(first, 2) for first in (0, 2, 4)]
+    assert list(sources(region(3, 3), thirds, 1)) == [(1, range(3, 4)), (2, range(4, 6))]
+
+
+def test_a_failure_waits_for_the_other_reads():
+    failed, slow = HeldRead({}, {}, [], ended=True, failed=True), HeldRead({}, {}, [])
+    read = JointRead([lambda: failed, lambda: slow])
+    assert not read.done()
+    slow.finish()
+    with pytest.raises(TransferError):
+        read.done()
+
+
+def test_a_followers_failed_read_ends_in_a_recompute(tiny):
+    def refuse(*_):
+        raise TransferError("no route")
+
+    with sharded(tiny.settings, 1, 2) as rig:
+        rig.ranks["decode"][1][1].read = refuse
+        result = rig.generate(PROMPTS[1], 12)
+        assert (result.tokens, result.origin.route) == (tiny.ref(PROMPTS[1], 12), "local")
+        rig.assert_clean(fallbacks=1)
+
+
+def test_every_rank_stages_its_pages(tiny):
+    def staged(name, pools):
+        return StagedTransport(pools, functools.partial(nixl_agent.NixlTransport, name))
+
+    with sharded(tiny.settings, 2, 2, transport=staged) as rig:
+        assert serve(rig)[0] == serve(Rig(tiny.settings))[0]
+
+
+def test_each_rank_holds_its_share_of_the_weights(glm):
+    def sizes(runner):
+        model = runner.model
+        dense, sparse = model.layers
+        matrices = (model.embedding.matrix, model.head.matrix, dense.out, dense.mlp.down)
+        return [m.data.numel() for m in (*matrices, sparse.mlp.gate_up, sparse.mlp.shared.gate_up)]
+
+    settings = glm.settings | {"kernels.backend": "reference", "prefill.replicas": 0}
+    with sharded(settings, 1, 2) as rig:
+        first, second = (sizes(runner) for runner, _ in rig.ranks["decode"])
+    whole = sizes(Rig(settings).decode.engine.runner)
+    assert [a + b for a, b in zip(first, second, strict=True)] == whole
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "named"),
+    [
+        ({}, 3, r"4 heads .* one of \[1, 2, 4\]"),
+        ({"num_attention_heads": 12, "num_key_value_heads": 4}, 6, r"4 KV heads .* \[1, 2, 4\]"),
+        ({"num_local_experts": 6}, 4, r"6 experts .* one of \[1, 2\]"),
+    ],
+)
+def test_a_sharding_that_does_not_divide_is_refused(tmp_path, overrides, ranks, named):
+    checkpoints.save_target(tmp_path / "whole", "qwen3_moe", **checkpoints.QWEN3_MOE)
+    model = checkpoints.edited_copy(
+        tmp_path / "whole",
+        tmp_path / "bare",
+        num_experts=None,
+        **{"num_local_experts": 8} | overrides,
+    )
+    (tmp_path / "bare" / "model.safetensors").unlink()
+    with pytest.raises(
+        SetupError, match=f"prefill.tensor_parallel={ranks} does not divide .*{named}"
+    ):
+        sharded({"model": model}, ranks, 1)
