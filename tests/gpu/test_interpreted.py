@@ -1,6 +1,7 @@
 """The triton back end in Triton's interpreter, which has to be chosen before triton is imported."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -94,8 +95,8 @@ def broken_copy(folder, faults):
 
 
 def verdicts(done):
-    lines = [line.split(None, 1) for line in done.stdout.splitlines()[1:-1]]
-    return {(line[1].partition(",")[0], line[0]) for line in lines if line[0] in ("ok", "FAIL")}
+    found = re.findall(r"^(ok|FAIL) +([^,]+),", done.stdout, re.MULTILINE)
+    return {(name, verdict) for verdict, name in found}
 
 
 def test_the_rehearsal_names_a_broken_kernel_and_passes_the_rest(tmp_path):

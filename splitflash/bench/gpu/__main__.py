@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from importlib.util import find_spec
 
+import numpy as np
 import torch
 
 from splitflash.bench.gpu import ops, serving, speed
@@ -62,6 +63,7 @@ def _stands(rehearse: bool) -> list[Stand]:
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
         return [Stand(TritonKernels(), Cuda, "cuda", torch.bfloat16, QWEN3_8B)]
     print("A rehearsal in Triton's interpreter. Its times say nothing about a GPU.")
+    np.seterr(all="ignore")  # it also computes the lanes and rows that nothing reads
     kernels = TritonKernels(Gpu(multiprocessors=4, shared_bytes=227 << 10))
     return [Stand(kernels, Replayer, "cpu", kind, TINY) for kind in (torch.float32, torch.float16)]
 

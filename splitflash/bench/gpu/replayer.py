@@ -153,6 +153,6 @@ class _Trace(TorchDispatchMode):
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if self._tape is None:
+        if self._tape is None or func is aten.detach.default:  # which comes and goes
             return func(*args, **kwargs)
         return self._tape.play(func, (args, kwargs), lambda: func(*args, **kwargs))

@@ -117,7 +117,7 @@ def blend_experts(
     for turn in tl.static_range(CHOSEN):
         place = token * CHOSEN + turn
         expert = tl.load(ids + place) - first
-        written = (columns < WIDTH) & (expert >= 0) & (expert < held)
+        written = columns < tl.where((expert >= 0) & (expert < held), WIDTH, 0)
         values = tl.load(results + place * WIDTH + columns, written, other=0.0)
         total += values.to(tl.float32) * tl.load(shares + place)
     tl.store(out + token * WIDTH + columns, total.to(out.dtype.element_ty), columns < WIDTH)
