@@ -1,6 +1,8 @@
 """The target and its drafter, loaded. A GPU's pools are sized by the room that they leave."""
 
+import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -43,4 +45,6 @@ def load_networks(
         if limits.max_drafts:
             weights.exact = not spec.shortcuts  # draft KV is exact, since peers share it
             proposer = encoder.load_proposer(weights, limits.max_running + 1)
+    with suppress(AttributeError):  # glibc would keep the room of the copies that packing makes
+        ctypes.CDLL(None).malloc_trim(0)
     return Networks(model, encoder, proposer, fingerprints, ranks)

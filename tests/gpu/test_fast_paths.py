@@ -1,13 +1,25 @@
 """Graphs, the side stream and the folded commit change no bit, for any family or layout."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from splitflash.bench.gpu.replayer import never_waiting
+from splitflash.bench.gpu.replayer import Replayer, never_waiting
 from splitflash.bench.gpu.stand import ALL_FAST
+from splitflash.cluster.deployment import resolve
+from splitflash.cluster.models import find_models
+from splitflash.config.load import load_config
 from splitflash.engine.graphs import graph_shapes
+from splitflash.engine.networks import load_networks
+from splitflash.engine.plan import Width
+from splitflash.engine.request import Request
+from splitflash.engine.runner import Runner
+from splitflash.engine.scheduler import Scheduler
 from splitflash.engine.spec import FastPaths
-from splitflash.messages import Rules, Sampling
+from splitflash.kernels.select import select_kernels
+from splitflash.messages import Job, Rules, Sampling
+from splitflash.models.ranks import Ranks
 from tests.support.families import ALL_FAMILIES
 from tests.support.rig import Rig, random_prompt
 
@@ -87,3 +99,36 @@ def test_an_adaptive_engine_has_a_graph_for_every_width_and_bucket(tiny, setting
     assert [r.tokens for r in results] == [tiny.ref(r.job.prompt, len(r.tokens)) for r in results]
     assert len({output.drafts for r in results for output in r.outputs}) > 2
     assert rig.decode.status().eager_steps == 0
+
+
+class Echo:
+    """A group whose other ranks are all like this one. Its answers are wrong, and on the device."""
+
+    def allreduce(self, tensors):
+        tensors[0].mul_(2)
+        return self
+
+    def allgather(self, outputs, tensors):
+        for part in outputs[0]:
+            part.copy_(tensors[0])
+        return self
+
+    def wait(self):
+        pass
+
+
+@pytest.mark.parametrize("family", ["dflash", "eagle3", "mtp"])
+def test_a_rank_of_several_can_be_captured(settings_for, family):
+    own = {"decode.tensor_parallel": 2, "speculative.adaptive": False}
+    config = load_config(flags=settings_for(family) | own)
+    spec = replace(resolve(config, find_models(config)).engines["decode"], fast=ALL_FAST)
+    kernels = select_kernels("auto", "cpu", torch.float32, 1)
+    networks = load_networks(spec, kernels, ranks=Ranks(1, 2, Echo()))
+    runner = Runner(spec, kernels, None, networks, Replayer())
+    runner.capture([(1, 3)])
+    scheduler = Scheduler(spec.limits)
+    scheduler.add(request := Request(Job("", random_prompt(9), 8)))
+    while step := scheduler.plan(lambda _: Width(3)):
+        scheduler.commit(step, never_waiting()(runner.run)(step.plan)())
+    assert request.generated == 8
+    assert runner.eager_steps == 0
