@@ -110,6 +110,7 @@ def bench_transfer(
     # Both groups have the page size under test, and pools have room for the longest prompt twice.
     fixed = {
         "prefill.replicas": 1,
+        "prefill.tensor_parallel": 1,  # whole pages, however many ranks would share them
         "speculative.page_size": None,
         "kv_cache.max_tokens": 2 * max(*lengths, 512),
     }

@@ -75,11 +75,12 @@ class WorkerActor:
 
     def load(self, spec: EngineSpec, meeting: Meeting | None) -> None:
         """The sizes of the spec's pools are not final."""
-        ranks, self._meeting = ALONE, meeting
+        # The group outlives an error here. Its end would fail the other ranks, and hide the cause.
+        self._ranks, self._meeting = ALONE, meeting
         if meeting:
             timeout_s = self._config.cluster.start_timeout_s
-            ranks = Ranks.join(self._rank, self._count, meeting.store, spec.device, timeout_s)
-        self._networks = load_networks(spec, self._kernels, ranks=ranks)
+            self._ranks = Ranks.join(self._rank, self._count, meeting.store, spec.device, timeout_s)
+        self._networks = load_networks(spec, self._kernels, ranks=self._ranks)
         self._trial = Trial(spec, self._kernels, self._networks) if spec.device == "cuda" else None
 
     def room(self) -> int:

@@ -44,6 +44,8 @@ class MtpSpec(ChainSpec):
             raise SetupError(f"{name} has no MTP layer that we know. Name a drafter with --draft.")
         if layers > 1:
             raise config.refusal("num_nextn_predict_layers")
+        if target.checkpoint.surely_lacks(f"model.layers.{config.depth}.enorm.weight"):
+            raise _without_layer(name)
         arch = target.architecture
         mixture = arch.mixture and replace(arch.mixture, layers=(0,))
         own = replace(arch, layers=(Visibility(),), mixture=mixture)
@@ -61,7 +63,7 @@ class Mtp:
         self.name = name = f"model.layers.{len(target.layers)}"
         arch, hidden = self.arch, self.arch.hidden_size
         if f"{name}.enorm.weight" not in weights:
-            raise SetupError(f"{weights.owner} was saved without its MTP layer, {name}")
+            raise _without_layer(weights.owner)
         self.token_norm, self.state_norm, self.attention_norm = (
             weights.norm(f"{name}.{norm}", hidden, arch.norm_eps)
             for norm in ("enorm", "hnorm", "input_layernorm")
@@ -94,3 +96,7 @@ class Mtp:
         ops = self.kernels
         words = ops.norm(self.target.embedding.rows(tokens), self.token_norm)
         return ops.linear(ops.join([words, ops.norm(states, self.state_norm)]), self.fuse)
+
+
+def _without_layer(name: str) -> SetupError:
+    return SetupError(f"{name} was saved without its MTP layer. Use another --draft, or none.")

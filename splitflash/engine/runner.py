@@ -51,7 +51,7 @@ class Runner:
         networks = networks or load_networks(spec, kernels)
         self.model, self.fingerprints = networks.model, networks.fingerprints
         self.encoder, self.proposer = networks.encoder, networks.proposer
-        self._ranks = networks.ranks
+        self._ranks, self._unfinished = networks.ranks, False
         self.graphs: Graphs[list[Drawn]] | None = None
         self.eager_steps = 0  # that had blocks, and that no graph could serve
 
@@ -72,12 +72,16 @@ class Runner:
     @torch.inference_mode()
     def run(self, plan: Plan) -> Callable[[], StepResult]:
         """Launch a step. The call returned waits until its last kernel has ended, on every rank."""
+        if self._unfinished:  # its collectives would pair with those of the other ranks' last step
+            raise RuntimeError("the step before this one has failed")
+        self._unfinished = True
         self._prepare(plan)
         seats = [self._seats[block.slot] for block in plan.blocks]
         choices = [self._choices(chunk) for chunk in plan.chunks]
         drawn = self._launch(plan, seats) if plan.blocks or plan.chunks else []
         self._ranks.meet(self.spec.device)
         wait = self.device.download([tensor for own in drawn for tensor in own.verdict or ()])
+        self._unfinished = False
         collect = partial(self._collect, plan, [seats] * bool(seats) + choices, drawn, wait)
         if any(seat.needs_host for own in (seats, *choices) for seat in own):
             result = collect()  # the next step is steered by these tokens

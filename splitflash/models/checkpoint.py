@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _HUB_TIMEOUT_S = 15
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_MTP = "mtp.safetensors"  # ModelOpt may leave it out of the index
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _SLOW_TOKENIZER = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
 
@@ -87,10 +88,13 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        if whole := self.file(_WHOLE):
-            return [whole]
-        shards = sorted(set(self.json(_INDEX).get("weight_map", {}).values()))
-        return [self._needed(name) for name in shards or [_WHOLE]]
+        shards = [] if self._has(_WHOLE) else sorted(set(self._index().values()))
+        return [self._needed(name) for name in [*(shards or [_WHOLE]), *filter(self._has, [_MTP])]]
+
+    def surely_lacks(self, tensor: str) -> bool:
+        """By its index alone, so that no weights are fetched."""
+        listed = {} if self._has(_WHOLE) or self._has(_MTP) else self._index()
+        return bool(listed) and tensor not in listed
 
     def tokenizer_folder(self) -> Path:
         if not self.file("tokenizer.json") and not list(
@@ -100,6 +104,12 @@ class Checkpoint:
         for name in _TOKENIZER_SETTINGS:
             self.file(name)
         return self.folder
+
+    def _has(self, name: str) -> bool:
+        return name in self.on_hub or (self.folder / name).is_file()
+
+    def _index(self) -> dict[str, str]:
+        return dict(self.json(_INDEX).get("weight_map", {}))
 
     def _needed(self, name: str) -> Path:
         if path := self.file(name):

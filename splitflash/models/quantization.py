@@ -45,18 +45,29 @@ def read_scheme(checkpoint: Checkpoint) -> Scheme | None:
                 "FP8 and NVFP4 are, from ModelOpt or compressed-tensors."
             )
 
-    config = checkpoint.json("config.json").get("quantization_config")
-    if not config and (older := checkpoint.json("hf_quant_config.json")):
-        config = older.get("quantization", older) | {"quant_method": "modelopt"}
-    if not config:
+    raw = checkpoint.json("config.json")
+    config = raw.get("quantization_config") or raw.get("compression_config")
+    if not (config := config or checkpoint.json("hf_quant_config.json")):
         return None
-    method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
-    expect("quant_method", method, "compressed-tensors", "modelopt", "fp8")
-    readers = {"compressed-tensors": _compressed_tensors, "modelopt": _modelopt, "fp8": _fp8}
-    blocks, has_nvfp4 = readers[method](config, expect)
-    for rows, inputs in blocks:
-        fits = rows > 0 and inputs >= 16 and inputs & (inputs - 1) == 0
-        expect("blocks of", [rows, inputs], fits and list(blocks[0]))
+    try:
+        config = config | config.get("quantization", {})
+        method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
+        if str(method).startswith("modelopt"):
+            if config.get("quant_algo") is None:  # at most its KV was quantized
+                return None
+            method = "modelopt"
+        expect("quant_method", method, "compressed-tensors", "modelopt", "fp8")
+        readers = {"compressed-tensors": _compressed_tensors, "modelopt": _modelopt, "fp8": _fp8}
+        blocks, has_nvfp4 = readers[method](config, expect)
+        for block in blocks:
+            whole = [type(edge) for edge in block] == [int, int] and block[0] > 0
+            fits = whole and block[1] >= 16 and block[1].bit_count() == 1
+            expect("blocks of", block, fits and blocks[0])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise SetupError(
+            f"{checkpoint.name}: quantization_config is not valid: {problem}"
+        ) from None
     return Scheme((blocks[0][0], blocks[0][1]) if blocks else None, has_nvfp4)
 
 
@@ -119,7 +130,7 @@ class QuantizedReader:
             return self._nvfp4(module, shape, rows, inputs, packed)
         codes = self._bytes(f"{module}.weight", shape, torch.float8_e4m3fn)[rows, inputs]
         name = f"{module}.weight_scale"
-        scales = self.read(name := name if name in self.names else f"{name}_inv", None).float()
+        scales = self._floats(name := name if name in self.names else f"{name}_inv")
         block = self.scheme.block
         grid = [math.ceil(size / edge) for size, edge in zip(shape, block or (1, 1), strict=True)]
         if block and scales.numel() == math.prod(grid):
@@ -138,10 +149,17 @@ class QuantizedReader:
         scale_shape = shape[0], shape[1] // _NVFP4_GROUP
         scales = self._bytes(f"{module}.weight_scale", scale_shape, torch.float8_e4m3fn)
         # compressed-tensors divides by the tensor's scale, and ModelOpt multiplies.
-        scale = self.read(f"{module}.weight_{'global_scale' if packed else 'scale_2'}", None)
+        scale = self._floats(name := f"{module}.weight_{'global_scale' if packed else 'scale_2'}")
+        if scale.numel() != 1 or not scale.isfinite() or (packed and scale == 0):
+            raise SetupError(f"{self.owner}: {name} is not one number that can be a scale")
         factors = torch.full([len(codes)], 1 / float(scale) if packed else float(scale))
         own = scales[rows, _groups(inputs, _NVFP4_GROUP)]
         return Quantized(codes, factors, own, _NVFP4_GROUP, 4, self.dtype)
+
+    def _floats(self, name: str) -> Tensor:
+        if not (tensor := self.read(name, None)).is_floating_point():
+            raise SetupError(f"{self.owner}: {name} is {tensor.dtype}, which is not supported")
+        return tensor.float()
 
     def _bytes(self, name: str, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
         if (tensor := self.read(name, shape)).dtype != dtype:

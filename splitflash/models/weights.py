@@ -94,7 +94,7 @@ class Weights:
 
     def experts(self, outputs: Sequence[Outputs], inputs: int, *, gated: bool = False) -> Matrix:
         weights = [self._stacked(own, Part.of(inputs)) for own in outputs]
-        self._check_alike(weights, [name for own in outputs[:2] for name in own])
+        self._check_alike(weights, [next(iter(own)) for own in outputs])
         return self.kernels.pack_experts(weights, gated=gated)
 
     def fingerprint(self) -> str:
@@ -137,10 +137,11 @@ class Weights:
         return self._plain(f"{module}.weight", shape)[rows.slice, inputs.slice]
 
     def _check_alike(self, weights: Sequence[Weight], names: list[str]) -> None:
-        if len({isinstance(weight, Quantized) and weight.kind for weight in weights}) > 1:
+        kinds = (isinstance(weight, Quantized) and weight.kind for weight in weights)
+        if len(examples := dict(zip(kinds, names, strict=True))) > 1:
             raise SetupError(
                 f"{self.owner} quantizes modules that are multiplied together in different ways, "
-                f"which is not supported: {', '.join(names)}"
+                f"which is not supported: {' and '.join(examples.values())}"
             )
 
     def _plain(self, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.models.spec import ModelSpec
+from splitflash.models.table import Table
 from splitflash.models.weights import Weights
 from splitflash.training.corpus import Sample
 from splitflash.training.minibatch import Minibatch
@@ -25,8 +26,10 @@ class Teacher:
         weights = Weights(model.checkpoint, ReferenceKernels(), torch.float32, device)
         shape = (arch.vocab_size, arch.hidden_size)
         self.model, self.device = model, device
-        self.embedding = weights.tensor("model.embed_tokens.weight", *shape)
-        self.head = self.embedding if model.tied_head else weights.tensor("lm_head.weight", *shape)
+        self.embedding = self.head = weights.tensor("model.embed_tokens.weight", *shape)
+        if not model.tied_head:  # it may be quantized
+            head = Table.load(weights, "lm_head", *shape, exact=True)
+            self.head = head.rows(torch.arange(head.size, device=device))
         self.final_norm = weights.tensor("model.norm.weight", arch.hidden_size)
         # A state whose channels have this size gives logits that are close together.
         self.calm_scale = 2.4 / float(self.head.std()) / arch.hidden_size**0.5

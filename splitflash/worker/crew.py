@@ -132,6 +132,7 @@ class Crew:
         return task
 
     def _tell(self, order: _Order) -> None:
+        self.listen()  # a follower whose answers are not taken would stop taking orders
         frame = msgspec.msgpack.encode(order)
         for link in self.links:
             link.send_bytes(frame)

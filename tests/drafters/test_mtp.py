@@ -1,9 +1,11 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers.generation.candidate_generator import MTPCandidateGenerator
 from transformers.modeling_layers import MtpModel
 
-from splitflash.config.load import parse_speculative_config
+from splitflash.cluster.models import find_models
+from splitflash.config.load import load_config, parse_speculative_config
 from splitflash.errors import SetupError
 from tests.support import checkpoints, mtp
 from tests.support.rig import Rig, random_prompt
@@ -89,6 +91,17 @@ def test_other_engines_ways_to_ask_for_it(glm, config):
     settings = parse_speculative_config(config.replace("MODEL", glm.model))
     spec = Rig({"model": glm.model} | settings).decode.engine.runner.spec
     assert (spec.drafter.methods[0], spec.limits.max_drafts) == ("mtp", 2)
+
+
+def test_a_layer_in_a_file_that_the_index_does_not_list(glm, tmp_path):
+    glm.target.save_pretrained(tmp_path, max_shard_size="200KB")
+    settings = glm.settings | {"model": str(tmp_path)}
+    with pytest.raises(SetupError, match="saved without its MTP layer"):
+        find_models(load_config(flags=settings))
+    tensors = load_file(f"{glm.model}/model.safetensors")
+    own = {name: x for name, x in tensors.items() if f"layers.{mtp.DEPTH}." in name}
+    save_file(own, tmp_path / "mtp.safetensors")
+    assert serve(settings, together=True)[1] == serve(glm.settings, together=True)[1]
 
 
 def test_a_checkpoint_without_a_layer_that_we_follow_is_refused(tiny, glm, tmp_path):

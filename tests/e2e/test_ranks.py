@@ -6,11 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from splitflash.bench.prompts import read_prompts
 from splitflash.config.schema import DEFAULT_MODEL
+from tests.support.checkpoints import edited_copy
 from tests.support.rig import Rig, random_prompt
-from tests.support.server import Server, alive, eventually, ids, streamed_ids, trace, user
+from tests.support.server import (
+    Server,
+    alive,
+    eventually,
+    flags,
+    ids,
+    refusal,
+    streamed_ids,
+    trace,
+    user,
+)
 
 FIXED = {"speculative.adaptive": False}
 PROMPTS = [random_prompt(length) for length in (12, 70, 200)]
@@ -58,6 +70,14 @@ def test_experts_and_mtp_on_two_ranks_lose_no_request_to_a_dead_rank(glm):
         kill_in_mid_stream(server, glm, "decode", 1)
         assert_exact(server, glm)
         server.assert_clean()
+
+
+@pytest.mark.slow
+def test_an_error_of_one_rank_reaches_the_user(glm, tmp_path):
+    model, lost = edited_copy(glm.model, tmp_path), "model.layers.1.mlp.experts.7.up_proj.weight"
+    tensors = load_file(f"{glm.model}/model.safetensors")
+    save_file({k: v for k, v in tensors.items() if k != lost}, tmp_path / "model.safetensors")
+    assert lost in refusal("serve", "--port=0", *flags({"model": model} | ranks(1, 2)))
 
 
 @pytest.mark.slow

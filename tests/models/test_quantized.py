@@ -105,6 +105,58 @@ def test_an_older_modelopt_checkpoint_has_only_its_own_config(folder, tmp_path):
         Rig(settings(model))
 
 
+def test_other_spellings_of_the_config(folder, tmp_path):
+    older = json.loads((folder / "FP8" / "config.json").read_text())["quantization_config"]
+    for index, (name, config) in enumerate(
+        [
+            ("FP8", {"quantization_config": None, "compression_config": older}),
+            (
+                "modelopt-nvfp4",
+                {"quantization_config": {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}},
+            ),
+            (
+                "modelopt-tensor",
+                {
+                    "quantization_config": {
+                        "quant_method": "modelopt",
+                        "quantization": {"quant_algo": "FP8"},
+                    }
+                },
+            ),
+        ]
+    ):
+        model = checkpoints.edited_copy(folder / name, tmp_path / str(index), **config)
+        assert_logits_match(model, oracle(folder, name))
+
+
+def test_a_modelopt_config_that_quantizes_no_weight(tiny, tmp_path):
+    drafter = checkpoints.edited_copy(tiny.draft, tmp_path)
+    kv_only = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(kv_only))
+    rig = Rig(tiny.settings | {"speculative.model": drafter})
+    assert rig.generate(PROMPT, 9).trace == Rig(tiny.settings).generate(PROMPT, 9).trace
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "value"),
+    [
+        ("FP8", "weight_scale", torch.ones(1, dtype=torch.uint8)),
+        ("FP8", "weight_scale", torch.ones(3)),
+        ("NVFP4", "weight_global_scale", torch.zeros(1)),
+        ("NVFP4", "weight_global_scale", torch.ones(2)),
+    ],
+)
+def test_a_scale_that_we_would_misread_is_named(folder, tmp_path, name, scale, value):
+    model, key = (
+        checkpoints.edited_copy(folder / name, tmp_path),
+        f"layers.0.self_attn.o_proj.{scale}",
+    )
+    tensors = load_file(folder / name / "model.safetensors") | {f"model.{key}": value}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(SetupError, match=key):
+        Rig(settings(model))
+
+
 def test_the_block_layout_of_transformers(folder, tmp_path):
     config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
     model = checkpoints.edited_copy(folder / "FP8_BLOCK", tmp_path, quantization_config=config)
@@ -122,6 +174,9 @@ def test_the_block_layout_of_transformers(folder, tmp_path):
         ("FP8", '"type": "float"', '"type": "int"', "int8"),
         ("FP8", '"symmetric": true', '"symmetric": false', "symmetric"),
         ("FP8_BLOCK", "[128, 128]", "[128, 96]", "blocks of"),
+        ("FP8_BLOCK", "[128, 128]", "[128.0, 128]", "blocks of"),
+        ("FP8_BLOCK", "[128, 128]", "[128]", "blocks of"),
+        ("FP8", '"config_groups"', '"groups"', "quantization_config is not valid: it lacks"),
         ("NVFP4", '"group_size": 16', '"group_size": 32', "group_size 32"),
         ("modelopt-nvfp4", '"NVFP4"', '"NVFP4_AWQ"', "NVFP4_AWQ"),
     ],

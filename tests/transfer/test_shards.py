@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 
 import pytest
 import torch
@@ -155,6 +156,25 @@ def test_a_followers_failed_read_ends_in_a_recompute(tiny):
         result = rig.generate(PROMPTS[1], 12)
         assert (result.tokens, result.origin.route) == (tiny.ref(PROMPTS[1], 12), "local")
         rig.assert_clean(fallbacks=1)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_follower_runs_no_step_after_one_that_failed(tiny):
+    """The next one has the same shape, so its collectives would fit the first rank's."""
+    settings = {"prefill.replicas": 0, "scheduler.overlap": True, "scheduler.max_batch_tokens": 16}
+    with sharded(tiny.settings | settings, 1, 2) as rig:
+        follower, prepared = rig.ranks["decode"][1][0], []
+        follower._prepare = lambda plan: prepared.append(plan) or time.sleep(0.1) or 1 / 0
+        for seed in (0, 1):
+            rig.submit(random_prompt(16, seed), 1)
+        rig.streams["decode"].run_one = lambda: None
+        rig.tick()
+        assert len(rig.decode.engine._in_flight) == 2
+        (crew,) = rig._crews
+        assert crew.links[0].poll(10)
+        with pytest.raises(RuntimeError, match="rank 1 is gone"):
+            crew.listen()
+        assert len(prepared) == 1
 
 
 def test_every_rank_stages_its_pages(tiny):
