@@ -35,7 +35,7 @@ SHAPES = {
     "wide heads": Shape(50_257, 2560, 7000, 4, 4, 256, 2, 1, 5),
     "odd heads": Shape(1000, 480, 1000, 6, 1, 80, 2, 1, 3),
 }
-QUICK = [(architecture, "bfloat16", "Qwen3-8B") for architecture in (80, 90, 100)]
+QUICK = [(90, "bfloat16", "Qwen3-8B")]
 CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
     for case in (

@@ -7,6 +7,7 @@ import itertools
 import random
 import threading
 import time
+import traceback
 from collections import deque
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -169,7 +170,10 @@ class Rig:
         engine = Engine(runner, lambda: self.now, self.streams[role])
 
         def follow(rank, own):
-            Follower(venue.meeting.attend(rank), *own).run()
+            try:
+                Follower(venue.meeting.attend(rank), *own).run()
+            except Exception:  # the first rank then fails the test, unless it expects this
+                traceback.print_exc()
 
         for rank, own in enumerate(followers, start=1):
             threading.Thread(target=follow, args=(rank, own), daemon=True).start()

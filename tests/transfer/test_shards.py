@@ -158,7 +158,6 @@ def test_a_followers_failed_read_ends_in_a_recompute(tiny):
         rig.assert_clean(fallbacks=1)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_follower_runs_no_step_after_one_that_failed(tiny):
     """The next one has the same shape, so its collectives would fit the first rank's."""
     settings = {"prefill.replicas": 0, "scheduler.overlap": True, "scheduler.max_batch_tokens": 16}
