@@ -64,6 +64,7 @@ Bytes unpack(Bytes a, Bytes b, int first) {
 #define _mm512_fmadd_ps emulated::fmadd
 #define _mm512_test_epi32_mask emulated::test
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((emulated::Shorts)(x), emulated::Words)
+#define _mm512_permutexvar_ps(at, table) __builtin_shuffle(table, (emulated::Words)(at))
 #define _mm512_cvtph_ps emulated::from_half
 #define _mm512_cvtps_ph(x, rounding) emulated::to_half(x)
 #define _mm512_shuffle_epi8(a, b) emulated::shuffle((emulated::Bytes)(a), (emulated::Bytes)(b))

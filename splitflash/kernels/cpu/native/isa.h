@@ -92,10 +92,12 @@ template <class W>
 Vec dot_pairs(W, W, Vec);  // never called
 #endif
 
-// Both work within each 16 bytes. `look_up` takes indices below 16, and `zip` alternates the bytes
-// of the first halves of a and b, or of the second.
+// Two work within each 16 bytes. `look_up` takes indices below 16, and `zip` alternates the bytes
+// of the first halves of a and b, or of the second. `pick` is `look_up` for floats, by the lowest
+// four bits of each word.
 #if defined(__AVX512F__)
 constexpr bool HAS_LOOK_UP = true;
+INLINE Vec pick(Vec table, Words at) { return _mm512_permutexvar_ps((__m512i)at, table); }
 INLINE Words look_up(Words table, Words at) {
   return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)at);
 }
@@ -105,6 +107,7 @@ INLINE Words zip(Words a, Words b, bool second) {
 }
 #else
 constexpr bool HAS_LOOK_UP = false;
+INLINE Vec pick(Vec, Words) { __builtin_trap(); }
 INLINE Words look_up(Words, Words) { __builtin_trap(); }
 INLINE Words zip(Words, Words, bool) { __builtin_trap(); }
 #endif

@@ -17,11 +17,21 @@ typedef std::int16_t SignedShorts __attribute__((vector_size(2 * LANES)));
 
 // The code at `index`, from the lowest bits up. The shift to the right keeps its sign on top.
 template <int BITS>
-INLINE Vec decode(const void* codes, int index) {
+INLINE Vec shifted(Shorts codes, int index) {
   constexpr int EXPONENT_BITS = BITS / 2;
   constexpr std::uint16_t MASK = BITS == 8 ? 0xbf80 : 0x8e00;
-  const auto top = (SignedShorts)(read<Shorts>(codes) << (16 - BITS * (index + 1)));
+  const auto top = (SignedShorts)(codes << (16 - BITS * (index + 1)));
   return from_float16((Shorts)(top >> (5 - EXPONENT_BITS)) & MASK);
+}
+
+// Where one vector holds all 16 values of E2M1, picking among them takes half as long.
+template <int BITS>
+INLINE Vec decode(const void* codes, int index) {
+  if constexpr (BITS == 4 && HAS_LOOK_UP) {
+    const Vec values = shifted<4>(__builtin_convertvector(LANE_NUMBERS, Shorts), 0);
+    return pick(values, widen(read<Shorts>(codes)) >> 4 * index);
+  }
+  return shifted<BITS>(read<Shorts>(codes), index);
 }
 
 template <int BITS, bool GROUPED>
