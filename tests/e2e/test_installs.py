@@ -66,6 +66,7 @@ def test_an_embedded_start_connects_to_loopback_only(tiny, tmp_path):
         sleep 15; kill $(pgrep -P $tracer); wait $tracer && exit $served
     """
     serve = [*COMMAND, "serve", f"--model={tiny.model}", f"--draft={tiny.draft}"]
+    serve.append("--set=decode.tensor_parallel=2")
     subprocess.check_call(["unshare", "-n", "bash", "-c", script, "bash", *serve], cwd=tmp_path)
     called = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
     assert {address.removeprefix("::ffff:") for address in called} == {"127.0.0.1"}

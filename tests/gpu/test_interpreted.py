@@ -59,12 +59,12 @@ def test_the_whole_engine_equals_the_reference(request, family):
         Rig(settings, kernels=TritonKernels(Gpu(4, 227 << 10)), fast=ALL_FAST),
     ]
     samplings = [Sampling(), Sampling(0.5, top_k=9, top_p=0.9, seed=1), Sampling(0.3, coupled=True)]
-    runs, plans = [], []
+    runs, plans, tokens = [], [], 9 if family == "dflash" else 20
     runner = rigs[1].decode.engine.runner
     runner.run = lambda plan, run=runner.run: plans.append(plan) or run(plan)
     for rig in rigs:
         results = [
-            rig.submit(random_prompt(13 + seed), 9, sampling=sampling)
+            rig.submit(random_prompt(13 + seed), tokens, sampling=sampling)
             for seed, sampling in enumerate(samplings)
         ]
         runs.append([(result.tokens, result.trace) for result in rig.finish(*results)])
@@ -120,9 +120,9 @@ def test_every_check_of_the_rehearsal_can_fail(tmp_path):
         ("kernels/triton/sampling.py", "counter + _ACCEPT", "counter"),
         ("engine/graphs.py", "if (slots, samplings) != self._batch:", "if False:"),
         ("engine/runner.py", "ledger if fast.folded_commit else None", "None"),
+        ("engine/steering.py", "+= self._bias", "-= self._bias"),
     ]
     done = rehearse("--only=kernels", "--only=steps", cwd=broken_copy(tmp_path, faults))
     assert done.returncode == 1
-    assert {name for name, verdict in verdicts(done) if verdict == "ok"} <= {"as served"}, (
-        done.stdout
-    )
+    assert {verdict for _, verdict in verdicts(done)} == {"FAIL"}, done.stdout
+    assert "Traceback" not in done.stdout

@@ -201,16 +201,21 @@ def shaping(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
 
 
 def verification(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
-    """Greedy, coupled and rejecting sequences, and two of padding."""
-    for vocab_size, width in ((stand.shape.vocab_size, stand.shape.block_size - 1), (4200, 1)):
+    """Greedy, coupled and rejecting sequences, and two of padding.
+
+    A draft's fate is one bit, so only a crowd of them shows that the right noise decided it.
+    """
+    shape = stand.shape
+    sizes = (7, shape.block_size - 1, shape.vocab_size), (7, 1, 4200), (48, 1, 9)
+    for count, width, vocab_size in sizes:
         with torch.device(stand.device):
-            scores = torch.randn(7, width + 1, vocab_size)
+            scores = torch.randn(count, width + 1, vocab_size)
             scores[2, :, 1::2] = -torch.inf
-            guesses = scores[:, :-1] + torch.randn(7, width, vocab_size) * 0.6
-            seeds, counters = torch.randint(-(1 << 62), 1 << 62, (2, 7))
-            noisy, rejecting = torch.arange(7) > 0, torch.arange(7) > 1
-            slots = torch.tensor([3, 0, 5, 1, 2, 6, 6])
-            ledger = Ledger(torch.arange(7).flip(0), torch.zeros(7, dtype=torch.int64), slots)
+            guesses = scores[:, :-1] + torch.randn(count, width, vocab_size) * 0.6
+            seeds, counters = torch.randint(-(1 << 62), 1 << 62, (2, count))
+            noisy, rejecting = torch.arange(count) > 0, torch.arange(count) > 1
+            slots = torch.cat([torch.randperm(count - 1)[1:], torch.full((2,), count - 1)])
+            ledger = Ledger(torch.arange(count).flip(0), torch.zeros_like(slots), slots)
         yield (drafts := ops.draw(guesses, seeds, counters + rejecting - 3, noisy, 1))
         yield (picks := ops.draw(scores, seeds, counters, noisy))
         ops.reject(picks, scores, drafts, guesses, seeds, counters, rejecting)
