@@ -80,6 +80,16 @@ def test_each_alone_leaves_the_same_kv_and_slots(tiny, path, layout):
     assert torch.equal(ours.slots.lengths, plain.slots.lengths)
 
 
+def test_a_slots_next_request_samples_in_its_own_way(tiny):
+    settings = tiny.settings | {"scheduler.max_running": 1}
+    ours, plain = (
+        [rig.generate(random_prompt(12), 12, sampling=sampling).tokens for sampling in SAMPLINGS]
+        for rig in (Rig(settings, fast=ALL_FAST), Rig(settings))
+    )
+    assert ours == plain
+    assert plain[0] != plain[1] != plain[2]
+
+
 @pytest.mark.parametrize("fields", [{"logprobs": 2}, {"rules": Rules(frequency_penalty=0.5)}])
 def test_steps_that_need_the_host_run_eagerly_and_are_counted(tiny, fields):
     settings = tiny.settings | {"scheduler.overlap": True, "scheduler.max_running": 4}

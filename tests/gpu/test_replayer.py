@@ -36,6 +36,15 @@ def test_a_changed_address_shape_number_or_path_fails(change):
         replay()
 
 
+def test_a_step_must_join_its_side_stream():
+    device, x = Replayer(), torch.zeros(1)
+    join = device.aside(lambda: x.add_(1))
+    with pytest.raises(ReplayError, match="side stream"):
+        device.download([x])
+    join()
+    assert device.download([x])() == [[1]]
+
+
 @pytest.mark.parametrize(
     "step",
     [

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from splitflash.errors import SetupError
-from splitflash.messages import Region, Rules, Sampling
+from splitflash.messages import Offer, Region, Rules, Sampling
 from splitflash.transfer import nixl_agent
 from splitflash.transfer.heads import sources
 from splitflash.transfer.staging import StagedTransport
@@ -174,6 +174,23 @@ def test_a_follower_runs_no_step_after_one_that_failed(tiny):
         with pytest.raises(RuntimeError, match="rank 1 is gone"):
             crew.listen()
         assert len(prepared) == 1
+
+
+def test_no_page_is_offered_before_every_rank_has_written_it(tiny):
+    """The drafter's context is stored after the last collective of a chunk's pass."""
+    with sharded(tiny.settings, 2, 1) as rig:
+        follower, stored, at_offers = rig.ranks["prefill"][1][0], [], []
+        store = follower._store
+        follower._store = lambda *rows: time.sleep(0.3) or stored.append(store(*rows))
+
+        def watch(message):
+            if isinstance(message, Offer):
+                at_offers.append(len(stored))
+            return [message]
+
+        rig.tamper = watch
+        rig.generate(PROMPTS[0], 4)
+        assert at_offers == [1]
 
 
 def test_every_rank_stages_its_pages(tiny):

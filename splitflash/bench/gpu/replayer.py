@@ -27,6 +27,9 @@ class Replayer(Host):
 
     asynchronous = True
 
+    def __init__(self) -> None:
+        self._unjoined: set[object] = set()
+
     def upload(self, *arguments: Any, **options: Any) -> Tensor:
         if _Trace.taping:
             raise ReplayError("an upload would be replayed from a buffer that has been reused")
@@ -34,13 +37,16 @@ class Replayer(Host):
             return super().upload(*arguments, **options)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
+        if self._unjoined:
+            raise ReplayError("the step ends without waiting for its side stream")
         with _unwatched():
             return super().download(tensors)
 
     def aside(self, work: Callable[[], object]) -> Callable[[], object]:
         """As early as it may run. The plain path has it as late."""
         work()
-        return lambda: None
+        self._unjoined.add(work)
+        return lambda: self._unjoined.discard(work)
 
     def capture(self, steps: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
         return [_Graph(step) for step in steps]
