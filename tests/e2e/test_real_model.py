@@ -29,13 +29,14 @@ def encode():
 
 
 @pytest.fixture
-def both_cores():
-    torch.set_num_threads(2)
+def spare_cores(worker_id):
+    """Beside another test process, a second thread would mostly wait for its core."""
+    torch.set_num_threads(2 if worker_id == "master" else 1)
     yield
     torch.set_num_threads(1)
 
 
-@pytest.mark.usefixtures("both_cores")
+@pytest.mark.usefixtures("spare_cores")
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("count", [20, pytest.param(128, marks=pytest.mark.slow)])
 def test_float32_equals_the_dflash_package_step_for_step(encode, count):
