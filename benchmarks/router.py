@@ -15,7 +15,7 @@ import time
 import zmq
 
 from splitflash import messages
-from splitflash.messages import Origin, Output, Status, Submit
+from splitflash.messages import JobOutput, PrefillStats, Submit, WorkerStatus
 from splitflash.wire import Keys, listen
 
 CLIENTS, STEPS, STEPS_PER_S = 256, 400, 42
@@ -27,14 +27,17 @@ def stand_in(ready, keys):
     while len(jobs) < CLIENTS:
         router, frame = socket.recv_multipart()
         jobs += [m.job.id for m in messages.decode(frame) if isinstance(m, Submit)]
-        socket.send_multipart([router, messages.encode([Status()])])
+        socket.send_multipart([router, messages.encode([WorkerStatus()])])
     started = time.monotonic()
     for step in range(STEPS):
         time.sleep(max(0, started + step / STEPS_PER_S - time.monotonic()))
         tokens = random.sample(range(300, 20_000), 1 + step % 2)
         reason = "length" if step == STEPS - 1 else None
-        origin = None if step else Origin("local", 0, 0, 0)
-        outputs = [Output(id, tokens, reason, origin, drafts=2 * bool(step)) for id in jobs]
+        prefill_stats = None if step else PrefillStats("local", 0, 0, 0)
+        outputs = [
+            JobOutput(id, tokens, reason, prefill_stats, num_draft_tokens=2 * bool(step))
+            for id in jobs
+        ]
         socket.send_multipart([router, messages.encode(outputs)])
     signal.pause()
 
@@ -66,11 +69,11 @@ def main():
     spawn.Process(target=stand_in, args=(theirs, keys := Keys.generate()), daemon=True).start()
     endpoint = ours.recv()
 
-    from splitflash.cluster.deployment import resolve
-    from splitflash.cluster.models import find_models
+    from splitflash.assembly.deployment import resolve
+    from splitflash.assembly.models import find_models
     from splitflash.cluster.serve import served_model
     from splitflash.config.load import load_config
-    from splitflash.router.link import WorkerAddress
+    from splitflash.router.dispatch.link import WorkerAddress
     from splitflash.router.server import HttpServer
 
     config = load_config(flags={"port": 0, "prefill.replicas": 0})

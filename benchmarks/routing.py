@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from splitflash.bench.prompts import read_prompts
-from splitflash.router.routing import Routing
+from splitflash.router.dispatch.routing import Routing
 from tests.support.server import Server, user
 
 CONVERSATIONS, TURNS, CLIENTS = 12, 8, 4

@@ -20,7 +20,7 @@ class Tagged(Record, frozen=True, tag=True):
     """A message."""
 
 
-class Sampling(Record, frozen=True):
+class SamplingOptions(Record, frozen=True):
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -29,7 +29,7 @@ class Sampling(Record, frozen=True):
     coupled: bool = False  # how drafts are verified; otherwise by rejection
 
 
-class Rules(Record, frozen=True):
+class Constraints(Record, frozen=True):
     """What changes a token's logits, by the tokens before it."""
 
     presence_penalty: float = 0.0
@@ -44,16 +44,16 @@ class Job(Record, frozen=True):
     """What to generate. The router has checked that it fits the model and the pools."""
 
     id: str
-    prompt: list[int]
+    prompt_token_ids: list[int]
     max_tokens: int
-    sampling: Sampling = Sampling()
+    sampling: SamplingOptions = SamplingOptions()
     stop_token_ids: frozenset[int] = frozenset()
     cache_salt: str = ""
-    rules: Rules | None = None
+    constraints: Constraints | None = None
     logprobs: int | None = None  # these two count alternatives. None is no logprobs at all.
     prompt_logprobs: int | None = None
     siblings: dict[str, int] = {}  # further answers to this prompt: each one's seed, by its id
-    answer: list[int] = []  # so far, if the job began on a worker that is gone
+    output_token_ids: list[int] = []  # so far, if the job began on a worker that is gone
 
     def choices(self) -> list["Job"]:
         """This job and its siblings. They share a prefill, and part at the first token."""
@@ -70,7 +70,7 @@ class Logprob(Record, frozen=True, array_like=True):
     top_values: list[float]
 
 
-class Origin(Record, frozen=True):
+class PrefillStats(Record, frozen=True):
     """How a request's prompt was computed."""
 
     route: Route
@@ -84,13 +84,13 @@ class Origin(Record, frozen=True):
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupMetadata:
     """A cache group as data. Pages mean the same on two workers only if all of this is equal."""
 
     dtype: str
     page_size: int
     layers: int
-    kv_heads: int
+    num_kv_heads: int
     head_dim: int
     window: int | None
     layout: str
@@ -99,7 +99,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Region:
+class MemoryRegion:
     """Where a group's pages lie in one rank's memory. A page has that rank's heads in turn."""
 
     address: int
@@ -115,32 +115,32 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Address:
+class AgentMetadata:
     """What a reader needs to reach one rank's pages."""
 
     metadata: bytes
-    regions: dict[str, Region]
+    regions: dict[str, MemoryRegion]
 
 
 @dataclass(frozen=True)
-class Card:
+class PeerMetadata:
     name: str
     incarnation: str  # new with every start of the process
     protocol_version: int
-    groups: dict[str, Group]  # those that may travel
-    addresses: list[Address]  # by rank
+    groups: dict[str, GroupMetadata]  # those that may travel
+    addresses: list[AgentMetadata]  # by rank
 
 
 # Router to worker
 
 
 class Hello(Tagged, frozen=True):
-    """The sender is the router, and wants every `Status` from now on."""
+    """The sender is the router, and wants every `WorkerStatus` from now on."""
 
 
 class Submit(Tagged, frozen=True):
     job: Job
-    prefill: str | None = None  # the worker to fetch the prompt's pages from
+    prefill_worker: str | None = None  # the worker to fetch the prompt's pages from
     moved: bool = False  # it has waited on another worker, and goes to the front
 
 
@@ -148,14 +148,14 @@ class Abort(Tagged, frozen=True):
     id: str
 
 
-class Meet(Tagged, frozen=True):
+class AddPeer(Tagged, frozen=True):
     """To decode: there is this prefill worker."""
 
-    card: Card
+    peer_metadata: PeerMetadata
     endpoint: str
 
 
-class Forget(Tagged, frozen=True):
+class RemovePeer(Tagged, frozen=True):
     """This peer is gone for good."""
 
     name: str
@@ -164,20 +164,20 @@ class Forget(Tagged, frozen=True):
 # Worker to router
 
 
-class Output(Tagged, frozen=True):
+class JobOutput(Tagged, frozen=True):
     """What one step yielded for one request. The first, and only the first, has `origin`."""
 
     id: str
-    tokens: list[int]
+    token_ids: list[int]
     finish_reason: FinishReason | None = None
-    origin: Origin | None = None
-    drafts: int = 0  # that the step verified
+    prefill_stats: PrefillStats | None = None
+    num_draft_tokens: int = 0  # that the step verified
     logprobs: list[Logprob] = []
     prompt_logprobs: list[Logprob] = []  # from the second token on. Siblings' outputs lack them.
     error: str = ""
 
 
-class Status(Tagged, frozen=True):
+class WorkerStatus(Tagged, frozen=True):
     running: int = 0
     waiting: int = 0
     pages_in_use: int = 0
@@ -220,17 +220,17 @@ class Offer(Tagged, frozen=True):
 
     lease: LeaseId
     runs: list[PageRun]
-    firsts: list[Output] = []
+    first_outputs: list[JobOutput] = []
 
 
-class Working(Tagged, frozen=True):
+class Heartbeat(Tagged, frozen=True):
     """Prefill is alive, and these prompts are still in its queue or its steps."""
 
     leases: list[LeaseId]
 
 
 class Ping(Tagged, frozen=True):
-    """To a prefill worker that has fallen silent. It answers with `Working`."""
+    """To a prefill worker that has fallen silent. It answers with `Heartbeat`."""
 
 
 class Confirm(Tagged, frozen=True):
@@ -252,14 +252,14 @@ Message = (
     Hello
     | Submit
     | Abort
-    | Meet
-    | Forget
+    | AddPeer
+    | RemovePeer
     | Ping
-    | Output
-    | Status
+    | JobOutput
+    | WorkerStatus
     | Fetch
     | Offer
-    | Working
+    | Heartbeat
     | Confirm
     | Confirmed
     | Cancel

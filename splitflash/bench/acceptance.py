@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import Progress
 
+from splitflash.assembly.deployment import resolve
+from splitflash.assembly.models import find_models
 from splitflash.bench.report import Report, Run
-from splitflash.cluster.deployment import resolve
 from splitflash.cluster.fleet import Fleet
-from splitflash.cluster.models import find_models
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.cluster.serve import served_model
 from splitflash.config.load import override
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
 from splitflash.messages import Job
-from splitflash.router.answer import Answer
-from splitflash.router.dispatcher import Dispatcher
-from splitflash.router.errors import ApiError
-from splitflash.router.jobs import ServedModel, make_jobs
-from splitflash.router.schema import Generation
+from splitflash.router.api.errors import ApiError
+from splitflash.router.api.jobs import ServedModel, make_jobs
+from splitflash.router.api.schema import Generation
+from splitflash.router.dispatch.dispatcher import Dispatcher
+from splitflash.router.text.answer import Answer
 from splitflash.wire import Keys
 
 if TYPE_CHECKING:
@@ -140,9 +140,9 @@ async def _measure(
         "tokens_per_s": tokens / seconds,
         "tokens": tokens,
         "steps": len(steps),
-        "target_bytes": sum(answer.origin.target_bytes for answer in answers),
-        "draft_bytes": sum(answer.origin.draft_bytes for answer in answers),
-        "transfer_s": sum(answer.origin.transfer_s for answer in answers),
+        "target_bytes": sum(answer.prefill_stats.target_bytes for answer in answers),
+        "draft_bytes": sum(answer.prefill_stats.draft_bytes for answer in answers),
+        "transfer_s": sum(answer.prefill_stats.transfer_s for answer in answers),
         "fallbacks": sum(link.status.fallbacks for link in dispatcher.links),
     }
 

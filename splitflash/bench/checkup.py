@@ -60,8 +60,8 @@ def _gpu(config: Config) -> Finding:
 
 
 def _model(config: Config) -> Finding:
-    from splitflash.cluster.deployment import resolve
-    from splitflash.cluster.models import find_models
+    from splitflash.assembly.deployment import resolve
+    from splitflash.assembly.models import find_models
 
     models = find_models(config)
     resolve(config, models)

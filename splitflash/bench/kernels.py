@@ -11,14 +11,14 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from splitflash.assembly.deployment import resolve_dtype
+from splitflash.assembly.models import Models
 from splitflash.bench.report import Report, Run
-from splitflash.cluster.deployment import resolve_dtype
-from splitflash.cluster.models import Models
 from splitflash.config.schema import Config
-from splitflash.engine.cache import allocate
+from splitflash.engine.cache.memory import allocate
 from splitflash.engine.spec import pages_for
 from splitflash.errors import SetupError
-from splitflash.kernels.base import Batch, Matrix
+from splitflash.kernels.base import AttentionMetadata, Matrix
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.select import select_kernels
 from splitflash.models.checkpoint import Checkpoint
@@ -97,7 +97,7 @@ class _Bench:
         self.arch, self.kernels, self.dtype = spec.architecture, kernels, dtype
         self.model = Transformer(spec, Weights(spec.checkpoint, kernels, dtype, "cpu"), length)
         self.page_size = size = config.role("decode").kv_cache.page_size
-        page = (self.arch.kv_heads, len(self.arch.layers), 2, size, self.arch.head_dim)
+        page = (self.arch.num_kv_heads, len(self.arch.layers), 2, size, self.arch.head_dim)
         self.cache = allocate((pages_for(length, size), *page), dtype, "cpu").normal_()
         self.table = torch.randperm(len(self.cache))[None]
 
@@ -112,7 +112,7 @@ class _Bench:
 
         qkv, q = (
             self._random(rows, layers[0].qkv.outputs),
-            self._random(rows, arch.heads, arch.head_dim),
+            self._random(rows, arch.num_heads, arch.head_dim),
         )
         row_bytes = self.cache[0].nbytes // self.page_size
         pairs = rows * context + rows * (rows + 1) // 2  # of a query and a key that it sees
@@ -128,7 +128,7 @@ class _Bench:
         def step() -> None:
             model.logits(model(batch.positions % arch.vocab_size, self.cache, batch)[0][:head_rows])
 
-        mixing = 4 * pairs * arch.heads * arch.head_dim * len(layers)
+        mixing = 4 * pairs * arch.num_heads * arch.head_dim * len(layers)
         parts.append(_Op("rope_store", store, rows * row_bytes, 0))
         parts.append(_Op("attention", attend, (context + rows) * row_bytes, mixing))
         yield from parts
@@ -145,11 +145,13 @@ class _Bench:
 
         return _Op(name, run, sum(matrix.data.nbytes for matrix in matrices), 2 * rows * weights)
 
-    def _batch(self, rows: int, context: int) -> Batch:
+    def _batch(self, rows: int, context: int) -> AttentionMetadata:
         positions, zero = torch.arange(context, context + rows), torch.tensor([0])
         size, starts = self.page_size, torch.tensor([0, rows])
         places = self.table[0, positions // size] * size + positions % size
-        return Batch(starts, starts[1:] + context, zero, zero, self.table, positions, places, rows)
+        return AttentionMetadata(
+            starts, starts[1:] + context, zero, zero, self.table, positions, places, rows
+        )
 
     def _random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape).to(self.dtype)

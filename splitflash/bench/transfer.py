@@ -14,20 +14,20 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from splitflash.assembly.deployment import resolve
+from splitflash.assembly.models import find_models
 from splitflash.bench.report import Report, Run
-from splitflash.cluster.deployment import resolve
-from splitflash.cluster.models import find_models
 from splitflash.cluster.ray_calls import gather
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.config.load import override
 from splitflash.config.schema import Config
-from splitflash.engine.cache import allocate, cache_shapes
+from splitflash.engine.cache.memory import allocate, cache_shapes
 from splitflash.engine.spec import EngineSpec, pages_for
 from splitflash.errors import SetupError
-from splitflash.messages import PROTOCOL_VERSION, Card
+from splitflash.messages import PROTOCOL_VERSION, PeerMetadata
 from splitflash.transfer import transport
 from splitflash.transfer.nixl_agent import NixlTransport, ucx_advice
-from splitflash.transfer.transport import Copy, TransferError
+from splitflash.transfer.transport import PageRead, TransferError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,35 +45,35 @@ _COLUMNS = {
 }
 
 
-Pools = tuple[int, dict[str, tuple[int, int]]]
+RankCaches = tuple[int, dict[str, tuple[int, int]]]
 """A page size, and by group the number of pages and of 32-bit words in each."""
 
 
 class _Pool:
     """One end: caches with no model. Each page holds its own number."""
 
-    def open(self, pools: Pools) -> Card:
+    def open(self, pools: RankCaches) -> PeerMetadata:
         self._page_size, shapes = pools
         self._caches = {group: allocate(shapes[group], torch.int32, "cpu") for group in shapes}
         for cache in self._caches.values():
             cache.copy_(torch.arange(len(cache))[:, None])
         name = uuid.uuid4().hex
-        self._transport = NixlTransport(name, transport.Pools(self._caches))
-        return Card(name, name, PROTOCOL_VERSION, {}, self._transport.addresses)
+        self._transport = NixlTransport(name, transport.RankCaches(self._caches))
+        return PeerMetadata(name, name, PROTOCOL_VERSION, {}, self._transport.addresses)
 
-    def measure(self, source: Card, lengths: list[int]) -> list[Run]:
+    def measure(self, source: PeerMetadata, lengths: list[int]) -> list[Run]:
         try:
             return [self._measure(source, tokens) for tokens in lengths]
         except TransferError as error:
             raise SetupError(f"a read failed ({error}). {ucx_advice()}") from None
 
-    def _measure(self, source: Card, tokens: int) -> Run:
+    def _measure(self, source: PeerMetadata, tokens: int) -> Run:
         """Pages are scattered at both ends, as in a pool that has served for a while."""
         rng, copies = random.Random(tokens), []
         for group, cache in self._caches.items():
             count = pages_for(tokens, self._page_size)
             theirs, ours = (rng.sample(range(1, len(cache)), count) for _ in range(2))
-            copies.append(Copy(group, theirs, ours))
+            copies.append(PageRead(group, theirs, ours))
         size = sum(len(copy.ours) * self._caches[copy.group][0].nbytes for copy in copies)
         a, b = (torch.ones(size, dtype=torch.uint8).numpy() for _ in range(2))
 
@@ -128,16 +128,16 @@ def bench_transfer(
     report.show(runs, _COLUMNS, {"model": config.model}, partial(_draw, runs))
 
 
-def measure_transfers(cases: list[Pools], lengths: list[int]) -> Iterator[list[Run]]:
+def measure_transfers(cases: list[RankCaches], lengths: list[int]) -> Iterator[list[Run]]:
     """Needs a Ray instance. The two ends are on different hosts, if it has several."""
     pool: Any = ray.remote(num_cpus=0.1, scheduling_strategy="SPREAD")(_Pool)
     source, reader = pool.remote(), pool.remote()
     for pools in cases:
-        card, _ = gather([source.open.remote(pools), reader.open.remote(pools)])
-        yield gather([reader.measure.remote(card, lengths)])[0]
+        peer_metadata, _ = gather([source.open.remote(pools), reader.open.remote(pools)])
+        yield gather([reader.measure.remote(peer_metadata, lengths)])[0]
 
 
-def _pools(spec: EngineSpec) -> Pools:
+def _pools(spec: EngineSpec) -> RankCaches:
     pages, itemsize = spec.limits.target.pages + 1, getattr(torch, spec.dtype).itemsize
     words = {
         group: math.prod(shape[1:]) * itemsize // 4 for group, shape in cache_shapes(spec).items()

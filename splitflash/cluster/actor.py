@@ -8,28 +8,28 @@ import uuid
 import ray
 import torch
 
-from splitflash.cluster.meeting import Meeting, Venue
 from splitflash.config.schema import Config, DraftTransfer, RoleName
 from splitflash.decode_worker.worker import DecodeWorker
 from splitflash.engine.core import Engine
-from splitflash.engine.grammar import Vocabulary
-from splitflash.engine.networks import load_networks
-from splitflash.engine.runner import Runner
+from splitflash.engine.runner.loader import load_networks
+from splitflash.engine.runner.model_runner import ModelRunner
+from splitflash.engine.runner.warmup import Trial, warm_up
+from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.spec import TARGET, EngineSpec
-from splitflash.engine.warmup import Trial, warm_up
 from splitflash.errors import SetupError
 from splitflash.kernels.select import select_kernels, verified_page_sizes
 from splitflash.logs import configure_logging
-from splitflash.messages import Card
-from splitflash.models.ranks import ALONE, Ranks
+from splitflash.messages import PeerMetadata
 from splitflash.models.spec import Architecture
+from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
 from splitflash.prefill_worker.worker import PrefillWorker
 from splitflash.transfer.nixl_agent import open_transport, ucx_advice
-from splitflash.transfer.transport import Pools, TransferError, Transport
+from splitflash.transfer.transport import RankCaches, TransferError, Transport
 from splitflash.wire import Keys
 from splitflash.worker.base import Worker
-from splitflash.worker.crew import Crew, Follower
-from splitflash.worker.loop import Loop
+from splitflash.worker.loop import SocketLoop
+from splitflash.worker.ranks import Crew, Follower
+from splitflash.worker.rendezvous import Meeting, Venue
 
 log = logging.getLogger(__name__)
 
@@ -76,11 +76,13 @@ class WorkerActor:
     def load(self, spec: EngineSpec, meeting: Meeting | None) -> None:
         """The sizes of the spec's pools are not final."""
         # The group outlives an error here. Its end would fail the other ranks, and hide the cause.
-        self._ranks, self._meeting = ALONE, meeting
+        self._ranks, self._meeting = SINGLE_RANK, meeting
         if meeting:
             timeout_s = self._config.cluster.start_timeout_s
-            self._ranks = Ranks.join(self._rank, self._count, meeting.store, spec.device, timeout_s)
-        self._networks = load_networks(spec, self._kernels, ranks=self._ranks)
+            self._ranks = TensorParallelGroup.join(
+                self._rank, self._count, meeting.store, spec.device, timeout_s
+            )
+        self._networks = load_networks(spec, self._kernels, tp_group=self._ranks)
         self._trial = Trial(spec, self._kernels, self._networks) if spec.device == "cuda" else None
 
     def room(self) -> int:
@@ -89,25 +91,25 @@ class WorkerActor:
 
     def open(
         self, spec: EngineSpec, draft_kv: DraftTransfer, vocabulary: Vocabulary, keys: Keys
-    ) -> tuple[str, Card | None] | None:
+    ) -> tuple[str, PeerMetadata | None] | None:
         """The first rank returns the worker's endpoint and card."""
         if self._trial:
             self._trial.end()
-        runner = Runner(spec, self._kernels, vocabulary, self._networks)
+        runner = ModelRunner(spec, self._kernels, vocabulary, self._networks)
         if self._trial:
             warm_up(runner)
         _ = vocabulary.compiled  # now, and not in the middle of others' streams
         incarnation, transport = uuid.uuid4().hex[:12], None
         if "prefill" in self._config.roles:
             caches = {TARGET: runner.caches[TARGET]} if draft_kv == "off" else runner.caches
-            pools = Pools(caches, runner.first_heads, self._rank)
+            pools = RankCaches(caches, runner.first_heads, self._rank)
             transport = open_transport(f"{self._name}-{incarnation}", pools)
         if self._meeting and self._rank:
             self._serve = Follower(self._meeting.attend(self._rank), runner, transport).run
             return None
         return self._lead(Engine(runner), transport, incarnation, draft_kv == "full", keys)
 
-    def probe(self, peer: Card) -> None:
+    def probe(self, peer: PeerMetadata) -> None:
         assert isinstance(self._worker, DecodeWorker)
         try:
             self._worker.probe(peer)
@@ -127,7 +129,7 @@ class WorkerActor:
 
     def _lead(
         self, engine: Engine, transport: Transport | None, incarnation: str, whole: bool, keys: Keys
-    ) -> tuple[str, Card | None]:
+    ) -> tuple[str, PeerMetadata | None]:
         config, crew = self._config, None
         timeout_s, identity = config.transfer.timeout_s, (self._name, incarnation, engine)
         if self._venue:
@@ -139,10 +141,10 @@ class WorkerActor:
             else DecodeWorker(*identity, transport, whole_draft=whole, timeout_s=timeout_s)
         )
         host = ray.util.get_node_ip_address()
-        loop = Loop(self._worker, host, config.cluster.port_range, keys, crew)
+        loop = SocketLoop(self._worker, host, config.cluster.port_range, keys, crew)
         self._serve = loop.run
         self._announce(engine.runner.spec)
-        return loop.endpoint, self._worker.card(transport.addresses) if transport else None
+        return loop.endpoint, self._worker.peer_metadata(transport.addresses) if transport else None
 
     def _announce(self, spec: EngineSpec) -> None:
         kernels = getattr(self._kernels, "level", self._kernels.name)

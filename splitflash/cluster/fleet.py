@@ -13,18 +13,18 @@ import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from splitflash.assembly.deployment import page_size_candidates, resolve, resolve_dtype
+from splitflash.assembly.models import Models
 from splitflash.cluster.actor import WorkerActor
-from splitflash.cluster.deployment import page_size_candidates, resolve, resolve_dtype
-from splitflash.cluster.meeting import Meeting
-from splitflash.cluster.models import Models
 from splitflash.cluster.placement import Placement
 from splitflash.cluster.ray_calls import gather
 from splitflash.config.schema import Config, RoleName
 from splitflash.engine.spec import DRAFT, TARGET
 from splitflash.errors import SetupError
-from splitflash.router.link import WorkerAddress
+from splitflash.router.dispatch.link import WorkerAddress
 from splitflash.transfer.handshake import common_groups
 from splitflash.wire import Keys
+from splitflash.worker.rendezvous import Meeting
 
 log = logging.getLogger(__name__)
 
@@ -87,8 +87,8 @@ class Fleet:
             self._load([member])
             (address,) = self._open([member])
             for first in self.first_workers:
-                if first.role != role and first.card and address.card:
-                    cards = {first.role: first.card, role: address.card}
+                if first.role != role and first.peer_metadata and address.peer_metadata:
+                    cards = {first.role: first.peer_metadata, role: address.peer_metadata}
                     common_groups(cards["prefill"], cards["decode"])
             _run(member.actors[0])
         except BaseException:
@@ -135,7 +135,7 @@ class Fleet:
             log.warning(note)
         self.first_workers = self._open(members)
         self._gather(
-            reader.actors[0].probe.remote(source.card)
+            reader.actors[0].probe.remote(source.peer_metadata)
             for reader in members
             for source in self.first_workers
             if (source.role, reader.role) == ("prefill", "decode")
@@ -199,13 +199,15 @@ class Fleet:
     def _open(self, members: list[_Member]) -> list[WorkerAddress]:
         specs, addresses = self.deployment.engines, []
         shared = self.deployment.draft_transfer, self._models.vocabulary, self._keys
-        for member, ((endpoint, card), *_) in self._on_all_ranks(
+        for member, ((endpoint, peer_metadata), *_) in self._on_all_ranks(
             members, lambda m, actor: actor.open.remote(specs[m.role], *shared)
         ):
             for follower in member.actors[1:]:
                 _run(follower)
             pids = tuple(place.pid for place in member.places)
-            addresses.append(WorkerAddress(member.name, member.role, pids[0], endpoint, card, pids))
+            addresses.append(
+                WorkerAddress(member.name, member.role, pids[0], endpoint, peer_metadata, pids)
+            )
         return addresses
 
     def _on_all_ranks(

@@ -4,14 +4,14 @@ import logging
 import os
 import threading
 
-from splitflash.cluster.deployment import Deployment, resolve
+from splitflash.assembly.deployment import Deployment, resolve
+from splitflash.assembly.models import Models, find_models
 from splitflash.cluster.fleet import Fleet
-from splitflash.cluster.models import Models, find_models
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.cluster.supervisor import Events, Supervisor
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
-from splitflash.router.jobs import ServedModel, read_defaults
+from splitflash.router.api.jobs import ServedModel, read_defaults
 from splitflash.router.server import HttpServer
 from splitflash.signals import first_signal_calls
 from splitflash.wire import Keys

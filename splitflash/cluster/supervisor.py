@@ -13,7 +13,7 @@ from typing import Any, get_args
 from splitflash.cluster.fleet import Fleet
 from splitflash.config.schema import Config, RoleName
 from splitflash.errors import SetupError
-from splitflash.router.link import WorkerAddress
+from splitflash.router.dispatch.link import WorkerAddress
 from splitflash.router.server import HttpServer
 
 log = logging.getLogger(__name__)

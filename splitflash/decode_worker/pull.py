@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from splitflash.engine.request import Request
-from splitflash.messages import Card, LeaseId, Output, PageRun
-from splitflash.transfer.transport import Copy, Read, TransferError, Transport
+from splitflash.messages import JobOutput, LeaseId, PageRun, PeerMetadata
+from splitflash.transfer.transport import PageRead, Read, TransferError, Transport
 
 
 class Want(NamedTuple):
@@ -21,17 +21,17 @@ class Want(NamedTuple):
 @dataclass
 class Pull:
     lease: LeaseId
-    peer: Card
+    peer: PeerMetadata
     request: Request
     wants: dict[str, Want]
     deadline: float
 
-    firsts: list[Output] = field(default_factory=list)
+    first_outputs: list[JobOutput] = field(default_factory=list)
     first_at: float = 0.0
     confirming: bool = False
     bytes_read: Counter[str] = field(default_factory=Counter)
     reading_s: float = 0.0
-    reads: list[tuple[Read, list[Copy]]] = field(default_factory=list)  # those not yet ended
+    reads: list[tuple[Read, list[PageRead]]] = field(default_factory=list)  # those not yet ended
     reading_since: float = 0.0
     _next_index: dict[str, int] = field(default_factory=dict)
 
@@ -61,7 +61,7 @@ class Pull:
             if self._next_index.get(group, want.needed) < len(want.pages):
                 raise TransferError(f"{group} pages are missing from the offers")
 
-    def _match(self, run: PageRun) -> Copy:
+    def _match(self, run: PageRun) -> PageRead:
         want, end = self.wants.get(run.group), run.first_index + len(run.pages)
         if want is None or end > len(want.pages):
             raise TransferError(f"{run.group} pages were offered that the prompt does not have")
@@ -70,4 +70,4 @@ class Pull:
         if not low <= run.first_index <= high:
             raise TransferError(f"{run.group} pages were offered out of order")
         self._next_index[run.group] = end
-        return Copy(run.group, run.pages, want.pages[run.first_index : end])
+        return PageRead(run.group, run.pages, want.pages[run.first_index : end])

@@ -1,8 +1,8 @@
 """Keeps the pages under an abandoned read from reuse, until that read has ended."""
 
-from splitflash.engine.pages import PageManager, Pin
+from splitflash.engine.cache.manager import PageManager, Pin
 from splitflash.engine.spec import Limits
-from splitflash.transfer.transport import Copy, Read, TransferError
+from splitflash.transfer.transport import PageRead, Read, TransferError
 
 
 class Quarantine:
@@ -13,7 +13,7 @@ class Quarantine:
     def __len__(self) -> int:
         return len(self.reads)
 
-    def add(self, read: Read, copies: list[Copy]) -> None:
+    def add(self, read: Read, copies: list[PageRead]) -> None:
         """Call it while the request still holds the pages."""
         pin: Pin = {}
         for copy in copies:

@@ -2,16 +2,16 @@
 
 import contextlib
 
-from splitflash.engine.pool import SCRATCH
-from splitflash.messages import Card
-from splitflash.transfer.transport import Copy, Read, TransferError, Transport
+from splitflash.engine.cache.pool import SCRATCH
+from splitflash.messages import PeerMetadata
+from splitflash.transfer.transport import PageRead, Read, TransferError, Transport
 
 _PING_EVERY_S = 1.0
 
 
-def read_scratch(transport: Transport, peer: Card, groups: list[str]) -> Read:
+def read_scratch(transport: Transport, peer: PeerMetadata, groups: list[str]) -> Read:
     """A read that can do no harm, whenever it ends."""
-    return transport.read(peer, [Copy(group, [SCRATCH], [SCRATCH]) for group in groups])
+    return transport.read(peer, [PageRead(group, [SCRATCH], [SCRATCH]) for group in groups])
 
 
 class SilentPeers(dict[str, Read | None]):
@@ -19,7 +19,7 @@ class SilentPeers(dict[str, Read | None]):
 
     _ping_at = 0.0
 
-    def answered(self, transport: Transport, peer: Card, groups: list[str]) -> None:
+    def answered(self, transport: Transport, peer: PeerMetadata, groups: list[str]) -> None:
         if self[peer.name] is None:
             with contextlib.suppress(TransferError):
                 self[peer.name] = read_scratch(transport, peer, groups)

@@ -14,20 +14,20 @@ from splitflash.engine.plan import Sampled
 from splitflash.engine.request import Request, Stage
 from splitflash.engine.spec import DRAFT, TARGET, pages_for
 from splitflash.messages import (
+    AddPeer,
     Cancel,
-    Card,
     Confirm,
     Confirmed,
     Fetch,
-    Forget,
+    Heartbeat,
     LeaseId,
-    Meet,
     Message,
     Offer,
+    PeerMetadata,
     Ping,
-    Status,
+    RemovePeer,
     Submit,
-    Working,
+    WorkerStatus,
 )
 from splitflash.transfer.handshake import common_groups
 from splitflash.transfer.transport import TransferError, Transport
@@ -54,7 +54,7 @@ class DecodeWorker(Worker):
     ) -> None:
         super().__init__(name, incarnation, engine)
         self._transport, self._whole_draft, self._timeout_s = transport, whole_draft, timeout_s
-        self._peers: dict[str, tuple[Card, list[str]]] = {}  # with the groups that travel
+        self._peers: dict[str, tuple[PeerMetadata, list[str]]] = {}  # with the groups that travel
         self._silent = SilentPeers()
         self._unasked: dict[Request, str] = {}  # they wait for pages, and then ask this peer
         self._pulls: dict[str, Pull] = {}  # by request id
@@ -62,7 +62,7 @@ class DecodeWorker(Worker):
         self._attempts = itertools.count()
         self._fallbacks, self._unblocked_at = 0, 0.0
 
-    def probe(self, peer: Card) -> None:
+    def probe(self, peer: PeerMetadata) -> None:
         """Before serving: check that we agree with a peer, and that its pages can be read."""
         assert self._transport
         read = read_scratch(self._transport, peer, self._groups_shared_with(peer))
@@ -76,25 +76,28 @@ class DecodeWorker(Worker):
         if sender in self._silent and self._transport:
             self._silent.answered(self._transport, *self._peers[sender])
         match message:
-            case Submit(job=job, prefill=peer, moved=moved) if peer in self._peers:
+            case Submit(job=job, prefill_worker=peer, moved=moved) if peer in self._peers:
                 has_draft = DRAFT in self._peers[peer][1]
                 request = Request(
                     job,
                     remote_prompt=True,
-                    context_start=0 if has_draft else len(job.prompt),
+                    context_start=0 if has_draft else len(job.prompt_token_ids),
                     whole_draft=has_draft and self._whole_draft,
                 )
                 self._unasked[request] = peer
                 self.start(request, senior=moved)
-            case Working(leases=leases):
+            case Heartbeat(leases=leases):
                 for pull in filter(None, map(self._pull_under, leases)):
                     pull.deadline = self.clock() + self._timeout_s
             case Offer(lease=lease) | Confirmed(lease=lease):
                 if (current := self._pull_under(lease)) is not None:
                     self._hear(current, message)
-            case Meet(card=card):
-                self._peers[card.name] = card, self._groups_shared_with(card)
-            case Forget(name=name):
+            case AddPeer(peer_metadata=peer_metadata):
+                self._peers[peer_metadata.name] = (
+                    peer_metadata,
+                    self._groups_shared_with(peer_metadata),
+                )
+            case RemovePeer(name=name):
                 self._forget(name)
             case _:
                 super().receive(sender, message)
@@ -119,7 +122,7 @@ class DecodeWorker(Worker):
                 self._ask(request, *self._peers[self._unasked.pop(request)])
         self._check_not_blocked()
 
-    def patience_s(self) -> float:
+    def max_sleep_s(self) -> float:
         if any(pull.reads for pull in self._pulls.values()):
             return _READ_POLL_S
         waiting = self._quarantine or any(self._silent.values())
@@ -130,7 +133,7 @@ class DecodeWorker(Worker):
         self._abandon(request)
         super().end(request, reason)
 
-    def status(self) -> Status:
+    def status(self) -> WorkerStatus:
         return replace(
             super().status(),
             open_transfers=len(self._pulls) + len(self._quarantine),
@@ -138,11 +141,11 @@ class DecodeWorker(Worker):
             unreachable=frozenset(self._silent),
         )
 
-    def _groups_shared_with(self, peer: Card) -> list[str]:
+    def _groups_shared_with(self, peer: PeerMetadata) -> list[str]:
         assert self._transport
-        return common_groups(peer, self.card(self._transport.addresses))
+        return common_groups(peer, self.peer_metadata(self._transport.addresses))
 
-    def _ask(self, request: Request, peer: Card, groups: list[str]) -> None:
+    def _ask(self, request: Request, peer: PeerMetadata, groups: list[str]) -> None:
         lease = LeaseId(request.job.id, next(self._attempts), peer.incarnation)
         wants = {group: self._want(request, group) for group in groups}
         deadline = self.clock() + self._timeout_s
@@ -175,11 +178,11 @@ class DecodeWorker(Worker):
                 if pull.reads and now - pull.reading_since > self._timeout_s / 2:
                     self._silent.setdefault(pull.peer.name)  # it ran out because reads hang
                 self._fall_back(pull.request, "its lease did not stand")
-        elif message.firsts and all(first.finish_reason for first in message.firsts):
-            self.outbox[ROUTER] += message.firsts
+        elif message.first_outputs and all(first.finish_reason for first in message.first_outputs):
+            self.outbox[ROUTER] += message.first_outputs
             self.end(pull.request, "its first token was its last")
         else:
-            pull.firsts, pull.first_at = message.firsts, now
+            pull.first_outputs, pull.first_at = message.first_outputs, now
             try:
                 if message.runs:
                     pull.read(self._transport, message.runs, now)
@@ -188,7 +191,7 @@ class DecodeWorker(Worker):
 
     def _advance(self, pull: Pull) -> None:
         pull.poll(self.clock)
-        if pull.firsts and not pull.reads and not pull.confirming:
+        if pull.first_outputs and not pull.reads and not pull.confirming:
             pull.check_complete()
             pull.confirming, pull.deadline = True, self.clock() + self._timeout_s
             self.outbox[pull.peer.name].append(Confirm(pull.lease))
@@ -197,9 +200,9 @@ class DecodeWorker(Worker):
             raise TransferError(f"nothing came from {pull.peer.name} for {self._timeout_s:g} s")
 
     def _arrive(self, pull: Pull) -> None:
-        request, remote = pull.request, pull.firsts[0].origin
+        request, remote = pull.request, pull.first_outputs[0].prefill_stats
         assert remote
-        origin = replace(
+        prefill_stats = replace(
             remote,
             queue_s=remote.queue_s + request.admitted_at - request.arrived_at,
             handoff_s=self.clock() - pull.first_at,
@@ -209,11 +212,11 @@ class DecodeWorker(Worker):
         )
         del self._pulls[request.job.id]
         own, *siblings = (
-            Sampled(f.tokens, f.logprobs, f.error, f.prompt_logprobs) for f in pull.firsts
+            Sampled(f.token_ids, f.logprobs, f.error, f.prompt_logprobs) for f in pull.first_outputs
         )
         own.siblings.extend(siblings)
         for emission in self.scheduler.filled(request, own):
-            self.emit(emission, origin)
+            self.emit(emission, prefill_stats)
 
     def _fall_back(self, request: Request, reason: str) -> None:
         log.warning("[%s] %s computes the prompt itself: %s", request.job.id, self.name, reason)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from splitflash.drafters.head import Head
-from splitflash.kernels.base import Batch
+from splitflash.drafters.head import DraftHead
+from splitflash.kernels.base import AttentionMetadata
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import Architecture
 from splitflash.models.transformer import Transformer
@@ -22,31 +22,39 @@ if TYPE_CHECKING:  # it imports transformers, which workers do without
     from splitflash.drafters.config import DrafterConfig
 
 
-class Guess(NamedTuple):
+class DraftLogits(NamedTuple):
     """For the next few slots of every block. It rests on the drafts before them alone."""
 
     logits: Tensor  # [sequence, slot, vocab] float32, which last until the next guess
     confidence: Tensor | None = None  # [sequence], for one slot: its chance, if it is reached
 
 
-Proposal = Generator[Guess, Tensor, None]
+Proposal = Generator[DraftLogits, Tensor, None]
 """After each guess it is sent the draft drawn for that guess's last slot. It may be dropped."""
 
 
 class Proposer(Protocol):
-    head: Head
+    head: DraftHead
 
-    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
+    def propose(
+        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
+    ) -> Proposal:
         """Guess the `width` tokens after each anchor.
 
         `batch` has `DrafterSpec.rows(width)` queries for each sequence. Their rows are scratch.
         """
 
 
-class Encoder(Protocol):
+class DraftKVWriter(Protocol):
     """Makes draft KV. It is all of a drafter that prefill loads."""
 
-    def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
+    def store(
+        self,
+        tokens: Tensor,
+        aux_hidden_states: list[Tensor],
+        cache: Tensor,
+        batch: AttentionMetadata,
+    ) -> None:
         """Write the draft KV of the batch's tokens, given the target's tapped states for them.
 
         A row may depend on no later token, so that it can be chunked, cached and sent.
@@ -67,8 +75,10 @@ class DrafterSpec(ABC):
 
     checkpoint: Checkpoint
     architecture: Architecture
-    taps: tuple[int, ...]  # the target's states that make the context, as `Transformer` counts
-    drafts: int  # K, unless the settings give another
+    aux_layer_ids: tuple[
+        int, ...
+    ]  # the target's states that make the context, as `Transformer` counts
+    num_draft_tokens: int  # K, unless the settings give another
     block_size: int | None  # of a family that drafts in one pass. Its K cannot pass `drafts`.
 
     @classmethod
@@ -76,7 +86,7 @@ class DrafterSpec(ABC):
     def describe(cls, config: "DrafterConfig") -> Self: ...
 
     @abstractmethod
-    def load(self, weights: Weights, target: Transformer, positions: int) -> Encoder: ...
+    def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter: ...
 
     @property
     def gives_confidence(self) -> bool:
@@ -89,7 +99,7 @@ class DrafterSpec(ABC):
     @property
     def context_maths(self) -> object:
         """What shapes draft KV besides the weights and the architecture. Peers compare it."""
-        return self.taps
+        return self.aux_layer_ids
 
     @property
     def window(self) -> int | None:
@@ -106,10 +116,21 @@ class DrafterSpec(ABC):
         return replace(self, architecture=replace(self.architecture, layers=layers))
 
 
-def row_by_row(batch: Batch) -> Iterator[Batch]:
+def row_by_row(batch: AttentionMetadata) -> Iterator[AttentionMetadata]:
     """A batch of blocks, for a drafter that takes one row of each at a time."""
-    rows = batch.max_queries
-    starts = torch.arange(len(batch.slots) + 1, device=batch.slots.device)
-    positions, places = (x.view(-1, rows).T.contiguous() for x in (batch.positions, batch.rows))
+    rows = batch.max_query_len
+    starts = torch.arange(len(batch.request_slots) + 1, device=batch.request_slots.device)
+    positions, places = (
+        x.view(-1, rows).T.contiguous() for x in (batch.positions, batch.slot_mapping)
+    )
     for at, place, lengths in zip(positions, places, positions + 1, strict=True):
-        yield Batch(starts, lengths, batch.first_visible, batch.slots, batch.table, at, place, 1)
+        yield AttentionMetadata(
+            starts,
+            lengths,
+            batch.first_visible,
+            batch.request_slots,
+            batch.block_table,
+            at,
+            place,
+            1,
+        )

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.drafters.base import DrafterSpec, Guess, Proposal, row_by_row
-from splitflash.drafters.head import Head
-from splitflash.kernels.base import Batch, Forward
+from splitflash.drafters.base import DrafterSpec, DraftLogits, Proposal, row_by_row
+from splitflash.drafters.head import DraftHead
+from splitflash.kernels.base import AttentionMetadata, Forward
 from splitflash.models.spec import Architecture
 from splitflash.models.weights import Weights
 
@@ -26,50 +26,54 @@ class ChainSpec(DrafterSpec):
     @property
     def cache_layers(self) -> int:
         arch = self.architecture
-        return 1 + -(-arch.hidden_size // (2 * arch.kv_heads * arch.head_dim))
+        return 1 + -(-arch.hidden_size // (2 * arch.num_kv_heads * arch.head_dim))
 
 
 class KeptStates:
     """A state lies across the KV heads, so a rank keeps only the part that is in its own."""
 
     def __init__(self, weights: Weights, arch: Architecture) -> None:
-        self._kernels, self._ranks = weights.kernels, weights.ranks
-        self._width, self._heads = arch.hidden_size, arch.kv_heads
+        self._kernels, self._ranks = weights.kernels, weights.tp_group
+        self._width, self._heads = arch.hidden_size, arch.num_kv_heads
 
-    def keep(self, states: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def keep(self, states: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
         """As `Kernels.keep`."""
-        if self._ranks.count == 1:
-            return self._kernels.keep(states, cache, batch)
+        if self._ranks.world_size == 1:
+            return self._kernels.store_hidden_states(states, cache, batch)
         size, own = _room(cache) // cache.shape[1], self._ranks.part(self._heads)
         padded = F.pad(states, (0, size * self._heads - self._width))
         part = padded[:, own.start * size : own.stop * size].contiguous()
-        return self._whole(self._kernels.keep(part, cache, batch))
+        return self._whole(self._kernels.store_hidden_states(part, cache, batch))
 
-    def recall(self, cache: Tensor, batch: Batch) -> Tensor:
-        if self._ranks.count == 1:
-            return self._kernels.recall(self._width, cache, batch)
-        return self._whole(self._kernels.recall(_room(cache), cache, batch))
+    def recall(self, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+        if self._ranks.world_size == 1:
+            return self._kernels.load_hidden_states(self._width, cache, batch)
+        return self._whole(self._kernels.load_hidden_states(_room(cache), cache, batch))
 
     def _whole(self, part: Tensor) -> Tensor:
-        copies = max(1, self._ranks.count // self._heads)
-        return torch.cat(self._ranks.each(part)[::copies], dim=1)[:, : self._width].contiguous()
+        copies = max(1, self._ranks.world_size // self._heads)
+        return torch.cat(self._ranks.all_gather(part)[::copies], dim=1)[
+            :, : self._width
+        ].contiguous()
 
 
 def _room(cache: Tensor) -> int:
-    _, kv_heads, layers, _, _, head_dim = cache.shape
-    return kv_heads * (layers - 1) * 2 * head_dim
+    _, num_kv_heads, layers, _, _, head_dim = cache.shape
+    return num_kv_heads * (layers - 1) * 2 * head_dim
 
 
 class ChainProposer:
     """From a row's token and state, `guess` gives the next state, its scores and their peak."""
 
-    def __init__(self, states: KeptStates, head: Head, guess: Forward) -> None:
+    def __init__(self, states: KeptStates, head: DraftHead, guess: Forward) -> None:
         self.states, self.head, self.guess = states, head, guess
 
-    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
+    def propose(
+        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
+    ) -> Proposal:
         tokens, state = anchors, self.states.recall(cache, batch)
         # The context's first row had no state to read, so only its own block sees it.
-        hidden = torch.minimum(batch.first_visible + 1, batch.lengths - width)
+        hidden = torch.minimum(batch.first_visible + 1, batch.seq_lens - width)
         for row in row_by_row(replace(batch, first_visible=hidden)):
             state, scores, chance = self.guess(cache, row, tokens, state)
-            tokens = yield Guess(self.head.spread(scores[:, None]), chance)
+            tokens = yield DraftLogits(self.head.spread(scores[:, None]), chance)

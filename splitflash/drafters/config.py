@@ -13,7 +13,7 @@ from splitflash.models.describe import (
     parse_config,
     unsupported,
 )
-from splitflash.models.spec import Architecture, ModelSpec, Visibility
+from splitflash.models.spec import Architecture, AttentionSpec, ModelSpec
 
 _SECTIONS = ("transformer_layer_config", "dflash_config", "eagle_config")
 # They change the maths in ways that no family here follows.
@@ -89,7 +89,7 @@ class DrafterConfig:
         windows = layer_windows(config)
         if family == "llama" and not self.get("layer_types") and self.get("use_sliding_window"):
             windows = [self.count("sliding_window")] * len(windows)
-        layers = tuple(Visibility(window=window) for window in windows)
+        layers = tuple(AttentionSpec(window=window) for window in windows)
         ours = describe_architecture(self.checkpoint, config, layers)
         theirs = self.target.architecture
         for key, own, model in (

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.drafters.base import DrafterSpec, Encoder, Guess, Proposal, Proposer
+from splitflash.drafters.base import DrafterSpec, DraftKVWriter, DraftLogits, Proposal, Proposer
 from splitflash.drafters.head import load_embedding, load_head
-from splitflash.kernels.base import Batch, Norm, Rotary
+from splitflash.kernels.base import AttentionMetadata, Norm, Rotary
 from splitflash.models.transformer import (
     Layer,
     Transformer,
@@ -52,8 +52,8 @@ class DFlashSpec(DrafterSpec):
         return cls(
             checkpoint=config.checkpoint,
             architecture=arch,
-            taps=config.taps(*taps),
-            drafts=block_size - skipped,
+            aux_layer_ids=config.taps(*taps),
+            num_draft_tokens=block_size - skipped,
             block_size=block_size,
             mask_token_id=config.token("mask_token_id"),
             head_size=config.head_size(),
@@ -64,14 +64,14 @@ class DFlashSpec(DrafterSpec):
             **own,
         )
 
-    def load(self, weights: Weights, target: Transformer, positions: int) -> Encoder:
-        return DFlashEncoder(self, weights, target, positions)
+    def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter:
+        return DFlashKVWriter(self, weights, target, positions)
 
     def proposer(self, backbone: "Backbone", weights: Weights) -> Proposer:
         return DFlashProposer(backbone)
 
 
-class DFlashEncoder:
+class DFlashKVWriter:
     def __init__(
         self, spec: DFlashSpec, weights: Weights, target: Transformer, positions: int
     ) -> None:
@@ -80,18 +80,26 @@ class DFlashEncoder:
         attentions = [f"layers.{index}.self_attn" for index in range(len(arch.layers))]
         self.spec, self.target, self.kernels = spec, target, weights.kernels
         self.rope = rope_table(arch, positions, weights.device)
-        self.fuse = weights.matrix({"fc": hidden}, len(spec.taps) * hidden)
+        self.fuse = weights.matrix({"fc": hidden}, len(spec.aux_layer_ids) * hidden)
         self.norm = weights.norm("hidden_norm", hidden, arch.norm_eps)
         # Every layer projects the same vector, so one product serves them all.
         self.kv = load_kv(weights, attentions, arch, hidden)
         norms = [weights.tensor(f"{a}.k_norm.weight", arch.head_dim) for a in attentions]
         self.rotary = Rotary(self.rope, None, Norm(torch.stack(norms), arch.norm_eps))
 
-    def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
-        self.kernels.replay(self._store, cache, batch, *tapped)
+    def store(
+        self,
+        tokens: Tensor,
+        aux_hidden_states: list[Tensor],
+        cache: Tensor,
+        batch: AttentionMetadata,
+    ) -> None:
+        self.kernels.replay(self._store, cache, batch, *aux_hidden_states)
 
-    def _store(self, cache: Tensor, batch: Batch, *tapped: Tensor) -> list[Tensor]:
-        context = self.kernels.linear(self.kernels.join(tapped), self.fuse)
+    def _store(
+        self, cache: Tensor, batch: AttentionMetadata, *aux_hidden_states: Tensor
+    ) -> list[Tensor]:
+        context = self.kernels.linear(self.kernels.join(aux_hidden_states), self.fuse)
         kv = self.kernels.linear(context, self.kv, self.norm)
         self.kernels.store_layers(kv, self.rotary, cache, batch)
         return []
@@ -103,7 +111,7 @@ class DFlashEncoder:
 class Backbone:
     """The pass over a block, which DFlash 2 and DSpark share."""
 
-    def __init__(self, encoder: DFlashEncoder, weights: Weights, slots: int) -> None:
+    def __init__(self, encoder: DFlashKVWriter, weights: Weights, slots: int) -> None:
         spec, arch = encoder.spec, encoder.spec.architecture
         self.spec, self.kernels = spec, weights.kernels
         self.embedding = load_embedding(weights, encoder.target)
@@ -122,13 +130,15 @@ class Backbone:
         x = self.embedding.rows(block.flatten())
         return x if spec.embedding_scale == 1 else x * spec.embedding_scale
 
-    def states(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Tensor:
+    def states(
+        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
+    ) -> Tensor:
         (x,) = self._pass(cache, batch, self.embed(anchors))
         return self.drafting(x, width)
 
     def drafting(self, x: Tensor, width: int) -> Tensor:
         """Of every row's state, those that give the drafts: `[sequence, width, hidden]`."""
-        first = self.spec.block_size - self.spec.drafts
+        first = self.spec.block_size - self.spec.num_draft_tokens
         return x.unflatten(0, (-1, self.spec.block_size))[:, first : first + width]
 
     def scores(self, states: Tensor, slots: Tensor) -> Tensor:
@@ -138,7 +148,7 @@ class Backbone:
             scores = scores * spec.logit_scale
         return torch.tanh(scores / spec.logit_cap) * spec.logit_cap if spec.logit_cap else scores
 
-    def _forward(self, cache: Tensor, batch: Batch, x: Tensor) -> list[Tensor]:
+    def _forward(self, cache: Tensor, batch: AttentionMetadata, x: Tensor) -> list[Tensor]:
         return [*pass_through(self.layers, self.norm, x, cache, batch)][-1:]
 
 
@@ -146,6 +156,8 @@ class DFlashProposer:
     def __init__(self, backbone: Backbone) -> None:
         self.backbone, self.head = backbone, backbone.head
 
-    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
+    def propose(
+        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
+    ) -> Proposal:
         states = self.backbone.states(anchors, cache, batch, width)
-        yield Guess(self.head.spread(self.backbone.scores(states, batch.slots)))
+        yield DraftLogits(self.head.spread(self.backbone.scores(states, batch.request_slots)))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.drafters.base import Guess, Proposal, Proposer
+from splitflash.drafters.base import DraftLogits, Proposal, Proposer
 from splitflash.drafters.dflash import Backbone, DFlashSpec
-from splitflash.kernels.base import UNLISTED, Batch
+from splitflash.kernels.base import UNLISTED, AttentionMetadata
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -107,9 +107,11 @@ class DFlash2Proposer:
             for name in names
         )
 
-    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
+    def propose(
+        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
+    ) -> Proposal:
         states = self.backbone.drafting(self._forward(anchors, cache, batch), width).contiguous()
-        logits = self.head.spread(self.backbone.scores(states, batch.slots))
+        logits = self.head.spread(self.backbone.scores(states, batch.request_slots))
         best, candidates = logits.topk(self.top_k, dim=2)
         gates = self.backbone.kernels.logits(states.flatten(0, 1), self.projection)
         previous = anchors
@@ -117,11 +119,11 @@ class DFlash2Proposer:
             wanted = self.predecessors[previous] * gate
             fit = (self.successors[candidates[:, slot]] * wanted[:, None]).sum(dim=2)
             sparse = torch.full_like(logits[:, 0], UNLISTED)
-            previous = yield Guess(
+            previous = yield DraftLogits(
                 sparse.scatter_(1, candidates[:, slot], best[:, slot] + fit)[:, None]
             )
 
-    def _forward(self, anchors: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def _forward(self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
         ops, x = self.backbone.kernels, self.backbone.embed(anchors)
         for layer, (attention, mlp) in zip(self.backbone.layers, self.convolutions, strict=True):
             y, dynamic = attention.before(ops.norm(x, layer.attention_norm))

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Self
 import torch
 from torch import Tensor
 
-from splitflash.drafters.base import Guess, Proposal, Proposer
+from splitflash.drafters.base import DraftLogits, Proposal, Proposer
 from splitflash.drafters.dflash import Backbone, DFlashSpec
-from splitflash.kernels.base import Batch
+from splitflash.kernels.base import AttentionMetadata
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -85,9 +85,11 @@ class DSparkProposer:
             inputs = spec.architecture.hidden_size + spec.markov_rank * spec.confidence_reads_token
             self.confidence = weights.matrix({"confidence_head.proj": 1}, inputs)
 
-    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
+    def propose(
+        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
+    ) -> Proposal:
         states = self.backbone.states(anchors, cache, batch, width)
-        scores = self.backbone.scores(states, batch.slots)
+        scores = self.backbone.scores(states, batch.request_slots)
         previous, memory = anchors, states.new_zeros(len(anchors), self.spec.markov_rank)
         for state, score in zip(states.unbind(1), scores.unbind(1), strict=True):
             features, chance = state, None
@@ -100,4 +102,4 @@ class DSparkProposer:
             if self.confidence:
                 odds = self.backbone.kernels.logits(features.contiguous(), self.confidence)
                 chance = odds[:, 0].sigmoid()
-            previous = yield Guess(self.head.spread(score[:, None]), chance)
+            previous = yield DraftLogits(self.head.spread(score[:, None]), chance)

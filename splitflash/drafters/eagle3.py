@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Self
 
 from torch import Tensor
 
-from splitflash.drafters.base import Encoder, Proposer
+from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.drafters.chain import ChainProposer, ChainSpec, KeptStates
 from splitflash.drafters.head import load_embedding, load_head
-from splitflash.kernels.base import Batch
+from splitflash.kernels.base import AttentionMetadata
 from splitflash.models.transformer import (
     Layer,
     Transformer,
@@ -50,8 +50,8 @@ class Eagle3Spec(ChainSpec):
         return cls(
             checkpoint=config.checkpoint,
             architecture=arch,
-            taps=config.taps(key, first_id, usual),
-            drafts=config.drafts(default=4),
+            aux_layer_ids=config.taps(key, first_id, usual),
+            num_draft_tokens=config.drafts(default=4),
             block_size=None,
             shortlist=config.shortlist(),
             head_size=config.head_size(),
@@ -60,17 +60,17 @@ class Eagle3Spec(ChainSpec):
 
     @property
     def context_maths(self) -> object:
-        return self.taps, self.norm_before_fc, self.fc_norm
+        return self.aux_layer_ids, self.norm_before_fc, self.fc_norm
 
-    def load(self, weights: Weights, target: Transformer, positions: int) -> Encoder:
-        return Eagle3Encoder(self, weights, target, positions)
+    def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter:
+        return Eagle3KVWriter(self, weights, target, positions)
 
 
-class Eagle3Encoder:
+class Eagle3KVWriter:
     def __init__(
         self, spec: Eagle3Spec, weights: Weights, target: Transformer, positions: int
     ) -> None:
-        arch, taps = spec.architecture, len(spec.taps)
+        arch, taps = spec.architecture, len(spec.aux_layer_ids)
         hidden, eps = arch.hidden_size, arch.norm_eps
         self.spec, self.target, self.kernels = spec, target, weights.kernels
         self.layer_name = name = (
@@ -91,14 +91,22 @@ class Eagle3Encoder:
         self.rotary = load_rotary(weights, f"{name}.self_attn", arch, self.rope)
         self.states, self._pass = KeptStates(weights, arch), replayed(self._store, weights, arch)
 
-    def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
-        self._pass(cache, batch, tokens, *tapped)
+    def store(
+        self,
+        tokens: Tensor,
+        aux_hidden_states: list[Tensor],
+        cache: Tensor,
+        batch: AttentionMetadata,
+    ) -> None:
+        self._pass(cache, batch, tokens, *aux_hidden_states)
 
-    def _store(self, cache: Tensor, batch: Batch, tokens: Tensor, *tapped: Tensor) -> list[Tensor]:
+    def _store(
+        self, cache: Tensor, batch: AttentionMetadata, tokens: Tensor, *aux_hidden_states: Tensor
+    ) -> list[Tensor]:
         ops = self.kernels
         if self.tap_norms:
-            tapped = tuple(map(ops.norm, tapped, self.tap_norms))
-        fused = ops.linear(ops.join(tapped), self.fuse, self.fuse_norm)
+            aux_hidden_states = tuple(map(ops.norm, aux_hidden_states, self.tap_norms))
+        fused = ops.linear(ops.join(aux_hidden_states), self.fuse, self.fuse_norm)
         earlier = self.states.keep(fused, cache, batch)
         kv = ops.linear(self.joined(tokens, ops.norm(earlier, self.state_norm)), self.kv)
         ops.rope_store(kv, self.rotary, cache, 0, batch)
@@ -113,7 +121,7 @@ class Eagle3Encoder:
 
 
 class Eagle3Proposer(ChainProposer):
-    def __init__(self, encoder: Eagle3Encoder, weights: Weights, slots: int) -> None:
+    def __init__(self, encoder: Eagle3KVWriter, weights: Weights, slots: int) -> None:
         spec, arch = encoder.spec, encoder.spec.architecture
         self.spec, self.encoder, self.kernels = spec, encoder, weights.kernels
         self.layer = Layer(weights, encoder.layer_name, 0, arch, encoder.rope, 2 * arch.hidden_size)
@@ -121,12 +129,14 @@ class Eagle3Proposer(ChainProposer):
         head = load_head(weights, encoder.target, spec.head_size, spec.shortlist, slots)
         super().__init__(encoder.states, head, replayed(self._guess, weights, arch))
 
-    def _guess(self, cache: Tensor, row: Batch, tokens: Tensor, state: Tensor) -> list[Tensor]:
+    def _guess(
+        self, cache: Tensor, row: AttentionMetadata, tokens: Tensor, state: Tensor
+    ) -> list[Tensor]:
         ops, encoder, layer = self.kernels, self.encoder, self.layer
         normed = ops.norm(state, encoder.state_norm)
         residual = normed if self.spec.norm_before_residual else state
         state = layer.attend(encoder.joined(tokens, normed), cache, row, residual=residual)
         state = layer.feed(state, layer.mlp_norm, residual=state)
         output = ops.norm(state, self.norm)
-        scores = self.head.scores(output, row.slots)
+        scores = self.head.scores(output, row.request_slots)
         return [output if self.spec.norm_output else state, scores, ops.peak_probability(scores)]

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Self
 
 from torch import Tensor
 
-from splitflash.drafters.base import Encoder, Proposer
+from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.drafters.chain import ChainProposer, ChainSpec, KeptStates
-from splitflash.drafters.head import Head
+from splitflash.drafters.head import DraftHead
 from splitflash.errors import SetupError
-from splitflash.kernels.base import Batch
-from splitflash.models.spec import Visibility
+from splitflash.kernels.base import AttentionMetadata
+from splitflash.models.spec import AttentionSpec
 from splitflash.models.transformer import (
     Layer,
     Transformer,
@@ -48,10 +48,16 @@ class MtpSpec(ChainSpec):
             raise _without_layer(name)
         arch = target.architecture
         mixture = arch.mixture and replace(arch.mixture, layers=(0,))
-        own = replace(arch, layers=(Visibility(),), mixture=mixture)
-        return cls(target.checkpoint, own, taps=(config.depth,), drafts=4, block_size=None)
+        own = replace(arch, layers=(AttentionSpec(),), mixture=mixture)
+        return cls(
+            target.checkpoint,
+            own,
+            aux_layer_ids=(config.depth,),
+            num_draft_tokens=4,
+            block_size=None,
+        )
 
-    def load(self, weights: Weights, target: Transformer, positions: int) -> Encoder:
+    def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter:
         return Mtp(self, weights, target, positions)
 
 
@@ -74,8 +80,14 @@ class Mtp:
         self.rotary = load_rotary(weights, f"{name}.self_attn", arch, self.rope)
         self.states = KeptStates(weights, arch)
 
-    def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
-        x = self._fused(tokens, self.states.keep(tapped[0], cache, batch))
+    def store(
+        self,
+        tokens: Tensor,
+        aux_hidden_states: list[Tensor],
+        cache: Tensor,
+        batch: AttentionMetadata,
+    ) -> None:
+        x = self._fused(tokens, self.states.keep(aux_hidden_states[0], cache, batch))
         kv = self.kernels.linear(x, self.kv, self.attention_norm)
         self.kernels.rope_store(kv, self.rotary, cache, 0, batch)
 
@@ -84,12 +96,14 @@ class Mtp:
         layer = Layer(weights, self.name, 0, arch, self.rope)
         norm = weights.norm(f"{self.name}.shared_head.norm", arch.hidden_size, arch.norm_eps)
 
-        def guess(cache: Tensor, row: Batch, tokens: Tensor, state: Tensor) -> list[Tensor]:
+        def guess(
+            cache: Tensor, row: AttentionMetadata, tokens: Tensor, state: Tensor
+        ) -> list[Tensor]:
             *_, state = pass_through([layer], norm, self._fused(tokens, state), cache, row)
             scores = table.logits(state)
             return [state, scores, self.kernels.peak_probability(scores)]
 
-        head = Head(table, None, table.size)
+        head = DraftHead(table, None, table.size)
         return ChainProposer(self.states, head, replayed(guess, weights, arch))
 
     def _fused(self, tokens: Tensor, states: Tensor) -> Tensor:

@@ -6,10 +6,17 @@ from typing import TYPE_CHECKING, Self
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.drafters.base import DrafterSpec, Encoder, Guess, Proposal, Proposer, row_by_row
-from splitflash.drafters.head import Head
+from splitflash.drafters.base import (
+    DrafterSpec,
+    DraftKVWriter,
+    DraftLogits,
+    Proposal,
+    Proposer,
+    row_by_row,
+)
+from splitflash.drafters.head import DraftHead
 from splitflash.errors import SetupError
-from splitflash.kernels.base import UNLISTED, Batch
+from splitflash.kernels.base import UNLISTED, AttentionMetadata
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import ModelSpec
 from splitflash.models.transformer import Transformer
@@ -45,29 +52,39 @@ class SmallModelSpec(DrafterSpec):
             "of its KV is made from all the rows before it. Leave speculative.window unset."
         )
 
-    def load(self, weights: Weights, target: Transformer, positions: int) -> Encoder:
+    def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter:
         return SmallModel(Transformer(self.model, weights, positions), target.head.size)
 
 
 class SmallModel:
     def __init__(self, model: Transformer, vocab_size: int) -> None:
         self.model, self.vocab_size = model, vocab_size
-        self.head = Head(model.head, None, model.head.size)
+        self.head = DraftHead(model.head, None, model.head.size)
 
-    def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
+    def store(
+        self,
+        tokens: Tensor,
+        aux_hidden_states: list[Tensor],
+        cache: Tensor,
+        batch: AttentionMetadata,
+    ) -> None:
         self._states(tokens, cache, batch)
 
     def load_proposer(self, weights: Weights, slots: int) -> Proposer:
         return self
 
-    def propose(self, anchors: Tensor, cache: Tensor, batch: Batch, width: int) -> Proposal:
+    def propose(
+        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
+    ) -> Proposal:
         tokens, missing = anchors, self.vocab_size - self.model.head.size
         for row in row_by_row(batch):
-            scores = self.head.scores(self._states(tokens, cache, row), batch.slots)[:, None]
+            scores = self.head.scores(self._states(tokens, cache, row), batch.request_slots)[
+                :, None
+            ]
             logits = F.pad(scores, (0, missing), value=UNLISTED) if missing else scores
-            tokens = yield Guess(logits, self.model.kernels.peak_probability(logits[:, 0]))
+            tokens = yield DraftLogits(logits, self.model.kernels.peak_probability(logits[:, 0]))
 
-    def _states(self, tokens: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def _states(self, tokens: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
         return self.model(tokens.clamp(max=self.model.embedding.size - 1), cache, batch)[0]
 
 

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
-from splitflash.engine.plan import Plan, StepResult, Width
-from splitflash.engine.runner import Runner
+from splitflash.engine.draft_length import ClimbingWidth, ConfidentWidth, WidthOrNone
+from splitflash.engine.plan import DraftLength, Plan, StepResult
+from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.scheduler import Emission, Scheduler, Step
-from splitflash.engine.width import ClimbingWidth, ConfidentWidth, WidthOrNone
 
 
 class Engine:
@@ -20,7 +20,7 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         clock: Callable[[], float] = time.monotonic,
         stream: Executor | None = None,
     ) -> None:
@@ -33,10 +33,14 @@ class Engine:
         self._in_flight: deque[tuple[Step, Future[tuple[StepResult, float]]]] = deque()
         self._advanced_at = self._ended_at = 0.0
         self._widths: WidthOrNone | None = None
-        if (drafter := runner.spec.drafter) and runner.spec.adaptive and self.limits.max_drafts:
+        if (
+            (drafter := runner.spec.drafter)
+            and runner.spec.adaptive
+            and self.limits.max_draft_tokens
+        ):
             confident = drafter.gives_confidence and runner.spec.shortcuts
             policy = ConfidentWidth if confident else ClimbingWidth
-            self._widths = WidthOrNone(policy(self.limits.max_drafts))
+            self._widths = WidthOrNone(policy(self.limits.max_draft_tokens))
 
     def launch(self) -> None:
         """Admit what fits, and start as many steps as may be in flight."""
@@ -84,8 +88,12 @@ class Engine:
         self._ended_at = time.perf_counter()
         return result, self._ended_at - started
 
-    def _choose_width(self, blocks: int) -> Width:
-        return self._widths.choose(blocks) if self._widths else Width(self.limits.max_drafts)
+    def _choose_width(self, blocks: int) -> DraftLength:
+        return (
+            self._widths.choose(blocks)
+            if self._widths
+            else DraftLength(self.limits.max_draft_tokens)
+        )
 
     def _learn(self, plan: Plan, result: StepResult, seconds: float) -> None:
         if self._widths and plan.blocks:

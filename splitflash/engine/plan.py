@@ -51,7 +51,7 @@ class PageCopy:
 
 
 @dataclass(frozen=True, slots=True)
-class Width:
+class DraftLength:
     """How many drafts each block verifies."""
 
     most: int
@@ -67,7 +67,7 @@ class Plan:
     updates: tuple[TableUpdate, ...] = ()
     blocks: tuple[Block, ...] = ()
     chunks: tuple[Chunk, ...] = ()
-    width: Width = Width(0)
+    width: DraftLength = DraftLength(0)
     padding: int = 0  # blocks that only fill the batch to its bucket
     copies: tuple[PageCopy, ...] = ()
 

@@ -58,11 +58,11 @@ class Request:
     admitted_at: float = 0.0
 
     def __post_init__(self) -> None:
-        self.tokens = self.job.prompt + self.job.answer
+        self.tokens = self.job.prompt_token_ids + self.job.output_token_ids
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.job.prompt)
+        return len(self.tokens) - len(self.job.prompt_token_ids)
 
     @property
     def held(self) -> dict[str, list[int]]:

@@ -7,8 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from splitflash.engine.pages import PageManager, Pin
-from splitflash.engine.plan import Block, Chunk, Join, PageCopy, Plan, Sampled, StepResult, Width
+from splitflash.engine.cache.manager import PageManager, Pin
+from splitflash.engine.plan import (
+    Block,
+    Chunk,
+    DraftLength,
+    Join,
+    PageCopy,
+    Plan,
+    Sampled,
+    StepResult,
+)
 from splitflash.engine.request import Request, Stage
 from splitflash.engine.spec import Limits
 from splitflash.messages import FinishReason
@@ -88,7 +97,7 @@ class Scheduler:
             request.joined, request.admitted_at = False, self._clock()
             bisect.insort(self.admitted, self.waiting.pop(0), key=_SENIORITY)
 
-    def plan(self, choose_width: Callable[[int], Width]) -> Step | None:
+    def plan(self, choose_width: Callable[[int], DraftLength]) -> Step | None:
         """The next step, or None if nothing can run. `choose_width` is told how many blocks."""
         if self._copies:  # at once, before a ring can overwrite their sources
             step = Step(Plan(copies=tuple(self._copies)), pins=tuple(self._pins))
@@ -105,7 +114,7 @@ class Scheduler:
 
         # Blocks go first, taking turns if they must, but leave a quarter of the step to prompts.
         budget = self.limits.max_batch_tokens
-        width = choose_width(len(decoding)) if decoding else Width(0)
+        width = choose_width(len(decoding)) if decoding else DraftLength(0)
         backlog = sum(request.prefill_end - request.scheduled for request in prefilling)
         room = self.limits.most_blocks(width.most, min(backlog, budget // 4))
         decoding = sorted(decoding, key=attrgetter("last_step"))[:room]
@@ -171,10 +180,10 @@ class Scheduler:
         """Where a request's next block starts, if every draft in flight is accepted."""
         if request.computed < request.prefill_end:
             return request.prefill_end
-        return request.computed + request.steps_in_flight * (self.limits.max_drafts + 1)
+        return request.computed + request.steps_in_flight * (self.limits.max_draft_tokens + 1)
 
     def _cover(self, request: Request) -> bool:
-        return self.pages.extend(request, self._max_start(request) + self.limits.block_rows)
+        return self.pages.extend(request, self._max_start(request) + self.limits.max_decode_tokens)
 
     def _starved(self) -> Request | None:
         """Grow requests, oldest first. Returns the first whose next block finds no pages."""
@@ -212,7 +221,7 @@ class Scheduler:
             budget -= size
         return sizes
 
-    def _step(self, decoding: list[Request], sizes: dict[Request, int], width: Width) -> Step:
+    def _step(self, decoding: list[Request], sizes: dict[Request, int], width: DraftLength) -> Step:
         requests = (*decoding, *sizes)
         bucket = self.limits.bucket(len(decoding))
         plan = Plan(
@@ -232,7 +241,7 @@ class Scheduler:
     def _join(self, request: Request) -> Join:
         assert request.slot is not None
         request.joined = True
-        answer = tuple(request.tokens[len(request.job.prompt) :])
+        answer = tuple(request.tokens[len(request.job.prompt_token_ids) :])
         return Join(request.slot, request.job, request.computed, request.context_start, answer)
 
     def _block(self, request: Request) -> Block:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from splitflash.engine.logprobs import read_logprobs
 from splitflash.engine.plan import Drafting, Sampled
-from splitflash.engine.sampler import Verdict
-from splitflash.engine.steering import Steering
+from splitflash.engine.sampling.logits_processor import Steering
+from splitflash.engine.sampling.logprobs import read_logprobs
+from splitflash.engine.sampling.sampler import Verdict
 from splitflash.messages import Job, Logprob
 
 

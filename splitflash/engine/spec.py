@@ -35,15 +35,15 @@ class Limits:
     target: Paging
     draft: Paging | None = None
     layout: Layout = "paired"
-    max_drafts: int = 0  # K
-    block_rows: int = 1  # rows that a decode step may write past a request's length
+    max_draft_tokens: int = 0  # K
+    max_decode_tokens: int = 1  # rows that a decode step may write past a request's length
     steps_in_flight: int = 1
     prefix_reuse: bool = True
     pad_batches: bool = False
 
     @property
     def lookahead(self) -> int:
-        return self.block_rows * self.steps_in_flight
+        return self.max_decode_tokens * self.steps_in_flight
 
     @property
     def groups(self) -> dict[str, Paging]:

@@ -40,7 +40,7 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
-class Router:
+class MoEGate:
     """How a token's logits choose its experts, and their shares of its result."""
 
     chosen: int
@@ -52,7 +52,7 @@ class Router:
     groups_chosen: int = 1
 
 
-class Routing(NamedTuple):
+class ExpertChoices(NamedTuple):
     ids: Tensor  # [token, choice], the best first
     shares: Tensor  # float32
 
@@ -77,21 +77,21 @@ class Rotary:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class AttentionMetadata:
     """Ragged sequences over one cache. A sequence's queries are its last positions."""
 
-    query_starts: Tensor  # [sequence + 1], into the tokens
-    lengths: Tensor  # [sequence], the queries included
+    query_start_loc: Tensor  # [sequence + 1], into the tokens
+    seq_lens: Tensor  # [sequence], the queries included
     first_visible: Tensor  # [sequence]: earlier positions are hidden. At most the first query's.
-    slots: Tensor  # [sequence], each one's line of `table`
-    table: Tensor  # [slot, page index] -> page
+    request_slots: Tensor  # [sequence], each one's line of `table`
+    block_table: Tensor  # [slot, page index] -> page
     positions: Tensor  # [token]
-    rows: Tensor  # [token], where each one's K and V are stored
-    max_queries: int  # of any one sequence, so that a launch needs no read from the device
+    slot_mapping: Tensor  # [token], where each one's K and V are stored
+    max_query_len: int  # of any one sequence, so that a launch needs no read from the device
 
 
 @dataclass(frozen=True, slots=True)
-class Ledger:
+class SlotState:
     """Where each slot stands, and the slots of some sequences. The last slot is for padding."""
 
     lengths: Tensor  # [slot]: positions with target KV, and so with draft KV
@@ -136,11 +136,11 @@ class Kernels(Protocol):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`matrix(x)` in float32."""
 
-    def route(self, logits: Tensor, router: Router) -> Routing:
+    def route(self, logits: Tensor, router: MoEGate) -> ExpertChoices:
         """From float32 `[token, expert]`."""
 
     def experts(
-        self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, first: int
+        self, x: Tensor, routing: ExpertChoices, gate_up: Matrix, down: Matrix, first: int
     ) -> Tensor:
         """Each token's sum of `share * down(gate_up(x))`, over those of its experts that are here.
 
@@ -148,19 +148,27 @@ class Kernels(Protocol):
         """
 
     def rope_store(
-        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: AttentionMetadata
     ) -> Tensor:
-        """Norm and rotate Q and K, store K and V at `batch.rows`, and return Q.
+        """Norm and rotate Q and K, store K and V at `batch.slot_mapping`, and return Q.
 
         `qkv` is `[token, (heads + 2 * kv_heads) * head_dim]`, and may be a slice of the columns of
         a wider tensor. Q is `[token, heads, head_dim]`. A drafter's context has no query heads.
         """
 
-    def store_layers(self, kv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> None:
+    def store_layers(
+        self, kv: Tensor, rotary: Rotary, cache: Tensor, batch: AttentionMetadata
+    ) -> None:
         """`rope_store` without queries, for every layer. The norm's weight has a row for each."""
 
     def attention(
-        self, q: Tensor, cache: Tensor, layer: int, batch: Batch, causal: bool, window: int | None
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layer: int,
+        batch: AttentionMetadata,
+        causal: bool,
+        window: int | None,
     ) -> Tensor:
         """Paged attention with grouped heads, giving `[token, heads * head_dim]`.
 
@@ -172,23 +180,25 @@ class Kernels(Protocol):
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         """Each `[token, width]`, side by side."""
 
-    def keep(self, states: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def store_hidden_states(
+        self, states: Tensor, cache: Tensor, batch: AttentionMetadata
+    ) -> Tensor:
         """Store each token's state in its row, across the layers after the first.
 
         Returns that of the position before each token, or zeros where that is hidden.
         """
 
-    def recall(self, width: int, cache: Tensor, batch: Batch) -> Tensor:
+    def load_hidden_states(self, width: int, cache: Tensor, batch: AttentionMetadata) -> Tensor:
         """`[sequence, width]`: what `keep` would return for each first query."""
 
-    def short_logits(self, x: Tensor, shortlist: Shortlist, slots: Tensor) -> Tensor:
+    def shortlist_logits(self, x: Tensor, shortlist: Shortlist, slots: Tensor) -> Tensor:
         """Float32 `[row, vocab]`, `UNLISTED` off the list. Each of `slots` has as many rows."""
 
     def peak_probability(self, scores: Tensor) -> Tensor:
         """The highest value in the softmax of each float32 row."""
 
     def replay(
-        self, forward: Forward, cache: Tensor, batch: Batch, *inputs: Tensor
+        self, forward: Forward, cache: Tensor, batch: AttentionMetadata, *inputs: Tensor
     ) -> list[Tensor]:
         """`forward(cache, batch, *inputs)`, which a back end may record once for each shape.
 
@@ -196,7 +206,9 @@ class Kernels(Protocol):
         until it is next replayed. `add_norm`, `route` and `experts` cannot be recorded.
         """
 
-    def temper(self, scores: Tensor, temperatures: Tensor, floors: Tensor | None) -> None:
+    def apply_temperature(
+        self, scores: Tensor, temperatures: Tensor, floors: Tensor | None
+    ) -> None:
         """Apply each sequence's temperature to float32 `[sequence, slot, vocab]`, up to a constant.
 
         Scores further below the peak than `floors`, the log of min-p, become -inf. At temperature 1
@@ -210,7 +222,12 @@ class Kernels(Protocol):
         """
 
     def draw(
-        self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int = 0
+        self,
+        scores: Tensor,
+        seeds: Tensor,
+        counters: Tensor,
+        noisy: Tensor,
+        first_draft_position: int = 0,
     ) -> Tensor:
         """The first argmax of float32 `[sequence, slot, vocab]`, with Gumbel noise where `noisy`.
 
@@ -234,13 +251,13 @@ class Kernels(Protocol):
         max(p - q, 0), and later picks mean nothing. There is one more slot than there are drafts.
         """
 
-    def accept(self, picks: Tensor, drafts: Tensor, ledger: Ledger | None = None) -> Tensor:
+    def accept(self, picks: Tensor, drafts: Tensor, slot_state: SlotState | None = None) -> Tensor:
         """How many picks stand: those that equal their drafts, up to one that does not, and it.
 
         Given a ledger, it also calls `advance`.
         """
 
-    def advance(self, ledger: Ledger, counts: Tensor, picks: Tensor | None = None) -> None:
+    def advance(self, slot_state: SlotState, counts: Tensor, picks: Tensor | None = None) -> None:
         """Add to each length, and take the last pick that stands as the anchor.
 
         The padding slot stays empty. Left to grow, it would walk off the end of its table.

@@ -8,8 +8,15 @@ from operator import add
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Ledger, Matrix, Norm, Rotary, Routing
-from splitflash.kernels.noise import STREAMS, Stream, by_slot, uniform
+from splitflash.kernels.base import (
+    AttentionMetadata,
+    ExpertChoices,
+    Matrix,
+    Norm,
+    Rotary,
+    SlotState,
+)
+from splitflash.kernels.noise import STREAMS, NoiseStream, by_slot, uniform
 
 
 class ComposedOps(ABC):
@@ -18,12 +25,17 @@ class ComposedOps(ABC):
 
     @abstractmethod
     def rope_store(
-        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: AttentionMetadata
     ) -> Tensor: ...
 
     @abstractmethod
     def draw(
-        self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int = 0
+        self,
+        scores: Tensor,
+        seeds: Tensor,
+        counters: Tensor,
+        noisy: Tensor,
+        first_draft_position: int = 0,
     ) -> Tensor: ...
 
     @abstractmethod
@@ -34,7 +46,7 @@ class ComposedOps(ABC):
         """
 
     def experts(
-        self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, first: int
+        self, x: Tensor, routing: ExpertChoices, gate_up: Matrix, down: Matrix, first: int
     ) -> Tensor:
         ids = routing.ids - first
         results = self.grouped(self.grouped(x, gate_up, ids).flatten(0, 1), down, ids)
@@ -45,13 +57,17 @@ class ComposedOps(ABC):
         total = residual + x
         return total, self.norm(total, norm)
 
-    def store_layers(self, kv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> None:
+    def store_layers(
+        self, kv: Tensor, rotary: Rotary, cache: Tensor, batch: AttentionMetadata
+    ) -> None:
         norms = rotary.k_norm
         for layer, own in enumerate(kv.chunk(cache.shape[2], dim=1)):
             norm = norms and Norm(norms.weight[layer], norms.eps)
             self.rope_store(own, replace(rotary, k_norm=norm), cache, layer, batch)
 
-    def temper(self, scores: Tensor, temperatures: Tensor, floors: Tensor | None) -> None:
+    def apply_temperature(
+        self, scores: Tensor, temperatures: Tensor, floors: Tensor | None
+    ) -> None:
         # Noise would drown in huge scores, so the peak becomes 0.
         peaks, temperatures = scores.amax(dim=2, keepdim=True), temperatures[:, None, None]
         scores.sub_(peaks * (temperatures != 1)).div_(temperatures)
@@ -72,7 +88,7 @@ class ComposedOps(ABC):
         width = drafts.shape[1]
         p, q = scores[:, :width].softmax(dim=-1), draft_scores.softmax(dim=-1)
         p_draft, q_draft = (probs.gather(2, drafts[..., None])[..., 0] for probs in (p, q))
-        luck = uniform(seeds[:, None], by_slot(counters + Stream.ACCEPT, 0, width))
+        luck = uniform(seeds[:, None], by_slot(counters + NoiseStream.ACCEPT, 0, width))
         kept = _leading(luck * q_draft < p_draft)
 
         # A trace of p stands in if the two are equal, and the floor spares a slow log of zero.
@@ -84,17 +100,17 @@ class ComposedOps(ABC):
         decided = torch.where(past < 0, drafts, replacement)
         picks[:, :width] = torch.where(rejecting[:, None] & (past <= 0), decided, picks[:, :width])
 
-    def accept(self, picks: Tensor, drafts: Tensor, ledger: Ledger | None = None) -> Tensor:
+    def accept(self, picks: Tensor, drafts: Tensor, slot_state: SlotState | None = None) -> Tensor:
         counts = _leading(picks[:, :-1] == drafts) + 1
-        if ledger:
-            self.advance(ledger, counts, picks)
+        if slot_state:
+            self.advance(slot_state, counts, picks)
         return counts
 
-    def advance(self, ledger: Ledger, counts: Tensor, picks: Tensor | None = None) -> None:
-        ledger.lengths.index_add_(0, ledger.slots, counts)
-        ledger.lengths[-1].zero_()
+    def advance(self, slot_state: SlotState, counts: Tensor, picks: Tensor | None = None) -> None:
+        slot_state.lengths.index_add_(0, slot_state.slots, counts)
+        slot_state.lengths[-1].zero_()
         if picks is not None:
-            ledger.anchors[ledger.slots] = picks.gather(1, counts[:, None] - 1)[:, 0]
+            slot_state.anchors[slot_state.slots] = picks.gather(1, counts[:, None] - 1)[:, 0]
 
 
 def _leading(flags: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-class Stream(IntEnum):
+class NoiseStream(IntEnum):
     """A position has a counter for each use of noise, so that they are independent."""
 
     TARGET = 0
@@ -18,7 +18,7 @@ class Stream(IntEnum):
     ACCEPT = 2
 
 
-STREAMS = len(Stream)
+STREAMS = len(NoiseStream)
 _WORD = 0xFFFFFFFF
 _BELOW_ONE = 1 - 2**-24
 
@@ -40,9 +40,9 @@ def _unit(bits: Tensor) -> Tensor:
     return (((bits >> 1).float() + 0.5) * 2**-31).clamp(max=_BELOW_ONE)
 
 
-def by_slot(counters: Tensor, first_slot: int, width: int) -> Tensor:
+def by_slot(counters: Tensor, first_draft_position: int, width: int) -> Tensor:
     """`[sequence, slot]`, from those of slot 0."""
-    slots = torch.arange(first_slot, first_slot + width, device=counters.device)
+    slots = torch.arange(first_draft_position, first_draft_position + width, device=counters.device)
     return counters[:, None] + slots * STREAMS
 
 

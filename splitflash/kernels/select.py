@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from splitflash.errors import SetupError
-from splitflash.kernels.base import Batch, Kernels, Norm, Rotary
+from splitflash.kernels.base import AttentionMetadata, Kernels, Norm, Rotary
 from splitflash.kernels.cpu import CpuKernels, levels
 from splitflash.kernels.reference import ReferenceKernels
 
@@ -99,23 +99,23 @@ def _attentions(
     device: str,
 ) -> Iterator[torch.Tensor]:
     """Eight queries that straddle the edge between two pages, which lie out of order."""
-    heads, kv_heads, head_dim = geometry
+    heads, num_kv_heads, head_dim = geometry
     queries, length = 8, page_size + 5
-    cache = _random(3, kv_heads, 1, 2, page_size, head_dim, dtype=dtype, device=device)
+    cache = _random(3, num_kv_heads, 1, 2, page_size, head_dim, dtype=dtype, device=device)
     with torch.device(device):
         table, positions = torch.tensor([[2, 1]]), torch.arange(length - queries, length)
-        batch = Batch(
-            query_starts=torch.tensor([0, queries]),
-            lengths=torch.tensor([length]),
+        batch = AttentionMetadata(
+            query_start_loc=torch.tensor([0, queries]),
+            seq_lens=torch.tensor([length]),
             first_visible=torch.tensor([3]),
-            slots=torch.tensor([0]),
-            table=table,
+            request_slots=torch.tensor([0]),
+            block_table=table,
             positions=positions,
-            rows=table[0, positions // page_size] * page_size + positions % page_size,
-            max_queries=queries,
+            slot_mapping=table[0, positions // page_size] * page_size + positions % page_size,
+            max_query_len=queries,
         )
         rotary = Rotary(torch.full((length, head_dim), 0.5**0.5), None, None)
-    qkv = _random(queries, (heads + 2 * kv_heads) * head_dim, dtype=dtype, device=device)
+    qkv = _random(queries, (heads + 2 * num_kv_heads) * head_dim, dtype=dtype, device=device)
     q = kernels.rope_store(qkv, rotary, cache, 0, batch)
     yield kernels.attention(q, cache, 0, batch, True, None)
     yield kernels.attention(q, cache, 0, batch, False, 12)

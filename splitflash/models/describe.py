@@ -15,7 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.quantization import read_scheme
-from splitflash.models.spec import Architecture, Mixture, ModelSpec, Visibility
+from splitflash.models.spec import Architecture, AttentionSpec, ModelSpec, MoESpec
 
 _FAMILIES = {
     "LlamaForCausalLM": "llama",
@@ -55,7 +55,7 @@ def _describe_model(checkpoint: Checkpoint) -> ModelSpec:
             f"These are: {', '.join(_FAMILIES)}."
         )
     config = parse_config(family, raw)
-    layers = tuple(Visibility(window=window) for window in layer_windows(config))
+    layers = tuple(AttentionSpec(window=window) for window in layer_windows(config))
     dtype = str(config.dtype).removeprefix("torch.")
     generation = checkpoint.json("generation_config.json")
     eos = generation.get("eos_token_id", raw.get("eos_token_id"))
@@ -84,7 +84,7 @@ def layer_windows(config: PreTrainedConfig) -> list[int | None]:
 
 
 def describe_architecture(
-    checkpoint: Checkpoint, config: PreTrainedConfig, layers: tuple[Visibility, ...]
+    checkpoint: Checkpoint, config: PreTrainedConfig, layers: tuple[AttentionSpec, ...]
 ) -> Architecture:
     rope: dict[str, Any] = dict(config.rope_parameters or {})
     if config.hidden_act != "silu":
@@ -106,8 +106,8 @@ def describe_architecture(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
-        heads=heads,
-        kv_heads=config.num_key_value_heads,
+        num_heads=heads,
+        num_kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         norm_eps=config.rms_norm_eps,
         qk_norm=config.use_qk_norm if glm else config.model_type in ("qwen3", "qwen3_moe"),
@@ -119,16 +119,16 @@ def describe_architecture(
     )
 
 
-def _describe_mixture(checkpoint: Checkpoint, config: PreTrainedConfig) -> Mixture | None:
+def _describe_mixture(checkpoint: Checkpoint, config: PreTrainedConfig) -> MoESpec | None:
     if config.model_type not in ("qwen3_moe", "glm4_moe") or not config.num_local_experts:
         return None
     depth, experts = config.num_hidden_layers, config.num_local_experts
     shape = experts, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob
     if config.model_type == "qwen3_moe":
         sparse = range(config.decoder_sparse_step - 1, depth, config.decoder_sparse_step)
-        mixture = Mixture(tuple(i for i in sparse if i not in config.mlp_only_layers), *shape)
+        mixture = MoESpec(tuple(i for i in sparse if i not in config.mlp_only_layers), *shape)
     else:
-        mixture = Mixture(
+        mixture = MoESpec(
             tuple(range(config.first_k_dense_replace, depth)),
             *shape,
             shared_size=config.moe_intermediate_size * config.n_shared_experts,

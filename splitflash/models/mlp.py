@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Norm, Router
-from splitflash.models.spec import Architecture, Mixture
+from splitflash.kernels.base import MoEGate, Norm
+from splitflash.models.spec import Architecture, MoESpec
 from splitflash.models.weights import Weights
 
 
@@ -25,9 +25,9 @@ class Mlp:
 class Experts:
     """Every rank routes every token, and runs the experts that it holds whole."""
 
-    def __init__(self, weights: Weights, name: str, arch: Architecture, mixture: Mixture) -> None:
+    def __init__(self, weights: Weights, name: str, arch: Architecture, mixture: MoESpec) -> None:
         hidden, inner, count = arch.hidden_size, mixture.inner_size, mixture.experts
-        self.kernels, self.held = weights.kernels, weights.ranks.part(count)
+        self.kernels, self.held = weights.kernels, weights.tp_group.part(count)
         self.gate = weights.matrix({f"{name}.gate": count}, hidden, exact=True)
         bias = None
         if mixture.biased:
@@ -35,7 +35,7 @@ class Experts:
                 f"{name}.gate.e_score_correction_bias", count, dtype=torch.float32
             )
         groups = mixture.groups, mixture.groups_chosen
-        self.router = Router(mixture.chosen, mixture.normalized, mixture.scale, bias, *groups)
+        self.router = MoEGate(mixture.chosen, mixture.normalized, mixture.scale, bias, *groups)
         names = [f"{name}.experts.{index}" for index in self.held]
         self.gate_up = weights.experts(
             [{f"{n}.gate_proj": inner, f"{n}.up_proj": inner} for n in names], hidden, gated=True

@@ -7,7 +7,7 @@ from splitflash.models.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
-class Visibility:
+class AttentionSpec:
     """Which keys one layer's queries see."""
 
     causal: bool = True
@@ -15,8 +15,8 @@ class Visibility:
 
 
 @dataclass(frozen=True)
-class Mixture:
-    """The experts that some layers have in place of one MLP. `Router` has the rules."""
+class MoESpec:
+    """The experts that some layers have in place of one MLP. `MoEGate` has the rules."""
 
     layers: tuple[int, ...]
     experts: int
@@ -37,15 +37,15 @@ class Architecture:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    heads: int
-    kv_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     norm_eps: float
     qk_norm: bool
-    layers: tuple[Visibility, ...]
+    layers: tuple[AttentionSpec, ...]
     rope_frequencies: tuple[float, ...]  # one for each pair of dimensions that is rotated
     rope_scale: float
-    mixture: Mixture | None = None
+    mixture: MoESpec | None = None
     scale_group: int = 1  # inputs that share a scale, in a quantized checkpoint
 
     @property
@@ -56,17 +56,18 @@ class Architecture:
 
     def heads_of_a_rank(self, ranks: int) -> tuple[int, int]:
         """Of queries, and of keys and values."""
-        return self.heads // ranks, max(1, self.kv_heads // ranks)
+        return self.num_heads // ranks, max(1, self.num_kv_heads // ranks)
 
     def obstacle(self, ranks: int) -> str | None:
         """What so many ranks cannot divide, if anything."""
         mixture = self.mixture
         dense = not mixture or len(mixture.layers) < len(self.layers)
         mlps = [self.intermediate_size * dense, mixture.shared_size if mixture else 0]
-        splits_scale = ranks > 1 and self.heads // ranks * self.head_dim % self.scale_group
+        splits_scale = ranks > 1 and self.num_heads // ranks * self.head_dim % self.scale_group
         obstacles = {
-            f"{self.heads} heads": self.heads % ranks,
-            f"{self.kv_heads} KV heads": self.kv_heads % ranks and ranks % self.kv_heads,
+            f"{self.num_heads} heads": self.num_heads % ranks,
+            f"{self.num_kv_heads} KV heads": self.num_kv_heads % ranks
+            and ranks % self.num_kv_heads,
             f"{mixture and mixture.experts} experts": mixture and mixture.experts % ranks,
             f"heads at a multiple of its scales' {self.scale_group} inputs": splits_scale,
         } | {f"MLP of {n}": n <= (ranks - 1) * self.scale_group for n in mlps if n}

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Forward, Matrix, Norm, Rotary
+from splitflash.kernels.base import AttentionMetadata, Forward, Matrix, Norm, Rotary
 from splitflash.models.mlp import Experts, Mlp
 from splitflash.models.spec import Architecture, ModelSpec
-from splitflash.models.table import Table
+from splitflash.models.vocab_table import VocabTable
 from splitflash.models.weights import Weights
 
 
@@ -31,13 +31,13 @@ def load_rotary(weights: Weights, attention: str, arch: Architecture, table: Ten
 
 def load_kv(weights: Weights, attentions: list[str], arch: Architecture, inputs: int) -> Matrix:
     """The projections of this rank's keys and values, for each of these attentions in turn."""
-    kv = weights.heads(arch.kv_heads, arch.head_dim)
+    kv = weights.heads(arch.num_kv_heads, arch.head_dim)
     return weights.matrix({f"{name}.{x}_proj": kv for name in attentions for x in "kv"}, inputs)
 
 
 def replayed(forward: Forward, weights: Weights, arch: Architecture) -> Forward:
     """Through the back end's recorder, unless it has collectives or experts in it."""
-    plain = weights.ranks.count == 1 and not arch.mixture
+    plain = weights.tp_group.world_size == 1 and not arch.mixture
     return partial(weights.kernels.replay, forward) if plain else forward
 
 
@@ -60,9 +60,11 @@ class Layer:
         attention_inputs: int | None = None,
     ) -> None:
         attn, mlp, hidden = f"{name}.self_attn", f"{name}.mlp", arch.hidden_size
-        q, kv = (weights.heads(count, arch.head_dim) for count in (arch.heads, arch.kv_heads))
+        q, kv = (
+            weights.heads(count, arch.head_dim) for count in (arch.num_heads, arch.num_kv_heads)
+        )
 
-        self.kernels, self.ranks = weights.kernels, weights.ranks
+        self.kernels, self.tp_group = weights.kernels, weights.tp_group
         self.index, self.sees = index, arch.layers[index]
         self.attention_norm = weights.norm(f"{name}.input_layernorm", hidden, arch.norm_eps)
         self.qkv = weights.matrix(
@@ -78,7 +80,9 @@ class Layer:
             else Mlp(weights, mlp, arch, arch.intermediate_size)
         )
 
-    def __call__(self, x: Stream, cache: Tensor, batch: Batch, next_norm: Norm) -> Stream:
+    def __call__(
+        self, x: Stream, cache: Tensor, batch: AttentionMetadata, next_norm: Norm
+    ) -> Stream:
         x = self._add(x, partial(self.attend, x.operand, cache, batch, x.norm), self.mlp_norm)
         return self._add(x, partial(self.feed, x.operand, x.norm), next_norm)
 
@@ -86,7 +90,7 @@ class Layer:
         self,
         x: Tensor,
         cache: Tensor,
-        batch: Batch,
+        batch: AttentionMetadata,
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
@@ -94,13 +98,13 @@ class Layer:
         qkv = ops.linear(x, self.qkv, norm)
         q = ops.rope_store(qkv, self.rotary, cache, self.index, batch)  # [token, head, dim]
         mixed = ops.attention(q, cache, self.index, batch, sees.causal, sees.window)
-        return self.ranks.sum(ops.linear(mixed, self.out, residual=self._once(residual)))
+        return self.tp_group.all_reduce(ops.linear(mixed, self.out, residual=self._once(residual)))
 
     def feed(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        return self.ranks.sum(self.mlp(x, norm, self._once(residual)))
+        return self.tp_group.all_reduce(self.mlp(x, norm, self._once(residual)))
 
     def _once(self, residual: Tensor | None) -> Tensor | None:
-        return None if self.ranks.index else residual
+        return None if self.tp_group.rank else residual
 
     def _add(self, stream: Stream, half: Callable[[Tensor | None], Tensor], norm: Norm) -> Stream:
         if self.kernels.fuses_products:
@@ -110,7 +114,7 @@ class Layer:
 
 
 def pass_through(
-    layers: Sequence[Layer], final_norm: Norm, x: Tensor, cache: Tensor, batch: Batch
+    layers: Sequence[Layer], final_norm: Norm, x: Tensor, cache: Tensor, batch: AttentionMetadata
 ) -> Iterator[Tensor]:
     """Each layer's output, and then the last one's norm."""
     first, *norms = *(layer.attention_norm for layer in layers), final_norm
@@ -131,29 +135,31 @@ class Transformer:
             (arch.vocab_size, arch.hidden_size),
         )
         self.kernels, self.taps = weights.kernels, taps
-        self.embedding = self.head = Table.load(weights, "model.embed_tokens", *shape, exact=True)
+        self.embedding = self.head = VocabTable.load(
+            weights, "model.embed_tokens", *shape, exact=True
+        )
         self.layers = [
             Layer(weights, f"model.layers.{i}", i, arch, rope) for i in range(len(arch.layers))
         ]
         self.norm = weights.norm("model.norm", arch.hidden_size, arch.norm_eps)
         if not spec.tied_head:
-            self.head = Table.load(weights, "lm_head", *shape, exact=True)
+            self.head = VocabTable.load(weights, "lm_head", *shape, exact=True)
         self._pass = replayed(self._forward, weights, arch)
 
-    def __call__(self, tokens: Tensor, cache: Tensor, batch: Batch) -> list[Tensor]:
+    def __call__(self, tokens: Tensor, cache: Tensor, batch: AttentionMetadata) -> list[Tensor]:
         """The final states, `[token, hidden]`, and then the outputs of the layers in `taps`.
 
         The embedding counts as layer -1, and the final norm as the layer after the last.
         """
         return self._pass(cache, batch, tokens)
 
-    def _forward(self, cache: Tensor, batch: Batch, tokens: Tensor) -> list[Tensor]:
+    def _forward(self, cache: Tensor, batch: AttentionMetadata, tokens: Tensor) -> list[Tensor]:
         x = self.embedding.rows(tokens)
-        tapped, outputs = {-1: x}, pass_through(self.layers, self.norm, x, cache, batch)
+        aux_hidden_states, outputs = {-1: x}, pass_through(self.layers, self.norm, x, cache, batch)
         for index, x in enumerate(outputs):
             if index in self.taps:
-                tapped[index] = x
-        return [x, *(tapped[index] for index in self.taps)]
+                aux_hidden_states[index] = x
+        return [x, *(aux_hidden_states[index] for index in self.taps)]
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head.logits(states)

@@ -16,7 +16,7 @@ from splitflash.kernels.base import Kernels, Matrix, Norm
 from splitflash.kernels.quantized import Quantized, Weight, joined
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.quantization import QuantizedReader, Scheme, read_scheme
-from splitflash.models.ranks import ALONE, Ranks
+from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,9 @@ class Weights:
         kernels: Kernels,
         dtype: torch.dtype,
         device: str,
-        ranks: Ranks = ALONE,
+        tp_group: TensorParallelGroup = SINGLE_RANK,
     ) -> None:
-        self.kernels, self.dtype, self.device, self.ranks = kernels, dtype, device, ranks
+        self.kernels, self.dtype, self.device, self.tp_group = kernels, dtype, device, tp_group
         self.owner = checkpoint.name
         self.exact = True  # otherwise the kernels may round matrices, and drafters cut corners
         self._tensors_read, self._report_at = 0, time.monotonic() + _REPORT_EVERY_S
@@ -65,11 +65,11 @@ class Weights:
         return name in self._files
 
     def heads(self, count: int, head_dim: int) -> Part:
-        own = self.ranks.part(count)
+        own = self.tp_group.part(count)
         return Part(count * head_dim, range(own.start * head_dim, own.stop * head_dim))
 
     def share(self, total: int, unit: int = 1) -> Part:
-        return Part(total, self.ranks.span(total, unit))
+        return Part(total, self.tp_group.span(total, unit))
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self._plain(name, shape).to(self.device, dtype or self.dtype, copy=True)
@@ -99,13 +99,13 @@ class Weights:
 
     def fingerprint(self) -> str:
         """Covers every byte of every tensor, whatever the files and ranks. The ranks take turns."""
-        names, ranks = sorted(self._files), self.ranks
+        names, tp_group = sorted(self._files), self.tp_group
         sums = torch.zeros(len(names), dtype=torch.int64)
-        for index in range(ranks.index, len(names), ranks.count):
+        for index in range(tp_group.rank, len(names), tp_group.world_size):
             tensor = self._files[names[index]].get_tensor(names[index])
             sums[index] = zlib.crc32(tensor.flatten().view(torch.uint8).numpy())
-        if ranks.count > 1:
-            sums = torch.stack(ranks.each(sums.to(self.device))).sum(dim=0)
+        if tp_group.world_size > 1:
+            sums = torch.stack(tp_group.all_gather(sums.to(self.device))).sum(dim=0)
         text = "".join(f"{name}:{crc};" for name, crc in zip(names, sums.tolist(), strict=True))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -163,7 +163,7 @@ class Weights:
                 f"but config.json implies {list(shape)}"
             )
         self._tensors_read += 1
-        if time.monotonic() > self._report_at and self.ranks.index == 0:
+        if time.monotonic() > self._report_at and self.tp_group.rank == 0:
             self._report_at = time.monotonic() + _REPORT_EVERY_S
             log.info("Loaded %d tensors of %s", self._tensors_read, self.owner)
         return tensor

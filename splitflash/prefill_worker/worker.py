@@ -15,16 +15,16 @@ from splitflash.messages import (
     Confirm,
     Confirmed,
     Fetch,
-    Forget,
+    Heartbeat,
+    JobOutput,
     LeaseId,
     Message,
     Offer,
-    Origin,
-    Output,
     PageRun,
     Ping,
-    Status,
-    Working,
+    PrefillStats,
+    RemovePeer,
+    WorkerStatus,
 )
 from splitflash.transfer.transport import Transport
 from splitflash.worker.base import HEARTBEAT_S, Worker
@@ -40,7 +40,7 @@ class Lease:
     holder: str
     request: Request
     next_index: dict[str, int]  # by group: the first page not yet offered
-    firsts: list[Output] = field(default_factory=list)  # one for each choice
+    first_outputs: list[JobOutput] = field(default_factory=list)  # one for each choice
     expires_at: float | None = None  # set by the last offer
 
 
@@ -80,18 +80,18 @@ class PrefillWorker(Worker):
             case Cancel(lease=id):
                 self._close(id)
             case Ping():
-                self.outbox[sender].append(Working([]))
-            case Forget(name=name):
+                self.outbox[sender].append(Heartbeat([]))
+            case RemovePeer(name=name):
                 for lease in [lease for lease in self._leases.values() if lease.holder == name]:
                     self._close(lease.id)
             case _:
                 super().receive(sender, message)
 
-    def emit(self, emission: Emission, origin: Origin | None = None) -> None:
+    def emit(self, emission: Emission, prefill_stats: PrefillStats | None = None) -> None:
         if (lease := self._lease_of.get(emission.request.job.id)) is None:
-            super().emit(emission, origin)
+            super().emit(emission, prefill_stats)
         else:
-            lease.firsts.append(self.output(emission))
+            lease.first_outputs.append(self.output(emission))
 
     def tend(self) -> None:
         for request in list(self.scheduler.admitted):
@@ -105,33 +105,37 @@ class PrefillWorker(Worker):
                 self._close(lease.id)
         self._reassure()
 
-    def patience_s(self) -> float:
+    def max_sleep_s(self) -> float:
         return min(HEARTBEAT_S, self._timeout_s / 4) if self._leases else HEARTBEAT_S
 
-    def status(self) -> Status:
+    def status(self) -> WorkerStatus:
         return replace(super().status(), open_transfers=len(self._leases))
 
     def _offer(self, lease: Lease) -> None:
         """Offer the pages that are finished: the full ones, and at the prompt's end its last."""
         request, runs = lease.request, []
-        if lease.firsts and all(first.finish_reason for first in lease.firsts):
-            self.outbox[lease.holder].append(Offer(lease.id, [], lease.firsts))
+        if lease.first_outputs and all(first.finish_reason for first in lease.first_outputs):
+            self.outbox[lease.holder].append(Offer(lease.id, [], lease.first_outputs))
             self._close(lease.id)  # nothing is left to decode, so the rest need not travel
             return
         for group, start in lease.next_index.items():
-            if group == DRAFT and not self._whole_draft and not lease.firsts:
+            if group == DRAFT and not self._whole_draft and not lease.first_outputs:
                 continue  # a window travels once the prompt is done
             size = self.engine.limits.groups[group].page_size
-            end = pages_for(request.computed, size) if lease.firsts else request.computed // size
+            end = (
+                pages_for(request.computed, size)
+                if lease.first_outputs
+                else request.computed // size
+            )
             table = self.scheduler.pages.table(request, group)
             start = max(start, table.first)
             if start < end:
                 runs.append(PageRun(group, start, table.pages[start:end]))
                 self._transport.publish(group, runs[-1].pages)
                 lease.next_index[group] = end
-        if runs or lease.firsts:
-            self.outbox[lease.holder].append(Offer(lease.id, runs, lease.firsts))
-        if lease.firsts:
+        if runs or lease.first_outputs:
+            self.outbox[lease.holder].append(Offer(lease.id, runs, lease.first_outputs))
+        if lease.first_outputs:
             log.info(
                 "[%s] %s has offered %d tokens to %s",
                 request.job.id,
@@ -151,7 +155,7 @@ class PrefillWorker(Worker):
             if lease.expires_at is None:
                 unfinished[lease.holder].append(lease.id)
         for holder, ids in unfinished.items():
-            self.outbox[holder].append(Working(ids))
+            self.outbox[holder].append(Heartbeat(ids))
 
     def _close(self, id: LeaseId) -> None:
         if lease := self._leases.pop(id, None):

@@ -12,8 +12,8 @@ from prometheus_client.core import (
     Metric,
 )
 
-from splitflash.router.answer import Answer
-from splitflash.router.dispatcher import Dispatcher
+from splitflash.router.dispatch.dispatcher import Dispatcher
+from splitflash.router.text.answer import Answer
 
 _SECONDS = [
     round(scale * 10.0**power, 4) for power in range(-3, 3) for scale in (1, 1.5, 2.5, 4, 6)
@@ -128,20 +128,20 @@ class Metrics:
         self.steps.tokens += len(answer.whole.token_ids)
         if not counts_prompt:
             return
-        origin, length = answer.origin, len(answer.job.prompt)
+        prefill_stats, length = answer.prefill_stats, len(answer.job.prompt_token_ids)
         self._prompt_size.observe(length)
         self._prompt_tokens.inc(length)
         self._queries.inc(length)
-        self._hits.inc(origin.cached_tokens)
-        self._queue.observe(origin.queue_s)
-        self._prefill.observe(origin.prefill_s)
-        self._routes.labels(self._model_name, origin.route).inc()
-        if origin.target_bytes:
-            self._handoff.observe(origin.handoff_s)
-            self._reading.observe(origin.transfer_s)
-            self._size.observe(origin.target_bytes + origin.draft_bytes)
-            self._bytes.labels(self._model_name, "target").inc(origin.target_bytes)
-            self._bytes.labels(self._model_name, "draft").inc(origin.draft_bytes)
+        self._hits.inc(prefill_stats.cached_tokens)
+        self._queue.observe(prefill_stats.queue_s)
+        self._prefill.observe(prefill_stats.prefill_s)
+        self._routes.labels(self._model_name, prefill_stats.route).inc()
+        if prefill_stats.target_bytes:
+            self._handoff.observe(prefill_stats.handoff_s)
+            self._reading.observe(prefill_stats.transfer_s)
+            self._size.observe(prefill_stats.target_bytes + prefill_stats.draft_bytes)
+            self._bytes.labels(self._model_name, "target").inc(prefill_stats.target_bytes)
+            self._bytes.labels(self._model_name, "draft").inc(prefill_stats.draft_bytes)
 
     def finish(self, answer: Answer, seconds: float) -> None:
         tokens, decode_s = len(answer.whole.token_ids), answer.last_at - answer.first_at

@@ -16,13 +16,13 @@ import uvloop
 
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
-from splitflash.router.app import Service, create_app
-from splitflash.router.dispatcher import Dispatcher
-from splitflash.router.errors import ApiError
-from splitflash.router.jobs import ServedModel
-from splitflash.router.link import WorkerAddress
+from splitflash.router.api.app import Service, create_app
+from splitflash.router.api.errors import ApiError
+from splitflash.router.api.jobs import ServedModel
+from splitflash.router.api.scale import Scaler
+from splitflash.router.dispatch.dispatcher import Dispatcher
+from splitflash.router.dispatch.link import WorkerAddress
 from splitflash.router.metrics import Metrics
-from splitflash.router.scale import Scaler
 from splitflash.wire import Keys
 
 log = logging.getLogger(__name__)

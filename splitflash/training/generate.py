@@ -13,15 +13,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from splitflash.drafters.base import DrafterSpec, Encoder, Proposer
+from splitflash.drafters.base import DrafterSpec, DraftKVWriter, Proposer
 from splitflash.drafters.config import DrafterConfig
 from splitflash.engine.core import Engine
 from splitflash.engine.request import PageTable, Request
-from splitflash.engine.runner import Runner
+from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.spec import DRAFT, TARGET, EngineSpec, Limits, Paging, pages_for
-from splitflash.kernels.base import Batch, Kernels
+from splitflash.kernels.base import AttentionMetadata, Kernels
 from splitflash.messages import Job
-from splitflash.models.spec import ModelSpec, Visibility
+from splitflash.models.spec import AttentionSpec, ModelSpec
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
 from splitflash.training.corpus import Sample
@@ -39,12 +39,18 @@ class _Recorder(DrafterSpec):
     def describe(cls, config: DrafterConfig) -> Self:
         raise TypeError("a recorder has no checkpoint")
 
-    def load(self, weights: Weights, target: Transformer, positions: int) -> Encoder:
+    def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter:
         return self
 
-    def store(self, tokens: Tensor, tapped: list[Tensor], cache: Tensor, batch: Batch) -> None:
-        states = torch.stack(tapped, dim=1).unflatten(2, (2, -1))
-        cache[batch.rows // _PAGE_SIZE, 0, :, :, batch.rows % _PAGE_SIZE] = states
+    def store(
+        self,
+        tokens: Tensor,
+        aux_hidden_states: list[Tensor],
+        cache: Tensor,
+        batch: AttentionMetadata,
+    ) -> None:
+        states = torch.stack(aux_hidden_states, dim=1).unflatten(2, (2, -1))
+        cache[batch.slot_mapping // _PAGE_SIZE, 0, :, :, batch.slot_mapping % _PAGE_SIZE] = states
 
     def load_proposer(self, weights: Weights, slots: int) -> Proposer:
         raise TypeError("a recorder drafts nothing")
@@ -62,13 +68,16 @@ class Generator:
         """The last of `taps` is the last layer. It is recorded after the final norm."""
         arch, length, running = model.architecture, curriculum.max_length, _RUNNING[device]
         shape = replace(
-            arch, kv_heads=1, head_dim=arch.hidden_size // 2, layers=(Visibility(),) * len(taps)
+            arch,
+            num_kv_heads=1,
+            head_dim=arch.hidden_size // 2,
+            layers=(AttentionSpec(),) * len(taps),
         )
         recorder = _Recorder(model.checkpoint, shape, (*taps[:-1], len(arch.layers)), 0, None)
         paging = Paging(_PAGE_SIZE, (running // 3 + 1) * pages_for(length + 1, _PAGE_SIZE))
         limits = Limits(512, 512, running, length, paging, paging)
         spec = EngineSpec(model, recorder, limits, model.dtype, device)
-        self._engine, self._curriculum = Engine(Runner(spec, kernels)), curriculum
+        self._engine, self._curriculum = Engine(ModelRunner(spec, kernels)), curriculum
         self._step_done = threading.Semaphore(0)
         self._engine.on_step_done = self._step_done.release
         self._questions: set[Request] = set()
@@ -107,7 +116,9 @@ class Generator:
             n = int(request.job.id)
             if request in self._questions:
                 self._questions.remove(request)
-                self._start(self._curriculum.answer(n, request.tokens[len(request.job.prompt) :]))
+                self._start(
+                    self._curriculum.answer(n, request.tokens[len(request.job.prompt_token_ids) :])
+                )
                 continue
             if request.generated > 1:
                 finished[n] = self._sample(request)  # freed pages last until the next launch
@@ -118,4 +129,4 @@ class Generator:
         pages = self._engine.runner.caches[DRAFT][self._tables[request].pages, 0]
         states = pages.permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(2)[: len(request.tokens) - 1]
         kept = states.to("cpu", torch.bfloat16)
-        return Sample(torch.tensor(request.tokens), kept, len(request.job.prompt))
+        return Sample(torch.tensor(request.tokens), kept, len(request.job.prompt_token_ids))

@@ -4,8 +4,8 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from splitflash.cluster.models import Models
-from splitflash.messages import Job, Sampling
+from splitflash.assembly.models import Models
+from splitflash.messages import Job, SamplingOptions
 
 _OPENINGS = (Path(__file__).parent / "openings.txt").read_text().splitlines()
 _PLACEHOLDER = "PLACEHOLDER"
@@ -30,7 +30,7 @@ class Curriculum:
             return None
         before, _, _ = self._render(_PLACEHOLDER).partition(_PLACEHOLDER)
         start = self._encode(before + self._opening(n))
-        sampling = Sampling(temperature=0.8, seed=n)
+        sampling = SamplingOptions(temperature=0.8, seed=n)
         return self._job(n, start, _QUESTION_TOKENS, sampling)
 
     def answer(self, n: int, question: Sequence[int] = ()) -> Job:
@@ -40,7 +40,7 @@ class Curriculum:
             if question[-1] not in self._stops:  # it ran on: keep whole sentences
                 text = text[: max(map(text.rfind, ".?!\n")) + 1] or text
         sampled, max_tokens = self._draw(n)
-        sampling = Sampling(temperature=0.7 * sampled, seed=n)
+        sampling = SamplingOptions(temperature=0.7 * sampled, seed=n)
         return self._job(n, self._encode(self._render(text)), max_tokens, sampling)
 
     def is_greedy(self, n: int) -> bool:
@@ -67,7 +67,7 @@ class Curriculum:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=not self._tokenizer.can_chat)
 
-    def _job(self, n: int, prompt: list[int], max_tokens: int, sampling: Sampling) -> Job:
+    def _job(self, n: int, prompt: list[int], max_tokens: int, sampling: SamplingOptions) -> Job:
         half = min(_PROMPT_TOKENS, self.max_length * 2 // 3) // 2
         if len(prompt) > 2 * half:  # both ends hold the template, and most often the task
             prompt = prompt[:half] + prompt[-half:]

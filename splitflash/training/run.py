@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from splitflash.cluster.models import Models
+from splitflash.assembly.models import Models
 from splitflash.errors import SetupError
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.kernels.select import select_kernels

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.models.spec import ModelSpec
-from splitflash.models.table import Table
+from splitflash.models.vocab_table import VocabTable
 from splitflash.models.weights import Weights
 from splitflash.training.corpus import Sample
 from splitflash.training.minibatch import Minibatch
@@ -28,7 +28,7 @@ class Teacher:
         self.model, self.device = model, device
         self.embedding = self.head = weights.tensor("model.embed_tokens.weight", *shape)
         if not model.tied_head:  # it may be quantized
-            head = Table.load(weights, "lm_head", *shape, exact=True)
+            head = VocabTable.load(weights, "lm_head", *shape, exact=True)
             self.head = head.rows(torch.arange(head.size, device=device))
         self.final_norm = weights.tensor("model.norm.weight", arch.hidden_size)
         # A state whose channels have this size gives logits that are close together.

@@ -3,10 +3,10 @@
 from dataclasses import fields
 
 from splitflash.errors import SetupError
-from splitflash.messages import Card, Group
+from splitflash.messages import GroupMetadata, PeerMetadata
 
 
-def common_groups(prefill: Card, decode: Card) -> list[str]:
+def common_groups(prefill: PeerMetadata, decode: PeerMetadata) -> list[str]:
     """The groups that travel between two workers. Refuses, by name, anything that differs."""
 
     def refuse(what: str, theirs: object, ours: object) -> SetupError:
@@ -24,8 +24,11 @@ def common_groups(prefill: Card, decode: Card) -> list[str]:
             f"{list(prefill.groups)} against {list(decode.groups)}. Give both the same model."
         )
     for group in common:
-        for field in fields(Group):
-            theirs, ours = (getattr(card.groups[group], field.name) for card in (prefill, decode))
+        for field in fields(GroupMetadata):
+            theirs, ours = (
+                getattr(peer_metadata.groups[group], field.name)
+                for peer_metadata in (prefill, decode)
+            )
             if theirs != ours:
                 raise refuse(f"the {group}'s {field.name}", theirs, ours)
     return common

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from splitflash.messages import Region
+from splitflash.messages import MemoryRegion
 from splitflash.transfer.transport import TransferError
 
 
-def sources(ours: Region, theirs: Sequence[Region], rank: int) -> Iterator[tuple[int, range]]:
+def sources(
+    ours: MemoryRegion, theirs: Sequence[MemoryRegion], rank: int
+) -> Iterator[tuple[int, range]]:
     """Each of our heads once, with a rank that has it. Our own `rank` picks among copies."""
     head = ours.held.start
     while head < ours.held.stop:

@@ -14,10 +14,17 @@ from nixl import _bindings as nixl
 from torch import Tensor
 
 from splitflash.errors import SetupError
-from splitflash.messages import Address, Card, Region
+from splitflash.messages import AgentMetadata, MemoryRegion, PeerMetadata
 from splitflash.transfer.heads import sources
 from splitflash.transfer.staging import StagedTransport
-from splitflash.transfer.transport import Copy, JointRead, Pools, Read, TransferError, Transport
+from splitflash.transfer.transport import (
+    JointRead,
+    PageRead,
+    RankCaches,
+    Read,
+    TransferError,
+    Transport,
+)
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +38,7 @@ class _NoDeviceMemoryError(SetupError):
     """NIXL refuses a GPU's pool if UCX takes it for host memory, as one without CUDA does."""
 
 
-def open_transport(name: str, pools: Pools) -> Transport:
+def open_transport(name: str, pools: RankCaches) -> Transport:
     """Registers the pools, once for the worker's life."""
     caches = pools.caches
     try:
@@ -50,7 +57,7 @@ def open_transport(name: str, pools: Pools) -> Transport:
 
 
 class _Span(NamedTuple):
-    region: Region
+    region: MemoryRegion
     pages: list[int]
     heads: range
 
@@ -75,7 +82,7 @@ class NixlTransport:
 
     stages = False
 
-    def __init__(self, name: str, pools: Pools) -> None:
+    def __init__(self, name: str, pools: RankCaches) -> None:
         self._pools = pools  # registered memory must outlive the agent
         self._regions = {
             group: _region(cache, pools.first_heads.get(group, 0))
@@ -95,7 +102,7 @@ class NixlTransport:
                     span = (region.address, region.pages * region.page_bytes, region.gpu or 0, "")
                     memory = nixl.nixlRegDList(_memory_type(region), [span])
                     self._agent.registerMem(memory, self._backends)
-                self.addresses = [Address(self._agent.getLocalMD(), self._regions)]
+                self.addresses = [AgentMetadata(self._agent.getLocalMD(), self._regions)]
         except TransferError as error:
             if registering and registering.gpu is not None:
                 raise _NoDeviceMemoryError(f"UCX cannot register GPU memory ({error}).") from None
@@ -104,7 +111,7 @@ class NixlTransport:
     def publish(self, group: str, pages: list[int]) -> None:
         """Peers read the pools themselves."""
 
-    def read(self, peer: Card, copies: list[Copy]) -> Read:
+    def read(self, peer: PeerMetadata, copies: list[PageRead]) -> Read:
         spans: defaultdict[int, tuple[list[_Span], list[_Span]]] = defaultdict(lambda: ([], []))
         for copy in copies:
             ours = self._regions[copy.group]
@@ -114,20 +121,20 @@ class NixlTransport:
                 spans[rank][1].append(_Span(theirs[rank], copy.theirs, heads))
         return JointRead(partial(self._start, peer, rank, *own) for rank, own in spans.items())
 
-    def forget(self, peer: Card) -> None:
+    def forget(self, peer: PeerMetadata) -> None:
         for source in self._sources.pop(peer.incarnation, {}).values():
             if not source.retired:
                 source.retired = True
                 source.settle()
 
-    def _start(self, peer: Card, rank: int, ours: list[_Span], theirs: list[_Span]) -> Read:
+    def _start(self, peer: PeerMetadata, rank: int, ours: list[_Span], theirs: list[_Span]) -> Read:
         lists, source = (_descriptors(ours), _descriptors(theirs)), self._source(peer, rank)
         create = self._agent.createXferReq
         return _NixlRead(
             source, partial(create, nixl.NIXL_READ, *lists, source.name, "", self._backends)
         )
 
-    def _source(self, peer: Card, rank: int) -> _Source:
+    def _source(self, peer: PeerMetadata, rank: int) -> _Source:
         source = self._sources[peer.incarnation].get(rank)
         if source and source.retired and source.open_reads:
             raise TransferError("its connection has failed, and earlier reads have yet to end")
@@ -194,12 +201,14 @@ def _translated() -> Iterator[None]:
         raise TransferError(f"{type(error).__name__}: {error}") from error
 
 
-def _region(cache: Tensor, first_head: int) -> Region:
+def _region(cache: Tensor, first_head: int) -> MemoryRegion:
     gpu = cache.get_device() if cache.is_cuda else None
-    return Region(cache.data_ptr(), cache[0].nbytes, len(cache), gpu, first_head, cache.shape[1])
+    return MemoryRegion(
+        cache.data_ptr(), cache[0].nbytes, len(cache), gpu, first_head, cache.shape[1]
+    )
 
 
-def _memory_type(region: Region) -> Any:
+def _memory_type(region: MemoryRegion) -> Any:
     return nixl.DRAM_SEG if region.gpu is None else nixl.VRAM_SEG
 
 

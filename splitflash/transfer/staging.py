@@ -6,14 +6,14 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from splitflash.messages import Card
-from splitflash.transfer.transport import Copy, Pools, Read, Transport
+from splitflash.messages import PeerMetadata
+from splitflash.transfer.transport import PageRead, RankCaches, Read, Transport
 
 
 class StagedTransport:
     stages = True
 
-    def __init__(self, pools: Pools, open_inner: Callable[[Pools], Transport]) -> None:
+    def __init__(self, pools: RankCaches, open_inner: Callable[[RankCaches], Transport]) -> None:
         self._caches = caches = pools.caches
         self._mirrors = {group: torch.empty_like(c, device="cpu") for group, c in caches.items()}
         self._inner = open_inner(pools._replace(caches=self._mirrors))
@@ -25,14 +25,14 @@ class StagedTransport:
     def publish(self, group: str, pages: list[int]) -> None:
         self._copy(self._caches[group], self._mirrors[group], pages)
 
-    def read(self, peer: Card, copies: list[Copy]) -> Read:
+    def read(self, peer: PeerMetadata, copies: list[PageRead]) -> Read:
         def land() -> None:
             for copy in copies:
                 self._copy(self._mirrors[copy.group], self._caches[copy.group], copy.ours)
 
         return _StagedRead(self._inner.read(peer, copies), land)
 
-    def forget(self, peer: Card) -> None:
+    def forget(self, peer: PeerMetadata) -> None:
         self._inner.forget(peer)
 
     def _copy(self, source: Tensor, sink: Tensor, pages: Iterable[int]) -> None:

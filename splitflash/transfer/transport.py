@@ -5,14 +5,14 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from splitflash.messages import Address, Card
+from splitflash.messages import AgentMetadata, PeerMetadata
 
 
 class TransferError(Exception):
     """A read has ended, and failed."""
 
 
-class Pools(NamedTuple):
+class RankCaches(NamedTuple):
     """One rank's, of the groups that may travel."""
 
     caches: Mapping[str, Tensor]
@@ -20,7 +20,7 @@ class Pools(NamedTuple):
     rank: int = 0
 
 
-class Copy(NamedTuple):
+class PageRead(NamedTuple):
     """Pages of one group: each of the peer's goes to ours at the same place in the list."""
 
     group: str
@@ -62,14 +62,14 @@ class JointRead:
 
 
 class Transport(Protocol):
-    addresses: list[Address]  # of each rank that it reads for
+    addresses: list[AgentMetadata]  # of each rank that it reads for
     stages: bool  # whether `publish` does anything
 
     def publish(self, group: str, pages: list[int]) -> None:
         """Our steps have finished these pages, and a peer is about to be told of them."""
 
-    def read(self, peer: Card, copies: list[Copy]) -> Read:
+    def read(self, peer: PeerMetadata, copies: list[PageRead]) -> Read:
         """Start one read, of the heads that we hold. Raises `TransferError` if it cannot start."""
 
-    def forget(self, peer: Card) -> None:
+    def forget(self, peer: PeerMetadata) -> None:
         """Nothing more will be read from this peer."""

@@ -11,16 +11,16 @@ from splitflash.engine.spec import DRAFT, TARGET
 from splitflash.messages import (
     PROTOCOL_VERSION,
     Abort,
-    Address,
-    Card,
-    Group,
+    AgentMetadata,
+    GroupMetadata,
     Hello,
+    JobOutput,
     Message,
-    Origin,
-    Output,
+    PeerMetadata,
+    PrefillStats,
     Route,
-    Status,
     Submit,
+    WorkerStatus,
 )
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Worker:
         self.engine, self.scheduler, self.clock = engine, engine.scheduler, engine.clock
         self.outbox: defaultdict[str, list[Message]] = defaultdict(list)  # by addressee
         self.requests: dict[str, Request] = {}  # those whose tokens go to the router
-        self._reported: Status | None = None
+        self._reported: WorkerStatus | None = None
         self._report_at = 0.0
 
     def receive(self, sender: str, message: Message) -> None:
@@ -54,7 +54,7 @@ class Worker:
             case _:
                 log.warning("%s ignores a %s from %s", self.name, type(message).__name__, sender)
 
-    def turn(self) -> None:
+    def poll(self) -> None:
         """Do all that can be done now, without waiting."""
         for emission in self.engine.commit():
             self.emit(emission)
@@ -69,7 +69,7 @@ class Worker:
     def launched(self) -> None:
         """Act on what that plan admitted."""
 
-    def patience_s(self) -> float:
+    def max_sleep_s(self) -> float:
         """How long the next turn can wait, if no message comes and no step ends."""
         return HEARTBEAT_S
 
@@ -88,33 +88,35 @@ class Worker:
         self.requests.pop(request.job.id, None)
         self.scheduler.finish(request)
 
-    def emit(self, emission: Emission, origin: Origin | None = None) -> None:
+    def emit(self, emission: Emission, prefill_stats: PrefillStats | None = None) -> None:
         request = emission.request
-        self.outbox[ROUTER].append(self.output(emission, origin))
+        self.outbox[ROUTER].append(self.output(emission, prefill_stats))
         if emission.finish_reason:
             self.end(request, emission.finish_reason)
         else:
             self.requests[request.job.id] = request  # a sibling is new here
 
-    def output(self, emission: Emission, origin: Origin | None = None) -> Output:
+    def output(self, emission: Emission, prefill_stats: PrefillStats | None = None) -> JobOutput:
         request, sampled = emission.request, emission.sampled
-        if origin is None and request.generated == len(emission.tokens):
+        if prefill_stats is None and request.generated == len(emission.tokens):
             queue_s = request.admitted_at - request.arrived_at
-            origin = Origin(self.route, request.cached, queue_s, self.clock() - request.admitted_at)
-        return Output(
+            prefill_stats = PrefillStats(
+                self.route, request.cached, queue_s, self.clock() - request.admitted_at
+            )
+        return JobOutput(
             id=request.job.id,
-            tokens=emission.tokens,
+            token_ids=emission.tokens,
             finish_reason=emission.finish_reason,
-            origin=origin,
-            drafts=sampled.drafts,
+            prefill_stats=prefill_stats,
+            num_draft_tokens=sampled.drafts,
             logprobs=sampled.logprobs[: len(emission.tokens)],
-            prompt_logprobs=request.prompt_logprobs if origin else [],
+            prompt_logprobs=request.prompt_logprobs if prefill_stats else [],
             error=sampled.error,
         )
 
-    def status(self) -> Status:
+    def status(self) -> WorkerStatus:
         pools = self.scheduler.pages.pools.values()
-        return Status(
+        return WorkerStatus(
             running=len(self.scheduler.admitted),
             waiting=len(self.scheduler.waiting),
             pages_in_use=sum(pool.in_use for pool in pools),
@@ -124,22 +126,22 @@ class Worker:
             step_s=int(self.engine.busy_s),
         )
 
-    def card(self, addresses: list[Address]) -> Card:
+    def peer_metadata(self, addresses: list[AgentMetadata]) -> PeerMetadata:
         """Describes the groups that were registered with the transport."""
         groups = {group: self._describe(group) for group in addresses[0].regions}
-        return Card(self.name, self.incarnation, PROTOCOL_VERSION, groups, addresses)
+        return PeerMetadata(self.name, self.incarnation, PROTOCOL_VERSION, groups, addresses)
 
-    def _describe(self, group: str) -> Group:
+    def _describe(self, group: str) -> GroupMetadata:
         runner = self.engine.runner
         spec, paging = runner.spec, runner.spec.limits.groups[group]
         drafter = spec.drafter if group == DRAFT else None
         arch = drafter.architecture if drafter else spec.model.architecture
         maths = repr((arch, drafter.context_maths if drafter else ()))
-        return Group(
+        return GroupMetadata(
             dtype=spec.dtype,
             page_size=paging.page_size,
             layers=runner.caches[group].shape[2],
-            kv_heads=arch.kv_heads,
+            num_kv_heads=arch.num_kv_heads,
             head_dim=arch.head_dim,
             window=paging.window,
             layout="paged" if group == TARGET else spec.limits.layout,

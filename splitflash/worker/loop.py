@@ -7,15 +7,15 @@ import os
 import msgspec
 import zmq
 
-from splitflash.messages import Forget, Meet, Message, decode, encode
+from splitflash.messages import AddPeer, Message, RemovePeer, decode, encode
 from splitflash.wire import Gatekeeper, Keys, dial, listen
 from splitflash.worker.base import Worker
-from splitflash.worker.crew import Crew
+from splitflash.worker.ranks import Crew
 
 log = logging.getLogger(__name__)
 
 
-class Loop:
+class SocketLoop:
     """The router and decode workers connect to us. We connect to the prefill workers we meet."""
 
     def __init__(
@@ -43,13 +43,13 @@ class Loop:
         try:
             while True:
                 self._wait()
-                self._worker.turn()
+                self._worker.poll()
                 self._flush()
         finally:
             self._context.destroy(linger=0)
 
     def _wait(self) -> None:
-        ready = dict(self._poller.poll(math.ceil(self._worker.patience_s() * 1000)))
+        ready = dict(self._poller.poll(math.ceil(self._worker.max_sleep_s() * 1000)))
         if self._crew:
             self._crew.listen()
         if self._wake in ready:
@@ -77,11 +77,13 @@ class Loop:
 
     def _follow_peers(self, message: Message) -> None:
         match message:
-            case Meet(card=card, endpoint=endpoint):
+            case AddPeer(peer_metadata=peer_metadata, endpoint=endpoint):
                 socket = self._context.socket(zmq.DEALER)
-                self._peers[card.name] = dial(socket, self._worker.name, endpoint, self._keys)
+                self._peers[peer_metadata.name] = dial(
+                    socket, self._worker.name, endpoint, self._keys
+                )
                 self._poller.register(socket, zmq.POLLIN)
-            case Forget(name=name) if name in self._peers:
+            case RemovePeer(name=name) if name in self._peers:
                 self._poller.unregister(self._peers[name])
                 self._peers.pop(name).close()
 

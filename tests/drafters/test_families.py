@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from splitflash.drafters.head import ShortHead
-from splitflash.engine.plan import Width
+from splitflash.engine.plan import DraftLength
 from splitflash.errors import SetupError
 from splitflash.kernels.base import UNLISTED
 from splitflash.kernels.select import select_kernels
-from splitflash.messages import Rules
-from splitflash.models.table import Table
+from splitflash.messages import Constraints
+from splitflash.models.vocab_table import Table
 from tests.support.checkpoints import edited_copy
 from tests.support.families import FAMILIES
 from tests.support.rig import Rig, random_prompt
@@ -26,7 +26,7 @@ def test_a1_the_hand_off_changes_no_draft(tiny, settings_for, family):
     for prompt in map(random_prompt, (1, 12, 16, 17, 33, 48)):
         local, sent, blind = results = [rig.generate(prompt, 32) for rig in rigs]
         assert local.tokens == sent.tokens == blind.tokens == tiny.ref(prompt, 32)
-        assert (local.trace, sent.origin.route) == (sent.trace, "disaggregated")
+        assert (local.trace, sent.prefill_stats.route) == (sent.trace, "disaggregated")
         logits = [torch.cat(spy.of(r)) for spy, r in zip(spies, results, strict=True)]
         assert torch.equal(logits[0], logits[1])
         assert not torch.equal(logits[0][0], logits[2][0]), "the test is blind"
@@ -43,13 +43,13 @@ def test_a_page_made_without_the_prompts_draft_kv_is_not_reused(settings_for, fa
     longer = prompt + rigs[0].generate(prompt, 20).tokens
     rigs[0].generate([*prompt, 5], 2, local=True)  # the prompt's own pages gain their draft KV
     warm, cold = (rig.generate(longer, 8, local=True) for rig in rigs)
-    assert warm.origin.cached_tokens == 32
+    assert warm.prefill_stats.cached_tokens == 32
     assert torch.equal(torch.cat(spies[0].of(warm)), torch.cat(spies[1].of(cold)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_siblings_and_steering_leave_answers_exact(tiny, settings_for, family):
-    fields = {"rules": Rules(repetition_penalty=1.3), "siblings": {"b": 1}}
+    fields = {"constraints": Constraints(repetition_penalty=1.3), "siblings": {"b": 1}}
     rigs = Rig(settings_for(family)), Rig(tiny.settings | {"speculative.model": "none"})
     for rig in rigs:
         rig.submit(random_prompt(21), 24, **fields)
@@ -63,12 +63,14 @@ def test_confidence_ends_blocks_early_and_changes_no_answer(tiny, settings_for, 
     rig, widths = Rig(settings_for(family) | {"speculative.adaptive": True}), set()
     assert any(rig.decode.engine._choose_width(1).bar for _ in range(2))
     for tenths in range(1, 8):
-        rig.decode.engine._choose_width = lambda blocks, bar=tenths / 10: Width(3, bar)
+        rig.decode.engine._choose_width = lambda blocks, bar=tenths / 10: DraftLength(3, bar)
         prompt = random_prompt(7 + tenths)
         result = rig.generate(prompt, 32)
         assert result.tokens == tiny.ref(prompt, 32)
-        assert all(len(output.tokens) <= output.drafts + 1 for output in result.outputs)
-        widths.update(output.drafts for output in result.outputs[1:])
+        assert all(
+            len(output.token_ids) <= output.num_draft_tokens + 1 for output in result.outputs
+        )
+        widths.update(output.num_draft_tokens for output in result.outputs[1:])
     assert len(widths) > 2
 
 
@@ -77,7 +79,7 @@ def test_a_drafter_that_goes_token_by_token_takes_any_k(tiny, settings_for, fami
     rig = Rig(settings_for(family) | {"speculative.num_speculative_tokens": 20})
     result = rig.generate(random_prompt(15), 60)
     assert result.tokens == tiny.ref(random_prompt(15), 60)
-    assert result.outputs[1].drafts == 20
+    assert result.outputs[1].num_draft_tokens == 20
 
 
 @pytest.mark.parametrize(
@@ -101,10 +103,10 @@ def test_shortcuts_apply_only_when_adaptive_and_barely_change_the_drafts(
     settings = settings | {"speculative.model": drafter, "scheduler.pad_batches": True}
     for adaptive in (False, True):
         rig = Rig(settings | {"speculative.adaptive": adaptive})
-        rig.decode.engine._choose_width, spy = lambda blocks: Width(3), DraftSpy(rig)
+        rig.decode.engine._choose_width, spy = lambda blocks: DraftLength(3), DraftSpy(rig)
         assert isinstance(rig.decode.engine.runner.proposer.head, ShortHead) == adaptive
         results = rig.finish(*(rig.submit(random_prompt(n), 30) for n in (9, 20, 31)))
-        assert all(result.tokens == tiny.ref(result.job.prompt, 30) for result in results)
+        assert all(result.tokens == tiny.ref(result.job.prompt_token_ids, 30) for result in results)
         logits.append(torch.stack([spy.of(result)[0][0] for result in results]))
         steps.append(sum(len(result.trace) for result in results))
     exact, quick = logits
@@ -120,10 +122,10 @@ def test_a_short_head_scores_the_common_tokens_and_each_requests_latest():
     weight = torch.randint(-127, 128, (900, 32)) / 64  # which eight bits hold exactly
     weight[:, 0] = 127 / 64
     head = ShortHead(Table(kernels, kernels.pack(weight), 900), 100, slots=3)
-    head.meet(0, [7, 800], new_request=True)
-    head.meet(2, range(100, 356), new_request=True)
-    head.meet(2, [100, 500])  # 101 is now the one that came up longest ago
-    head.meet(0, [700], new_request=True)
+    head.note_tokens(0, [7, 800], new_request=True)
+    head.note_tokens(2, range(100, 356), new_request=True)
+    head.note_tokens(2, [100, 500])  # 101 is now the one that came up longest ago
+    head.note_tokens(0, [700], new_request=True)
     states, slots = torch.randn(2, 3, 32), torch.tensor([2, 0])
     logits = head.spread(head.scores(states.flatten(0, 1), slots).unflatten(0, (2, 3)))
     for row, own in enumerate([[100, *range(102, 356), 500], [700]]):

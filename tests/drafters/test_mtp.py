@@ -4,7 +4,7 @@ from safetensors.torch import load_file, save_file
 from transformers.generation.candidate_generator import MTPCandidateGenerator
 from transformers.modeling_layers import MtpModel
 
-from splitflash.cluster.models import find_models
+from splitflash.assembly.models import find_models
 from splitflash.config.load import load_config, parse_speculative_config
 from splitflash.errors import SetupError
 from tests.support import checkpoints, mtp
@@ -65,7 +65,7 @@ def test_hand_off_overlap_and_padding_change_no_step(glm):
     busy = {"scheduler.overlap": True, "scheduler.pad_batches": True, "scheduler.prefill_chunk": 7}
     rig, ours = serve(glm.settings | busy, together=True)
     assert ours == plain
-    assert {result.origin.route for result in rig.results.values()} == {"disaggregated"}
+    assert {result.prefill_stats.route for result in rig.results.values()} == {"disaggregated"}
     assert {count for _, trace in plain for count in trace} == {1, 2, 3, 4}
     assert [tokens for tokens, _ in plain] == [glm.ref(prompt, 40) for prompt in PROMPTS[1:]]
 
@@ -73,7 +73,7 @@ def test_hand_off_overlap_and_padding_change_no_step(glm):
 def test_generation_only_leaves_the_layer_off_prefill(glm):
     rig, ours = serve(glm.settings | {"prefill.speculative.model": "none"}, together=True)
     _, full = serve(glm.settings, together=True)
-    assert rig.prefill.engine.runner.encoder is None
+    assert rig.prefill.engine.runner.draft_kv_writer is None
     assert [tokens for tokens, _ in ours] == [tokens for tokens, _ in full]
     assert ours != full
     assert max(count for _, trace in ours for count in trace) > 1
@@ -90,7 +90,7 @@ def test_generation_only_leaves_the_layer_off_prefill(glm):
 def test_other_engines_ways_to_ask_for_it(glm, config):
     settings = parse_speculative_config(config.replace("MODEL", glm.model))
     spec = Rig({"model": glm.model} | settings).decode.engine.runner.spec
-    assert (spec.drafter.methods[0], spec.limits.max_drafts) == ("mtp", 2)
+    assert (spec.drafter.methods[0], spec.limits.max_draft_tokens) == ("mtp", 2)
 
 
 def test_a_layer_in_a_file_that_the_index_does_not_list(glm, tmp_path):

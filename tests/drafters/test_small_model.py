@@ -56,8 +56,8 @@ def test_another_shape_and_another_padding_of_the_head(tiny, tmp_path, vocab_siz
     save_target(tmp_path, "qwen2", vocab_size=vocab_size, hidden_size=32, **window)
     layout = {"speculative.model": str(tmp_path), "speculative.kv_layout": "unpaired"}
     result = Rig(tiny.settings | layout).generate([*random_prompt(40), VOCAB - 1], 12)
-    assert result.tokens == tiny.ref(result.job.prompt, 12)
-    assert (result.outputs[1].drafts, result.origin.route) == (4, "disaggregated")
+    assert result.tokens == tiny.ref(result.job.prompt_token_ids, 12)
+    assert (result.outputs[1].num_draft_tokens, result.prefill_stats.route) == (4, "disaggregated")
 
 
 def test_another_tokenizer_is_refused(tiny, tmp_path):

@@ -89,7 +89,7 @@ def test_eagle3_taps_and_windows_as_their_writers_mean_them(tmp_path, keys, taps
     folder = in_the_authors_format("eagle3", tmp_path, architectures=["Eagle3Speculator"], **keys)
     target = describe_model(Checkpoint.find(str(DATA / "target")))
     spec = describe_drafter(Checkpoint.find(str(folder)), target)
-    assert (spec.taps, spec.architecture.window) == (taps, window)
+    assert (spec.aux_layer_ids, spec.architecture.window) == (taps, window)
 
 
 def test_dspark_in_its_authors_format(tmp_path):

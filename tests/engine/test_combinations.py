@@ -140,7 +140,7 @@ def check_pages_sent(rig, draw, result):
     ours = [
         m for m in rig.sent if isinstance(m, Fetch | Offer) and m.lease.request == result.job.id
     ]
-    (fetch,), length = [m for m in ours if isinstance(m, Fetch)], len(result.job.prompt)
+    (fetch,), length = [m for m in ours if isinstance(m, Fetch)], len(result.job.prompt_token_ids)
     limits, offered = rig.decode.engine.limits, {"target": [], "draft": []}
     for run in (run for m in ours if isinstance(m, Offer) for run in m.runs):
         offered[run.group] += range(run.first_index, run.first_index + len(run.pages))
@@ -151,14 +151,14 @@ def check_pages_sent(rig, draw, result):
         expected["draft"] = expected["target"]
     elif draw.draft_travels:
         size, windowed = limits.draft.page_size, draw.window and draw.draft_kv != "full"
-        start = result.origin.cached_tokens
+        start = result.prefill_stats.cached_tokens
         if windowed:  # a chain makes a row from the one before
             start = max(0, length - draw.window + 1 - (draw.family in ("eagle3", "mtp")))
         expected["draft"] = range(start // size, pages_for(length, size))
     assert offered == {group: list(pages) for group, pages in expected.items()}
     caches = rig.decode.engine.runner.caches
-    assert result.origin.target_bytes == len(expected["target"]) * caches["target"][0].nbytes
-    assert result.origin.draft_bytes == len(expected["draft"]) * caches["draft"][0].nbytes
+    assert result.prefill_stats.target_bytes == len(expected["target"]) * caches["target"][0].nbytes
+    assert result.prefill_stats.draft_bytes == len(expected["draft"]) * caches["draft"][0].nbytes
 
 
 def check_draw(seed, family, settings_for, solo, seen):
@@ -183,24 +183,26 @@ def check_draw(seed, family, settings_for, solo, seen):
         results[rig.submit(prompt, COUNT, local=local).job.id] = local
         for _ in range(rng.choice([0, 0, 2, 10, 60])):
             rig.tick()
-    longest = max(rig.finish(*rig.results.values()), key=lambda result: len(result.job.prompt))
+    longest = max(
+        rig.finish(*rig.results.values()), key=lambda result: len(result.job.prompt_token_ids)
+    )
     # The longest prompt comes again, and goes both ways over whatever is still cached of it.
     for local in (False, True) if draw.disaggregated else (True,):
-        results[rig.generate(longest.job.prompt, COUNT, local=local).job.id] = local
+        results[rig.generate(longest.job.prompt_token_ids, COUNT, local=local).job.id] = local
     rig.assert_clean()
 
     for id, local in results.items():
         result = rig.results[id]
         tokens, trace, logits = solo(
-            family, tuple(result.job.prompt), draw.window, local or draw.draft_travels
+            family, tuple(result.job.prompt_token_ids), draw.window, local or draw.draft_travels
         )
         assert (result.tokens, result.trace) == (tokens, trace)
         seen.update(f"accepted {count}" for count in trace)
         assert torch.equal(torch.cat(spy.of(result)), logits)
-        assert result.origin.route == ("local" if local else "disaggregated")
+        assert result.prefill_stats.route == ("local" if local else "disaggregated")
         if not local:
             check_pages_sent(rig, draw, result)
-        seen[f"reuse, {rig.decode.engine.limits.layout}"] += result.origin.cached_tokens > 0
+        seen[f"reuse, {rig.decode.engine.limits.layout}"] += result.prefill_stats.cached_tokens > 0
     seen[f"preemption, {rig.decode.engine.limits.layout}"] += rig.decode.status().preemptions
 
 

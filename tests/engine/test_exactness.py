@@ -44,9 +44,9 @@ def test_a1_the_hand_off_loses_nothing(tiny):
     assert [result.trace for result in remote] == [result.trace for result in local]
     assert torch.equal(remote_logits, local_logits)
     assert [result.trace for result in blind] != [result.trace for result in local]
-    assert {result.origin.route for result in (*remote, *blind)} == {"disaggregated"}
-    assert all(result.origin.draft_bytes for result in remote)
-    assert not any(result.origin.draft_bytes for result in blind)
+    assert {result.prefill_stats.route for result in (*remote, *blind)} == {"disaggregated"}
+    assert all(result.prefill_stats.draft_bytes for result in remote)
+    assert not any(result.prefill_stats.draft_bytes for result in blind)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_e4_an_answer_that_ends_at_its_first_token(tiny, name):
     rig.assert_clean()
     assert (stopped.tokens, stopped.finish_reason) == (first, "stop")
     assert (single.tokens, single.finish_reason) == (first, "length")
-    assert stopped.origin.target_bytes == single.origin.target_bytes == 0
+    assert stopped.prefill_stats.target_bytes == single.prefill_stats.target_bytes == 0
 
 
 def test_a_stop_within_an_accepted_block_cuts_it(tiny):

@@ -11,7 +11,7 @@ from transformers import (
     SequenceBiasLogitsProcessor,
 )
 
-from splitflash.messages import Fetch, Rules, Sampling
+from splitflash.messages import Constraints, Fetch, SamplingOptions
 from tests.support.checkpoints import EOS
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
@@ -59,18 +59,22 @@ def test_f1_penalties_bias_and_min_tokens(tiny):
     plain = tiny.ref(PROMPT, COUNT)
     bias, stop = {plain[0]: -100.0, 77: 2.5}, torch.tensor([plain[0]])
     cases = [
-        (Rules(repetition_penalty=3), RepetitionPenaltyLogitsProcessor(3.0), []),
-        (Rules(frequency_penalty=1.9), openai_penalties(1.9, 0), []),
-        (Rules(presence_penalty=2), openai_penalties(0, 2), []),
+        (Constraints(repetition_penalty=3), RepetitionPenaltyLogitsProcessor(3.0), []),
+        (Constraints(frequency_penalty=1.9), openai_penalties(1.9, 0), []),
+        (Constraints(presence_penalty=2), openai_penalties(0, 2), []),
         (
-            Rules(logit_bias=bias),
+            Constraints(logit_bias=bias),
             SequenceBiasLogitsProcessor({(k,): v for k, v in bias.items()}),
             [],
         ),
-        (Rules(min_tokens=9), MinNewTokensLengthLogitsProcessor(len(PROMPT), 9, stop), [plain[0]]),
+        (
+            Constraints(min_tokens=9),
+            MinNewTokensLengthLogitsProcessor(len(PROMPT), 9, stop),
+            [plain[0]],
+        ),
     ]
     for rules, process, stops in cases:
-        result = among_others(tiny, rules=rules, stop_token_ids=frozenset(stops))
+        result = among_others(tiny, constraints=rules, stop_token_ids=frozenset(stops))
         assert result.tokens == step_by_step(tiny.target, process, stops) != plain, rules
         assert max(result.trace) > 1
 
@@ -78,16 +82,18 @@ def test_f1_penalties_bias_and_min_tokens(tiny):
 def test_min_tokens_ends_at_exactly_its_count(tiny):
     rig, eager = Rig(tiny.settings), {EOS: 100.0}
     for count in range(12):
-        rules = Rules(logit_bias=eager, min_tokens=count)
-        result = rig.generate(PROMPT, COUNT, rules=rules, stop_token_ids=frozenset([EOS]))
+        rules = Constraints(logit_bias=eager, min_tokens=count)
+        result = rig.generate(PROMPT, COUNT, constraints=rules, stop_token_ids=frozenset([EOS]))
         assert (len(result.tokens), result.finish_reason) == (count + 1, "stop")
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, seed=3, coupled=True)])
+@pytest.mark.parametrize(
+    "sampling", [SamplingOptions(), SamplingOptions(1.0, seed=3, coupled=True)]
+)
 def test_f1_a_grammar(tiny, sampling):
     pattern = r"id: [0-9]{3}, name: [a-z]{5,20}, (yes|no)"
-    rules = Rules(grammar=f"start: /{pattern}/", min_tokens=COUNT)
-    fields = {"rules": rules, "sampling": sampling, "stop_token_ids": frozenset([EOS])}
+    rules = Constraints(grammar=f"start: /{pattern}/", min_tokens=COUNT)
+    fields = {"constraints": rules, "sampling": sampling, "stop_token_ids": frozenset([EOS])}
     plain = Rig(tiny.settings | PLAIN, grammars=True)
     result = among_others(tiny, **fields)
     assert result.tokens == plain.generate(PROMPT, COUNT, **fields).tokens
@@ -98,7 +104,10 @@ def test_f1_a_grammar(tiny, sampling):
 
 def test_a_grammar_that_fails_ends_its_request_alone(tiny):
     rig = Rig(tiny.settings, grammars=True)
-    broken, sound = rig.submit(PROMPT, 9, rules=Rules(grammar="start: oops")), rig.submit(PROMPT, 9)
+    broken, sound = (
+        rig.submit(PROMPT, 9, constraints=Constraints(grammar="start: oops")),
+        rig.submit(PROMPT, 9),
+    )
     rig.finish(broken, sound)
     assert (broken.finish_reason, broken.tokens) == ("error", [])
     assert "oops" in broken.outputs[0].error
@@ -109,7 +118,7 @@ def test_a_grammar_that_fails_ends_its_request_alone(tiny):
 @pytest.mark.parametrize("temperature", [1.0, 2.0])
 def test_min_p_keeps_what_transformers_keeps(tiny, temperature):
     rig = Rig(tiny.settings, checked=False)
-    sampling = [Sampling(temperature, min_p=0.3, seed=seed) for seed in range(40)]
+    sampling = [SamplingOptions(temperature, min_p=0.3, seed=seed) for seed in range(40)]
     ranks = set()
     for result in rig.finish(*(rig.submit(PROMPT, 12, sampling=each) for each in sampling)):
         with torch.no_grad():
@@ -124,11 +133,11 @@ def test_min_p_keeps_what_transformers_keeps(tiny, temperature):
 
 
 def test_f3_logprobs_of_the_prompt_and_of_every_token(tiny):
-    sampling, rules = Sampling(0.7, top_k=5, seed=1), Rules(repetition_penalty=1.2)
+    sampling, rules = SamplingOptions(0.7, top_k=5, seed=1), Constraints(repetition_penalty=1.2)
     rig = Rig(tiny.settings | BUSY, seed=0)
     rig.generate(PROMPT, 2)  # a cached prefix must not cost the prompt its logprobs
     result = rig.generate(
-        PROMPT, COUNT, sampling=sampling, rules=rules, logprobs=3, prompt_logprobs=3
+        PROMPT, COUNT, sampling=sampling, constraints=rules, logprobs=3, prompt_logprobs=3
     )
     ours = result.outputs[0].prompt_logprobs + [lp for out in result.outputs for lp in out.logprobs]
     sequence = torch.tensor(PROMPT + result.tokens)
@@ -163,16 +172,16 @@ def test_d4_choices_share_one_prefill_and_equal_solo_runs(tiny, name, length):
     for runner in (worker.engine.runner for worker in rig.workers.values()):
         runner.run = lambda plan, run=runner.run: computed.extend(plan.chunks) or run(plan)
     # The first choice stops at its first token, and its siblings must outlive it.
-    stops = frozenset(solo.generate(prompt, 1, sampling=Sampling(1.5, seed=0)).tokens)
-    fields = {"stop_token_ids": stops, "rules": Rules(frequency_penalty=0.2)}
+    stops = frozenset(solo.generate(prompt, 1, sampling=SamplingOptions(1.5, seed=0)).tokens)
+    fields = {"stop_token_ids": stops, "constraints": Constraints(frequency_penalty=0.2)}
     siblings = {f"sibling-{seed}": seed for seed in (1, 2, 3)}
-    rig.submit(prompt, 30, sampling=Sampling(1.5, seed=0), siblings=siblings, **fields)
+    rig.submit(prompt, 30, sampling=SamplingOptions(1.5, seed=0), siblings=siblings, **fields)
     results = rig.finish(*rig.results.values())
     rig.assert_clean()
 
     assert len({tuple(result.tokens) for result in results}) > 2
     for seed, result in enumerate(results):
-        alone = solo.generate(prompt, 30, sampling=Sampling(1.5, seed=seed), **fields)
+        alone = solo.generate(prompt, 30, sampling=SamplingOptions(1.5, seed=seed), **fields)
         assert (result.tokens, result.trace) == (alone.tokens, alone.trace)
         assert all(map(torch.equal, spies[0].of(result), spies[1].of(alone)))
     assert sum(isinstance(message, Fetch) for message in rig.sent) == bool(rig.prefill)

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from splitflash.engine.plan import Block, Width
+from splitflash.engine.plan import Block, DraftLength
 from tests.support.checkpoints import BLOCK
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
@@ -44,13 +44,13 @@ def test_a3_a_reused_prefix_drafts_as_a_new_one(tiny, name, cached):
     fresh, reused = (rig.generate(prefix + random_prompt(11), 30) for rig in (cold, warm))
     assert outcome(reused) == outcome(fresh)
     assert torch.equal(torch.cat(spies[0].of(fresh)), torch.cat(spies[1].of(reused)))
-    assert (fresh.origin.cached_tokens, reused.origin.cached_tokens) == (0, cached)
+    assert (fresh.prefill_stats.cached_tokens, reused.prefill_stats.cached_tokens) == (0, cached)
 
 
 def test_g1_transferred_is_not_cached_and_decode_pulls_only_what_it_lacks(tiny):
     rig, prompt = Rig(tiny.settings), random_prompt(4 * PAGE)
-    first, second = rig.generate(prompt, 5).origin, rig.generate(prompt, 5).origin
-    salted = [rig.generate(prompt, 5, cache_salt="tenant").origin for _ in range(2)]
+    first, second = rig.generate(prompt, 5).prefill_stats, rig.generate(prompt, 5).prefill_stats
+    salted = [rig.generate(prompt, 5, cache_salt="tenant").prefill_stats for _ in range(2)]
     assert [o.cached_tokens for o in (first, second, *salted)] == [0, 3 * PAGE, 0, 3 * PAGE]
     assert (first.target_bytes, first.draft_bytes) == (
         4 * second.target_bytes,
@@ -63,7 +63,7 @@ def test_the_next_turn_reuses_the_answer_where_it_was_decoded(tiny):
     rig, prompt = Rig(tiny.settings | {"prefill.replicas": 0}), random_prompt(20)
     history = prompt + rig.generate(prompt, 50).tokens + random_prompt(5)
     turn = rig.generate(history, 20)
-    assert turn.origin.cached_tokens == 4 * PAGE
+    assert turn.prefill_stats.cached_tokens == 4 * PAGE
     assert outcome(turn) == outcome(Rig(tiny.settings).generate(history, 20))
 
 
@@ -95,7 +95,7 @@ def test_b2_shared_pages_are_never_written(tiny, name):
     prompts = [(prefix + random_prompt(BLOCK))[:end] for end in ends]
     results = rig.finish(*(rig.submit(prompt, 12) for prompt in prompts))
     assert [result.tokens for result in results] == [tiny.ref(prompt, 12) for prompt in prompts]
-    assert all(result.origin.cached_tokens for result in results)
+    assert all(result.prefill_stats.cached_tokens for result in results)
     assert all(torch.equal(cache[page], before) for cache, page, before in shared)
 
 
@@ -137,7 +137,7 @@ def test_b4_arrivals_running_requests_and_padding_in_one_overlapped_batch(tiny):
         for _ in range(4):
             rig.tick()
     for result in rig.finish(*rig.results.values()):
-        assert outcome(result) == outcome(plain.generate(result.job.prompt, 60))
+        assert outcome(result) == outcome(plain.generate(result.job.prompt_token_ids, 60))
     assert any(mixed)
 
 
@@ -158,7 +158,7 @@ def test_a_block_without_its_pages_is_an_error_and_writes_nothing(tiny, name):
     result, runner = rig.submit(random_prompt(5), 40), rig.decode.engine.runner
     rig.until(lambda: len(result.tokens) > 1)
     before = {group: cache.clone() for group, cache in runner.caches.items()}
-    step = rig.decode.scheduler.plan(lambda blocks: Width(1))
+    step = rig.decode.scheduler.plan(lambda blocks: DraftLength(1))
     # The two verified rows would fit the page. The drafter's whole block would not.
     too_far = Block(step.plan.blocks[0].slot, max_start=PAGE - 2)
     with pytest.raises(RuntimeError, match="would write 18 positions"):

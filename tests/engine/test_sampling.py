@@ -9,9 +9,9 @@ from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from splitflash.engine.core import Engine
-from splitflash.engine.plan import Width
+from splitflash.engine.plan import DraftLength
 from splitflash.kernels import composed
-from splitflash.messages import Sampling
+from splitflash.messages import SamplingOptions
 from tests.support import checkpoints, families
 from tests.support.rig import Rig, random_prompt
 
@@ -56,7 +56,7 @@ def p_value(five, coupled=False, family="dflash", draws=DRAWS, **options):
     target, folder, settings = five
     rig = Rig(settings | {"speculative.model": str(folder / family)}, checked=False)
     results = [
-        rig.submit(PROMPT, LENGTH, sampling=Sampling(seed=seed, coupled=coupled, **options))
+        rig.submit(PROMPT, LENGTH, sampling=SamplingOptions(seed=seed, coupled=coupled, **options))
         for seed in range(draws)
     ]
     rig.finish(*reversed(results))
@@ -86,7 +86,7 @@ def test_f4_for_the_other_families(five, family):
 
 def test_f4_where_confidence_ends_the_blocks(five, monkeypatch):
     """One request a step, so that its own drafts decide how many are verified."""
-    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: Width(3, 0.2, 0.3))
+    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: DraftLength(3, 0.2, 0.3))
     target, folder, settings = five
     alone = target, folder, settings | {"scheduler.max_running": 1}
     assert p_value(alone, family="eagle3", draws=1000, temperature=1.0) > 0.001
@@ -94,7 +94,7 @@ def test_f4_where_confidence_ends_the_blocks(five, monkeypatch):
 
 def test_f4_at_a_width_that_changes_every_step(five, monkeypatch):
     widths = itertools.cycle([1, 3, 0, 2, 3])
-    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: Width(next(widths)))
+    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: DraftLength(next(widths)))
     assert p_value(five, temperature=1.0) > 0.001
 
 
@@ -107,12 +107,12 @@ def test_f4_fails_for_a_verifier_that_accepts_too_readily(five, monkeypatch):
 def sampled(settings, *, coupled, company=0):
     rig = Rig(settings, seed=company)
     for other in range(company):
-        sampling = Sampling(
+        sampling = SamplingOptions(
             other % 3 * 0.6, top_k=other % 2 * 5, seed=other, coupled=other % 4 == 1
         )
         rig.submit(random_prompt(5 + other), 30, sampling=sampling)
     results = [
-        rig.submit(random_prompt(20), 30, sampling=Sampling(0.6, 40, 0.95, 0, seed, coupled))
+        rig.submit(random_prompt(20), 30, sampling=SamplingOptions(0.6, 40, 0.95, 0, seed, coupled))
         for seed in (-(2**63), 1, 2**40)
     ]
     rig.finish(*results)

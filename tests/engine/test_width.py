@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 import torch
 
-from splitflash.engine.plan import Drafting, Sampled, Width
-from splitflash.engine.width import ClimbingWidth, ConfidentWidth, WidthOrNone
+from splitflash.engine.draft_length import ClimbingWidth, ConfidentWidth, WidthOrNone
+from splitflash.engine.plan import Drafting, DraftLength, Sampled
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
 
@@ -99,15 +99,15 @@ def test_g4_an_engine_pauses_its_drafter_and_loses_no_draft_kv(tiny, settings_fo
     engine._learn = lambda plan, result, _: learn(plan, result, 1 + cost * bool(plan.width.most))
     paused = rig.generate(prompt, 100)
     assert paused.tokens == tiny.ref(prompt, 100)
-    assert sum(output.drafts > 0 for output in paused.outputs) < 5
+    assert sum(output.num_draft_tokens > 0 for output in paused.outputs) < 5
 
     # The next request finds those pages cached, and drafts as if it had computed them itself.
-    engine._choose_width, longer = lambda blocks: Width(3), prompt + paused.tokens[:60]
+    engine._choose_width, longer = lambda blocks: DraftLength(3), prompt + paused.tokens[:60]
     fresh = Rig(settings_for(family) | {"speculative.adaptive": True})
     fresh.decode.engine._choose_width = engine._choose_width
     spies = [DraftSpy(rig), DraftSpy(fresh)]
     ours, theirs = (r.generate(longer, 8, local=True) for r in (rig, fresh))
-    assert ours.origin.cached_tokens == 64
+    assert ours.prefill_stats.cached_tokens == 64
     assert torch.equal(torch.cat(spies[0].of(ours)), torch.cat(spies[1].of(theirs)))
 
 

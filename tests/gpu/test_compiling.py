@@ -12,16 +12,16 @@ pytest.importorskip("triton")
 
 from splitflash.bench.gpu.ops import KINDS, random_weight
 from splitflash.bench.gpu.stand import QWEN3_8B, Shape, Stand
-from splitflash.engine.networks import load_networks
-from splitflash.engine.plan import Width
+from splitflash.engine.plan import DraftLength
 from splitflash.engine.request import Request
-from splitflash.engine.runner import Runner
+from splitflash.engine.runner.loader import load_networks
+from splitflash.engine.runner.model_runner import ModelRunner
+from splitflash.engine.runner.warmup import warm_up
 from splitflash.engine.scheduler import Scheduler
 from splitflash.engine.spec import FastPaths
-from splitflash.engine.warmup import warm_up
-from splitflash.kernels.base import Router
+from splitflash.kernels.base import MoEGate
 from splitflash.kernels.triton import TritonKernels
-from splitflash.messages import Job, Sampling
+from splitflash.messages import Job, SamplingOptions
 from tests.gpu.compiler import GPUS, Compiler, EmptyDevice, EmptyWeights
 
 pytestmark = [
@@ -52,9 +52,11 @@ def traffic(runner, steps):
     for number in range(steps):
         for _ in range(rng.choice([0, 0, 1, 9])):
             prompt = [1] * rng.choice([1, 3, 16, 17, 100, 900])
-            sampling = Sampling(rng.choice([0, 0.7]), top_k=rng.choice([0, 20]))
+            sampling = SamplingOptions(rng.choice([0, 0.7]), top_k=rng.choice([0, 20]))
             scheduler.add(Request(Job(str(number), prompt, rng.randint(1, 30), sampling)))
-        if step := scheduler.plan(lambda _: Width(rng.randint(0, runner.spec.limits.max_drafts))):
+        if step := scheduler.plan(
+            lambda _: DraftLength(rng.randint(0, runner.spec.limits.max_draft_tokens))
+        ):
             scheduler.commit(step, runner.run(step.plan)())
 
 
@@ -68,7 +70,7 @@ def test_every_variant_compiles(architecture, dtype, shape, tmp_path, monkeypatc
     with Compiler(architecture) as compiler:
         for fast in (spec.fast, FastPaths()):
             own = replace(spec, fast=fast, adaptive=True)
-            runner = Runner(own, stand.kernels, None, networks, EmptyDevice())
+            runner = ModelRunner(own, stand.kernels, None, networks, EmptyDevice())
             warm_up(runner)
             warmed = set(compiler.variants)
             traffic(runner, 25)
@@ -102,8 +104,8 @@ def test_experts_and_quantized_products_compile(architecture, dtype, tmp_path, m
             shapes = (2 * inner, hidden), (hidden, inner)
             gate_up, down = ([random_weight(stand, *shape, kind)] * 40 for shape in shapes)
             x, logits = stand.random(tokens, hidden), torch.empty(tokens, 160, device="meta")
-            ops.route(logits, Router(8, False))
-            routing = ops.route(logits, Router(8, True, 2.5, bias))
+            ops.route(logits, MoEGate(8, False))
+            routing = ops.route(logits, MoEGate(8, True, 2.5, bias))
             ops.experts(
                 x, routing, ops.pack_experts(gate_up, gated=True), ops.pack_experts(down), 40
             )

@@ -5,28 +5,28 @@ from dataclasses import replace
 import pytest
 import torch
 
+from splitflash.assembly.deployment import resolve
+from splitflash.assembly.models import find_models
 from splitflash.bench.gpu.replayer import Replayer, never_waiting
 from splitflash.bench.gpu.stand import ALL_FAST
-from splitflash.cluster.deployment import resolve
-from splitflash.cluster.models import find_models
 from splitflash.config.load import load_config
-from splitflash.engine.graphs import graph_shapes
-from splitflash.engine.networks import load_networks
-from splitflash.engine.plan import Width
+from splitflash.engine.plan import DraftLength
 from splitflash.engine.request import Request
-from splitflash.engine.runner import Runner
+from splitflash.engine.runner.graphs import graph_shapes
+from splitflash.engine.runner.loader import load_networks
+from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.scheduler import Scheduler
 from splitflash.engine.spec import FastPaths
 from splitflash.kernels.select import select_kernels
-from splitflash.messages import Job, Rules, Sampling
-from splitflash.models.ranks import Ranks
+from splitflash.messages import Constraints, Job, SamplingOptions
+from splitflash.models.tensor_parallel import TensorParallelGroup
 from tests.support.families import ALL_FAMILIES
 from tests.support.rig import Rig, random_prompt
 
 SAMPLINGS = [
-    Sampling(),
-    Sampling(0.5, seed=1),
-    Sampling(0.4, top_k=9, top_p=0.9, min_p=0.01, seed=2, coupled=True),
+    SamplingOptions(),
+    SamplingOptions(0.5, seed=1),
+    SamplingOptions(0.4, top_k=9, top_p=0.9, min_p=0.01, seed=2, coupled=True),
 ]
 LAYOUTS = {
     "paired": {},
@@ -90,7 +90,9 @@ def test_a_slots_next_request_samples_in_its_own_way(tiny):
     assert plain[0] != plain[1] != plain[2]
 
 
-@pytest.mark.parametrize("fields", [{"logprobs": 2}, {"rules": Rules(frequency_penalty=0.5)}])
+@pytest.mark.parametrize(
+    "fields", [{"logprobs": 2}, {"constraints": Constraints(frequency_penalty=0.5)}]
+)
 def test_steps_that_need_the_host_run_eagerly_and_are_counted(tiny, fields):
     settings = tiny.settings | {"scheduler.overlap": True, "scheduler.max_running": 4}
     rig = Rig(settings, fast=ALL_FAST)
@@ -106,8 +108,10 @@ def test_an_adaptive_engine_has_a_graph_for_every_width_and_bucket(tiny, setting
     assert [blocks for blocks, width in shapes if width == 0] == [13, 12, 8, 4, 2, 1]
     assert [blocks for blocks, width in shapes if width == 3] == [8, 4, 2, 1]
     results = rig.finish(*(rig.submit(random_prompt(3, seed), 12 + seed) for seed in range(14)))
-    assert [r.tokens for r in results] == [tiny.ref(r.job.prompt, len(r.tokens)) for r in results]
-    assert len({output.drafts for r in results for output in r.outputs}) > 2
+    assert [r.tokens for r in results] == [
+        tiny.ref(r.job.prompt_token_ids, len(r.tokens)) for r in results
+    ]
+    assert len({output.num_draft_tokens for r in results for output in r.outputs}) > 2
     assert rig.decode.status().eager_steps == 0
 
 
@@ -133,12 +137,12 @@ def test_a_rank_of_several_can_be_captured(settings_for, family):
     config = load_config(flags=settings_for(family) | own)
     spec = replace(resolve(config, find_models(config)).engines["decode"], fast=ALL_FAST)
     kernels = select_kernels("auto", "cpu", torch.float32, 1)
-    networks = load_networks(spec, kernels, ranks=Ranks(1, 2, Echo()))
-    runner = Runner(spec, kernels, None, networks, Replayer())
+    networks = load_networks(spec, kernels, tp_group=TensorParallelGroup(1, 2, Echo()))
+    runner = ModelRunner(spec, kernels, None, networks, Replayer())
     runner.capture([(1, 3)])
     scheduler = Scheduler(spec.limits)
     scheduler.add(request := Request(Job("", random_prompt(9), 8)))
-    while step := scheduler.plan(lambda _: Width(3)):
+    while step := scheduler.plan(lambda _: DraftLength(3)):
         scheduler.commit(step, never_waiting()(runner.run)(step.plan)())
     assert request.generated == 8
     assert runner.eager_steps == 0

@@ -11,7 +11,7 @@ import pytest
 
 import splitflash
 from splitflash.bench.gpu.stand import ALL_FAST
-from splitflash.messages import Sampling
+from splitflash.messages import SamplingOptions
 from tests.support.families import ALL_FAMILIES
 from tests.support.rig import Rig, random_prompt
 
@@ -58,7 +58,11 @@ def test_the_whole_engine_equals_the_reference(request, family):
         Rig(settings | {"kernels.backend": "reference"}),
         Rig(settings, kernels=TritonKernels(Gpu(4, 227 << 10)), fast=ALL_FAST),
     ]
-    samplings = [Sampling(), Sampling(0.5, top_k=9, top_p=0.9, seed=1), Sampling(0.3, coupled=True)]
+    samplings = [
+        SamplingOptions(),
+        SamplingOptions(0.5, top_k=9, top_p=0.9, seed=1),
+        SamplingOptions(0.3, coupled=True),
+    ]
     runs, plans, tokens = [], [], 9 if family == "dflash" else 20
     runner = rigs[1].decode.engine.runner
     runner.run = lambda plan, run=runner.run: plans.append(plan) or run(plan)
@@ -68,7 +72,7 @@ def test_the_whole_engine_equals_the_reference(request, family):
             for seed, sampling in enumerate(samplings)
         ]
         runs.append([(result.tokens, result.trace) for result in rig.finish(*results)])
-        assert {result.origin.route for result in results} == {"disaggregated"}
+        assert {result.prefill_stats.route for result in results} == {"disaggregated"}
         rig.assert_clean()
     assert runs[1] == runs[0]
     assert {1, 2} < {count for _, trace in runs[0] for count in trace}

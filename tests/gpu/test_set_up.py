@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from splitflash.cluster.deployment import resolve
-from splitflash.cluster.models import find_models
+from splitflash.assembly.deployment import resolve
+from splitflash.assembly.models import find_models
 from splitflash.config.load import load_config
-from splitflash.engine import warmup
-from splitflash.engine.cache import cache_bytes
-from splitflash.engine.networks import load_networks
-from splitflash.engine.runner import Runner
+from splitflash.engine.cache.memory import cache_bytes
+from splitflash.engine.runner import warmup
+from splitflash.engine.runner.loader import load_networks
+from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.spec import FastPaths
 from splitflash.errors import SetupError
 from splitflash.kernels.reference import ReferenceKernels
@@ -78,13 +78,13 @@ def test_running_out_says_what_to_lower(tiny, monkeypatch):
         raise torch.OutOfMemoryError
 
     spec, kernels = plan(tiny, {}, "cpu").engines["decode"], ReferenceKernels()
-    runner, networks = Runner(spec, kernels), load_networks(spec, kernels)
-    for owner, name in ((Runner, "run"), (Weights, "matrix"), (torch, "zeros")):
+    runner, networks = ModelRunner(spec, kernels), load_networks(spec, kernels)
+    for owner, name in ((ModelRunner, "run"), (Weights, "matrix"), (torch, "zeros")):
         monkeypatch.setattr(owner, name, exhausted)
     for start, advice in (
         (lambda: load_networks(spec, kernels), "weights"),
         (lambda: warmup.Trial(spec, kernels, networks), "Lower scheduler.max_batch_tokens"),
-        (lambda: Runner(replace(spec, device="meta"), kernels), "Lower kv_cache.max_tokens"),
+        (lambda: ModelRunner(replace(spec, device="meta"), kernels), "Lower kv_cache.max_tokens"),
         (lambda: warmup.warm_up(runner), "Lower .*gpu_memory_fraction"),
     ):
         with pytest.raises(SetupError, match=advice):
@@ -116,5 +116,5 @@ def test_every_group_is_staged_where_ucx_lacks_cuda(tiny, monkeypatch, caplog):
     for prompt in (random_prompt(70), random_prompt(70)[:40] + random_prompt(9)):
         result, expected = rig.generate(prompt, 30), alone.generate(prompt, 30)
         assert (result.tokens, result.trace) == (expected.tokens, expected.trace)
-        assert result.origin.draft_bytes
+        assert result.prefill_stats.draft_bytes
     rig.assert_clean()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from splitflash.kernels.base import Batch, Norm
+from splitflash.kernels.base import AttentionMetadata, Norm
 from splitflash.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -41,9 +41,9 @@ class Sequence:
         return max(self.first_visible, earliest)
 
 
-def sequence(dtype, queries, length, first_visible=0, *, heads=6, kv_heads=2, head_dim=32):
+def sequence(dtype, queries, length, first_visible=0, *, heads=6, num_kv_heads=2, head_dim=32):
     q = random(dtype, queries, heads, head_dim)
-    return Sequence(q, random(dtype, length, kv_heads, 2, head_dim), first_visible)
+    return Sequence(q, random(dtype, length, num_kv_heads, 2, head_dim), first_visible)
 
 
 def lay_out(sequences, page_size=16, placement="scattered", window=None):
@@ -61,8 +61,8 @@ def lay_out(sequences, page_size=16, placement="scattered", window=None):
         ring = max(len(s.kv) - s.first_seen(window) for s in sequences) // page_size + 1
         table = table[:, :1] + torch.arange(width) % ring
 
-    _, kv_heads, _, head_dim = sequences[0].kv.shape
-    shape = (count * width, kv_heads, LAYERS, 2, page_size, head_dim)
+    _, num_kv_heads, _, head_dim = sequences[0].kv.shape
+    shape = (count * width, num_kv_heads, LAYERS, 2, page_size, head_dim)
     cache = torch.full(shape, torch.nan, dtype=sequences[0].kv.dtype)
     positions, rows = [], []
     for s, slot in zip(sequences, slots, strict=True):
@@ -73,15 +73,15 @@ def lay_out(sequences, page_size=16, placement="scattered", window=None):
         rows.append((pages * page_size + offsets)[len(seen) - len(s.q) :])
 
     queries = [len(s.q) for s in sequences]
-    batch = Batch(
-        query_starts=torch.tensor([0, *queries]).cumsum(0),
-        lengths=torch.tensor([len(s.kv) for s in sequences]),
+    batch = AttentionMetadata(
+        query_start_loc=torch.tensor([0, *queries]).cumsum(0),
+        seq_lens=torch.tensor([len(s.kv) for s in sequences]),
         first_visible=torch.tensor([s.first_visible for s in sequences]),
-        slots=slots,
-        table=table,
+        request_slots=slots,
+        block_table=table,
         positions=torch.cat(positions),
-        rows=torch.cat(rows),
-        max_queries=max(queries),
+        slot_mapping=torch.cat(rows),
+        max_query_len=max(queries),
     )
     return torch.cat([s.q for s in sequences]), cache, batch
 

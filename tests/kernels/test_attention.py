@@ -50,8 +50,8 @@ def test_masks_match_the_reference(kernels, dtype, causal, window):
     ("heads", "kv_heads", "head_dim", "page_size"),
     [(2, 2, 8, 16), (5, 1, 22, 17), (9, 3, 64, 48), (2, 1, 80, 100), (1, 1, 256, 256)],
 )
-def test_shapes_match_the_reference(kernels, dtype, heads, kv_heads, head_dim, page_size):
-    sequences = ragged(dtype, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+def test_shapes_match_the_reference(kernels, dtype, heads, num_kv_heads, head_dim, page_size):
+    sequences = ragged(dtype, heads=heads, num_kv_heads=num_kv_heads, head_dim=head_dim)
     actual = attend(kernels, sequences, page_size=page_size)
     assert_close(actual, attend(REFERENCE, sequences), roundings=2)
 

@@ -19,20 +19,28 @@ def test_keep_and_recall_match_the_reference(cpu, dtype, width):
     shapes = [(3, 35, 0), (1, 17, 16), (20, 20, 0), (1, 9, 7)]
     _, cache, batch = lay_out([sequence(dtype, *shape) for shape in shapes])
     ours, states = cache.normal_().clone(), random(dtype, 25, width)
-    assert_same_bits(cpu.recall(width, ours, batch), REFERENCE.recall(width, cache, batch))
-    assert_same_bits(cpu.keep(states, ours, batch), REFERENCE.keep(states, cache, batch))
+    assert_same_bits(
+        cpu.load_hidden_states(width, ours, batch),
+        REFERENCE.load_hidden_states(width, cache, batch),
+    )
+    assert_same_bits(
+        cpu.store_hidden_states(states, ours, batch),
+        REFERENCE.store_hidden_states(states, cache, batch),
+    )
     assert_same_bits(ours[:, :, 0], cache[:, :, 0])
     after = replace(batch, positions=batch.positions + 1)
-    assert_same_bits(cpu.recall(width, ours, after), states[batch.query_starts[:-1]])
+    assert_same_bits(cpu.load_hidden_states(width, ours, after), states[batch.query_start_loc[:-1]])
 
 
 def test_keep_refuses_what_does_not_fit(cpu):
     _, cache, batch = lay_out([sequence(torch.float32, 3, 35)])
     with pytest.raises(IndexError, match="width"):
-        cpu.recall(129, cache, batch)
-    for field in ("table", "rows", "slots", "positions"):
+        cpu.load_hidden_states(129, cache, batch)
+    for field in ("block_table", "slot_mapping", "request_slots", "positions"):
         with pytest.raises(IndexError):
-            cpu.keep(torch.ones(3, 8), cache, replace(batch, **{field: getattr(batch, field) + 99}))
+            cpu.store_hidden_states(
+                torch.ones(3, 8), cache, replace(batch, **{field: getattr(batch, field) + 99})
+            )
 
 
 def test_short_logits_match_the_reference(cpu, dtype):
@@ -40,12 +48,12 @@ def test_short_logits_match_the_reference(cpu, dtype):
     ids[0, ::2] = 0
     x, slots = random(dtype, 6, 40), torch.tensor([2, 0])
     ours, theirs = (Shortlist(k.pack(head[:50]), ids, head[ids], 300) for k in (cpu, REFERENCE))
-    expected = REFERENCE.short_logits(x, theirs, slots)
-    assert_close(cpu.short_logits(x, ours, slots).to(dtype), expected)
+    expected = REFERENCE.shortlist_logits(x, theirs, slots)
+    assert_close(cpu.shortlist_logits(x, ours, slots).to(dtype), expected)
     with pytest.raises(IndexError, match="slot"):
-        cpu.short_logits(x, ours, slots + 1)
+        cpu.shortlist_logits(x, ours, slots + 1)
     with pytest.raises(IndexError, match="token"):
-        cpu.short_logits(x, replace(ours, ids=ids + 300), slots)
+        cpu.shortlist_logits(x, replace(ours, ids=ids + 300), slots)
 
 
 @pytest.mark.parametrize("vocab_size", [1, 97, 49152])

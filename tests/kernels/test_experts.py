@@ -7,7 +7,7 @@ import torch
 
 from splitflash.bench.gpu.ops import KINDS, random_weight
 from splitflash.bench.gpu.stand import TINY, Stand
-from splitflash.kernels.base import Router, Routing
+from splitflash.kernels.base import ExpertChoices, MoEGate
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.quantized import Quantized
 from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, random
@@ -43,9 +43,9 @@ def test_every_code_has_its_value(cpu):
 @pytest.mark.parametrize("groups", [None, (1, 1), (5, 2)])
 @pytest.mark.parametrize("normalized", [False, True])
 def test_routing_matches_the_reference(cpu, groups, normalized):
-    router, logits = Router(6, normalized), torch.randn(40, 35) * 3
+    router, logits = MoEGate(6, normalized), torch.randn(40, 35) * 3
     if groups:
-        router = Router(6, normalized, 2.5, torch.randn(35) / 4, *groups)
+        router = MoEGate(6, normalized, 2.5, torch.randn(35) / 4, *groups)
     ours, expected = cpu.route(logits, router), REFERENCE.route(logits, router)
     assert_same_bits(ours.ids, expected.ids)
     assert_close(ours.shares, expected.shares)
@@ -60,11 +60,11 @@ def test_routing_matches_the_reference(cpu, groups, normalized):
 def test_experts_match_the_reference_in_any_company(cpu, dtype, kind):
     gate_up = [weight_of(dtype, 96, 80, kind) for _ in range(3)]
     down = [weight_of(dtype, 80, 48, kind) for _ in range(3)]
-    x, routing = random(dtype, 50, 80), REFERENCE.route(torch.randn(50, 7), Router(2, True))
+    x, routing = random(dtype, 50, 80), REFERENCE.route(torch.randn(50, 7), MoEGate(2, True))
 
     def run(ops, rows=slice(None)):
         matrices = ops.pack_experts(gate_up, gated=True), ops.pack_experts(down)
-        return ops.experts(x[rows], Routing(*(part[rows] for part in routing)), *matrices, 2)
+        return ops.experts(x[rows], ExpertChoices(*(part[rows] for part in routing)), *matrices, 2)
 
     whole, elsewhere = run(cpu), ((routing.ids < 2) | (routing.ids > 4)).all(dim=1)
     assert_close(whole, run(REFERENCE), roundings=8)

@@ -31,7 +31,8 @@ def test_a_bad_token(cpu, token):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("rows", -1), ("rows", 96), ("positions", -1), ("positions", 40)]
+    ("field", "value"),
+    [("slot_mapping", -1), ("slot_mapping", 96), ("positions", -1), ("positions", 40)],
 )
 def test_rope_store_refuses_a_bad_index_before_it_writes(cpu, paged, field, value):
     _, cache, batch = paged
@@ -44,11 +45,11 @@ def test_rope_store_refuses_a_bad_index_before_it_writes(cpu, paged, field, valu
 @pytest.mark.parametrize(
     "change",
     [
-        *[("slots", 1, value) for value in (-1, 2)],
-        *[("table", 2, value) for value in (-1, 6)],
-        *[("lengths", 0, value) for value in (-(1 << 63), 2, 49)],
+        *[("request_slots", 1, value) for value in (-1, 2)],
+        *[("block_table", 2, value) for value in (-1, 6)],
+        *[("seq_lens", 0, value) for value in (-(1 << 63), 2, 49)],
         *[("first_visible", 0, value) for value in (-1, 38)],
-        *[("query_starts", index, value) for index in range(3) for value in (-1, 6)],
+        *[("query_start_loc", index, value) for index in range(3) for value in (-1, 6)],
     ],
     ids=str,
 )
@@ -69,7 +70,7 @@ def test_a_bad_layer(cpu, paged, layer):
 
 def test_pages_that_no_query_sees_may_be_missing(cpu, paged):
     q, cache, batch = paged
-    freed = spoiled(batch, "table", [0, 1, 5], -1)
+    freed = spoiled(batch, "block_table", [0, 1, 5], -1)
     assert_same_bits(
         cpu.attention(q, cache, LAYER, freed, True, 6),
         cpu.attention(q, cache, LAYER, batch, True, 6),
@@ -94,7 +95,9 @@ def test_tensors_that_do_not_fit(cpu, paged):
         lambda: cpu.rope_store(torch.ones(5, 96), ROTARY, cache, LAYER, batch),
         lambda: cpu.attention(q[:4], cache, LAYER, batch, True, None),
         lambda: cpu.attention(q, cache, LAYER, batch, True, 0),
-        lambda: cpu.attention(q, cache, LAYER, replace(batch, slots=batch.slots[:1]), True, None),
+        lambda: cpu.attention(
+            q, cache, LAYER, replace(batch, request_slots=batch.request_slots[:1]), True, None
+        ),
         lambda: cpu.truncate(x, torch.ones(2, dtype=torch.int64), torch.ones(3)),
         lambda: CpuKernels(0),
         lambda: CpuKernels(1, "sse9"),

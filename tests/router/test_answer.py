@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from tokenizers import decoders
 from transformers import PreTrainedTokenizerFast
 
-from splitflash.messages import Job, Origin, Output
-from splitflash.router.answer import Answer
-from splitflash.router.schema import Generation
-from splitflash.router.text import Detokenizer, Tokenizer
+from splitflash.messages import Job, JobOutput, PrefillStats
+from splitflash.router.api.schema import Generation
+from splitflash.router.text.answer import Answer
+from splitflash.router.text.tokenizer import Detokenizer, Tokenizer
 
 TEXT = "ab aab 日本語 😀👍🏽 é\nend"
 
@@ -27,9 +27,9 @@ def follow(tokenizer, tokens, cuts, **options):
         0,
     )
     for end in sorted({1, *cuts, len(tokens)} & set(range(1, len(tokens) + 1))):
-        origin = None if start else Origin("local", 0, 0, 0)
+        prefill_stats = None if start else PrefillStats("local", 0, 0, 0)
         reason = "length" if end == len(tokens) else None
-        pieces.append(answer.take(Output("a", tokens[start:end], reason, origin)))
+        pieces.append(answer.take(JobOutput("a", tokens[start:end], reason, prefill_stats)))
         start = end
         if answer.whole.finish_reason:
             break

@@ -9,10 +9,10 @@ import pytest
 import zmq
 
 from splitflash.config.load import load_config
-from splitflash.messages import Abort, Hello, Job, Output, Status, Submit, decode, encode
-from splitflash.router.dispatcher import Dispatcher
-from splitflash.router.errors import ApiError
-from splitflash.router.link import WorkerAddress
+from splitflash.messages import Abort, Hello, Job, JobOutput, Submit, WorkerStatus, decode, encode
+from splitflash.router.api.errors import ApiError
+from splitflash.router.dispatch.dispatcher import Dispatcher
+from splitflash.router.dispatch.link import WorkerAddress
 from splitflash.wire import Gatekeeper, Keys, listen
 
 KEYS, POISON = Keys.generate(), [666]
@@ -40,16 +40,16 @@ class Counting(threading.Thread):
             while self.socket.poll(10):
                 self.heard += (messages := decode(self.socket.recv_multipart()[1]))
                 for job in (c for m in messages if isinstance(m, Submit) for c in m.job.choices()):
-                    counts[job.id] = job, len(job.answer)
-            if any(job.prompt == POISON for job, _ in counts.values()):
+                    counts[job.id] = job, len(job.output_token_ids)
+            if any(job.prompt_token_ids == POISON for job, _ in counts.values()):
                 break
             outputs = [
-                Output(id, [count], "length" if count + 1 == job.max_tokens else None)
+                JobOutput(id, [count], "length" if count + 1 == job.max_tokens else None)
                 for id, (job, count) in counts.items()
                 if count < job.max_tokens
             ]
             counts = {id: (job, count + 1) for id, (job, count) in counts.items()}
-            self.socket.send_multipart([b"router", encode([Status(), *outputs, *self.extra])])
+            self.socket.send_multipart([b"router", encode([WorkerStatus(), *outputs, *self.extra])])
         self.context.destroy(linger=0)
 
 
@@ -77,9 +77,9 @@ async def answers(ticket, count=1, after_some=lambda: None):
     tokens, ended = {}, 0
     while ended < count:
         for output in await ticket.outputs():
-            tokens.setdefault(output.id, []).extend(output.tokens)
+            tokens.setdefault(output.id, []).extend(output.token_ids)
             ended += bool(output.finish_reason)
-            if output.id == "a" and output.tokens == [5]:
+            if output.id == "a" and output.token_ids == [5]:
                 after_some()
     return tokens
 
@@ -92,7 +92,7 @@ def test_choices_go_on_from_the_tokens_already_sent():
                 id: list(range(40)) for id in "ab"
             }
             resumed = [message.job for message in workers[1].heard if isinstance(message, Submit)]
-            assert [(job.id, len(job.answer) > 5, job.siblings) for job in resumed] == [
+            assert [(job.id, len(job.output_token_ids) > 5, job.siblings) for job in resumed] == [
                 ("a", True, {}),
                 ("b", True, {}),
             ]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitflash.router.parts import PartsParser
+from splitflash.router.text.parts import PartsParser
 
 ADD = '{"name": "add", "arguments": {"a": 1, "note": "</tool_call> é"}}'
 CALLED = ("add", {"a": 1, "note": "</tool_call> é"})

@@ -6,14 +6,14 @@ import pytest
 from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
-from splitflash.cluster.deployment import resolve
-from splitflash.cluster.models import find_models
+from splitflash.assembly.deployment import resolve
+from splitflash.assembly.models import find_models
 from splitflash.cluster.serve import served_model
 from splitflash.config.load import load_config
-from splitflash.router.errors import ApiError
-from splitflash.router.guards import parse_body
-from splitflash.router.prepare import prepare
-from splitflash.router.schema import ChatRequest, CompletionRequest
+from splitflash.router.api.errors import ApiError
+from splitflash.router.api.guards import parse_body
+from splitflash.router.api.prepare import prepare
+from splitflash.router.api.schema import ChatRequest, CompletionRequest
 from tests.support.checkpoints import EOS, TEMPLATE, edited_copy
 from tests.support.server import user
 
@@ -64,9 +64,9 @@ def test_defaults_come_from_the_generation_config(tiny, tmp_path):
     model = serve(tiny, tmp_path, generation=generation | {"top_p": None, "do_sample": True})
     job = job_for(model, temperature=None)
     assert (job.sampling.temperature, job.sampling.top_k, job.max_tokens) == (0.6, 20, 33)
-    assert job.rules.repetition_penalty == 1.1
+    assert job.constraints.repetition_penalty == 1.1
     job = job_for(model, temperature=1, top_k=-1, repetition_penalty=1, max_completion_tokens=5)
-    assert (job.sampling.temperature, job.sampling.top_k, job.max_tokens, job.rules) == (
+    assert (job.sampling.temperature, job.sampling.top_k, job.max_tokens, job.constraints) == (
         1,
         0,
         5,
@@ -89,7 +89,7 @@ def test_parts_variables_and_a_history_of_calls_reach_the_prompt(tiny, tmp_path)
         {"role": "tool", "tool_call_id": "1", "content": "21"},
     ]
     job = job_for(model, messages=messages, tools=TOOLS[1:], chat_template_kwargs={"mood": "calm"})
-    text = model.tokenizer.decode(job.prompt)
+    text = model.tokenizer.decode(job.prompt_token_ids)
     assert text.startswith('system\nBe brief.\n\nYou can call these functions:\n{"name": "now"}')
     assert (
         'user\na\nb\nassistant\n<tool_call>\n{"name": "heat", "arguments": {"unit": "C"}}' in text
@@ -168,7 +168,7 @@ def test_a_schema_may_have_many_definitions_and_use_one_often(tiny):
 
 
 def test_a_grammar_that_would_stall_a_worker_gets_400(tiny, monkeypatch):
-    monkeypatch.setattr("splitflash.router.limits.FIRST_MASK_S", 0.03)
+    monkeypatch.setattr("splitflash.router.api.limits.FIRST_MASK_S", 0.03)
     model = serve(tiny)
     assert allows(model, "aa", regex="a?" * 10)
     with pytest.raises(ApiError, match="too slow"):

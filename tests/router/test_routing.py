@@ -1,6 +1,6 @@
 import pytest
 
-from splitflash.router.routing import Routing
+from splitflash.router.dispatch.routing import Routing
 from tests.support.rig import random_prompt
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from splitflash.engine.pool import SCRATCH, PagePool
+from splitflash.engine.cache.pool import SCRATCH, PagePool
 from splitflash.engine.spec import TARGET
 
 

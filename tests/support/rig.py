@@ -16,23 +16,23 @@ from functools import partial
 import torch
 
 from splitflash import messages
+from splitflash.assembly.deployment import resolve
+from splitflash.assembly.models import find_models
 from splitflash.bench.gpu.replayer import Replayer
-from splitflash.cluster.deployment import resolve
-from splitflash.cluster.meeting import Venue
-from splitflash.cluster.models import find_models
 from splitflash.config.load import load_config
 from splitflash.decode_worker.worker import DecodeWorker
 from splitflash.engine.core import Engine
-from splitflash.engine.graphs import graph_shapes
-from splitflash.engine.networks import load_networks
-from splitflash.engine.runner import Runner
+from splitflash.engine.runner.graphs import graph_shapes
+from splitflash.engine.runner.loader import load_networks
+from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.spec import TARGET
 from splitflash.kernels.select import select_kernels
-from splitflash.messages import Abort, Address, Job, Meet, Output, Region, Submit
-from splitflash.models.ranks import ALONE, Ranks
+from splitflash.messages import Abort, AddPeer, AgentMetadata, Job, JobOutput, MemoryRegion, Submit
+from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
 from splitflash.prefill_worker.worker import PrefillWorker
-from splitflash.transfer.transport import Pools, TransferError
-from splitflash.worker.crew import Crew, Follower
+from splitflash.transfer.transport import RankCaches, TransferError
+from splitflash.worker.ranks import Crew, Follower
+from splitflash.worker.rendezvous import Venue
 from tests.support.invariants import check_pages
 
 
@@ -78,8 +78,8 @@ class CopyTransport:
 
     def __init__(self, name, pools):
         caches = pools.caches
-        regions = {group: Region(0, c[0].nbytes, len(c), None) for group, c in caches.items()}
-        self.addresses = [Address(metadata=caches, regions=regions)]
+        regions = {group: MemoryRegion(0, c[0].nbytes, len(c), None) for group, c in caches.items()}
+        self.addresses = [AgentMetadata(metadata=caches, regions=regions)]
         self.pending, self.holding = [], False
 
     def forget(self, peer):
@@ -101,15 +101,15 @@ class Result:
 
     @property
     def tokens(self):
-        return [token for output in self.outputs for token in output.tokens]
+        return [token for output in self.outputs for token in output.token_ids]
 
     @property
     def trace(self):
-        return [len(output.tokens) for output in self.outputs[1:]]
+        return [len(output.token_ids) for output in self.outputs[1:]]
 
     @property
-    def origin(self):
-        return self.outputs[0].origin
+    def prefill_stats(self):
+        return self.outputs[0].prefill_stats
 
     @property
     def finish_reason(self):
@@ -151,9 +151,9 @@ class Rig:
             self._start(role, spec, config, transport, threads)
         self.decode, self.prefill = self.workers["decode"], self.workers.get("prefill")
         if self.prefill:
-            card = self.prefill.card(self.transports["prefill"].addresses)
-            self.decode.probe(card)
-            self.decode.receive("router", Meet(card, endpoint=""))
+            peer_metadata = self.prefill.peer_metadata(self.transports["prefill"].addresses)
+            self.decode.probe(peer_metadata)
+            self.decode.receive("router", AddPeer(peer_metadata, endpoint=""))
             self.transports["decode"].holding = True
 
     def _start(self, role, spec, config, transport_class, threads):
@@ -191,9 +191,13 @@ class Rig:
     def _rank(self, role, spec, config, transport_class, threads, venue, rank):
         dtype = getattr(torch, spec.dtype)
         kernels = self._kernels or select_kernels(config.kernels.backend, "cpu", dtype, threads)
-        ranks = Ranks.join(rank, spec.ranks, venue.meeting.store, "cpu", 60) if venue else ALONE
-        networks = load_networks(spec, kernels, ranks=ranks)
-        runner = Runner(spec, kernels, self._vocabulary, networks, self._fast and Replayer())
+        ranks = (
+            TensorParallelGroup.join(rank, spec.ranks, venue.meeting.store, "cpu", 60)
+            if venue
+            else SINGLE_RANK
+        )
+        networks = load_networks(spec, kernels, tp_group=ranks)
+        runner = ModelRunner(spec, kernels, self._vocabulary, networks, self._fast and Replayer())
         if spec.fast.graphs:
             runner.capture(graph_shapes(spec))
         for cache in runner.caches.values():
@@ -203,7 +207,9 @@ class Rig:
             return runner, None
         off = self.deployment.draft_transfer == "off"
         caches = {TARGET: runner.caches[TARGET]} if off else runner.caches
-        return runner, transport_class(f"{role}-{rank}", Pools(caches, runner.first_heads, rank))
+        return runner, transport_class(
+            f"{role}-{rank}", RankCaches(caches, runner.first_heads, rank)
+        )
 
     def __enter__(self):
         return self
@@ -251,7 +257,7 @@ class Rig:
             while self.inboxes[role] and self._ready():
                 worker.receive(*self.inboxes[role].popleft())
                 self._check(worker)
-            worker.turn()
+            worker.poll()
             self._check(worker)
             self._deliver(role, worker)
             if self._ready():
@@ -279,7 +285,7 @@ class Rig:
                 self.sent.append(message)
                 if addressee != "router":
                     self.inboxes[addressee].extend((sender, m) for m in self.tamper(message))
-                elif isinstance(message, Output):
+                elif isinstance(message, JobOutput):
                     self.results[message.id].outputs.append(message)
         worker.outbox.clear()
 

@@ -17,12 +17,14 @@ class DraftSpy:
         return self._run(plan)
 
     def propose(self, anchors, cache, batch, width):
-        starts = batch.positions[batch.query_starts[:-1]].tolist()
+        starts = batch.positions[batch.query_start_loc[:-1]].tolist()
         proposal, draft, guessed = self._propose(anchors, cache, batch, width), None, []
         while True:
             guess = proposal.send(draft)
             guessed.append(guess.logits.clone())
-            blocks = zip(batch.slots.tolist(), starts, torch.cat(guessed, dim=1), strict=True)
+            blocks = zip(
+                batch.request_slots.tolist(), starts, torch.cat(guessed, dim=1), strict=True
+            )
             for slot, start, logits in blocks:
                 if slot in self._ids:
                     self.logits[self._ids[slot], start] = logits
@@ -30,7 +32,7 @@ class DraftSpy:
 
     def of(self, result):
         """For each step that emitted tokens. Overlap may have run one more."""
-        position, steps = len(result.job.prompt), []
+        position, steps = len(result.job.prompt_token_ids), []
         for count in result.trace:
             steps.append(self.logits[result.job.id, position])
             position += count

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from splitflash.messages import Confirm, Confirmed, Fetch, Forget, Offer, PageRun
+from splitflash.messages import Confirm, Confirmed, Fetch, Offer, PageRun, RemovePeer
 from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support.rig import Rig, random_prompt
 
@@ -18,9 +18,9 @@ def rig(tiny):
 def assert_recomputed(rig, tiny, result):
     """With the draft KV that a sound hand-off would have brought."""
     rig.finish(result)
-    sound = Rig(tiny.settings).generate(result.job.prompt, result.job.max_tokens)
-    assert (result.tokens, result.trace) == (tiny.ref(result.job.prompt, 20), sound.trace)
-    assert result.origin.route == "local"
+    sound = Rig(tiny.settings).generate(result.job.prompt_token_ids, result.job.max_tokens)
+    assert (result.tokens, result.trace) == (tiny.ref(result.job.prompt_token_ids, 20), sound.trace)
+    assert result.prefill_stats.route == "local"
 
 
 def test_finished_chunks_travel_while_later_ones_compute(rig):
@@ -46,7 +46,7 @@ def test_c1_pages_under_a_cancelled_read_are_not_reused(tiny):
         assert rig.decode.status().open_transfers == 1
         late.finish()
         assert rig.finish(result)[0].tokens == tiny.ref(prompt, 20)
-        assert result.origin.route == "disaggregated"
+        assert result.prefill_stats.route == "disaggregated"
         rig.assert_clean()
 
 
@@ -113,9 +113,11 @@ def test_c3_a_prefill_worker_that_has_restarted(rig, tiny):
 FAULTY_OFFERS = {
     "one is lost": lambda m: [] if m.runs[0].first_index == 2 else [m],
     "one comes twice": lambda m: [m, m],
-    "the last lacks its draft page": lambda m: [replace(m, runs=m.runs[:1]) if m.firsts else m],
+    "the last lacks its draft page": lambda m: [
+        replace(m, runs=m.runs[:1]) if m.first_outputs else m
+    ],
     "a page past the prompt": lambda m: [
-        replace(m, runs=[*m.runs, PageRun("target", 5, [1])]) if m.firsts else m
+        replace(m, runs=[*m.runs, PageRun("target", 5, [1])]) if m.first_outputs else m
     ],
 }
 
@@ -154,7 +156,7 @@ def test_nixl_moves_what_plain_copies_move(tiny, settings, monkeypatch):
     for prompt in (random_prompt(300), PROMPT):
         ours, expected = real.generate(prompt, 20), plain.generate(prompt, 20)
         assert (ours.tokens, ours.trace) == (expected.tokens, expected.trace)
-        assert ours.origin.draft_bytes == expected.origin.draft_bytes
+        assert ours.prefill_stats.draft_bytes == expected.prefill_stats.draft_bytes
     real.assert_clean()
 
 
@@ -168,7 +170,7 @@ def test_a_silent_peer_is_asked_for_nothing_until_it_answers_again(rig, tiny):
     assert_recomputed(rig, tiny, rig.submit(random_prompt(30), 20))  # with no time gone by
     rig.paused.clear()
     rig.until(lambda: not rig.decode.status().unreachable)
-    assert rig.generate(random_prompt(31), 20).origin.route == "disaggregated"
+    assert rig.generate(random_prompt(31), 20).prefill_stats.route == "disaggregated"
     rig.assert_clean(fallbacks=2)
 
 
@@ -189,8 +191,8 @@ def test_a_peer_that_is_gone_is_waited_for_by_neither_side(rig, tiny):
     result = rig.submit(PROMPT, 20)
     rig.until(lambda: rig.pending_reads, reads=False)
     rig.tamper = lambda message: []
-    rig.inboxes["decode"].append(("router", Forget("prefill")))
-    rig.inboxes["prefill"].append(("router", Forget("decode")))
+    rig.inboxes["decode"].append(("router", RemovePeer("prefill")))
+    rig.inboxes["prefill"].append(("router", RemovePeer("decode")))
     assert_recomputed(rig, tiny, result)
     rig.assert_clean(fallbacks=1)
 

@@ -9,9 +9,9 @@ from tests.support.checkpoints import edited_copy
 from tests.support.rig import Rig
 
 
-def card(settings, role):
+def peer_metadata(settings, role):
     rig = Rig(settings)
-    return rig.workers[role].card(rig.transports[role].addresses)
+    return rig.workers[role].peer_metadata(rig.transports[role].addresses)
 
 
 def with_one_weight_changed(source, folder):
@@ -35,10 +35,10 @@ def test_g2_peers_that_differ_are_refused_by_field(tiny, tmp_path):
         "draft's window": {"speculative.window": 32},
         "draft's layout": {"speculative.kv_layout": "unpaired"},
     }
-    ours = card(tiny.settings, "decode")
+    ours = peer_metadata(tiny.settings, "decode")
     for named, settings in differences.items():
         with pytest.raises(SetupError, match=named):
-            common_groups(card(tiny.settings | settings, "prefill"), ours)
+            common_groups(peer_metadata(tiny.settings | settings, "prefill"), ours)
     with pytest.raises(SetupError, match="protocol_version"):
         common_groups(replace(ours, protocol_version=0), ours)
 
@@ -49,13 +49,13 @@ def test_peers_may_differ_in_pools_limits_and_k(tiny):
         "scheduler.max_running": 3,
         "speculative.num_speculative_tokens": 1,
     }
-    theirs = card(tiny.settings | others, "prefill")
-    assert common_groups(theirs, card(tiny.settings, "decode")) == ["target", "draft"]
+    theirs = peer_metadata(tiny.settings | others, "prefill")
+    assert common_groups(theirs, peer_metadata(tiny.settings, "decode")) == ["target", "draft"]
 
 
 def test_the_groups_that_both_have_travel(tiny):
-    ours = card(tiny.settings, "decode")
-    bare = card(tiny.settings | {"prefill.speculative.model": "none"}, "prefill")
+    ours = peer_metadata(tiny.settings, "decode")
+    bare = peer_metadata(tiny.settings | {"prefill.speculative.model": "none"}, "prefill")
     assert common_groups(bare, ours) == ["target"]
     with pytest.raises(SetupError, match="no cache group in common"):
         common_groups(bare, replace(ours, groups={"draft": ours.groups["draft"]}))

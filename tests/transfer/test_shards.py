@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from splitflash.errors import SetupError
-from splitflash.messages import Offer, Region, Rules, Sampling
+from splitflash.messages import Constraints, MemoryRegion, Offer, SamplingOptions
 from splitflash.transfer import nixl_agent
 from splitflash.transfer.heads import sources
 from splitflash.transfer.staging import StagedTransport
@@ -34,7 +34,7 @@ def sharded(settings, prefill, decode, transport=nixl_agent.NixlTransport, **opt
 def serve(rig, count=16):
     spy = DraftSpy(rig)
     results = rig.finish(*[rig.submit(prompt, count) for prompt in PROMPTS])
-    assert {result.origin.route for result in results} == {"disaggregated"}
+    assert {result.prefill_stats.route for result in results} == {"disaggregated"}
     rig.assert_clean()
     logits = torch.cat([step for result in results for step in spy.of(result)])
     return [(result.tokens, result.trace) for result in results], logits
@@ -81,9 +81,13 @@ def test_other_models(tmp_path, family, overrides):
 
 def test_ranks_keep_in_step_under_options_forks_and_preemption(tiny):
     def run(rig):
-        options = {"sampling": Sampling(0.7, top_k=20, seed=3, coupled=True)}
+        options = {"sampling": SamplingOptions(0.7, top_k=20, seed=3, coupled=True)}
         rig.submit(PROMPTS[0], 24, siblings={"second": 4}, prompt_logprobs=1, **options)
-        rig.submit(PROMPTS[1], 24, rules=Rules(frequency_penalty=0.5, grammar="start: /[a-f]+/"))
+        rig.submit(
+            PROMPTS[1],
+            24,
+            constraints=Constraints(frequency_penalty=0.5, grammar="start: /[a-f]+/"),
+        )
         return [(r.tokens, r.trace) for r in rig.finish(*rig.results.values())]
 
     settings = tiny.settings | {"kv_cache.max_tokens": 112}
@@ -124,13 +128,15 @@ def test_a_rank_reads_exactly_the_bytes_of_its_own_heads(glm, monkeypatch, prefi
     pages = itertools.product(held, ("target", "draft"), range(3))
     assert sorted(into) == sorted((rank, group, head) for (rank, head), group, _ in pages)
     assert sorted(head[1:] for head in out_of) == sorted(head[1:] for head in into)
-    origin = result.origin
-    assert sum(size for _, size in spans) == 2 * (origin.target_bytes + origin.draft_bytes)
+    prefill_stats = result.prefill_stats
+    assert sum(size for _, size in spans) == 2 * (
+        prefill_stats.target_bytes + prefill_stats.draft_bytes
+    )
 
 
 def test_copies_of_a_head_share_the_readers():
     def region(first, count):
-        return Region(0, 0, 0, None, first, count)
+        return MemoryRegion(0, 0, 0, None, first, count)
 
     theirs = [region(rank // 2, 1) for rank in range(4)]
     assert [next(sources(own, theirs, rank))[0] for rank, own in enumerate(theirs)] == [0, 1, 2, 3]
@@ -154,7 +160,7 @@ def test_a_followers_failed_read_ends_in_a_recompute(tiny):
     with sharded(tiny.settings, 1, 2) as rig:
         rig.ranks["decode"][1][1].read = refuse
         result = rig.generate(PROMPTS[1], 12)
-        assert (result.tokens, result.origin.route) == (tiny.ref(PROMPTS[1], 12), "local")
+        assert (result.tokens, result.prefill_stats.route) == (tiny.ref(PROMPTS[1], 12), "local")
         rig.assert_clean(fallbacks=1)
 
 

@@ -17,7 +17,7 @@ from splitflash.bench.gpu import ops, serving, speed
 from splitflash.bench.gpu.replayer import Replayer
 from splitflash.bench.gpu.stand import QWEN3_8B, TINY, CheckError, SkippedError, Stand
 from splitflash.bench.gpu.steps import Steps
-from splitflash.engine.device import Cuda
+from splitflash.engine.runner.device import Cuda
 from splitflash.errors import SetupError
 
 Check = Callable[[], str | Iterable[str]]

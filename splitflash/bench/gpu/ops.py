@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from splitflash.bench.gpu.stand import CheckError, Stand
-from splitflash.kernels.base import Batch, Kernels, Ledger, Norm, Rotary, Router
+from splitflash.kernels.base import AttentionMetadata, Kernels, MoEGate, Norm, Rotary, SlotState
 from splitflash.kernels.quantized import Quantized, Weight
 from splitflash.kernels.reference import ReferenceKernels
 
@@ -43,7 +43,7 @@ def check_op(stand: Stand, case: Case) -> str:
 
 def scattered_batch(
     sequences: list[tuple[int, int]], page_size: int, device: str, first_visible: int = 0
-) -> Batch:
+) -> AttentionMetadata:
     """Each sequence is its queries and its length. The pages are those below `table.numel()`."""
     (queries, lengths), count = zip(*sequences, strict=True), len(sequences)
     table = torch.randperm(count * -(-max(lengths) // page_size)).view(count, -1)
@@ -55,8 +55,10 @@ def scattered_batch(
         *map(torch.tensor, ([0, *accumulate(queries)], lengths, hidden)),
         *(slots, table, positions, pages * page_size + positions % page_size),
     )
-    starts, ends, firsts, slots, table, positions, rows = (x.to(device) for x in fields)
-    return Batch(starts, ends, firsts, slots, table, positions, rows, max(queries))
+    starts, ends, first_outputs, slots, table, positions, rows = (x.to(device) for x in fields)
+    return AttentionMetadata(
+        starts, ends, first_outputs, slots, table, positions, rows, max(queries)
+    )
 
 
 def _norm(stand: Stand, *shape: int) -> Norm:
@@ -113,9 +115,9 @@ def quantized_products(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
 def routing(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
     bias = torch.randn(160, device=stand.device) / 4
     for experts, router in (
-        (128, Router(8, True)),
-        (6, Router(1, False)),
-        (160, Router(8, True, 2.5, bias)),
+        (128, MoEGate(8, True)),
+        (6, MoEGate(1, False)),
+        (160, MoEGate(8, True, 2.5, bias)),
     ):
         yield from ops.route(torch.randn(3, experts, device=stand.device), router)
 
@@ -130,23 +132,23 @@ def experts(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
         matrices = ops.pack_experts(gate_up, gated=True), down
         for tokens in (2, many):
             logits = torch.randn(tokens, count, device=stand.device)
-            chosen = ReferenceKernels().route(logits, Router(3, True))
+            chosen = ReferenceKernels().route(logits, MoEGate(3, True))
             yield ops.experts(stand.random(tokens, hidden), chosen, *matrices, count // 4)
 
 
 def stores(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
     shape, layers = stand.shape, 3
     batch = scattered_batch([(1, 40), (3, 33)], _PAGE_SIZE, stand.device)
-    usual = (shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim)
-    for heads, kv_heads, dims, rotated in (usual, (9, 3, 24, 12)):
-        cache = stand.random(batch.table.numel(), kv_heads, layers, 2, _PAGE_SIZE, dims)
+    usual = (shape.heads, shape.num_kv_heads, shape.head_dim, shape.head_dim)
+    for heads, num_kv_heads, dims, rotated in (usual, (9, 3, 24, 12)):
+        cache = stand.random(batch.block_table.numel(), num_kv_heads, layers, 2, _PAGE_SIZE, dims)
         plain = _rotary(stand, rotated, 40)
         normed = replace(plain, q_norm=_norm(stand, dims), k_norm=_norm(stand, dims))
         for layer, rotary in enumerate((plain, normed)):
-            qkv = stand.random(4, (heads + 2 * kv_heads) * dims + 16)[:, 16:]
+            qkv = stand.random(4, (heads + 2 * num_kv_heads) * dims + 16)[:, 16:]
             yield ops.rope_store(qkv, rotary, cache, layer, batch)
         yield cache
-        kv = stand.random(4, layers * 2 * kv_heads * dims)
+        kv = stand.random(4, layers * 2 * num_kv_heads * dims)
         ops.store_layers(kv, replace(plain, k_norm=_norm(stand, layers, dims)), cache, batch)
         yield cache
 
@@ -165,7 +167,9 @@ def attention(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
         ([(prompt // 2, long)], True, None),
     ):
         batch = scattered_batch(sequences, _PAGE_SIZE, stand.device, first_visible=5)
-        cache = stand.random(batch.table.numel(), shape.kv_heads, 2, 2, _PAGE_SIZE, shape.head_dim)
+        cache = stand.random(
+            batch.block_table.numel(), shape.num_kv_heads, 2, 2, _PAGE_SIZE, shape.head_dim
+        )
         q = stand.random(len(batch.positions), shape.heads, shape.head_dim, scale=2)
         yield ops.attention(q, cache, 1, batch, causal, window)
 
@@ -173,12 +177,16 @@ def attention(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
 def far_pages(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
     """Past 2**31 elements into a pool. Only the pages in use are ever touched."""
     shape, batch = stand.shape, scattered_batch([(5, 40)], _PAGE_SIZE, stand.device)
-    page = (shape.kv_heads, 64, 2, _PAGE_SIZE, shape.head_dim)
+    page = (shape.num_kv_heads, 64, 2, _PAGE_SIZE, shape.head_dim)
     first = 2**31 // torch.Size(page).numel() + 1
     cache = torch.empty(first + 2, *page, dtype=stand.dtype, device=stand.device)
     cache[first:] = stand.random(2, *page)
-    batch = replace(batch, table=batch.table + first, rows=batch.rows + first * _PAGE_SIZE)
-    qkv = stand.random(5, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    batch = replace(
+        batch,
+        block_table=batch.block_table + first,
+        slot_mapping=batch.slot_mapping + first * _PAGE_SIZE,
+    )
+    qkv = stand.random(5, (shape.heads + 2 * shape.num_kv_heads) * shape.head_dim)
     q = ops.rope_store(qkv, _rotary(stand, shape.head_dim, 40), cache, 63, batch)
     yield cache[first:, :, 63]
     yield ops.attention(q, cache, 63, batch, True, None)
@@ -194,7 +202,7 @@ def shaping(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
             floors = torch.tensor([0, 0, 0.01, 0.001]).log()
             top_k = torch.tensor([0, 20, 1, 0, 4100, 0, 10**6, 50])
             top_p = torch.tensor([1, 0.95, 1, 0.31, 1, 0, 0.9, 0.6])
-        ops.temper(scores, temperatures, floors)
+        ops.apply_temperature(scores, temperatures, floors)
         yield scores
         ops.truncate(scores.flatten(0, 1), top_k, top_p)
         yield scores
@@ -215,16 +223,16 @@ def verification(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
             seeds, counters = torch.randint(-(1 << 62), 1 << 62, (2, count))
             noisy, rejecting = torch.arange(count) > 0, torch.arange(count) > 1
             slots = torch.cat([torch.randperm(count - 1)[1:], torch.full((2,), count - 1)])
-            ledger = Ledger(torch.arange(count).flip(0), torch.zeros_like(slots), slots)
+            slot_state = SlotState(torch.arange(count).flip(0), torch.zeros_like(slots), slots)
         yield (drafts := ops.draw(guesses, seeds, counters + rejecting - 3, noisy, 1))
         yield (picks := ops.draw(scores, seeds, counters, noisy))
         ops.reject(picks, scores, drafts, guesses, seeds, counters, rejecting)
-        yield (counts := ops.accept(picks, drafts, ledger))
+        yield (counts := ops.accept(picks, drafts, slot_state))
         yield picks * (torch.arange(width + 1, device=stand.device) < counts[:, None])
-        yield from (ledger.lengths, ledger.anchors[:-1])
-        ops.advance(ledger, ops.accept(picks[:, :1].contiguous(), drafts[:, :0]), picks)
-        ops.advance(ledger, counts)
-        yield from (ledger.lengths, ledger.anchors[:-1])
+        yield from (slot_state.lengths, slot_state.anchors[:-1])
+        ops.advance(slot_state, ops.accept(picks[:, :1].contiguous(), drafts[:, :0]), picks)
+        ops.advance(slot_state, counts)
+        yield from (slot_state.lengths, slot_state.anchors[:-1])
 
 
 CASES: list[Case] = [

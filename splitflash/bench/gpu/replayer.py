@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from splitflash.engine.device import Host
+from splitflash.engine.runner.device import Host
 
 T = TypeVar("T")
 

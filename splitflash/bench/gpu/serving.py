@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from splitflash.bench.gpu.stand import CheckError, RandomWeights, Shape, SkippedError, Stand
-from splitflash.engine.networks import load_networks
+from splitflash.engine.runner.loader import load_networks
 from splitflash.kernels.reference import ReferenceKernels
 
 _SHAPE = Shape(256, 128, 256, 4, 2, 64, 2, 1, 4)
@@ -72,7 +72,7 @@ def _save_checkpoints(stand: Stand, folder: Path) -> None:
         "hidden_size": shape.hidden_size,
         "intermediate_size": shape.intermediate_size,
         "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
+        "num_key_value_heads": shape.num_kv_heads,
         "head_dim": shape.head_dim,
         "num_hidden_layers": shape.layers,
         "max_position_embeddings": spec.limits.max_length,

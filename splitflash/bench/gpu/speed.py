@@ -11,13 +11,13 @@ from torch.nn import functional as F
 from splitflash.bench.gpu.ops import scattered_batch
 from splitflash.bench.gpu.stand import Stand
 from splitflash.bench.gpu.steps import drive
-from splitflash.engine.cache import cache_bytes
-from splitflash.engine.runner import Runner
-from splitflash.engine.warmup import Trial, warm_up
-from splitflash.messages import Job, Sampling
+from splitflash.engine.cache.memory import cache_bytes
+from splitflash.engine.runner.model_runner import ModelRunner
+from splitflash.engine.runner.warmup import Trial, warm_up
+from splitflash.messages import Job, SamplingOptions
 
 _STEP_TARGET, _ATTENTION_TARGET = 1.35, 1.2
-_USUAL_SAMPLING = Sampling(0.6, top_k=20, top_p=0.95)
+_USUAL_SAMPLING = SamplingOptions(0.6, top_k=20, top_p=0.95)
 
 
 def step_times(stand: Stand) -> Iterator[str]:
@@ -36,9 +36,9 @@ def step_times(stand: Stand) -> Iterator[str]:
         trial = Trial(spec, stand.kernels, networks)
         yield f"the default pools would hold {trial.room(0.9) / token_bytes:.0f} tokens"
         trial.end()
-    runner = Runner(spec, stand.kernels, None, networks, stand.open_device())
+    runner = ModelRunner(spec, stand.kernels, None, networks, stand.open_device())
     warm_up(runner)
-    for batch, sampling in [*((size, Sampling()) for size in batches), (1, _USUAL_SAMPLING)]:
+    for batch, sampling in [*((size, SamplingOptions()) for size in batches), (1, _USUAL_SAMPLING)]:
         seconds = _step_seconds(runner, batch, context, steps, sampling)
         floor = (_weight_bytes(stand) + batch * context * token_bytes) / rate
         kind = "sampled" if sampling.temperature else "greedy"
@@ -59,7 +59,9 @@ def _ratio(ratio: float, target: float | None) -> str:
     return f"{ratio:.2f}x{verdict}"
 
 
-def _step_seconds(runner: Runner, batch: int, context: int, steps: int, how: Sampling) -> float:
+def _step_seconds(
+    runner: ModelRunner, batch: int, context: int, steps: int, how: SamplingOptions
+) -> float:
     """From commit to commit, once every request decodes. So the host's share counts."""
     room = runner.spec.limits.max_length - context
     jobs = [Job(str(i), [5] * context, room, how, cache_salt=str(i)) for i in range(batch)]
@@ -75,9 +77,9 @@ def _step_seconds(runner: Runner, batch: int, context: int, steps: int, how: Sam
 
 def _weight_bytes(stand: Stand) -> int:
     shape = stand.shape
-    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+    attention = 2 * (shape.heads + shape.num_kv_heads) * shape.head_dim
     layers = (shape.layers + shape.draft_layers) * (attention + 3 * shape.intermediate_size)
-    context = shape.draft_layers * (shape.hidden_size + 2 * shape.kv_heads * shape.head_dim)
+    context = shape.draft_layers * (shape.hidden_size + 2 * shape.num_kv_heads * shape.head_dim)
     return (layers + context + 2 * shape.vocab_size) * shape.hidden_size * stand.dtype.itemsize
 
 
@@ -85,9 +87,11 @@ def _attention_seconds(stand: Stand, count: int, queries: int, length: int) -> t
     """Over several layers, so that the cache of the GPU cannot hold the keys."""
     shape, layers = stand.shape, 1 if stand.rehearsing else 8
     batch = scattered_batch([(queries, length)] * count, 32, stand.device)
-    cache = stand.random(batch.table.numel(), shape.kv_heads, layers, 2, 32, shape.head_dim)
+    cache = stand.random(
+        batch.block_table.numel(), shape.num_kv_heads, layers, 2, 32, shape.head_dim
+    )
     q = stand.random(count * queries, shape.heads, shape.head_dim)
-    kv = stand.random(layers, 2, count, shape.kv_heads, length, shape.head_dim)
+    kv = stand.random(layers, 2, count, shape.num_kv_heads, length, shape.head_dim)
 
     def ours() -> list[Tensor]:
         return [stand.kernels.attention(q, cache, i, batch, True, None) for i in range(layers)]
@@ -97,7 +101,7 @@ def _attention_seconds(stand: Stand, count: int, queries: int, length: int) -> t
         return [attend(q, k, v, enable_gqa=q.shape[1] != k.shape[1]) for k, v in kv]
 
     # For a block, SDPA gets no mask, and may also take a group's heads as more queries.
-    heads = [shape.heads] + [shape.kv_heads] * (queries < length)
+    heads = [shape.heads] + [shape.num_kv_heads] * (queries < length)
     peers = [partial(theirs, q.view(count, own, -1, shape.head_dim)) for own in heads]
     return _seconds(stand, ours) / layers, min(_seconds(stand, peer) for peer in peers) / layers
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from splitflash.drafters.dflash import DFlashSpec
-from splitflash.engine.device import Accelerator
-from splitflash.engine.networks import Networks, load_networks
+from splitflash.engine.runner.device import Accelerator
+from splitflash.engine.runner.loader import Networks, load_networks
 from splitflash.engine.spec import EngineSpec, FastPaths, Limits, Paging
 from splitflash.kernels.base import Kernels
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.spec import Architecture, ModelSpec, Visibility
+from splitflash.models.spec import Architecture, AttentionSpec, ModelSpec
 from splitflash.models.weights import Weights
 
 ALL_FAST = FastPaths(graphs=True, side_store=True, folded_commit=True)
@@ -36,7 +36,7 @@ class Shape:
     hidden_size: int
     intermediate_size: int
     heads: int
-    kv_heads: int
+    num_kv_heads: int
     head_dim: int
     layers: int
     draft_layers: int
@@ -68,10 +68,10 @@ class Stand:
         exponents = torch.arange(0, shape.head_dim, 2) / shape.head_dim
         target = Architecture(
             *(shape.vocab_size, shape.hidden_size, shape.intermediate_size),
-            *(shape.heads, shape.kv_heads, shape.head_dim),
+            *(shape.heads, shape.num_kv_heads, shape.head_dim),
             norm_eps=1e-6,
             qk_norm=True,
-            layers=(Visibility(),) * shape.layers,
+            layers=(AttentionSpec(),) * shape.layers,
             rope_frequencies=tuple((1e6**-exponents).tolist()),
             rope_scale=1.0,
         )
@@ -79,9 +79,11 @@ class Stand:
         model = ModelSpec(checkpoint, target, False, dtype, length, frozenset(), {})
         drafter = DFlashSpec(
             checkpoint,
-            replace(target, layers=(Visibility(causal=False),) * shape.draft_layers),
-            taps=tuple(i * shape.layers // shape.draft_layers for i in range(shape.draft_layers)),
-            drafts=shape.block_size - 1,
+            replace(target, layers=(AttentionSpec(causal=False),) * shape.draft_layers),
+            aux_layer_ids=tuple(
+                i * shape.layers // shape.draft_layers for i in range(shape.draft_layers)
+            ),
+            num_draft_tokens=shape.block_size - 1,
             block_size=shape.block_size,
             mask_token_id=0,
             head_size=shape.vocab_size,
@@ -93,8 +95,8 @@ class Stand:
         paging = Paging(32, tokens // 32)
         limits = Limits(
             *(batch_tokens, batch_tokens, running, length, paging, paging),
-            max_drafts=drafter.drafts,
-            block_rows=drafter.block_size,
+            max_draft_tokens=drafter.num_draft_tokens,
+            max_decode_tokens=drafter.block_size,
             steps_in_flight=2,
             pad_batches=True,
         )

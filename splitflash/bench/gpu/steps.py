@@ -14,23 +14,23 @@ import torch
 from splitflash.bench.gpu.replayer import never_waiting
 from splitflash.bench.gpu.stand import CheckError, Stand
 from splitflash.engine.core import Engine
-from splitflash.engine.graphs import graph_shapes
 from splitflash.engine.plan import Plan, StepResult
 from splitflash.engine.request import Request
-from splitflash.engine.runner import Runner
+from splitflash.engine.runner.graphs import graph_shapes
+from splitflash.engine.runner.model_runner import ModelRunner
+from splitflash.engine.runner.warmup import warm_up
 from splitflash.engine.scheduler import Emission
 from splitflash.engine.spec import EngineSpec, FastPaths
-from splitflash.engine.warmup import warm_up
-from splitflash.messages import Job, Rules, Sampling
+from splitflash.messages import Constraints, Job, SamplingOptions
 
 _SAMPLINGS = [
-    Sampling(1.0, seed=1, coupled=True),
-    Sampling(0.9, top_k=60, top_p=0.95, min_p=0.01, seed=2),
-    Sampling(),
+    SamplingOptions(1.0, seed=1, coupled=True),
+    SamplingOptions(0.9, top_k=60, top_p=0.95, min_p=0.01, seed=2),
+    SamplingOptions(),
 ]
 
 
-def drive(runner: Runner, jobs: list[Job]) -> Iterator[list[Emission]]:
+def drive(runner: ModelRunner, jobs: list[Job]) -> Iterator[list[Emission]]:
     """What each step yields, on the engine's real threads. Closing it waits for those in flight."""
     engine, step_done = Engine(runner), threading.Semaphore(0)
     engine.on_step_done = step_done.release
@@ -83,14 +83,14 @@ class Steps:
         running, prompts, tokens = (2, 2, 4) if stand.rehearsing else (64, 70, 200)
         spec = stand.spec(tokens=32768, length=2048, running=running, batch_tokens=64 * running)
         spec, started = replace(spec, adaptive=True), time.perf_counter()
-        runner = Runner(spec, stand.kernels, None, self._networks, stand.open_device())
+        runner = ModelRunner(spec, stand.kernels, None, self._networks, stand.open_device())
         runner.capture(graph_shapes(spec)) if stand.rehearsing else warm_up(runner)
-        seconds, steered = time.perf_counter() - started, Rules(1.0, logit_bias={5: 100})
+        seconds, steered = time.perf_counter() - started, Constraints(1.0, logit_bias={5: 100})
         jobs = [
             Job(str(i), [i % 64] * (1 + i), 2 + (i * 37 + 2) % tokens, _SAMPLINGS[i % 3])
             for i in range(prompts)
         ]
-        jobs.append(Job("steered", [1], 3, rules=steered, logprobs=1))
+        jobs.append(Job("steered", [1], 3, constraints=steered, logprobs=1))
         answers = defaultdict[str, list[int]](list)
         for emission in chain.from_iterable(drive(runner, jobs)):
             answers[emission.request.job.id] += emission.tokens
@@ -103,7 +103,7 @@ class Steps:
         return replace(self._spec, limits=limits, fast=fast)
 
     @cached_property
-    def _plain(self) -> tuple[dict[str, list[list[int]]], Runner]:
+    def _plain(self) -> tuple[dict[str, list[list[int]]], ModelRunner]:
         return self._run(self._variant(FastPaths(), steps_in_flight=1))
 
     def _compare(self, spec: EngineSpec) -> str:
@@ -119,9 +119,9 @@ class Steps:
                 raise CheckError(f"the {group} KV differs")
         return f"{len(counts)} blocks of {min(counts)} to {max(counts)} tokens, with no wait"
 
-    def _run(self, spec: EngineSpec) -> tuple[dict[str, list[list[int]]], Runner]:
+    def _run(self, spec: EngineSpec) -> tuple[dict[str, list[list[int]]], ModelRunner]:
         stand = self._stand
-        runner = Runner(spec, stand.kernels, None, self._networks, stand.open_device())
+        runner = ModelRunner(spec, stand.kernels, None, self._networks, stand.open_device())
         if not stand.rehearsing:
             warm_up(runner)
         elif spec.fast.graphs:  # the interpreter is slow, so only the graph that these jobs reach

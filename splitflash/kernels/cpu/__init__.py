@@ -7,13 +7,13 @@ from torch import Tensor
 
 from splitflash.kernels.base import (
     UNLISTED,
-    Batch,
+    AttentionMetadata,
+    ExpertChoices,
     Forward,
     Matrix,
+    MoEGate,
     Norm,
     Rotary,
-    Router,
-    Routing,
     Shortlist,
 )
 from splitflash.kernels.composed import ComposedOps
@@ -101,7 +101,7 @@ class CpuKernels(ComposedOps):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._multiply(x, self._packed(matrix), None, None, True)
 
-    def route(self, logits: Tensor, router: Router) -> Routing:
+    def route(self, logits: Tensor, router: MoEGate) -> ExpertChoices:
         tokens, experts = logits.shape
         shares = torch.empty(tokens, router.chosen, dtype=torch.float32)
         ids = torch.empty_like(shares, dtype=torch.int64)
@@ -114,7 +114,7 @@ class CpuKernels(ComposedOps):
             *(tokens, experts, router.chosen, router.groups, router.groups_chosen),
             *(router.normalized, router.scale, ids.data_ptr(), shares.data_ptr()),
         )
-        return Routing(ids, shares)
+        return ExpertChoices(ids, shares)
 
     def grouped(self, x: Tensor, matrix: Matrix, ids: Tensor) -> Tensor:
         if not isinstance(matrix, PackedExperts) or len(x) not in (len(ids), ids.numel()):
@@ -131,12 +131,12 @@ class CpuKernels(ComposedOps):
         )
 
     def rope_store(
-        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: AttentionMetadata
     ) -> Tensor:
         paging = self._paging(cache, batch)
         dtype, head_dim = paging.dtype, paging.head_dim
         (tokens, width), (row_stride, column_stride) = qkv.shape, qkv.stride()
-        heads = width // head_dim - 2 * paging.kv_heads
+        heads = width // head_dim - 2 * paging.num_kv_heads
         if heads < 0 or width % head_dim or tokens != paging.tokens or qkv.dtype is not dtype:
             raise ValueError(f"{qkv.dtype} qkv of {tokens} x {width} does not fit cache and batch")
         if not qkv.is_cpu or (tokens and column_stride != 1):
@@ -161,11 +161,17 @@ class CpuKernels(ComposedOps):
         )
 
     def attention(
-        self, q: Tensor, cache: Tensor, layer: int, batch: Batch, causal: bool, window: int | None
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layer: int,
+        batch: AttentionMetadata,
+        causal: bool,
+        window: int | None,
     ) -> Tensor:
         paging, heads = self._paging(cache, batch), q.shape[1]
-        if heads % paging.kv_heads:
-            raise ValueError(f"{heads} heads cannot share {paging.kv_heads} KV heads")
+        if heads % paging.num_kv_heads:
+            raise ValueError(f"{heads} heads cannot share {paging.num_kv_heads} KV heads")
         if window is not None and window < 1:
             raise ValueError(f"a window of {window} shows no key")
         out = torch.empty(paging.tokens, heads * paging.head_dim, dtype=paging.dtype)
@@ -192,17 +198,19 @@ class CpuKernels(ComposedOps):
             to += width * dtype.itemsize
         return out
 
-    def keep(self, states: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def store_hidden_states(
+        self, states: Tensor, cache: Tensor, batch: AttentionMetadata
+    ) -> Tensor:
         paging, width, out = self._paging(cache, batch), states.shape[1], torch.empty_like(states)
         fields = *paging.fields, address(states, paging.dtype, paging.tokens, width), width
         return self._recorder.launch(native.keep, out, _DTYPES[out.dtype], *fields, out.data_ptr())
 
-    def recall(self, width: int, cache: Tensor, batch: Batch) -> Tensor:
-        out = torch.empty(batch.lengths.numel(), width, dtype=cache.dtype)
+    def load_hidden_states(self, width: int, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+        out = torch.empty(batch.seq_lens.numel(), width, dtype=cache.dtype)
         fields = *self._paging(cache, batch).fields, 0, width
         return self._recorder.launch(native.keep, out, _DTYPES[out.dtype], *fields, out.data_ptr())
 
-    def short_logits(self, x: Tensor, shortlist: Shortlist, slots: Tensor) -> Tensor:
+    def shortlist_logits(self, x: Tensor, shortlist: Shortlist, slots: Tensor) -> Tensor:
         (rows, width), (slot_count, places) = x.shape, shortlist.ids.shape
         common, vocab_size = shortlist.common.outputs, shortlist.vocab_size
         if not slots.numel() or rows % slots.numel() or common > vocab_size:
@@ -229,7 +237,7 @@ class CpuKernels(ComposedOps):
         return self._recorder.launch(native.peak, out, _DTYPES[torch.float32], *fields)
 
     def replay(
-        self, forward: Forward, cache: Tensor, batch: Batch, *inputs: Tensor
+        self, forward: Forward, cache: Tensor, batch: AttentionMetadata, *inputs: Tensor
     ) -> list[Tensor]:
         return self._recorder.run(forward, cache, batch, inputs)
 
@@ -247,7 +255,12 @@ class CpuKernels(ComposedOps):
         )
 
     def draw(
-        self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int = 0
+        self,
+        scores: Tensor,
+        seeds: Tensor,
+        counters: Tensor,
+        noisy: Tensor,
+        first_draft_position: int = 0,
     ) -> Tensor:
         sequences, width, vocab_size = shape = scores.shape
         if not vocab_size:
@@ -261,7 +274,7 @@ class CpuKernels(ComposedOps):
             *shape,
             address(seeds, torch.int64, sequences),
             address(counters, torch.int64, sequences),
-            first_slot,
+            first_draft_position,
             address(noisy, torch.bool, sequences),
             out.data_ptr(),
         )
@@ -303,7 +316,7 @@ class CpuKernels(ComposedOps):
             return matrix
         raise ValueError("this matrix was packed by another back end or level")
 
-    def _paging(self, cache: Tensor, batch: Batch) -> Paging:
+    def _paging(self, cache: Tensor, batch: AttentionMetadata) -> Paging:
         paging = self._last_paging
         if paging is None or paging.batch is not batch or paging.cache is not cache:
             paging = self._last_paging = Paging(cache, batch)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Norm
+from splitflash.kernels.base import AttentionMetadata, Norm
 
 try:
     native: Any = importlib.import_module("splitflash.kernels.cpu._native")
@@ -36,22 +36,24 @@ def norm_fields(norm: Norm | None, dtype: torch.dtype, width: int) -> tuple[int,
 class Paging:
     """A cache and a batch, checked once for all the layers of a step."""
 
-    def __init__(self, cache: Tensor, batch: Batch) -> None:
+    def __init__(self, cache: Tensor, batch: AttentionMetadata) -> None:
         self.cache, self.batch, self.dtype = cache, batch, cache.dtype
-        pages, self.kv_heads, layers, _, page_size, self.head_dim = cache.shape
+        pages, self.num_kv_heads, layers, _, page_size, self.head_dim = cache.shape
         if not cache.numel() or self.head_dim % 2:
             raise ValueError("a cache must not be empty, and its head_dim must be even")
-        sequences, self.tokens = batch.lengths.numel(), batch.positions.numel()
-        slots, width = batch.table.shape
+        sequences, self.tokens = batch.seq_lens.numel(), batch.positions.numel()
+        slots, width = batch.block_table.shape
         self.fields = (
-            address(cache, self.dtype, pages, self.kv_heads, layers, 2, page_size, self.head_dim),
-            *(pages, self.kv_heads, layers, page_size, self.head_dim),
-            address(batch.query_starts, torch.int64, sequences + 1),
-            address(batch.lengths, torch.int64, sequences),
+            address(
+                cache, self.dtype, pages, self.num_kv_heads, layers, 2, page_size, self.head_dim
+            ),
+            *(pages, self.num_kv_heads, layers, page_size, self.head_dim),
+            address(batch.query_start_loc, torch.int64, sequences + 1),
+            address(batch.seq_lens, torch.int64, sequences),
             address(batch.first_visible, torch.int64, sequences),
-            address(batch.slots, torch.int64, sequences),
-            address(batch.table, torch.int64, slots, width),
+            address(batch.request_slots, torch.int64, sequences),
+            address(batch.block_table, torch.int64, slots, width),
             address(batch.positions, torch.int64, self.tokens),
-            address(batch.rows, torch.int64, self.tokens),
+            address(batch.slot_mapping, torch.int64, self.tokens),
             *(sequences, self.tokens, slots, width),
         )

@@ -13,12 +13,19 @@ from typing import Any
 
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Forward
+from splitflash.kernels.base import AttentionMetadata, Forward
 from splitflash.kernels.cpu.fields import address, native
 
 _MAX_TOKENS = 32  # beyond this the gain is slight, and the intermediate results kept are large
 _MAX_TAPES, _MAX_BYTES = 128, 256 << 20
-_BATCH_INPUTS = ("query_starts", "lengths", "first_visible", "slots", "positions", "rows")
+_BATCH_INPUTS = (
+    "query_start_loc",
+    "seq_lens",
+    "first_visible",
+    "request_slots",
+    "positions",
+    "slot_mapping",
+)
 _batch_inputs = attrgetter(*_BATCH_INPUTS)
 
 
@@ -49,12 +56,12 @@ class Recorder(threading.local):
         return out
 
     def run(
-        self, forward: Forward, cache: Tensor, batch: Batch, inputs: Sequence[Tensor]
+        self, forward: Forward, cache: Tensor, batch: AttentionMetadata, inputs: Sequence[Tensor]
     ) -> list[Tensor]:
         tokens = batch.positions.numel()
         if tokens > _MAX_TOKENS or self._recording:
             return forward(cache, batch, *inputs)
-        key = (forward, tokens, batch.slots.numel(), id(cache), id(batch.table))
+        key = (forward, tokens, batch.request_slots.numel(), id(cache), id(batch.block_table))
         if (tape := self._tapes.get(key)) is None:
             return self._record(key, forward, cache, batch, inputs)
         self._tapes.move_to_end(key)
@@ -65,11 +72,16 @@ class Recorder(threading.local):
         return tape.outputs
 
     def _record(
-        self, key: Hashable, forward: Forward, cache: Tensor, batch: Batch, inputs: Sequence[Tensor]
+        self,
+        key: Hashable,
+        forward: Forward,
+        cache: Tensor,
+        batch: AttentionMetadata,
+        inputs: Sequence[Tensor],
     ) -> list[Tensor]:
         inputs = [x.clone() for x in inputs]
         batch = replace(batch, **{name: getattr(batch, name).clone() for name in _BATCH_INPUTS})
-        tape = self._recording = _Tape([*inputs, *_batch_inputs(batch)], (cache, batch.table))
+        tape = self._recording = _Tape([*inputs, *_batch_inputs(batch)], (cache, batch.block_table))
         try:
             tape.outputs = forward(cache, batch, *inputs)
         finally:

@@ -8,13 +8,13 @@ from torch.nn import functional as F
 
 from splitflash.kernels.base import (
     UNLISTED,
-    Batch,
+    AttentionMetadata,
+    ExpertChoices,
     Forward,
     Matrix,
+    MoEGate,
     Norm,
     Rotary,
-    Router,
-    Routing,
     Shortlist,
 )
 from splitflash.kernels.composed import ComposedOps
@@ -55,7 +55,7 @@ class ReferenceKernels(ComposedOps):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return F.linear(x, _values(matrix), matrix.bias).float()
 
-    def route(self, logits: Tensor, router: Router) -> Routing:
+    def route(self, logits: Tensor, router: MoEGate) -> ExpertChoices:
         scores = ranks = logits.softmax(dim=1) if router.bias is None else logits.sigmoid()
         if router.bias is not None:
             ranks = scores + router.bias
@@ -69,7 +69,7 @@ class ReferenceKernels(ComposedOps):
         shares = scores.gather(1, ids)
         if router.normalized:
             shares = shares / (shares.sum(dim=1, keepdim=True) + 1e-20)
-        return Routing(ids, shares * router.scale)
+        return ExpertChoices(ids, shares * router.scale)
 
     def grouped(self, x: Tensor, matrix: Matrix, ids: Tensor) -> Tensor:
         out, rows = x.new_zeros(*ids.shape, matrix.outputs), x.view(len(ids), -1, matrix.inputs)
@@ -79,29 +79,41 @@ class ReferenceKernels(ComposedOps):
         return out
 
     def rope_store(
-        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: AttentionMetadata
     ) -> Tensor:
-        _, kv_heads, _, _, page_size, head_dim = cache.shape
+        _, num_kv_heads, _, _, page_size, head_dim = cache.shape
         heads = qkv.unflatten(1, (-1, head_dim))
-        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        q, k, v = heads.split(
+            [heads.shape[1] - 2 * num_kv_heads, num_kv_heads, num_kv_heads], dim=1
+        )
         angles = rotary.table[batch.positions, None]
-        pages, offsets = batch.rows // page_size, batch.rows % page_size
+        pages, offsets = batch.slot_mapping // page_size, batch.slot_mapping % page_size
         cache[pages, :, layer, 0, offsets] = _rotate(k, rotary.k_norm, angles)
         cache[pages, :, layer, 1, offsets] = v
         return _rotate(q, rotary.q_norm, angles)
 
     def attention(
-        self, q: Tensor, cache: Tensor, layer: int, batch: Batch, causal: bool, window: int | None
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layer: int,
+        batch: AttentionMetadata,
+        causal: bool,
+        window: int | None,
     ) -> Tensor:
         page_size = cache.shape[4]
         out = torch.empty_like(q)
-        starts = batch.query_starts.tolist()
-        sequences = (batch.slots.tolist(), batch.first_visible.tolist(), batch.lengths.tolist())
+        starts = batch.query_start_loc.tolist()
+        sequences = (
+            batch.request_slots.tolist(),
+            batch.first_visible.tolist(),
+            batch.seq_lens.tolist(),
+        )
         for start, end, slot, first, length in zip(starts, starts[1:], *sequences, strict=False):
             if window is not None:
                 first = max(first, length - (end - start) - window + 1)
             keys = torch.arange(first, length, device=q.device)
-            kv = cache[batch.table[slot, keys // page_size], :, layer, :, keys % page_size]
+            kv = cache[batch.block_table[slot, keys // page_size], :, layer, :, keys % page_size]
             k, v = kv.float().permute(2, 1, 0, 3)  # each [kv_head, key, dim]
             distance = batch.positions[start:end, None] - keys
             visible = distance >= 0 if causal else torch.ones_like(distance, dtype=torch.bool)
@@ -117,23 +129,27 @@ class ReferenceKernels(ComposedOps):
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
 
-    def keep(self, states: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        _, kv_heads, layers, _, page_size, head_dim = cache.shape
+    def store_hidden_states(
+        self, states: Tensor, cache: Tensor, batch: AttentionMetadata
+    ) -> Tensor:
+        _, num_kv_heads, layers, _, page_size, head_dim = cache.shape
         # Read before the write: under a ring, that may take the place of the row before the first.
         earlier = states.roll(1, dims=0)
-        earlier[batch.query_starts[:-1]] = self.recall(states.shape[1], cache, batch)
-        room = kv_heads * (layers - 1) * 2 * head_dim
-        kept = F.pad(states, (0, room - states.shape[1])).unflatten(1, (kv_heads, -1, 2, head_dim))
-        cache[batch.rows // page_size, :, 1:, :, batch.rows % page_size] = kept
+        earlier[batch.query_start_loc[:-1]] = self.load_hidden_states(states.shape[1], cache, batch)
+        room = num_kv_heads * (layers - 1) * 2 * head_dim
+        kept = F.pad(states, (0, room - states.shape[1])).unflatten(
+            1, (num_kv_heads, -1, 2, head_dim)
+        )
+        cache[batch.slot_mapping // page_size, :, 1:, :, batch.slot_mapping % page_size] = kept
         return earlier
 
-    def recall(self, width: int, cache: Tensor, batch: Batch) -> Tensor:
-        page_size, before = cache.shape[4], batch.positions[batch.query_starts[:-1]] - 1
-        pages = batch.table[batch.slots, before // page_size]
+    def load_hidden_states(self, width: int, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+        page_size, before = cache.shape[4], batch.positions[batch.query_start_loc[:-1]] - 1
+        pages = batch.block_table[batch.request_slots, before // page_size]
         states = cache[pages, :, 1:, :, before % page_size].flatten(1)[:, :width]
         return states.masked_fill((before < batch.first_visible)[:, None], 0).contiguous()
 
-    def short_logits(self, x: Tensor, shortlist: Shortlist, slots: Tensor) -> Tensor:
+    def shortlist_logits(self, x: Tensor, shortlist: Shortlist, slots: Tensor) -> Tensor:
         own = x.unflatten(0, (len(slots), -1)).float() @ shortlist.rows[slots].float().mT
         logits = own.new_full((*own.shape[:2], shortlist.vocab_size), UNLISTED)
         logits = logits.scatter_(2, shortlist.ids[slots, None].expand_as(own), own).flatten(0, 1)
@@ -144,7 +160,7 @@ class ReferenceKernels(ComposedOps):
         return scores.softmax(dim=1).amax(dim=1)
 
     def replay(
-        self, forward: Forward, cache: Tensor, batch: Batch, *inputs: Tensor
+        self, forward: Forward, cache: Tensor, batch: AttentionMetadata, *inputs: Tensor
     ) -> list[Tensor]:
         return forward(cache, batch, *inputs)
 
@@ -158,12 +174,17 @@ class ReferenceKernels(ComposedOps):
         scores.masked_fill_(scores < ranked.gather(1, last), -torch.inf)
 
     def draw(
-        self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int = 0
+        self,
+        scores: Tensor,
+        seeds: Tensor,
+        counters: Tensor,
+        noisy: Tensor,
+        first_draft_position: int = 0,
     ) -> Tensor:
         # Asking is free on a CPU, and saves greedy rows the noise. A GPU would have to wait.
         if scores.is_cuda or noisy.any():
             _, width, vocab_size = scores.shape
-            counters = by_slot(counters, first_slot, width).flatten()
+            counters = by_slot(counters, first_draft_position, width).flatten()
             noise = gumbel(seeds.repeat_interleave(width), counters, vocab_size)
             scores = scores + noise.view_as(scores) * noisy[:, None, None]
         return scores.argmax(dim=2)

@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.kernels.base import Batch, Ledger, Matrix, Norm, Rotary, Router, Routing
+from splitflash.kernels.base import (
+    AttentionMetadata,
+    ExpertChoices,
+    Matrix,
+    MoEGate,
+    Norm,
+    Rotary,
+    SlotState,
+)
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.kernels.triton import attention, experts, layers, products, sampling
 from splitflash.kernels.triton import scores as shaping
@@ -36,37 +44,52 @@ class TritonKernels(ReferenceKernels):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return _product(x, matrix, torch.float32)
 
-    def route(self, logits: Tensor, router: Router) -> Routing:
+    def route(self, logits: Tensor, router: MoEGate) -> ExpertChoices:
         return (experts.route if router.groups == 1 else super().route)(logits, router)
 
     def experts(
-        self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, first: int
+        self, x: Tensor, routing: ExpertChoices, gate_up: Matrix, down: Matrix, first: int
     ) -> Tensor:
         return experts.mix(x, routing, gate_up, down, first)
 
     def rope_store(
-        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: Batch
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: AttentionMetadata
     ) -> Tensor:
         return layers.rotate_and_store(qkv, rotary, cache[:, :, layer : layer + 1], batch)
 
-    def store_layers(self, kv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> None:
+    def store_layers(
+        self, kv: Tensor, rotary: Rotary, cache: Tensor, batch: AttentionMetadata
+    ) -> None:
         layers.rotate_and_store(kv, rotary, cache, batch)
 
     def attention(
-        self, q: Tensor, cache: Tensor, layer: int, batch: Batch, causal: bool, window: int | None
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layer: int,
+        batch: AttentionMetadata,
+        causal: bool,
+        window: int | None,
     ) -> Tensor:
         return attention.attend(self._gpu, q, cache[:, :, layer], batch, causal, window)
 
-    def temper(self, scores: Tensor, temperatures: Tensor, floors: Tensor | None) -> None:
-        shaping.temper(scores, temperatures, floors)
+    def apply_temperature(
+        self, scores: Tensor, temperatures: Tensor, floors: Tensor | None
+    ) -> None:
+        shaping.apply_temperature(scores, temperatures, floors)
 
     def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         shaping.truncate(scores, top_k, top_p)
 
     def draw(
-        self, scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int = 0
+        self,
+        scores: Tensor,
+        seeds: Tensor,
+        counters: Tensor,
+        noisy: Tensor,
+        first_draft_position: int = 0,
     ) -> Tensor:
-        return sampling.draw(scores, seeds, counters, noisy, first_slot)
+        return sampling.draw(scores, seeds, counters, noisy, first_draft_position)
 
     def reject(
         self,
@@ -80,11 +103,11 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         sampling.reject(picks, scores, drafts, draft_scores, seeds, counters, rejecting)
 
-    def accept(self, picks: Tensor, drafts: Tensor, ledger: Ledger | None = None) -> Tensor:
-        return sampling.accept(picks, drafts, ledger)
+    def accept(self, picks: Tensor, drafts: Tensor, slot_state: SlotState | None = None) -> Tensor:
+        return sampling.accept(picks, drafts, slot_state)
 
-    def advance(self, ledger: Ledger, counts: Tensor, picks: Tensor | None = None) -> None:
-        sampling.advance(ledger, counts, picks)
+    def advance(self, slot_state: SlotState, counts: Tensor, picks: Tensor | None = None) -> None:
+        sampling.advance(slot_state, counts, picks)
 
 
 def _product(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:

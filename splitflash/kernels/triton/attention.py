@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitflash.kernels.base import Batch
+from splitflash.kernels.base import AttentionMetadata
 from splitflash.kernels.triton.launching import Gpu, blocks, kernel, launch, power_of_two
 
 _NO_WINDOW = 1 << 30
@@ -19,17 +19,17 @@ _MOST_SPLITS = 32
 
 
 def attend(
-    gpu: Gpu, q: Tensor, cache: Tensor, batch: Batch, causal: bool, window: int | None
+    gpu: Gpu, q: Tensor, cache: Tensor, batch: AttentionMetadata, causal: bool, window: int | None
 ) -> Tensor:
     """`cache` is one layer's."""
-    (tokens, heads, head_dim), (_, kv_heads, _, page_size, _) = q.shape, cache.shape
-    group, sequences, out = heads // kv_heads, len(batch.lengths), torch.empty_like(q)
+    (tokens, heads, head_dim), (_, num_kv_heads, _, page_size, _) = q.shape, cache.shape
+    group, sequences, out = heads // num_kv_heads, len(batch.seq_lens), torch.empty_like(q)
     if not tokens:
         return out.flatten(1)
-    tiling = _tiling(gpu, batch.max_queries * group, head_dim, q.dtype.itemsize)
+    tiling = _tiling(gpu, batch.max_query_len * group, head_dim, q.dtype.itemsize)
     rows, dims = tiling["ROWS"], tiling["DIMS"]
     tiles = tokens * group // rows + sequences
-    busy = min(tiles, sequences * blocks(batch.max_queries * group, rows)) * kv_heads
+    busy = min(tiles, sequences * blocks(batch.max_query_len * group, rows)) * num_kv_heads
     room = gpu.multiprocessors * (2 if rows == 16 else 1)
     splits = max(1, min(room // busy, _MOST_SPLITS))
 
@@ -39,12 +39,18 @@ def attend(
     behind = min(window or _NO_WINDOW, _NO_WINDOW)
     launch(
         paged_attention,
-        (tiles, kv_heads, splits),
+        (tiles, num_kv_heads, splits),
         *(q, cache, out, partials, log_totals),
-        *(batch.query_starts, batch.lengths, batch.first_visible, batch.slots, batch.table),
-        *(sequences, batch.table.stride(0), cache.stride(0), cache.stride(1)),
+        *(
+            batch.query_start_loc,
+            batch.seq_lens,
+            batch.first_visible,
+            batch.request_slots,
+            batch.block_table,
+        ),
+        *(sequences, batch.block_table.stride(0), cache.stride(0), cache.stride(1)),
         *(behind, 1 if causal else behind),
-        KV_HEADS=kv_heads,
+        KV_HEADS=num_kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
         PAGE_SIZE=page_size,
@@ -81,7 +87,7 @@ def paged_attention(
     out: tl.tensor,
     partials: tl.tensor,  # [token, head, split, dim]
     log_totals: tl.tensor,  # [token, head, split]
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     lengths: tl.tensor,
     first_visible: tl.tensor,
     slots: tl.tensor,
@@ -108,11 +114,11 @@ def paged_attention(
     sequence = -1
     for first in range(0, sequences, 128):
         index = first + tl.arange(0, 128)
-        starts = tl.load(query_starts + index, index < sequences, other=0).to(tl.int32)
+        starts = tl.load(query_start_loc + index, index < sequences, other=0).to(tl.int32)
         begun = (index < sequences) & (starts * GROUP // ROWS + index <= tile)
         sequence += tl.sum(begun.to(tl.int32))
-    first_token = tl.load(query_starts + sequence)
-    queries = (tl.load(query_starts + sequence + 1) - first_token).to(tl.int32)
+    first_token = tl.load(query_start_loc + sequence)
+    queries = (tl.load(query_start_loc + sequence + 1) - first_token).to(tl.int32)
     first_row = (tile - first_token.to(tl.int32) * GROUP // ROWS - sequence) * ROWS
     if first_row >= queries * GROUP:
         return

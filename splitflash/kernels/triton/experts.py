@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitflash.kernels.base import Matrix, Router, Routing
+from splitflash.kernels.base import ExpertChoices, Matrix, MoEGate
 from splitflash.kernels.triton.launching import blocks, kernel, launch, power_of_two
 from splitflash.kernels.triton.layers import gate
 from splitflash.kernels.triton.products import multiply_by_expert
@@ -12,7 +12,7 @@ from splitflash.kernels.triton.products import multiply_by_expert
 _BLOCK = 1024
 
 
-def route(logits: Tensor, router: Router) -> Routing:
+def route(logits: Tensor, router: MoEGate) -> ExpertChoices:
     """For a router with one group."""
     tokens, experts = logits.shape
     shares = logits.new_empty(tokens, router.chosen)
@@ -28,10 +28,10 @@ def route(logits: Tensor, router: Router) -> Routing:
         BLOCK=power_of_two(experts),
         num_warps=1,
     )
-    return Routing(ids, shares)
+    return ExpertChoices(ids, shares)
 
 
-def mix(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, first: int) -> Tensor:
+def mix(x: Tensor, routing: ExpertChoices, gate_up: Matrix, down: Matrix, first: int) -> Tensor:
     (tokens, chosen), held, width = routing.ids.shape, len(down.data), down.outputs
     places = x.new_empty((held, tokens), dtype=torch.int32)
     counts, out = places.new_empty(held), x.new_empty(tokens, width)

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitflash.kernels.base import Batch, Norm, Rotary
+from splitflash.kernels.base import AttentionMetadata, Norm, Rotary
 from splitflash.kernels.triton.launching import blocks, kernel, launch, power_of_two
 
 _GATE_BLOCK = 1024
@@ -34,20 +34,22 @@ def gate(gate_up: Tensor) -> Tensor:
     return out
 
 
-def rotate_and_store(qkv: Tensor, rotary: Rotary, cache: Tensor, batch: Batch) -> Tensor:
+def rotate_and_store(
+    qkv: Tensor, rotary: Rotary, cache: Tensor, batch: AttentionMetadata
+) -> Tensor:
     """`qkv` has the heads of each of the cache's layers in turn. Several layers have no Q."""
-    tokens, (_, kv_heads, layers, _, page_size, head_dim) = len(qkv), cache.shape
-    heads = qkv.shape[1] // (layers * head_dim) - 2 * kv_heads
+    tokens, (_, num_kv_heads, layers, _, page_size, head_dim) = len(qkv), cache.shape
+    heads = qkv.shape[1] // (layers * head_dim) - 2 * num_kv_heads
     q, norm = qkv.new_empty(tokens, heads, head_dim), rotary.k_norm
     k_weight = norm.weight if norm else qkv
     launch(
         norm_rope_store,
-        (tokens, blocks(heads + 2 * kv_heads, _HEADS_AT_A_TIME), layers),
+        (tokens, blocks(heads + 2 * num_kv_heads, _HEADS_AT_A_TIME), layers),
         *(qkv, q if heads else qkv, cache, rotary.table),
         *(rotary.q_norm.weight if rotary.q_norm else k_weight, k_weight, norm.eps if norm else 0.0),
-        *(batch.positions, batch.rows, qkv.stride(0), cache.stride(0), cache.stride(1)),
+        *(batch.positions, batch.slot_mapping, qkv.stride(0), cache.stride(0), cache.stride(1)),
         HEADS=heads,
-        KV_HEADS=kv_heads,
+        KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
         PAIRS=rotary.table.shape[1] // 2,
         PAGE_SIZE=page_size,

@@ -6,22 +6,24 @@ import triton.language as tl
 from torch import Tensor
 
 from splitflash.kernels import noise
-from splitflash.kernels.base import Ledger
+from splitflash.kernels.base import SlotState
 from splitflash.kernels.triton.launching import blocks, kernel, launch, power_of_two
 from splitflash.kernels.triton.noise import gumbel, uniform
 from splitflash.kernels.triton.scores import lane_peaks, load_block, row_tiling, weigh
 
-_STREAMS, _ACCEPT = tl.constexpr(noise.STREAMS), tl.constexpr(int(noise.Stream.ACCEPT))
+_STREAMS, _ACCEPT = tl.constexpr(noise.STREAMS), tl.constexpr(int(noise.NoiseStream.ACCEPT))
 
 
-def draw(scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_slot: int) -> Tensor:
+def draw(
+    scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_draft_position: int
+) -> Tensor:
     """In two launches, so that a single row's noise is computed on many multiprocessors."""
     sequences, width, vocab_size = scores.shape
     tiling, picks = row_tiling(vocab_size), seeds.new_empty(sequences, width)
     parts = blocks(vocab_size, tiling["BLOCK"])
     peaks = scores.new_empty(sequences, width, parts)
     winners = torch.empty_like(peaks, dtype=torch.int32)
-    arguments = scores, peaks, winners, seeds, counters, noisy, first_slot
+    arguments = scores, peaks, winners, seeds, counters, noisy, first_draft_position
     launch(best_of_blocks, (sequences, width, parts), *arguments, **tiling)
     tiling = {"PARTS": parts, "BLOCK": power_of_two(parts), "num_warps": 1}
     launch(best_of_rows, (sequences * width,), peaks, winners, picks, **tiling)
@@ -40,17 +42,19 @@ def reject(picks: Tensor, scores: Tensor, drafts: Tensor, *others: Tensor) -> No
     )
 
 
-def accept(picks: Tensor, drafts: Tensor, ledger: Ledger | None) -> Tensor:
+def accept(picks: Tensor, drafts: Tensor, slot_state: SlotState | None) -> Tensor:
     counts, width = picks.new_empty(len(picks)), drafts.shape[1]
-    fields = (ledger.lengths, ledger.anchors, ledger.slots) if ledger else (counts,) * 3
+    fields = (
+        (slot_state.lengths, slot_state.anchors, slot_state.slots) if slot_state else (counts,) * 3
+    )
     arguments = picks, drafts if width else picks, counts, width, *fields, len(fields[0]) - 1
-    launch(accept_blocks, (len(picks),), *arguments, COMMITS=ledger is not None, num_warps=1)
+    launch(accept_blocks, (len(picks),), *arguments, COMMITS=slot_state is not None, num_warps=1)
     return counts
 
 
-def advance(ledger: Ledger, counts: Tensor, picks: Tensor | None) -> None:
+def advance(slot_state: SlotState, counts: Tensor, picks: Tensor | None) -> None:
     drawn = (counts, 0) if picks is None else (picks, picks.shape[1])
-    fields = ledger.lengths, ledger.anchors, ledger.slots, len(ledger.lengths) - 1
+    fields = slot_state.lengths, slot_state.anchors, slot_state.slots, len(slot_state.lengths) - 1
     launch(advance_slots, (len(counts),), counts, *drawn, *fields, num_warps=1)
 
 
@@ -70,7 +74,7 @@ def best_of_blocks(
     seeds: tl.tensor,
     counters: tl.tensor,
     noisy: tl.tensor,
-    first_slot: int,
+    first_draft_position: int,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -78,7 +82,7 @@ def best_of_blocks(
     row, tokens = sequence * tl.num_programs(1) + slot, part * BLOCK + tl.arange(0, BLOCK)
     values = load_block(scores + row * VOCAB, part * BLOCK, VOCAB, BLOCK)
     if tl.load(noisy + sequence):
-        counter = tl.load(counters + sequence) + (first_slot + slot) * _STREAMS
+        counter = tl.load(counters + sequence) + (first_draft_position + slot) * _STREAMS
         values += gumbel(tl.load(seeds + sequence), counter, tokens)
     peak, winner = _first_peak(values, tokens)
     tl.store(peaks + row * tl.num_programs(2) + part, peak)

@@ -18,7 +18,7 @@ def row_tiling(vocab_size: int) -> dict[str, int]:
     return {"VOCAB": vocab_size, "BLOCK": block, "num_warps": max(1, block // 512)}
 
 
-def temper(scores: Tensor, temperatures: Tensor, floors: Tensor | None) -> None:
+def apply_temperature(scores: Tensor, temperatures: Tensor, floors: Tensor | None) -> None:
     sequences, width, vocab_size = scores.shape
     floors = torch.full_like(temperatures, -torch.inf) if floors is None else floors
     launch(temper_rows, (sequences, width), scores, temperatures, floors, **row_tiling(vocab_size))

@@ -102,7 +102,9 @@ class DFlashStudent(Student):
             model.hidden_size,
             min(5, max(2, len(model.layers) * model.hidden_size >> 15)),
         )
-        self.shape = Shape(hidden, 2 * hidden, model.heads, model.kv_heads, model.head_dim, 1e4)
+        self.shape = Shape(
+            hidden, 2 * hidden, model.num_heads, model.num_kv_heads, model.head_dim, 1e4
+        )
         self.fc, self.hidden_norm = Fuse(typical.states[typical.anchors]), Norm(hidden)
         self.layers = nn.ModuleList(_Layer(self.shape, self.convolved) for _ in range(depth))
         self.norm = Norm(hidden, teacher.calm_scale)

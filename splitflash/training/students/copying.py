@@ -30,7 +30,7 @@ def wire_copying(
     fc: Fuse, attention: Attention, teacher: Teacher, typical: Minibatch, taps: Tensor
 ) -> None:
     """`taps` are those of `typical`: the embedding, then a middle layer, then any others."""
-    hidden, _, _, kv_heads, dim, _ = attention.shape
+    hidden, _, _, num_kv_heads, dim, _ = attention.shape
     part, known = dim // 4, teacher.counts > 0
     words = F.linear(unit(teacher.embedding[known]), fc.whitenings[0])
     head = teacher.head[known] - teacher.head[known].mean(dim=0)
@@ -55,9 +55,9 @@ def wire_copying(
     # RoPE pairs dimension i with i + dim / 2, and turns the first pairs fastest.
     by_speed = (torch.arange(dim) % (dim // 2)).argsort(stable=True)
     fast, by_token, by_context = by_speed[:part], by_speed[-3 * room : -room], by_speed[-room:]
-    q = attention.q_proj.weight.mul_(0.1).view(kv_heads, 2, dim, 2, hidden)
-    k = attention.k_proj.weight.mul_(0.1).view(kv_heads, dim, 2, hidden)
-    own = rotation()[: kv_heads * part].view(kv_heads, part, hidden)
+    q = attention.q_proj.weight.mul_(0.1).view(num_kv_heads, 2, dim, 2, hidden)
+    k = attention.k_proj.weight.mul_(0.1).view(num_kv_heads, dim, 2, hidden)
+    own = rotation()[: num_kv_heads * part].view(num_kv_heads, part, hidden)
     q[:, 0, fast, 0] += own
     q[:, 1, fast, 0] += _DOUBT * own
     k[:, fast, 0] += own
@@ -69,18 +69,18 @@ def wire_copying(
         normed *= 2
     attention.q_norm.weight.fill_(_SHARPNESS * (128 / dim) ** 0.5)
 
-    slices = rotation()[: kv_heads * dim]
+    slices = rotation()[: num_kv_heads * dim]
     attention.v_proj.weight.mul_(0.1).view(-1, 2, hidden)[:, 0] += slices
-    out = attention.o_proj.weight.view(hidden, kv_heads, 2, dim)
+    out = attention.o_proj.weight.view(hidden, num_kv_heads, 2, dim)
     # The next draft looks for this token, as the first did for the one in the fused state.
     to_next = now_place.T @ now[:, :hidden] + _OWN_GAIN * rotation()
-    out[:, :, 0] += (to_next @ slices.T).view(hidden, kv_heads, dim)
+    out[:, :, 0] += (to_next @ slices.T).view(hidden, num_kv_heads, dim)
     # By least squares, from a token to the state that sets it most apart in the logits.
     balance = whitening(head)
     to_head = torch.linalg.solve(
         words.T @ words + torch.eye(hidden), words.T @ unit(head @ balance.T @ balance)
     )
-    copied = _COPY_GAIN * (slices @ to_head).T.reshape(hidden, kv_heads, dim)
+    copied = _COPY_GAIN * (slices @ to_head).T.reshape(hidden, num_kv_heads, dim)
     out[:, :, 1] += copied
     out[:, :, 0] -= copied
 

@@ -39,8 +39,10 @@ class Eagle3Student(Student):
         super().__init__(teacher, taps, typical)
         hidden = teacher.embedding.shape[1]
         head_dim = min(128, hidden // 16 * 8)
-        kv_heads = min(8, hidden // head_dim)
-        self.shape = Shape(hidden, 2 * hidden, 2 * kv_heads, kv_heads, head_dim, _ROPE_THETA)
+        num_kv_heads = min(8, hidden // head_dim)
+        self.shape = Shape(
+            hidden, 2 * hidden, 2 * num_kv_heads, num_kv_heads, head_dim, _ROPE_THETA
+        )
         self.layers = nn.ModuleList([_Layer(self.shape)])
         self.norm = Norm(hidden, teacher.calm_scale)
         inputs = self._taps(typical)

@@ -18,7 +18,7 @@ class Shape(NamedTuple):
     hidden: int
     inner: int
     heads: int
-    kv_heads: int
+    num_kv_heads: int
     head_dim: int
     rope_theta: float
 
@@ -30,7 +30,7 @@ class Shape(NamedTuple):
             "intermediate_size": self.inner,
             "num_hidden_layers": layers,
             "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
+            "num_key_value_heads": self.num_kv_heads,
             "head_dim": self.head_dim,
             "hidden_act": "silu",
             "rms_norm_eps": NORM_EPS,
@@ -114,7 +114,7 @@ class Context:
 class Attention(nn.Module):
     def __init__(self, inputs: int, shape: Shape) -> None:
         super().__init__()
-        q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        q, kv = shape.heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
         self.shape = shape
         self.q_proj, self.k_proj, self.v_proj = (linear(inputs, width) for width in (q, kv, kv))
         self.o_proj = linear(q, shape.hidden, gain=0.1)
@@ -134,7 +134,12 @@ class Attention(nn.Module):
         batch, (blocks, slots, _), shape = context.batch, x.shape, self.shape
         q = self._rotate(self.q_norm(self._heads(self.q_proj(x))), positions) * shape.head_dim**-0.5
         # [kv_head, block, slot and head of the group, dim]
-        q = q.unflatten(2, (shape.kv_heads, -1)).permute(2, 0, 1, 3, 4).flatten(2, 3).contiguous()
+        q = (
+            q.unflatten(2, (shape.num_kv_heads, -1))
+            .permute(2, 0, 1, 3, 4)
+            .flatten(2, 3)
+            .contiguous()
+        )
         near = q[..., :0] if own is None else q @ own.keys.permute(2, 0, 3, 1)
         sizes = torch.bincount(batch.owners[last_seen], minlength=len(batch.lengths)).tolist()
         limits = (batch.offsets[last_seen] - context.first).split(sizes)

@@ -1,0 +1,1 @@
+"""Turns settings into workers. Nothing here needs Ray."""

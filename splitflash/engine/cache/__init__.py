@@ -1,0 +1,1 @@
+"""The KV cache: its groups, pools, managers and prefix cache."""

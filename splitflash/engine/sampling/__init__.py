@@ -1,0 +1,1 @@
+"""From logits to tokens: drafts, verification, constraints and logprobs."""

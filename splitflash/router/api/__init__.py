@@ -1,0 +1,1 @@
+"""The routes, and the bodies that they take and return."""

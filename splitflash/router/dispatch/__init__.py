@@ -1,0 +1,1 @@
+"""Chooses workers for jobs, and sees each job through."""

@@ -1,0 +1,1 @@
+"""Tokenizing, chat templates, grammars and output formats."""
