@@ -48,15 +48,21 @@ def train_draft(
     texts = read_prompts(prompts) if prompts else []
     try:
         with signals_interrupt():
-            from splitflash.training import run, students, workspace
+            from splitflash.training import run, run_folder, students
 
             if family not in students.STUDENTS:
                 names = ", ".join(students.STUDENTS)
                 raise SetupError(f"--family is one of {names}, not {family!r}")
-            order = run.Order(
-                model, revision, out.expanduser(), texts, minutes, family, device.value
+            config = run.TrainingConfig(
+                model=model,
+                revision=revision,
+                out=out.expanduser(),
+                prompts=texts,
+                minutes=minutes,
+                family=family,
+                device=device.value,
             )
-            length = run.train_draft(order)
+            length = run.train_draft(config)
     except KeyboardInterrupt:
         length = None
     if length is None:
@@ -68,6 +74,5 @@ def train_draft(
     echo(f"  {shlex.join(serve)}\n")
     if length < _USEFUL_LENGTH:
         echo("That is too low to gain speed.")
-    echo(
-        f"A larger --minutes trains it further. Otherwise {out / workspace.FOLDER} can be removed."
-    )
+    run_files = out / run_folder.SUBFOLDER_NAME
+    echo(f"A larger --minutes trains it further. Otherwise {run_files} can be removed.")

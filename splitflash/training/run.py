@@ -25,8 +25,8 @@ from splitflash.signals import first_signal_calls
 from splitflash.training.corpus import Sample, choose_taps
 from splitflash.training.generate import Generator
 from splitflash.training.prompts import Curriculum
+from splitflash.training.run_folder import Recipe, Workspace, check_free
 from splitflash.training.trainer import Trainer
-from splitflash.training.workspace import Recipe, Workspace, check_free
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.04, 48
 
 
 @dataclass(frozen=True)
-class Order:
+class TrainingConfig:
     model: str
     revision: str | None
     out: Path
@@ -47,7 +47,7 @@ class Order:
     device: str
 
 
-def train_draft(order: Order) -> float | None:
+def train_draft(order: TrainingConfig) -> float | None:
     """The drafter's acceptance length on held-out answers, or None if a signal came first."""
     check_free(order.out)
     models = Models(describe_model(Checkpoint.find(order.model, order.revision)), {})
@@ -61,7 +61,7 @@ def train_draft(order: Order) -> float | None:
 
 
 class _Run:
-    def __init__(self, order: Order, models: Models) -> None:
+    def __init__(self, order: TrainingConfig, models: Models) -> None:
         self.order, self.model, self.stop = order, models.target, threading.Event()
         self.device, self.threads = _device(order.device), len(os.sched_getaffinity(0))
         self.curriculum = Curriculum(models, order.prompts)

@@ -16,7 +16,7 @@ from splitflash.errors import SetupError
 from splitflash.training import run
 from splitflash.training.corpus import Corpus, choose_taps
 from splitflash.training.generate import Generator
-from splitflash.training.run import Order, train_draft
+from splitflash.training.run import TrainingConfig, train_draft
 from splitflash.training.trainer import Trainer
 from tests.support import checkpoints
 from tests.support.rig import Rig, random_prompt
@@ -26,7 +26,9 @@ from tests.support.server import COMMAND
 @pytest.fixture
 def order(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
-    yield Order(tiny.model, None, tmp_path / "out", ["Why?", "x" * 2000], 0.02, "eagle3", "auto")
+    yield TrainingConfig(
+        tiny.model, None, tmp_path / "out", ["Why?", "x" * 2000], 0.02, "eagle3", "auto"
+    )
     torch.set_flush_denormal(False)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from splitflash.errors import SetupError
 from splitflash.training.corpus import Corpus, save_whole
 
-FOLDER = "training"
+SUBFOLDER_NAME = "training"
 _FORMAT = 1
 _SPARE_BYTES = 2 << 30
 
@@ -33,7 +33,7 @@ class Workspace:
     """Holds a lock on the folder while it lives."""
 
     def __init__(self, out: Path, recipe: Recipe) -> None:
-        self.out, self.folder = out, out / FOLDER
+        self.out, self.folder = out, out / SUBFOLDER_NAME
         self._record_path = self.folder / "run.json"
         check_free(out)
         try:
@@ -104,7 +104,7 @@ def check_free(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise SetupError(f"--out {out} is a file, and should be a folder")
     taken = (out / name for name in ("config.json", "model.safetensors"))
-    if any(path.exists() for path in taken) and not (out / FOLDER / "run.json").exists():
+    if any(path.exists() for path in taken) and not (out / SUBFOLDER_NAME / "run.json").exists():
         raise SetupError(f"{out} already holds a checkpoint. Choose another --out.")
 
 
