@@ -1,10 +1,11 @@
-"""What the commands need of a running OpenAI server."""
+"""Provides the HTTP client with which the commands talk to a running OpenAI-compatible server."""
 
 import json
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,43 +14,58 @@ from splitflash.errors import SetupError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _TIMEOUT_S = 600
+_LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
 class RefusedError(SetupError):
-    """The server answered, with an error."""
+    """The server was reached, and answered with an error."""
 
 
 class Client:
+    """Sends requests to one server, whose URL may lack its scheme or end in `/v1`.
+
+    A request raises RefusedError if the server answers with an error, and SetupError if no server
+    answers.
+    """
+
     def __init__(self, url: str, api_key: str | None) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        if "://" not in url:
+            url = f"http://{url}"
+        self.url = url.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """POST `body` to `path`, or GET `path` if there is no body, and return the answer."""
         with self._open(path, body) as response:
             return json.load(response)
 
     def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """POST `body` as a streaming request, and yield each server-sent event that is JSON."""
         with self._open(path, body | {"stream": True}) as response:
             for line in response:
-                if line.startswith((b"data: {", b"data:{")):
-                    event = json.loads(line.removeprefix(b"data:"))
-                    if error := event.get("error"):
-                        raise RefusedError(error["message"] if isinstance(error, dict) else error)
-                    yield event
+                if not line.startswith((b"data: {", b"data:{")):
+                    continue
+                event = json.loads(line.removeprefix(b"data:"))
+                if error := event.get("error"):
+                    raise RefusedError(error["message"] if isinstance(error, dict) else error)
+                yield event
 
     @contextmanager
     def _open(self, path: str, body: dict[str, Any] | None) -> Iterator[HTTPResponse]:
         data = None if body is None else json.dumps(body).encode()
         try:
-            local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
-            opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
-            request = urllib.request.Request(self.url + path, data, self._headers)
+            # A proxy cannot reach this host's loopback. Other hosts use the environment's proxies.
+            proxies: dict[str, str] | None = None
+            if urlsplit(self.url).hostname in _LOCAL_HOSTS:
+                proxies = {}
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+            request = urllib.request.Request(self.url + path, data=data, headers=self._headers)
             with opener.open(request, timeout=_TIMEOUT_S) as response:
                 yield response
         except urllib.error.HTTPError as error:
-            raise RefusedError(_explain(error)) from None
+            raise RefusedError(_error_message(error)) from None
         except (OSError, ValueError, HTTPException) as error:
             raise SetupError(
                 f"no server answers at {self.url} ({getattr(error, 'reason', error)}). "
@@ -57,9 +73,12 @@ class Client:
             ) from None
 
 
-def _explain(error: urllib.error.HTTPError) -> str:
+def _error_message(error: urllib.error.HTTPError) -> str:
+    """Return the message in an OpenAI error body, or the HTTP status if the body is not one."""
     try:
         message = json.load(error)["error"]["message"]
     except (ValueError, KeyError, TypeError):
         message = f"the server answered {error.code} {error.reason}."
-    return f"{message} Give it with --api-key." if error.code == 401 else message
+    if error.code == HTTPStatus.UNAUTHORIZED:
+        return f"{message} Give it with --api-key."
+    return message

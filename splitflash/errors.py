@@ -1,5 +1,5 @@
-"""Errors that a person can mend. Each reaches them as one message, without a traceback."""
+"""Defines the error that a user can mend, which is shown as one message without a traceback."""
 
 
 class SetupError(Exception):
-    """A setting, a file or the machine stands in the way of starting. The exit status is 2."""
+    """A setting, a file or the machine prevents a start. The command exits with status 2."""

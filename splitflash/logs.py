@@ -1,13 +1,16 @@
-"""One log format for every process."""
+"""Gives every splitflash process the same log format."""
 
 import logging
 
 
 def configure_logging() -> None:
+    """Send the package's log, from INFO up, to standard error. A second call changes nothing."""
     logger = logging.getLogger("splitflash")
-    if not logger.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+    if logger.handlers:
+        return
+    handler = logging.StreamHandler()
+    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    handler.setFormatter(formatter)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

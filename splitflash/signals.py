@@ -1,43 +1,57 @@
-"""SIGINT and SIGTERM mean the same to us: stop, in good order."""
+"""Handles SIGINT and SIGTERM, which both ask splitflash to stop in good order.
+
+Each context manager here must be entered on the main thread, and restores the earlier handlers.
+"""
 
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from types import FrameType
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
-
-
-@contextmanager
-def _handled_by(handler: Callable[[int, Any], object]) -> Iterator[None]:
-    before = {number: signal.signal(number, handler) for number in _STOPS}
-    try:
-        yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def signals_interrupt() -> AbstractContextManager[None]:
-    """Either raises KeyboardInterrupt, the one exception that Ray lets through its waits."""
-    return _handled_by(signal.default_int_handler)
+    """Make both signals raise KeyboardInterrupt, the only exception that ends a wait in Ray."""
+    return _signals_handled_by(signal.default_int_handler)
 
 
 def first_signal_calls(action: Callable[[], object]) -> AbstractContextManager[None]:
-    """A second one raises KeyboardInterrupt."""
-    actions = iter([action])
+    """Make the first signal call `action`, and any later one raise KeyboardInterrupt."""
+    signalled = False
 
-    def handle(number: int, frame: Any) -> None:
-        next(actions, lambda: signal.default_int_handler(number, frame))()
+    def handle(signal_number: int, frame: FrameType | None) -> None:
+        nonlocal signalled
+        if signalled:
+            raise KeyboardInterrupt
+        signalled = True
+        action()
 
-    return _handled_by(handle)
+    return _signals_handled_by(handle)
 
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """For work that would leave a mess if cut short. The interrupt comes when it is done."""
-    received: list[int] = []
-    with _handled_by(lambda number, _: received.append(number)):
+    """Let the block finish, and then raise KeyboardInterrupt if a signal came during it."""
+    signalled = False
+
+    def handle(signal_number: int, frame: FrameType | None) -> None:
+        nonlocal signalled
+        signalled = True
+
+    with _signals_handled_by(handle):
         yield
-    if received:
+    if signalled:
         raise KeyboardInterrupt
+
+
+@contextmanager
+def _signals_handled_by(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    old_handlers = {}
+    for signal_number in _STOP_SIGNALS:
+        old_handlers[signal_number] = signal.signal(signal_number, handler)
+    try:
+        yield
+    finally:
+        for signal_number, old_handler in old_handlers.items():
+            signal.signal(signal_number, old_handler)
