@@ -1,4 +1,4 @@
-"""Samples laid end to end, with a row for each position that has a state."""
+"""A minibatch packs samples end to end, without padding, for one step of training."""
 
 import random
 from collections.abc import Sequence
@@ -8,44 +8,72 @@ from torch import Tensor
 
 from splitflash.training.corpus import Sample
 
-# A corpus has short prompts. A jump in the positions of some shows the student long distances.
-_STRETCHED_SHARE = 0.25
-_LONGEST_JUMP = 4096
+# The corpus has only short prompts, but a drafter also serves long ones. So some samples skip a
+# random number of positions inside their prompt, which shows the student long RoPE distances.
+_POSITION_SKIP_PROBABILITY = 0.25
+_MAX_POSITION_SKIP = 4096
 
 
 class Minibatch:
+    """A minibatch has one row for each token that has a state: all but each sample's last.
+
+    Attributes:
+        seq_lens: The number of rows of each sample.
+        aux_hidden_states: The target's states, as `[num_rows, num_aux_layers, hidden_size]`.
+        token_ids: Each row's token. This tensor and the next five are `[num_rows]`.
+        next_token_ids: The token that follows each row's.
+        sample_indices: The sample that each row belongs to.
+        offsets: Each row's index within its sample.
+        positions: Each row's RoPE position, which is its offset unless positions were skipped.
+        num_later_rows: How many rows of the same sample follow each row.
+        anchor_rows: The rows, in ascending order, whose token the target generated. In serving,
+            only such a token can be an anchor: the last sampled token, from which drafting starts.
+    """
+
     def __init__(
-        self, samples: Sequence[Sample], device: str, stretch: random.Random | None = None
+        self, samples: Sequence[Sample], device: str, skip_rng: random.Random | None = None
     ) -> None:
-        def joined(parts: Sequence[Tensor]) -> Tensor:
-            return torch.cat(list(parts)).to(device)
+        """Pack the samples. Positions are skipped only if `skip_rng` is given."""
 
-        self.lengths = [len(sample.states) for sample in samples]
-        lengths = torch.tensor(self.lengths, device=device)
-        prompt_lengths = torch.tensor([sample.prompt_length for sample in samples], device=device)
+        def pack(per_sample: list[Tensor]) -> Tensor:
+            return torch.cat(per_sample).to(device)
 
-        self.states = joined([sample.states for sample in samples]).float()  # [row, tap, hidden]
-        self.tokens = joined([sample.tokens[:-1] for sample in samples])
-        self.following = joined([sample.tokens[1:] for sample in samples])
-        self.owners = torch.repeat_interleave(lengths)  # the sample of each row
-        self.offsets = joined([torch.arange(length) for length in self.lengths])
-        self.positions = joined([_positions(sample, stretch) for sample in samples])
-        self.rows_after = lengths[self.owners] - self.offsets - 1
-        # The rows that a block may start at: those whose token the model wrote.
-        self.anchors = (self.offsets >= prompt_lengths[self.owners]).nonzero()[:, 0]
+        self.seq_lens = [sample.num_positions for sample in samples]
+        seq_lens = torch.tensor(self.seq_lens, device=device)
+        prompt_lens = torch.tensor([sample.num_prompt_tokens for sample in samples], device=device)
 
-    def steps(self, accepted: Tensor) -> int:
-        """How many blocks the answers take, given the drafts accepted at each of `anchors`."""
-        counts, rows_after = accepted.tolist(), self.rows_after[self.anchors].tolist()
-        steps = at = 0
-        while at < len(counts):
-            at += min(counts[at], rows_after[at]) + 1
-            steps += 1
-        return steps
+        self.aux_hidden_states = pack([sample.aux_hidden_states for sample in samples]).float()
+        self.token_ids = pack([sample.token_ids[:-1] for sample in samples])
+        self.next_token_ids = pack([sample.token_ids[1:] for sample in samples])
+        self.sample_indices = torch.repeat_interleave(seq_lens)
+        self.offsets = pack([torch.arange(seq_len) for seq_len in self.seq_lens])
+        self.positions = pack([_rope_positions(sample, skip_rng) for sample in samples])
+        self.num_later_rows = seq_lens[self.sample_indices] - self.offsets - 1
+        is_generated = self.offsets >= prompt_lens[self.sample_indices]
+        self.anchor_rows = is_generated.nonzero()[:, 0]
+
+    def count_decode_steps(self, num_accepted: Tensor) -> int:
+        """Return how many speculative decode steps it would take to generate the answers.
+
+        `num_accepted` has, for each of `anchor_rows`, the number of drafts that are accepted when
+        drafting starts there. A step yields those drafts and one token of the target's own, which
+        is the next step's anchor.
+        """
+        accepted_counts = num_accepted.tolist()
+        later_row_counts = self.num_later_rows[self.anchor_rows].tolist()
+        num_steps = 0
+        anchor_index = 0
+        while anchor_index < len(accepted_counts):
+            # A step cannot run past the end of its sample into the next one.
+            num_drafts = min(accepted_counts[anchor_index], later_row_counts[anchor_index])
+            anchor_index += num_drafts + 1
+            num_steps += 1
+        return num_steps
 
 
-def _positions(sample: Sample, stretch: random.Random | None) -> Tensor:
-    positions = torch.arange(len(sample.states))
-    if stretch and stretch.random() < _STRETCHED_SHARE:
-        positions[stretch.randrange(sample.prompt_length) :] += stretch.randrange(_LONGEST_JUMP)
+def _rope_positions(sample: Sample, skip_rng: random.Random | None) -> Tensor:
+    positions = torch.arange(sample.num_positions)
+    if skip_rng is not None and skip_rng.random() < _POSITION_SKIP_PROBABILITY:
+        first_shifted = skip_rng.randrange(sample.num_prompt_tokens)
+        positions[first_shifted:] += skip_rng.randrange(_MAX_POSITION_SKIP)
     return positions

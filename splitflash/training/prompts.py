@@ -1,76 +1,142 @@
-"""What the model is asked: the user's prompts, and then questions that it writes itself."""
+"""This module decides what the target is asked while it generates the corpus.
+
+A sample's prompt is either one of the user's, or a question that the target writes itself by
+continuing an opening from `openings.txt`. The second kind takes two jobs: a question, then its
+answer.
+"""
 
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from splitflash.assembly.models import Models
 from splitflash.messages import Job, SamplingOptions
 
 _OPENINGS = (Path(__file__).parent / "openings.txt").read_text().splitlines()
 _PLACEHOLDER = "PLACEHOLDER"
-_QUESTION_TOKENS = 96
-_PROMPT_TOKENS = 768
-# Short answers buy more subjects. A few long ones teach distant context.
-_ANSWER_TOKENS = (128,) * 8 + (160,) * 6 + (256, 384)
-_SAMPLED_SHARE = 0.15  # of the answers. The others are greedy.
+_SENTENCE_ENDS = ".?!\n"
+
+_MAX_QUESTION_TOKENS = 96
+_MAX_PROMPT_TOKENS = 768
+# Each answer draws its length limit from these. Short answers let a run cover more subjects, and a
+# few long ones teach the student to use distant context.
+_ANSWER_TOKEN_LIMITS = (128,) * 8 + (160,) * 6 + (256, 384)
+
+_QUESTION_TEMPERATURE = 0.8
+_SAMPLED_ANSWER_TEMPERATURE = 0.7
+_SAMPLED_ANSWER_FRACTION = 0.15  # the other answers are greedy
 
 
-class Curriculum:
-    """Sample `n` is a function of `n` alone, so that a resumed run repeats none."""
+class _AnswerOptions(NamedTuple):
+    is_greedy: bool
+    max_tokens: int
+
+
+class PromptSource:
+    """A prompt source makes the jobs for samples 0, 1, 2 and so on, without end.
+
+    Every random choice for a sample is seeded by its id. A resumed run therefore only has to skip
+    the ids that it has, and repeats no sample. A job's id is its sample's id, as a string.
+    """
 
     def __init__(self, models: Models, prompts: Sequence[str]) -> None:
-        self._tokenizer, self._stops = models.tokenizer, frozenset(models.vocabulary.eos_token_ids)
-        self._prompts = random.Random(0).sample(list(prompts), len(prompts))
-        self.max_length = min(_PROMPT_TOKENS + max(_ANSWER_TOKENS), models.target.max_positions)
+        self._tokenizer = models.tokenizer
+        self._stop_token_ids = frozenset(models.vocabulary.eos_token_ids)
+        self._user_prompts = random.Random(0).sample(list(prompts), len(prompts))
+        longest_sample = _MAX_PROMPT_TOKENS + max(_ANSWER_TOKEN_LIMITS)
+        self.max_length = min(longest_sample, models.target.max_positions)  # of a job, in tokens
 
-    def question(self, n: int) -> Job | None:
-        """Has the model finish a user's turn, unless sample `n` has a prompt of the user's."""
-        if self._given(n) is not None:
+    def question(self, sample_id: int) -> Job | None:
+        """Return the job in which the target writes the sample's question.
+
+        The result is None if the sample has one of the user's prompts, and so needs no question.
+        """
+        if self._user_prompt(sample_id) is not None:
             return None
-        before, _, _ = self._render(_PLACEHOLDER).partition(_PLACEHOLDER)
-        start = self._encode(before + self._opening(n))
-        sampling = SamplingOptions(temperature=0.8, seed=n)
-        return self._job(n, start, _QUESTION_TOKENS, sampling)
+        # The template is cut where the user's text begins, so the target continues the user's turn.
+        template_start, _, _ = self._apply_chat_template(_PLACEHOLDER).partition(_PLACEHOLDER)
+        return self._make_job(
+            sample_id,
+            text=template_start + _opening(sample_id),
+            max_tokens=_MAX_QUESTION_TOKENS,
+            temperature=_QUESTION_TEMPERATURE,
+        )
 
-    def answer(self, n: int, question: Sequence[int] = ()) -> Job:
-        text = self._given(n)
-        if text is None:
-            text = self._opening(n) + self._tokenizer.decode(list(question), skip_special=True)
-            if question[-1] not in self._stops:  # it ran on: keep whole sentences
-                text = text[: max(map(text.rfind, ".?!\n")) + 1] or text
-        sampled, max_tokens = self._draw(n)
-        sampling = SamplingOptions(temperature=0.7 * sampled, seed=n)
-        return self._job(n, self._encode(self._render(text)), max_tokens, sampling)
+    def answer(self, sample_id: int, question_token_ids: Sequence[int] = ()) -> Job:
+        """Return the job in which the target answers the sample's prompt.
 
-    def is_greedy(self, n: int) -> bool:
-        return not self._draw(n)[0]
+        If `question` gave a job for this sample, `question_token_ids` must be that job's output.
+        """
+        prompt = self._user_prompt(sample_id)
+        if prompt is None:
+            prompt = self._decode_question(sample_id, question_token_ids)
+        options = _answer_options(sample_id)
+        return self._make_job(
+            sample_id,
+            text=self._apply_chat_template(prompt),
+            max_tokens=options.max_tokens,
+            temperature=0.0 if options.is_greedy else _SAMPLED_ANSWER_TEMPERATURE,
+        )
 
-    def _draw(self, n: int) -> tuple[bool, int]:
-        draw = random.Random(f"answer {n}")
-        return draw.random() < _SAMPLED_SHARE, draw.choice(_ANSWER_TOKENS)
+    def _user_prompt(self, sample_id: int) -> str | None:
+        """Return the user's prompt for a sample. Even ids get one, until the prompts run out."""
+        index = sample_id // 2
+        if sample_id % 2 == 0 and index < len(self._user_prompts):
+            return self._user_prompts[index]
+        return None
 
-    def _given(self, n: int) -> str | None:
-        """Every other sample has one, while they last."""
-        turn, is_own = divmod(n, 2)
-        return self._prompts[turn] if not is_own and turn < len(self._prompts) else None
+    def _decode_question(self, sample_id: int, token_ids: Sequence[int]) -> str:
+        continuation = self._tokenizer.decode(list(token_ids), skip_special=True)
+        question = _opening(sample_id) + continuation
+        if token_ids[-1] in self._stop_token_ids:
+            return question
+        # The question hit its length limit, so its unfinished last sentence is dropped.
+        last_sentence_end = max(question.rfind(mark) for mark in _SENTENCE_ENDS)
+        if last_sentence_end < 0:
+            return question
+        return question[: last_sentence_end + 1]
 
-    def _opening(self, n: int) -> str:
-        return random.Random(n).choice(_OPENINGS)
-
-    def _render(self, text: str) -> str:
+    def _apply_chat_template(self, text: str) -> str:
+        """Return the text as a user's turn, or unchanged if the model has no chat template."""
         if not self._tokenizer.can_chat:
             return text
-        chat = [{"role": "user", "content": text}]
-        return self._tokenizer.render_chat(chat, {}, add_generation_prompt=True)
+        messages = [{"role": "user", "content": text}]
+        return self._tokenizer.render_chat(messages, {}, add_generation_prompt=True)
 
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=not self._tokenizer.can_chat)
+    def _make_job(self, sample_id: int, text: str, max_tokens: int, temperature: float) -> Job:
+        # A chat template writes the special tokens itself.
+        token_ids = self._tokenizer.encode(text, add_special_tokens=not self._tokenizer.can_chat)
 
-    def _job(self, n: int, prompt: list[int], max_tokens: int, sampling: SamplingOptions) -> Job:
-        half = min(_PROMPT_TOKENS, self.max_length * 2 // 3) // 2
-        if len(prompt) > 2 * half:  # both ends hold the template, and most often the task
-            prompt = prompt[:half] + prompt[-half:]
+        # A long prompt loses its middle, because its ends hold the template and usually the task.
+        max_prompt_tokens = min(_MAX_PROMPT_TOKENS, self.max_length * 2 // 3)
+        num_kept_per_end = max_prompt_tokens // 2
+        if len(token_ids) > 2 * num_kept_per_end:
+            token_ids = token_ids[:num_kept_per_end] + token_ids[-num_kept_per_end:]
+
         return Job(
-            str(n), prompt, min(max_tokens, self.max_length - len(prompt)), sampling, self._stops
+            id=str(sample_id),
+            prompt_token_ids=token_ids,
+            max_tokens=min(max_tokens, self.max_length - len(token_ids)),
+            sampling=SamplingOptions(temperature=temperature, seed=sample_id),
+            stop_token_ids=self._stop_token_ids,
         )
+
+
+Curriculum = PromptSource  # generate.py still imports this name
+
+
+def has_greedy_answer(sample_id: int) -> bool:
+    """Return whether the sample with this id is answered at temperature 0."""
+    return _answer_options(sample_id).is_greedy
+
+
+def _answer_options(sample_id: int) -> _AnswerOptions:
+    rng = random.Random(f"answer {sample_id}")
+    is_greedy = rng.random() >= _SAMPLED_ANSWER_FRACTION
+    max_tokens = rng.choice(_ANSWER_TOKEN_LIMITS)
+    return _AnswerOptions(is_greedy, max_tokens)
+
+
+def _opening(sample_id: int) -> str:
+    return random.Random(sample_id).choice(_OPENINGS)

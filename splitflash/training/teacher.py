@@ -1,81 +1,81 @@
-"""What a student borrows from the model, and how its drafts are graded."""
+"""The teacher holds the parts of the target that training needs: its embedding and its LM head.
+
+The target's layers are never loaded. The corpus has their last hidden state, from which the LM head
+gives the target's logits again.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
 
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.models.spec import ModelSpec
 from splitflash.models.vocab_table import VocabTable
 from splitflash.models.weights import Weights
 from splitflash.training.corpus import Sample
+from splitflash.training.distillation import DistillationTargets
 from splitflash.training.minibatch import Minibatch
 
-# The head would be most of a step's cost. So the softmax covers these, and the batch's own tokens.
-_COMMON_TOKENS = 2560
-_RANDOM_TOKENS = 512
-_HARD_SHARE = 0.3  # of a label, the model's first choice. The rest is its distribution.
+_NUM_FREQUENT_CANDIDATES = 2560
+_NUM_RANDOM_CANDIDATES = 512
+_INITIAL_LOGIT_STD = 2.4
 
 
 class Teacher:
+    """A teacher lends its frozen tensors to a student, and makes the targets for each minibatch.
+
+    Attributes:
+        embedding: The target's input embedding, as `[vocab_size, hidden_size]` in float32.
+        lm_head: The target's LM head, in the same shape and dtype.
+        final_norm_weight: The weight of the target's final RMSNorm, as `[hidden_size]`.
+        token_counts: How often each token occurs in the training samples, as `[vocab_size]`.
+    """
+
     def __init__(self, model: ModelSpec, samples: Sequence[Sample], device: str) -> None:
-        arch = model.architecture
+        self.model = model
+        self.device = device
+        self.vocab_size = model.architecture.vocab_size
+        self.hidden_size = model.architecture.hidden_size
+        self.num_layers = len(model.architecture.layers)
+
         weights = Weights(model.checkpoint, ReferenceKernels(), torch.float32, device)
-        shape = (arch.vocab_size, arch.hidden_size)
-        self.model, self.device = model, device
-        self.embedding = self.head = weights.tensor("model.embed_tokens.weight", *shape)
-        if not model.tied_head:  # it may be quantized
-            head = VocabTable.load(weights, "lm_head", *shape, exact=True)
-            self.head = head.rows(torch.arange(head.size, device=device))
-        self.final_norm = weights.tensor("model.norm.weight", arch.hidden_size)
-        # A state whose channels have this size gives logits that are close together.
-        self.calm_scale = 2.4 / float(self.head.std()) / arch.hidden_size**0.5
-        tokens = torch.cat([sample.tokens for sample in samples])
-        self.counts = torch.bincount(tokens, minlength=arch.vocab_size).to(device)
-        self._common = self.counts.topk(min(_COMMON_TOKENS, arch.vocab_size)).indices
+        table_shape = (self.vocab_size, self.hidden_size)
+        self.embedding = weights.tensor("model.embed_tokens.weight", *table_shape)
+        if model.tied_head:
+            self.lm_head = self.embedding
+        else:
+            # A separate head may be quantized. Reading all of its rows gives them as floats.
+            head_table = VocabTable.load(weights, "lm_head", *table_shape, exact=True)
+            self.lm_head = head_table.rows(torch.arange(head_table.size, device=device))
+        self.final_norm_weight = weights.tensor("model.norm.weight", self.hidden_size)
 
-    def lesson(self, batch: Minibatch) -> "Lesson":
-        drawn = torch.randint(len(self.head), (_RANDOM_TOKENS,), device=self.device)
-        tokens = torch.cat([self._common, drawn, batch.tokens, batch.following]).unique()
-        return Lesson(batch, tokens, self.head[tokens])
+        token_ids = torch.cat([sample.token_ids for sample in samples])
+        self.token_counts = torch.bincount(token_ids, minlength=self.vocab_size).to(device)
+        num_frequent = min(_NUM_FREQUENT_CANDIDATES, self.vocab_size)
+        self._frequent_token_ids = self.token_counts.topk(num_frequent).indices
 
-    def exam(self, batch: Minibatch) -> "Lesson":
-        """Over the whole vocabulary."""
-        return Lesson(batch, torch.arange(len(self.head), device=self.device), self.head)
+    def initial_output_scale(self) -> float:
+        """Return the initial weight for a student's final norm.
 
+        A random state with channels of this size gives logits with a small standard deviation,
+        whatever the scale of the LM head. So an untrained student is not confidently wrong.
+        """
+        return float(_INITIAL_LOGIT_STD / float(self.lm_head.std()) / self.hidden_size**0.5)
 
-class Grade(NamedTuple):
-    loss: Tensor  # only its gradient has a meaning
-    right: Tensor  # for each draft: whether its first choice is the answer's token
+    def training_targets(self, batch: Minibatch) -> DistillationTargets:
+        """Return targets for a sampled softmax, which covers only a part of the vocabulary.
 
+        The whole LM head would be most of a step's cost. So both the teacher's and the student's
+        softmax run over the corpus's most frequent tokens, the minibatch's own tokens, and a random
+        few. The first two hold nearly all of the probability. The random ones see to it that every
+        other token is pushed down now and then.
+        """
+        random_ids = torch.randint(self.vocab_size, (_NUM_RANDOM_CANDIDATES,), device=self.device)
+        parts = [self._frequent_token_ids, random_ids, batch.token_ids, batch.next_token_ids]
+        candidate_ids = torch.cat(parts).unique()
+        return DistillationTargets(batch, candidate_ids, self.lm_head[candidate_ids])
 
-class Lesson:
-    """One minibatch's labels, over the candidate `tokens`."""
-
-    def __init__(self, batch: Minibatch, tokens: Tensor, head: Tensor) -> None:
-        self.batch, self.tokens, self._head = batch, tokens, head
-        self._label_of = torch.zeros_like(batch.tokens)
-        self._label_of[batch.anchors] = torch.arange(len(batch.anchors), device=tokens.device)
-        self._labels = None
-        if torch.is_grad_enabled():
-            labels = self.logits(batch.states[batch.anchors, -1]).float().softmax(dim=1)
-            first = labels.argmax(dim=1, keepdim=True)
-            self._labels = labels.mul_(1 - _HARD_SHARE)
-            labels.scatter_add_(1, first, torch.full_like(labels[:, :1], _HARD_SHARE))
-
-    def logits(self, states: Tensor) -> Tensor:
-        return F.linear(states, self._head)
-
-    def grade(self, logits: Tensor, rows: Tensor, weights: Tensor | None = None) -> Grade:
-        """Cross-entropy of drafts for the tokens that follow `rows`, summed."""
-        right = self.tokens[logits.max(dim=1).indices] == self.batch.following[rows]
-        if self._labels is None:
-            return Grade(logits.new_zeros(()), right)
-        # Its gradient is known, and writing that down spares several passes over the logits.
-        slope = logits.detach().float().softmax(dim=1).sub_(self._labels[self._label_of[rows]])
-        if weights is not None:
-            slope.mul_(weights[:, None])
-        return Grade(torch.dot(logits.float().flatten(), slope.flatten()), right)
+    def evaluation_targets(self, batch: Minibatch) -> DistillationTargets:
+        """Return targets that cover the whole vocabulary."""
+        candidate_ids = torch.arange(self.vocab_size, device=self.device)
+        return DistillationTargets(batch, candidate_ids, self.lm_head)

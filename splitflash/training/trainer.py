@@ -1,4 +1,7 @@
-"""Steps a student through a corpus."""
+"""The trainer takes optimizer steps on a student, and evaluates it.
+
+The code for CUDA here has never run on a GPU.
+"""
 
 import random
 from collections.abc import Sequence
@@ -14,82 +17,125 @@ from splitflash.training.soap import Soap
 from splitflash.training.students import STUDENTS
 from splitflash.training.teacher import Teacher
 
-_STEP_TOKENS = {"cpu": 1500, "cuda": 8000}  # of answers
-_RATE = 2.2e-3
-_WARM_UP_STEPS = 10
-_COOLING_SHARE = 0.8  # of the time, over which the rate falls to nothing
-_TYPICAL_SAMPLES = 128
+_ANSWER_TOKENS_PER_STEP = {"cpu": 1500, "cuda": 8000}
+_MAX_CALIBRATION_SAMPLES = 128
+_MAX_GRADIENT_NORM = 1.0
+
+_PEAK_LEARNING_RATE = 2.2e-3
+_NUM_WARMUP_STEPS = 10
+_DECAY_FRACTION = 0.8  # the rate falls linearly to zero over this last part of the training time
 
 
 class Trainer:
+    """A trainer owns a student and its optimizer, and walks through the training samples.
+
+    Attributes:
+        student: The drafter that is being trained.
+        num_samples_seen: How many samples all steps have taken, counting repeats.
+        elapsed_s: The training time so far. The caller updates it, and it is saved with the state.
+    """
+
     def __init__(
         self,
         family: str,
         model: ModelSpec,
-        taps: tuple[int, ...],
+        aux_layer_ids: tuple[int, ...],
         samples: Sequence[Sample],
         device: str,
     ) -> None:
+        """Initialize a student of the family. This seeds torch's global random generator."""
         torch.manual_seed(0)
-        self._samples, self._device = samples, device
+        self._samples = samples
+        self._device = device
         self._teacher = Teacher(model, samples, device)
-        typical = Minibatch(samples[:: 1 + len(samples) // _TYPICAL_SAMPLES], device)
+
+        stride = 1 + len(samples) // _MAX_CALIBRATION_SAMPLES
+        calibration_batch = Minibatch(samples[::stride], device)
         with torch.device(device):
-            self.student = STUDENTS[family](self._teacher, taps, typical)
-        self._optimizer = Soap(self.student.named_parameters())
-        self._bfloat16 = device == "cuda" or "avx512_bf16" in levels()
-        self._order: list[int] = []
-        self.seconds, self.samples_seen = 0.0, 0  # the caller keeps the time
+            self.student = STUDENTS[family](self._teacher, aux_layer_ids, calibration_batch)
+        self.optimizer = Soap(self.student.named_parameters())
+        self.use_bfloat16 = device == "cuda" or "avx512_bf16" in levels()
+
+        self._epoch_order: list[int] = []
+        self.num_samples_seen = 0
+        self.elapsed_s = 0.0
 
     @property
-    def steps(self) -> int:
-        return int(self._optimizer.state["steps"])
+    def num_steps(self) -> int:
+        return self.optimizer.num_steps
 
-    def step(self, share_left: float) -> None:
-        """`share_left` is of the training's time."""
-        batch = Minibatch(self._next_samples(), self._device, random.Random(self.steps))
-        with torch.autocast(self._device, torch.bfloat16, enabled=self._bfloat16):
-            loss = self.student(self._teacher.lesson(batch)).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0)
-        ramp = min((self.steps + 1) / _WARM_UP_STEPS, share_left / _COOLING_SHARE, 1)
-        self._optimizer.step(_RATE * ramp)
+    @property
+    def num_epochs(self) -> float:
+        return self.num_samples_seen / len(self._samples)
+
+    def step(self, time_left_fraction: float) -> None:
+        """Train on the next minibatch.
+
+        A run is limited by time and not by steps, so the learning rate follows
+        `time_left_fraction`, which falls from 1 to 0 over the run.
+        """
+        batch = Minibatch(self._next_samples(), self._device, random.Random(self.num_steps))
+        with torch.autocast(self._device, torch.bfloat16, enabled=self.use_bfloat16):
+            output = self.student(self._teacher.training_targets(batch))
+        output.loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.student.parameters(), _MAX_GRADIENT_NORM)
+
+        warmup = (self.num_steps + 1) / _NUM_WARMUP_STEPS
+        decay = time_left_fraction / _DECAY_FRACTION
+        self.optimizer.step(_PEAK_LEARNING_RATE * min(warmup, decay, 1))
 
     @torch.no_grad()
-    def acceptance_length(self, samples: Sequence[Sample]) -> float:
-        """What serving these greedy answers at a fixed K would give."""
+    def evaluate(self, samples: Sequence[Sample]) -> float:
+        """Return the acceptance length, in tokens a decode step, on samples with greedy answers.
+
+        It is what serving the student at a fixed number of draft tokens would give for them.
+        """
         self.student.eval()
-        tokens = steps = 0
+        num_tokens = 0
+        num_decode_steps = 0
         for sample in samples:
             batch = Minibatch([sample], self._device)
-            tokens += len(batch.anchors)
-            steps += batch.steps(self.student(self._teacher.exam(batch)).accepted)
+            output = self.student(self._teacher.evaluation_targets(batch))
+            num_tokens += len(batch.anchor_rows)
+            num_decode_steps += batch.count_decode_steps(output.num_accepted)
         self.student.train()
-        return tokens / steps
+        return num_tokens / num_decode_steps
 
-    def state(self) -> dict[str, Tensor]:
-        progress = torch.tensor([self.seconds, self.samples_seen], dtype=torch.float64)
-        return self._live_state() | {"progress": progress}
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return all that a resumed run needs. The keys are part of the run folder's format."""
+        progress = torch.tensor([self.elapsed_s, self.num_samples_seen], dtype=torch.float64)
+        return self._student_and_optimizer_tensors() | {"progress": progress}
 
     @torch.no_grad()
-    def resume(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self._live_state().items():
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Continue from a result of `state_dict`."""
+        for name, tensor in self._student_and_optimizer_tensors().items():
             tensor.copy_(state[name])
-        self.seconds, self.samples_seen = float(state["progress"][0]), int(state["progress"][1])
-        torch.manual_seed(self.steps)
+        elapsed_s, num_samples_seen = state["progress"].tolist()
+        self.elapsed_s = elapsed_s
+        self.num_samples_seen = int(num_samples_seen)
+        # With the initial seed, a resumed run would repeat the random draws of the first steps.
+        torch.manual_seed(self.num_steps)
 
-    def _live_state(self) -> dict[str, Tensor]:
-        optimizer = {f"optimizer.{name}": x for name, x in self._optimizer.state.items()}
-        return self.student.state_dict() | optimizer
+    def _student_and_optimizer_tensors(self) -> dict[str, Tensor]:
+        """Return the live tensors, not copies of them."""
+        tensors = dict(self.student.state_dict())
+        for name, tensor in self.optimizer.state.items():
+            tensors[f"optimizer.{name}"] = tensor
+        return tensors
 
     def _next_samples(self) -> list[Sample]:
-        """Each pass has an order of its own, which a resumed run finds again."""
-        count, chosen, tokens = len(self._samples), list[Sample](), 0
-        while tokens < _STEP_TOKENS[self._device] and len(chosen) < count:
-            epoch, index = divmod(self.samples_seen, count)
-            if index == 0 or not self._order:
-                self._order = random.Random(epoch).sample(range(count), count)
-            chosen.append(self._samples[self._order[index]])
-            tokens += chosen[-1].answer_length
-            self.samples_seen += 1
+        """Take samples until they have enough answer tokens, or are as many as one epoch has."""
+        num_samples = len(self._samples)
+        chosen: list[Sample] = []
+        num_tokens = 0
+        while num_tokens < _ANSWER_TOKENS_PER_STEP[self._device] and len(chosen) < num_samples:
+            epoch, index = divmod(self.num_samples_seen, num_samples)
+            if index == 0 or not self._epoch_order:
+                # The epoch's number seeds the shuffle, so a resumed run finds the same order.
+                self._epoch_order = random.Random(epoch).sample(range(num_samples), num_samples)
+            sample = self._samples[self._epoch_order[index]]
+            chosen.append(sample)
+            num_tokens += sample.num_answer_tokens
+            self.num_samples_seen += 1
         return chosen

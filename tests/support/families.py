@@ -1,4 +1,7 @@
-"""Tiny drafters of every family, good enough that their accepted counts span the block."""
+"""These helpers make tiny drafters of every family for tests.
+
+The drafters are trained just enough that their accepted counts range from none to all drafts.
+"""
 
 import copy
 import json
@@ -9,45 +12,72 @@ from safetensors.torch import save_file
 from splitflash.drafters import describe
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
-from splitflash.training.corpus import Sample, choose_taps
+from splitflash.training.corpus import Sample, choose_aux_layer_ids
 from splitflash.training.trainer import Trainer
 from tests.support.checkpoints import save_tokenizer
 
 ALL_FAMILIES = [family.methods[0] for family in describe.FAMILIES]
-FAMILIES = [family for family in ALL_FAMILIES if family != "mtp"]  # those that fit any model
-PROMPT, LENGTH = 12, 36
+# These fit any target. MTP is left out, because its layer is part of the target's checkpoint.
+FAMILIES = [family for family in ALL_FAMILIES if family != "mtp"]
+
+NUM_PROMPT_TOKENS = 12
+NUM_SAMPLE_TOKENS = 36
 
 
 @torch.no_grad()
 def corpus(target, count=256):
-    """By transformers, so that it shares no fault with the engine."""
+    """Return `count` samples with random prompts and the target's greedy answers.
+
+    transformers generates them, so that they share no fault with the engine.
+    """
     torch.manual_seed(0)
-    prompts = torch.randint(target.config.vocab_size, (count, PROMPT))
-    tokens = target.generate(
-        prompts, attention_mask=torch.ones_like(prompts), max_length=LENGTH, eos_token_id=None
+    prompts = torch.randint(target.config.vocab_size, (count, NUM_PROMPT_TOKENS))
+    token_ids = target.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        max_length=NUM_SAMPLE_TOKENS,
+        eos_token_id=None,
     )
-    hidden = target(tokens[:, :-1], output_hidden_states=True).hidden_states
-    taps = choose_taps(target.config.num_hidden_layers)
-    states = torch.stack([hidden[tap + 1] for tap in taps], dim=2)
-    return [Sample(*pair, PROMPT) for pair in zip(tokens, states, strict=True)]
+    states = aux_hidden_states(target, token_ids[:, :-1])
+    return [Sample(token_ids[i], states[i], NUM_PROMPT_TOKENS) for i in range(count)]
+
+
+@torch.no_grad()
+def aux_hidden_states(target, token_ids):
+    """Return the states that a corpus stores, as `[batch, position, aux_layer, hidden_size]`."""
+    hidden_states = target(token_ids, output_hidden_states=True).hidden_states
+    layer_ids = choose_aux_layer_ids(target.config.num_hidden_layers)
+    # Entry 0 of `hidden_states` is the embedding, and the last is taken after the final norm.
+    return torch.stack([hidden_states[layer_id + 1] for layer_id in layer_ids], dim=2)
+
+
+def make_trainer(family, model, samples):
+    """Return a trainer with a new student, for the target in the folder `model`."""
+    spec = describe_model(Checkpoint.find(model))
+    aux_layer_ids = choose_aux_layer_ids(len(spec.architecture.layers))
+    return Trainer(family, spec, aux_layer_ids, samples, "cpu")
 
 
 def train(family, model, samples, folder, steps=30):
-    """Saved in float32, so that it drafts exactly as the student does."""
-    spec = describe_model(Checkpoint.find(model))
-    trainer = Trainer(family, spec, choose_taps(len(spec.architecture.layers)), samples, "cpu")
+    """Train a drafter, save it in `folder`, and return its trainer.
+
+    The weights are saved in float32, so that the served drafter drafts exactly as the student does.
+    """
+    trainer = make_trainer(family, model, samples)
     for step in range(steps):
-        trainer.step(share_left=1 - step / steps)
+        trainer.step(time_left_fraction=1 - step / steps)
+
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {name: x.detach().contiguous() for name, x in trainer.student.tensors().items()}
+    exported = trainer.student.export_tensors()
+    tensors = {name: tensor.detach().contiguous() for name, tensor in exported.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(trainer.student.config()))
+    (folder / "config.json").write_text(json.dumps(trainer.student.export_config()))
     return trainer
 
 
 @torch.no_grad()
 def save_small_model(target, folder, noise=0.2):
-    """The target, blurred."""
+    """Save a copy of the target with noise in its layers, to serve as a draft model."""
     torch.manual_seed(0)
     model = copy.deepcopy(target)
     for parameter in model.model.layers.parameters():

@@ -1,7 +1,13 @@
-"""The families that can be trained, each as a torch module that saves its family's checkpoint."""
+"""A student is the trainable form of a drafter family: a torch module that exports a checkpoint.
+
+The forms that serve those checkpoints are in `splitflash.drafters`. The attribute names of every
+module here are the keys of saved drafters and of the run folder, so they must not be renamed.
+"""
 
 from splitflash.training.students.base import Student
-from splitflash.training.students.block import DFlash2Student, DFlashStudent, DSparkStudent
+from splitflash.training.students.dflash import DFlashStudent
+from splitflash.training.students.dflash2 import DFlash2Student
+from splitflash.training.students.dspark import DSparkStudent
 from splitflash.training.students.eagle3 import Eagle3Student
 
 STUDENTS: dict[str, type[Student]] = {

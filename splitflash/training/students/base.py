@@ -1,60 +1,55 @@
-"""What the trainer asks of a family."""
+"""This module defines the interface that the trainer needs from each family's student."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from splitflash.training.distillation import DistillationTargets
 from splitflash.training.minibatch import Minibatch
-from splitflash.training.students.parts import Fuse
-from splitflash.training.teacher import Lesson, Teacher
+from splitflash.training.students.whitening import AuxProjection
+from splitflash.training.teacher import Teacher
 
-DRAFTS = 7
-SHORTLIST = 4096
+NUM_DRAFT_TOKENS = 7
+# This is written to the drafter's config. Adaptive serving then scores only this many of the lowest
+# token ids, and a request's own tokens.
+SHORTLIST_SIZE = 4096
 
 
-class Attempt(NamedTuple):
-    loss: Tensor  # for each block
-    accepted: Tensor  # drafts, at each anchor that it tried. Out of training it tries them all.
+class StudentOutput(NamedTuple):
+    """This is the result of drafting from the anchors of a minibatch."""
+
+    loss: Tensor  # a scalar, averaged over the anchors. Only its gradient has a meaning.
+    num_accepted: Tensor  # [num_anchors]: how many drafts are correct before the first wrong one
 
 
 class Student(nn.Module, ABC):
-    fc: Fuse
+    """A student drafts from many anchors at once. It shares the teacher's embedding and LM head."""
 
-    def __init__(self, teacher: Teacher, taps: tuple[int, ...], typical: Minibatch) -> None:
-        """`typical` shows how the model's states are distributed."""
+    fc: AuxProjection  # every family has one, under this name
+
+    def __init__(
+        self, teacher: Teacher, aux_layer_ids: tuple[int, ...], calibration_batch: Minibatch
+    ) -> None:
+        """Initialize the weights. `calibration_batch` gives statistics of the target's states."""
         super().__init__()
-        self.teacher, self.taps = teacher, taps
+        self.teacher = teacher
+        self.aux_layer_ids = aux_layer_ids
 
     @abstractmethod
-    def forward(self, lesson: Lesson) -> Attempt: ...
+    def forward(self, targets: DistillationTargets) -> StudentOutput:
+        """Draft from the anchors of `targets.batch`, and compare the drafts with the targets.
+
+        In training mode a student may skip anchors or draft positions, to save time. In evaluation
+        mode it must draft from every anchor, exactly as the served drafter would.
+        """
 
     @abstractmethod
-    def config(self) -> dict[str, Any]:
-        """The checkpoint's config.json."""
+    def export_config(self) -> dict[str, Any]:
+        """Return the contents of the drafter's config.json."""
 
-    def tensors(self) -> dict[str, Tensor]:
-        """The checkpoint's weights."""
-        return dict[str, Tensor](self.named_parameters()) | {"fc.weight": self.fc.folded()}
-
-    def speculators_config(
-        self, family: str, architecture: str, layer: dict[str, Any], drafts: int
-    ) -> dict[str, Any]:
-        model = self.teacher.model.checkpoint
-        return {
-            "architectures": [architecture],
-            "speculators_model_type": family,
-            "speculators_config": {
-                "algorithm": family,
-                "default_proposal_method": "greedy",
-                "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": drafts}],
-                "verifier": {
-                    "name_or_path": model.name,
-                    "architectures": model.json("config.json").get("architectures", []),
-                },
-            },
-            "transformer_layer_config": layer,
-            "draft_vocab_size": layer["vocab_size"],
-            "num_target_layers": len(self.teacher.model.architecture.layers),
-            "dtype": "bfloat16",
-        }
+    def export_tensors(self) -> dict[str, Tensor]:
+        """Return the drafter's weights, by the names that its family's checkpoints use."""
+        tensors: dict[str, Tensor] = dict(self.named_parameters())
+        tensors["fc.weight"] = self.fc.folded_weight()
+        return tensors

@@ -1,0 +1,78 @@
+"""This module computes the distillation loss: the cross-entropy of drafts against soft labels.
+
+A soft label is the teacher's distribution over the next token. It tells the student much more than
+the one token that was generated. Greedy verification accepts only the teacher's first choice,
+though, so a part of each label's mass is moved to that token.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from splitflash.training.minibatch import Minibatch
+
+_HARD_LABEL_WEIGHT = 0.3  # the mass that is moved to the teacher's first choice
+
+
+class LossOutput(NamedTuple):
+    """This is the result of comparing a set of drafts with their labels."""
+
+    loss: Tensor  # a scalar, summed over the drafts. Only its gradient has a meaning.
+    is_correct: Tensor  # [num_drafts]: whether a draft's first choice is the answer's token
+
+
+class DistillationTargets:
+    """These are the soft labels of one minibatch, over a set of candidate tokens.
+
+    All logits here have one column for each of `candidate_ids`. When gradients are disabled, as in
+    evaluation, no labels are computed and the loss is zero.
+    """
+
+    def __init__(self, batch: Minibatch, candidate_ids: Tensor, lm_head: Tensor) -> None:
+        """`lm_head` has the candidates' rows of the LM head: `[num_candidates, hidden_size]`."""
+        self.batch = batch
+        self.candidate_ids = candidate_ids
+        self._lm_head = lm_head
+
+        # Only anchor rows have a label, because no draft is ever made for a prompt's token.
+        num_anchors = len(batch.anchor_rows)
+        self._label_index_of_row = torch.zeros_like(batch.token_ids)
+        self._label_index_of_row[batch.anchor_rows] = torch.arange(
+            num_anchors, device=candidate_ids.device
+        )
+        self._labels = self._soft_labels() if torch.is_grad_enabled() else None
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Map normed states, `[n, hidden_size]`, to logits, `[n, num_candidates]`."""
+        return F.linear(hidden_states, self._lm_head)
+
+    def loss(self, logits: Tensor, rows: Tensor, loss_weights: Tensor | None = None) -> LossOutput:
+        """Compare drafts with the labels. `logits[i]` predicts the token after row `rows[i]`.
+
+        `logits` is `[num_drafts, num_candidates]`. `rows` and `loss_weights` are `[num_drafts]`.
+        """
+        draft_token_ids = self.candidate_ids[logits.max(dim=1).indices]
+        is_correct = draft_token_ids == self.batch.next_token_ids[rows]
+        if self._labels is None:
+            return LossOutput(logits.new_zeros(()), is_correct)
+
+        # The gradient of cross-entropy with respect to the logits is softmax(logits) - labels. The
+        # dot product of the logits with that constant has the same gradient, and spares autograd
+        # several passes over the logits. Its value is not the cross-entropy.
+        labels = self._labels[self._label_index_of_row[rows]]
+        gradient = logits.detach().float().softmax(dim=1).sub_(labels)
+        if loss_weights is not None:
+            gradient.mul_(loss_weights[:, None])
+        surrogate_loss = torch.dot(logits.float().flatten(), gradient.flatten())
+        return LossOutput(surrogate_loss, is_correct)
+
+    def _soft_labels(self) -> Tensor:
+        """Return a label for each anchor row, as `[num_anchors, num_candidates]`."""
+        last_hidden_states = self.batch.aux_hidden_states[self.batch.anchor_rows, -1]
+        labels = self.logits(last_hidden_states).float().softmax(dim=1)
+        first_choices = labels.argmax(dim=1, keepdim=True)
+        labels.mul_(1 - _HARD_LABEL_WEIGHT)
+        labels.scatter_add_(1, first_choices, torch.full_like(labels[:, :1], _HARD_LABEL_WEIGHT))
+        return labels
