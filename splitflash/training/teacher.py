@@ -67,8 +67,8 @@ class Teacher:
 
         The whole LM head would be most of a step's cost. So both the teacher's and the student's
         softmax run over the corpus's most frequent tokens, the minibatch's own tokens, and a random
-        few. The first two hold nearly all of the probability. The random ones see to it that every
-        other token is pushed down now and then.
+        few. The first two sets are the likely predictions. The random tokens give every other logit
+        a gradient now and then.
         """
         random_ids = torch.randint(self.vocab_size, (_NUM_RANDOM_CANDIDATES,), device=self.device)
         parts = [self._frequent_token_ids, random_ids, batch.token_ids, batch.next_token_ids]
