@@ -1,6 +1,6 @@
-"""What `kv_aware` routing saves, and what a decision costs.
+"""This measures what one `kv_aware` routing decision costs, and how much prefill it saves.
 
-Run from the project's root: python -m benchmarks.routing [SENTENCES IN A FIRST TURN]
+Run it from the project's root: python -m benchmarks.routing [SENTENCES IN A FIRST TURN]
 """
 
 import itertools
@@ -11,57 +11,86 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from splitflash.bench.prompts import read_prompts
-from splitflash.router.dispatch.routing import Routing
+from splitflash.router.dispatch.balancer import LoadBalancer
 from tests.support.server import Server, user
 
-CONVERSATIONS, TURNS, CLIENTS = 12, 8, 4
+NUM_WORKERS = 256
+PAGES_PER_WORKER = 728
+NUM_DECISIONS = 6000
+PROMPT_TOKENS = 4096
+VOCABULARY = range(50_000)
+
+NUM_CONVERSATIONS = 12
+NUM_TURNS = 8
+NUM_CLIENTS = 4
 
 
-def decision_times():
-    """256 workers with full indexes. Half of the prompts go on from an earlier one."""
-    rng, routing = random.Random(0), Routing("kv_aware", page_size=32)
-    workers, earlier, times = [routing.add(pages=728) for _ in range(256)], [], []
-    system = rng.choices(range(50_000), k=512)
-    for _ in range(6000):
-        known = rng.choice(earlier[-500:])[:3500] if earlier and rng.random() < 0.5 else system
-        earlier.append(prompt := known + rng.choices(range(50_000), k=4096 - len(known)))
-        rng.choice(workers).streams = rng.randrange(8)
-        started = time.perf_counter()
-        routing.choose(workers, prompt, "", computes=True)
-        times.append((time.perf_counter() - started) * 1e3)
-    median, *_, p99 = statistics.quantiles(times[3000:], n=100)[49:]
-    print(f"a decision: median {median:.2f} ms, p99 {p99:.2f} ms")
-    print(f"index: {len(routing.holders):,} entries, of at most {256 * 728:,}")
+def print_decision_times():
+    """Time decisions among many workers. Half of the prompts continue an earlier one."""
+    rng = random.Random(0)
+    balancer = LoadBalancer("kv_aware", page_size=32)
+    workers = [balancer.add_worker(PAGES_PER_WORKER) for _ in range(NUM_WORKERS)]
+    system_prompt = rng.choices(VOCABULARY, k=512)
+    prompts = []
+    times_ms = []
+    for _ in range(NUM_DECISIONS):
+        prefix = system_prompt
+        if prompts and rng.random() < 0.5:
+            prefix = rng.choice(prompts[-500:])[:3500]
+        prompt = prefix + rng.choices(VOCABULARY, k=PROMPT_TOKENS - len(prefix))
+        prompts.append(prompt)
+        rng.choice(workers).num_open_jobs = rng.randrange(8)
+
+        started_at = time.perf_counter()
+        balancer.choose(workers, prompt, cache_salt="", computes_prompt=True)
+        times_ms.append((time.perf_counter() - started_at) * 1e3)
+
+    # The first half of the decisions only fills the index.
+    percentiles = statistics.quantiles(times_ms[NUM_DECISIONS // 2 :], n=100)
+    print(f"a decision: median {percentiles[49]:.2f} ms, p99 {percentiles[98]:.2f} ms")
+    max_entries = NUM_WORKERS * PAGES_PER_WORKER
+    print(f"index: {len(balancer.worker_masks):,} entries, of at most {max_entries:,}")
 
 
-def computed_tokens(policy, sentences):
-    """Each conversation is about a text of its own."""
+def converse(server, seed, num_sentences):
+    """Hold a conversation about a text of its own. Return the prompt tokens computed each turn."""
+    rng = random.Random(seed)
+    sentences = read_prompts() * (1 + num_sentences // 24)
+    text = " ".join(rng.sample(sentences, num_sentences))
+    messages = user(f"Here is a list of requests. {text}\nWhich is the hardest?")
+    num_computed_tokens = []
+    for _ in range(NUM_TURNS):
+        reply = server.generate(messages, 16)
+        usage = reply["usage"]
+        num_cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
+        num_computed_tokens.append(usage["prompt_tokens"] - num_cached_tokens)
+        messages += [reply["choices"][0]["message"], *user(rng.choice(read_prompts()))]
+    return num_computed_tokens
 
-    def converse(seed):
-        rng, computed = random.Random(seed), []
-        text = " ".join(rng.sample(read_prompts() * (1 + sentences // 24), sentences))
-        history = user(f"Here is a list of requests. {text}\nWhich is the hardest?")
-        for _ in range(TURNS):
-            reply = server.generate(history, 16)
-            usage = reply["usage"]
-            computed.append(
-                usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
-            )
-            history += [reply["choices"][0]["message"], *user(rng.choice(read_prompts()))]
-        return computed
 
+def count_computed_tokens(policy, num_sentences):
+    """Return the prompt tokens computed for all conversations, up to and including each turn."""
     with Server({"router.policy": policy}, "--topology=2P2D") as server:
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            by_turn = list(map(sum, zip(*pool.map(converse, range(CONVERSATIONS)), strict=True)))
+        with ThreadPoolExecutor(NUM_CLIENTS) as pool:
+            conversations = pool.map(
+                lambda seed: converse(server, seed, num_sentences), range(NUM_CONVERSATIONS)
+            )
+            totals_by_turn = [sum(turn) for turn in zip(*conversations, strict=True)]
         server.assert_clean()
-    return list(itertools.accumulate(by_turn))
+    return list(itertools.accumulate(totals_by_turn))
+
+
+def main():
+    print_decision_times()
+    num_sentences = int(sys.argv[1]) if len(sys.argv) > 1 else 16
+    kv_aware = count_computed_tokens("kv_aware", num_sentences)
+    round_robin = count_computed_tokens("round_robin", num_sentences)
+    for turn in range(NUM_TURNS):
+        print(
+            f"prompt tokens computed in {turn + 1} turns: kv_aware {kv_aware[turn]}, "
+            f"round_robin {round_robin[turn]}: {kv_aware[turn] / round_robin[turn]:.0%}"
+        )
 
 
 if __name__ == "__main__":
-    decision_times()
-    sentences = int(sys.argv[1]) if sys.argv[1:] else 16
-    aware, blind = (computed_tokens(policy, sentences) for policy in ("kv_aware", "round_robin"))
-    for turns, (a, b) in enumerate(zip(aware, blind, strict=True), start=1):
-        print(
-            f"prompt tokens computed in {turns} turns: kv_aware {a}, round_robin {b}: {a / b:.0%}"
-        )
+    main()

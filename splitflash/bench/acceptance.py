@@ -1,4 +1,8 @@
-"""Does the hand-off lose acceptance? The same prompts go through three real deployments."""
+"""This benchmark measures whether the hand-off loses acceptance.
+
+The same prompts go through three real deployments: aggregated, disaggregated, and disaggregated
+without the transfer of draft KV.
+"""
 
 import asyncio
 import time
@@ -12,26 +16,27 @@ from rich.progress import Progress
 
 from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import find_models
+from splitflash.assembly.served_model import served_model
 from splitflash.bench.report import Report, Run
 from splitflash.cluster.fleet import Fleet
 from splitflash.cluster.ray_instance import ray_instance
-from splitflash.cluster.serve import served_model
 from splitflash.config.load import override
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
-from splitflash.messages import Job
-from splitflash.router.api.errors import ApiError
-from splitflash.router.api.jobs import ServedModel, make_jobs
-from splitflash.router.api.schema import Generation
 from splitflash.router.dispatch.dispatcher import Dispatcher
-from splitflash.router.text.answer import Answer
+from splitflash.router.dispatch.link import WorkerAddress
+from splitflash.router.protocol.errors import ApiError
+from splitflash.router.protocol.requests import GenerationRequest
+from splitflash.router.text.jobs import make_jobs
+from splitflash.router.text.output_processor import ChoiceState
+from splitflash.router.text.served_model import ServedModel
 from splitflash.wire import Keys
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DEFAULTS = {"speculative.adaptive": False, "speculative.verification": "rejection"}
-_CASES: dict[str, dict[str, Any]] = {
+_DEFAULT_SETTINGS = {"speculative.adaptive": False, "speculative.verification": "rejection"}
+_SETTINGS_BY_RUN: dict[str, dict[str, Any]] = {
     "aggregated": {"prefill.replicas": 0},
     "disaggregated": {"prefill.replicas": 1},
     "disaggregated-no-draft-kv": {"prefill.replicas": 1, "transfer.draft_kv": "off"},
@@ -48,6 +53,8 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Workload:
+    """Says what every run generates, and how many of its prompts are open at a time."""
+
     prompts: list[str]
     max_tokens: int
     temperature: float
@@ -55,105 +62,131 @@ class Workload:
 
 
 def bench_acceptance(config: Config, workload: Workload, report: Report) -> None:
-    room = {"router.max_queue": workload.concurrency}
-    cases = {name: override(config, case | room, _DEFAULTS) for name, case in _CASES.items()}
-    models = find_models(cases["disaggregated"])
+    """Start each deployment in turn, run the workload on it, and report all three."""
+    configs = {}
+    for name, settings in _SETTINGS_BY_RUN.items():
+        settings = settings | {"router.max_queue": workload.concurrency}
+        configs[name] = override(config, settings, _DEFAULT_SETTINGS)
+    models = find_models(configs["disaggregated"])
     if "decode" not in models.drafters:
         raise SetupError(
             "there is no acceptance to measure without a drafter. Name one with --draft."
         )
-    jobs = {
-        name: _jobs(served_model(case, models, resolve(case, models)), workload)
-        for name, case in cases.items()
-    }
+    # The jobs are made first, so that a prompt that cannot be served is refused before a download.
+    choices_by_run = {}
+    for name, run_config in configs.items():
+        model = served_model(run_config, models, resolve(run_config, models))
+        choices_by_run[name] = _make_choices(model, workload)
     models.download()
 
-    runs, keys = [], Keys.generate()
+    runs = []
+    keys = Keys.generate()
     with ray_instance(config.cluster.ray_address), Progress(console=Console(stderr=True)) as bar:
-        for name, case in cases.items():
-            advance = partial(bar.advance, bar.add_task(name, total=len(workload.prompts)))
-            with Fleet(case, models, keys) as fleet:
-                answers = [Answer(job, models.tokenizer, Generation()) for job in jobs[name]]
-                figures = asyncio.run(
-                    _measure(case, keys, fleet, answers, workload.concurrency, advance)
+        for name, run_config in configs.items():
+            task = bar.add_task(name, total=len(workload.prompts))
+            with Fleet(run_config, models, keys) as fleet:
+                measuring = _measure(
+                    run_config,
+                    keys,
+                    workers=fleet.first_workers,
+                    choices=choices_by_run[name],
+                    concurrency=workload.concurrency,
+                    on_finished=partial(bar.advance, task),
                 )
-                runs.append({"name": name} | figures)
+                runs.append({"name": name} | asyncio.run(measuring))
     method = vars(workload) | {"model": config.model, "prompts": len(workload.prompts)}
-    report.show(runs, _COLUMNS, method, partial(_draw, runs))
+    report.show(runs, _COLUMNS, method, partial(_plot, runs))
 
 
-def _jobs(model: ServedModel, workload: Workload) -> list[Job]:
-    jobs = []
+def _make_choices(model: ServedModel, workload: Workload) -> list[ChoiceState]:
+    """Make a job for each prompt, with the state that will gather its output."""
+    choices = []
     for index, text in enumerate(workload.prompts):
         try:
-            if chats := model.tokenizer.can_chat:
-                chat = [{"role": "user", "content": text}]
-                text = model.tokenizer.render_chat(chat, {}, add_generation_prompt=True)
-            prompt = model.encode(text, add_special_tokens=not chats)
-            room = max(1, model.max_length - len(prompt))
-            options = Generation(
-                max_tokens=min(workload.max_tokens, room),
+            prompt_token_ids = _encode_as_user_turn(model, text)
+            num_tokens_left = max(1, model.max_model_len - len(prompt_token_ids))
+            body = GenerationRequest(
+                max_tokens=min(workload.max_tokens, num_tokens_left),
                 temperature=workload.temperature,
                 seed=index,
             )
-            jobs += make_jobs(model, "bench", [prompt], options)
+            (job,) = make_jobs(model, "bench", [prompt_token_ids], body)
         except ApiError as error:
             raise SetupError(f"prompt {index + 1}: {error}") from None
-    return jobs
+        choices.append(ChoiceState(index, job, body, model.tokenizer))
+    return choices
+
+
+def _encode_as_user_turn(model: ServedModel, text: str) -> list[int]:
+    if not model.tokenizer.can_chat:
+        return model.encode_prompt(text, add_special_tokens=True)
+    messages = [{"role": "user", "content": text}]
+    chat_prompt = model.tokenizer.render_chat(messages, {}, add_generation_prompt=True)
+    return model.encode_prompt(chat_prompt, add_special_tokens=False)
 
 
 async def _measure(
     config: Config,
     keys: Keys,
-    fleet: Fleet,
-    answers: list[Answer],
+    *,
+    workers: list[WorkerAddress],
+    choices: list[ChoiceState],
     concurrency: int,
-    advance: Callable[[], None],
+    on_finished: Callable[[], None],
 ) -> Run:
-    lost: list[str] = []
-    dispatcher, queue = Dispatcher(config, keys, on_gone=lost.append), iter(answers)
+    """Run every choice's job on the workers, and return the run's figures."""
+    lost_workers: list[str] = []
+    dispatcher = Dispatcher(config, keys, on_gone=lost_workers.append)
+    unstarted = iter(choices)
 
-    async def client() -> None:
-        for answer in queue:
-            ticket = dispatcher.submit([answer.job])
-            while not answer.whole.finish_reason:
-                for output in await ticket.outputs():
-                    answer.take(output)
-            advance()
+    async def run_client() -> None:
+        for choice in unstarted:
+            collector = dispatcher.submit([choice.job])
+            while not choice.output.finish_reason:
+                for job_output in await collector.get():
+                    choice.update(job_output)
+            on_finished()
 
     try:
-        for worker in fleet.first_workers:
+        for worker in workers:
             await dispatcher.connect(worker)
-        started = time.perf_counter()
-        clients = asyncio.gather(*(client() for _ in range(concurrency)))
-        while not (await asyncio.wait([clients], timeout=1))[0]:
-            if lost:
-                raise SetupError(f"{lost[0]} was lost during the benchmark")
+        started_at = time.perf_counter()
+        clients = asyncio.gather(*(run_client() for _ in range(concurrency)))
+        while not clients.done():
+            # Nothing replaces a lost worker here, so its jobs would wait for minutes.
+            if lost_workers:
+                raise SetupError(f"{lost_workers[0]} was lost during the benchmark")
+            await asyncio.wait([clients], timeout=1)
         clients.result()
-        seconds = time.perf_counter() - started
+        elapsed_s = time.perf_counter() - started_at
     finally:
         await dispatcher.disconnect()
-    steps = [count for answer in answers for count in answer.accepted_per_step]
-    tokens = sum(len(answer.whole.token_ids) for answer in answers)
+
+    num_steps = sum(len(choice.num_tokens_per_step) for choice in choices)
+    num_decoded_tokens = sum(sum(choice.num_tokens_per_step) for choice in choices)
+    num_tokens = sum(len(choice.output.token_ids) for choice in choices)
     return {
-        "acceptance_length": sum(steps) / max(1, len(steps)),
-        "tokens_per_s": tokens / seconds,
-        "tokens": tokens,
-        "steps": len(steps),
-        "target_bytes": sum(answer.prefill_stats.target_bytes for answer in answers),
-        "draft_bytes": sum(answer.prefill_stats.draft_bytes for answer in answers),
-        "transfer_s": sum(answer.prefill_stats.transfer_s for answer in answers),
-        "fallbacks": sum(link.status.fallbacks for link in dispatcher.links),
+        "acceptance_length": num_decoded_tokens / max(1, num_steps),
+        "tokens_per_s": num_tokens / elapsed_s,
+        "tokens": num_tokens,
+        "steps": num_steps,
+        "target_bytes": sum(choice.prefill_stats.target_bytes for choice in choices),
+        "draft_bytes": sum(choice.prefill_stats.draft_bytes for choice in choices),
+        "transfer_s": sum(choice.prefill_stats.transfer_s for choice in choices),
+        "fallbacks": sum(worker.status.fallbacks for worker in dispatcher.workers),
     }
 
 
-def _draw(runs: list[Run], figure: "Figure") -> None:
+def _plot(runs: list[Run], figure: "Figure") -> None:
     panels = (
         ("acceptance_length", "Acceptance length", "%.3f"),
         ("tokens_per_s", "Tokens/s", "%.1f"),
     )
-    for axes, (key, title, label) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
-        bars = axes.barh([run["name"] for run in runs][::-1], [run[key] for run in runs][::-1])
-        axes.bar_label(bars, fmt=label, padding=3)
+    bottom_up = runs[::-1]  # Horizontal bars are drawn from the bottom.
+    names = [run["name"] for run in bottom_up]
+    all_axes = figure.subplots(1, 2, sharey=True)
+    for axes, (key, title, label_format) in zip(all_axes, panels, strict=True):
+        bars = axes.barh(names, [run[key] for run in bottom_up])
+        axes.bar_label(bars, fmt=label_format, padding=3)
         axes.set_title(title)
         axes.margins(x=0.2)

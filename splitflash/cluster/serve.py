@@ -1,18 +1,22 @@
-"""The life of a server: check, start, supervise, drain. The router has a thread of its own."""
+"""This module runs a server from start to end: it checks, starts, supervises and drains.
+
+All of that happens on the main thread. The router has a thread of its own.
+"""
 
 import logging
 import os
 import threading
 
-from splitflash.assembly.deployment import Deployment, resolve
+from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import Models, find_models
+from splitflash.assembly.served_model import served_model
 from splitflash.cluster.fleet import Fleet
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.cluster.supervisor import Events, Supervisor
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
-from splitflash.router.api.jobs import ServedModel, read_defaults
 from splitflash.router.server import HttpServer
+from splitflash.router.text.served_model import ServedModel
 from splitflash.signals import first_signal_calls
 from splitflash.wire import Keys
 
@@ -22,14 +26,14 @@ _EXIT_TIMEOUT_S = 10
 
 
 def serve(config: Config) -> int:
-    """Returns the exit status. A signal before it serves, or a second, is a KeyboardInterrupt."""
-    keys, events = Keys.generate(), Events()
+    """Serve until a signal has drained the server, and return the exit status.
+
+    A signal that comes before it serves raises `KeyboardInterrupt`, and so does a second signal.
+    """
+    keys = Keys.generate()
+    events = Events()
     with HttpServer(config, keys, on_gone=events.put) as http:
-        models = find_models(config)
-        planned = resolve(config, models)  # most refusals need neither weights nor Ray
-        served_model(config, models, planned)
-        models.download()
-        _ = models.vocabulary.compiled
+        models = _check_and_download_models(config)
         log.info("Starting Ray")
         with ray_instance(config.cluster.ray_address), Fleet(config, models, keys) as fleet:
             for worker in fleet.first_workers:
@@ -42,37 +46,41 @@ def serve(config: Config) -> int:
             supervisor = Supervisor(config, fleet, http, events)
 
             def drain() -> None:
+                # This runs in a signal handler, which must not log, so the supervisor does that.
                 events.put(lambda: log.info("Draining"))
                 http.close(config.cluster.drain_timeout_s)
 
             with first_signal_calls(drain):
-                http.open(model, supervisor)
-                log.info("Serving %s at %s/v1", model.name, http.url)
-                status = 0
-                try:
-                    status = 0 if supervisor.run() else 1
-                finally:
-                    http.close(grace_s=0)
-                    _exit_soon(status)
-                return status
+                return _serve_until_stopped(http, model, supervisor)
 
 
-def _exit_soon(status: int) -> None:
-    """Leaving Ray can block if Ray has died. Its processes, and our workers, end with us anyway."""
-    timer = threading.Timer(_EXIT_TIMEOUT_S, os._exit, [status])
+def _check_and_download_models(config: Config) -> Models:
+    """Make every refusal that needs neither weights nor Ray, and only then download the weights."""
+    models = find_models(config)
+    served_model(config, models, resolve(config, models))
+    models.download()
+    _ = models.vocabulary.compiled  # This takes most of a second, which no request should pay.
+    return models
+
+
+def _serve_until_stopped(http: HttpServer, model: ServedModel, supervisor: Supervisor) -> int:
+    http.open(model, supervisor)
+    log.info("Serving %s at %s/v1", model.name, http.url)
+    exit_status = 0
+    try:
+        if not supervisor.run():
+            exit_status = 1
+    finally:
+        http.close(grace_s=0)
+        _force_exit_soon(exit_status)
+    return exit_status
+
+
+def _force_exit_soon(exit_status: int) -> None:
+    """End the process after a timeout, because leaving Ray can block if Ray has died.
+
+    Ray's processes and the workers end with this one anyway.
+    """
+    timer = threading.Timer(_EXIT_TIMEOUT_S, os._exit, [exit_status])
     timer.daemon = True
     timer.start()
-
-
-def served_model(config: Config, models: Models, deployment: Deployment) -> ServedModel:
-    tokenizer, tools = models.tokenizer, config.router.tool_format
-    return ServedModel(
-        name=config.served_model_name or config.model,
-        tokenizer=tokenizer,
-        vocabulary=models.vocabulary,
-        defaults=read_defaults(models.target.generation),
-        max_prompt=deployment.max_prompt,
-        max_length=deployment.max_length,
-        verification=config.role("decode").speculative.verification,
-        tool_format=tokenizer.tool_format if tools == "auto" else tools,
-    )

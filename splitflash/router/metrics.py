@@ -1,4 +1,7 @@
-"""Prometheus metrics. Those that vLLM has keep its names and meanings, so its dashboards work."""
+"""This module exports Prometheus metrics.
+
+Those that vLLM has keep its names and meanings, so that its dashboards work.
+"""
 
 import bisect
 import itertools
@@ -13,170 +16,230 @@ from prometheus_client.core import (
 )
 
 from splitflash.router.dispatch.dispatcher import Dispatcher
-from splitflash.router.text.answer import Answer
+from splitflash.router.text.output_processor import ChoiceState
 
-_SECONDS = [
+_SECONDS_BUCKETS = [
     round(scale * 10.0**power, 4) for power in range(-3, 3) for scale in (1, 1.5, 2.5, 4, 6)
 ]
-_TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
-_BYTES = [4**power for power in range(6, 19)]
+_TOKENS_BUCKETS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
+_BYTES_BUCKETS = [4**power for power in range(6, 19)]
 
-# By name: the help text, and the field of a worker's status.
-_WORKER_GAUGES = {
-    "splitflash:worker_requests_running": ("Requests that a worker has admitted.", "running"),
-    "splitflash:kv_pages_in_use": ("Pages that requests and transfers hold.", "pages_in_use"),
-    "splitflash:kv_pages": ("Pages in a worker's pools.", "pages_total"),
-    "splitflash:open_transfers": ("Hand-offs under way.", "open_transfers"),
-}
-_WORKER_COUNTERS = {
-    "vllm:num_preemptions": ("Requests whose pages were taken back.", "preemptions"),
-    "splitflash:fallbacks": ("Hand-offs given up for a recompute.", "fallbacks"),
-    "splitflash:eager_steps": ("Decode steps that no CUDA graph could serve.", "eager_steps"),
-}
-
-
-class StepTally:
-    """What is counted for every chunk. The client library's locks would slow the streams."""
-
-    def __init__(self, model_name: str) -> None:
-        self._model_name = model_name
-        self._gaps, self._gaps_s = [0] * (len(_SECONDS) + 1), 0.0
-        self.tokens = self._blocks = self._drafts = 0
-        self._by_slot: list[int] = []
-
-    def add(self, drafts: int, tokens: int, gap_s: float) -> None:
-        self._gaps[bisect.bisect_left(_SECONDS, gap_s)] += 1
-        self._gaps_s += gap_s
-        self.tokens += tokens
-        self._blocks += drafts > 0
-        self._drafts += drafts
-        self._by_slot += [0] * (drafts - len(self._by_slot))
-        for slot in range(tokens - 1):
-            self._by_slot[slot] += 1
-
-    def collect(self) -> Iterator[Metric]:
-        labels, values = ["model_name"], [self._model_name]
-        gaps = HistogramMetricFamily(
-            "vllm:inter_token_latency_seconds", "Between an answer's steps.", labels=labels
-        )
-        bounds = [*map(str, _SECONDS), "+Inf"]
-        gaps.add_metric(
-            values, list(zip(bounds, itertools.accumulate(self._gaps), strict=True)), self._gaps_s
-        )
-        yield gaps
-        for name, help, value in (
-            ("vllm:generation_tokens", "Tokens of answers.", self.tokens),
-            ("vllm:spec_decode_num_drafts", "Blocks verified.", self._blocks),
-            ("vllm:spec_decode_num_draft_tokens", "Drafts verified.", self._drafts),
-            ("vllm:spec_decode_num_accepted_tokens", "Drafts accepted.", sum(self._by_slot)),
-        ):
-            counter = CounterMetricFamily(name, help, labels=labels)
-            counter.add_metric(values, value)
-            yield counter
-        by_slot = CounterMetricFamily(
-            "vllm:spec_decode_num_accepted_tokens_per_pos",
-            "Drafts accepted, by slot.",
-            labels=[*labels, "position"],
-        )
-        for slot, count in enumerate(self._by_slot):
-            by_slot.add_metric([*values, str(slot)], count)
-        yield by_slot
+# Each row has a metric's type, its name, the field of `WorkerStatus` that it shows, and its help.
+_PER_WORKER_METRICS = [
+    (GaugeMetricFamily, "splitflash:worker_requests_running", "running", "Requests admitted."),
+    (GaugeMetricFamily, "splitflash:kv_pages_in_use", "pages_in_use", "Pages that are held."),
+    (GaugeMetricFamily, "splitflash:kv_pages", "pages_total", "Pages in a worker's pools."),
+    (GaugeMetricFamily, "splitflash:open_transfers", "open_transfers", "Hand-offs under way."),
+    (CounterMetricFamily, "vllm:num_preemptions", "preemptions", "Requests preempted."),
+    (CounterMetricFamily, "splitflash:fallbacks", "fallbacks", "Hand-offs given up to recompute."),
+    (CounterMetricFamily, "splitflash:eager_steps", "eager_steps", "Steps without a CUDA graph."),
+]
 
 
 class Metrics:
+    """Records each prompt and each choice, and renders all metrics for /metrics."""
+
     def __init__(self, model_name: str, dispatcher: Dispatcher) -> None:
-        self._model_name, self._dispatcher = model_name, dispatcher
-        self._registry = registry = CollectorRegistry()
-        self.steps = StepTally(model_name)
-        registry.register(self)
-        registry.register(self.steps)
+        self._model_name = model_name
+        self.steps = StepMetrics(model_name)
+        self._registry = CollectorRegistry()
+        self._registry.register(_WorkerMetrics(model_name, dispatcher))
+        self._registry.register(self.steps)
 
-        def counter(name: str, help: str, *labels: str) -> Counter:
-            family = Counter(name, help, ["model_name", *labels], registry=registry)
-            return family if labels else family.labels(model_name)
-
-        def histogram(name: str, help: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-            family = Histogram(name, help, ["model_name"], buckets=buckets, registry=registry)
-            return family.labels(model_name)
-
-        self._ttft = histogram("vllm:time_to_first_token_seconds", "From a request's arrival.")
-        self._per_token = histogram(
-            "vllm:request_time_per_output_token_seconds", "An answer's decode time for each token."
+        self._time_to_first_token = self._histogram(
+            "vllm:time_to_first_token_seconds", "Time from arrival to a choice's first token."
         )
-        self._latency = histogram("vllm:e2e_request_latency_seconds", "To an answer's end.")
-        self._queue = histogram("vllm:request_queue_time_seconds", "Waiting for admission.")
-        self._prefill = histogram("vllm:request_prefill_time_seconds", "Computing a prompt.")
-        self._decode = histogram("vllm:request_decode_time_seconds", "From first to last token.")
-        self._handoff = histogram("splitflash:handoff_seconds", "What prefill did not hide.")
-        self._reading = histogram("vllm:nixl_xfer_time_seconds", "Reading one prompt's pages.")
-        self._size = histogram("vllm:nixl_bytes_transferred", "Of one prompt's pages.", _BYTES)
-        self._prompt_size = histogram("vllm:request_prompt_tokens", "Of a prompt.", _TOKENS)
-        self._answer_size = histogram("vllm:request_generation_tokens", "Of an answer.", _TOKENS)
+        self._time_per_output_token = self._histogram(
+            "vllm:request_time_per_output_token_seconds", "A choice's decode time for each token."
+        )
+        self._e2e_latency = self._histogram(
+            "vllm:e2e_request_latency_seconds", "Time from arrival to a choice's last token."
+        )
+        self._queue_time = self._histogram(
+            "vllm:request_queue_time_seconds", "Time that a prompt waited for admission."
+        )
+        self._prefill_time = self._histogram(
+            "vllm:request_prefill_time_seconds", "Time spent computing a prompt."
+        )
+        self._decode_time = self._histogram(
+            "vllm:request_decode_time_seconds", "Time from a choice's first token to its last."
+        )
+        self._handoff_time = self._histogram(
+            "splitflash:handoff_seconds", "Time from the end of prefill to the start of decode."
+        )
+        self._transfer_time = self._histogram(
+            "vllm:nixl_xfer_time_seconds", "Time spent reading one prompt's pages."
+        )
+        self._transfer_size = self._histogram(
+            "vllm:nixl_bytes_transferred", "Bytes read for one prompt.", _BYTES_BUCKETS
+        )
+        self._prompt_length = self._histogram(
+            "vllm:request_prompt_tokens", "Tokens in a prompt.", _TOKENS_BUCKETS
+        )
+        self._output_length = self._histogram(
+            "vllm:request_generation_tokens", "Tokens generated for a choice.", _TOKENS_BUCKETS
+        )
 
-        self._prompt_tokens = counter("vllm:prompt_tokens", "Tokens of prompts.")
-        self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
-        self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found cached.")
-        self._finished = counter("vllm:request_success", "Answers ended.", "finished_reason")
-        self._bytes = counter("splitflash:transfer_bytes", "KV received.", "group")
-        self._routes = counter("splitflash:prompts", "Prompts, by who computed them.", "route")
+        self._prompt_tokens = self._counter("vllm:prompt_tokens", "Tokens of prompts.")
+        self._cache_queries = self._counter("vllm:prefix_cache_queries", "Prompt tokens looked up.")
+        self._cache_hits = self._counter("vllm:prefix_cache_hits", "Prompt tokens found cached.")
+        self._finished_choices = self._counter(
+            "vllm:request_success", "Choices that have finished.", label="finished_reason"
+        )
+        self._transfer_bytes = self._counter(
+            "splitflash:transfer_bytes", "Bytes of KV received.", label="group"
+        )
+        self._prompts = self._counter(
+            "splitflash:prompts", "Prompts, by where they were computed.", label="route"
+        )
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def first_token(self, answer: Answer, seconds: float, *, counts_prompt: bool) -> None:
-        self._ttft.observe(seconds)
-        self.steps.tokens += len(answer.whole.token_ids)
-        if not counts_prompt:
-            return
-        prefill_stats, length = answer.prefill_stats, len(answer.job.prompt_token_ids)
-        self._prompt_size.observe(length)
-        self._prompt_tokens.inc(length)
-        self._queries.inc(length)
-        self._hits.inc(prefill_stats.cached_tokens)
-        self._queue.observe(prefill_stats.queue_s)
-        self._prefill.observe(prefill_stats.prefill_s)
-        self._routes.labels(self._model_name, prefill_stats.route).inc()
-        if prefill_stats.target_bytes:
-            self._handoff.observe(prefill_stats.handoff_s)
-            self._reading.observe(prefill_stats.transfer_s)
-            self._size.observe(prefill_stats.target_bytes + prefill_stats.draft_bytes)
-            self._bytes.labels(self._model_name, "target").inc(prefill_stats.target_bytes)
-            self._bytes.labels(self._model_name, "draft").inc(prefill_stats.draft_bytes)
+    def record_first_token(self, choice: ChoiceState, arrived_at: float) -> None:
+        self._time_to_first_token.observe(choice.first_token_at - arrived_at)
+        self.steps.num_generated_tokens += len(choice.output.token_ids)
 
-    def finish(self, answer: Answer, seconds: float) -> None:
-        tokens, decode_s = len(answer.whole.token_ids), answer.last_at - answer.first_at
-        self._finished.labels(self._model_name, answer.whole.finish_reason).inc()
-        self._latency.observe(seconds)
-        self._decode.observe(decode_s)
-        self._answer_size.observe(tokens)
-        if tokens > 1:
-            self._per_token.observe(decode_s / (tokens - 1))
+    def record_prompt(self, first_choice: ChoiceState) -> None:
+        """Record how a prompt was computed. Call this once for all of its choices."""
+        stats = first_choice.prefill_stats
+        num_prompt_tokens = len(first_choice.job.prompt_token_ids)
+        self._prompt_length.observe(num_prompt_tokens)
+        self._prompt_tokens.inc(num_prompt_tokens)
+        self._cache_queries.inc(num_prompt_tokens)
+        self._cache_hits.inc(stats.cached_tokens)
+        self._queue_time.observe(stats.queue_s)
+        self._prefill_time.observe(stats.prefill_s)
+        self._prompts.labels(self._model_name, stats.route).inc()
+        if stats.target_bytes:
+            self._handoff_time.observe(stats.handoff_s)
+            self._transfer_time.observe(stats.transfer_s)
+            self._transfer_size.observe(stats.target_bytes + stats.draft_bytes)
+            self._transfer_bytes.labels(self._model_name, "target").inc(stats.target_bytes)
+            self._transfer_bytes.labels(self._model_name, "draft").inc(stats.draft_bytes)
+
+    def record_finish(self, choice: ChoiceState, arrived_at: float) -> None:
+        num_output_tokens = len(choice.output.token_ids)
+        decode_s = choice.last_token_at - choice.first_token_at
+        self._finished_choices.labels(self._model_name, choice.output.finish_reason).inc()
+        self._e2e_latency.observe(choice.last_token_at - arrived_at)
+        self._decode_time.observe(decode_s)
+        self._output_length.observe(num_output_tokens)
+        if num_output_tokens > 1:
+            self._time_per_output_token.observe(decode_s / (num_output_tokens - 1))
+
+    def _histogram(
+        self, name: str, help: str, buckets: Sequence[float] = _SECONDS_BUCKETS
+    ) -> Histogram:
+        family = Histogram(name, help, ["model_name"], buckets=buckets, registry=self._registry)
+        return family.labels(self._model_name)
+
+    def _counter(self, name: str, help: str, label: str | None = None) -> Counter:
+        """Make a counter. With a further `label`, the caller gives both labels at each use."""
+        if label:
+            return Counter(name, help, ["model_name", label], registry=self._registry)
+        family = Counter(name, help, ["model_name"], registry=self._registry)
+        return family.labels(self._model_name)
+
+
+class StepMetrics:
+    """Counts decode steps in plain numbers, since the client library's locks would slow streams."""
+
+    def __init__(self, model_name: str) -> None:
+        self.num_generated_tokens = 0
+        self._model_name = model_name
+        self._num_gaps_by_bucket = [0] * (len(_SECONDS_BUCKETS) + 1)
+        self._total_gap_s = 0.0
+        self._num_steps_with_drafts = 0
+        self._num_draft_tokens = 0
+        self._num_accepted_by_position: list[int] = []
+
+    def record(self, *, num_draft_tokens: int, num_new_tokens: int, gap_s: float) -> None:
+        """Record one step of one choice. All its new tokens but the last are accepted drafts."""
+        self._num_gaps_by_bucket[bisect.bisect_left(_SECONDS_BUCKETS, gap_s)] += 1
+        self._total_gap_s += gap_s
+        self.num_generated_tokens += num_new_tokens
+        if num_draft_tokens:
+            self._num_steps_with_drafts += 1
+            self._num_draft_tokens += num_draft_tokens
+        while len(self._num_accepted_by_position) < num_draft_tokens:
+            self._num_accepted_by_position.append(0)
+        for draft_position in range(num_new_tokens - 1):
+            self._num_accepted_by_position[draft_position] += 1
 
     def collect(self) -> Iterator[Metric]:
-        """What the workers last reported."""
-        links, labels = self._dispatcher.links, ["model_name", "worker", "role"]
-        kinds = ((GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS))
-        for kind, table in kinds:
-            for name, (help, field) in table.items():
-                family = kind(name, help, labels=labels)
-                for link in links:
-                    names = [self._model_name, link.address.name, link.address.role]
-                    family.add_metric(names, getattr(link.status, field))
-                yield family
+        """Yield the metrics. The registry calls this at each scrape."""
+        yield self._inter_token_latency()
+        num_accepted_tokens = sum(self._num_accepted_by_position)
+        for name, help, value in (
+            ("vllm:generation_tokens", "Tokens generated.", self.num_generated_tokens),
+            ("vllm:spec_decode_num_drafts", "Steps with drafts.", self._num_steps_with_drafts),
+            ("vllm:spec_decode_num_draft_tokens", "Draft tokens verified.", self._num_draft_tokens),
+            ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", num_accepted_tokens),
+        ):
+            counter = CounterMetricFamily(name, help, labels=["model_name"])
+            counter.add_metric([self._model_name], value)
+            yield counter
+
+        accepted_by_position = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens accepted, by draft position.",
+            labels=["model_name", "position"],
+        )
+        for draft_position, count in enumerate(self._num_accepted_by_position):
+            accepted_by_position.add_metric([self._model_name, str(draft_position)], count)
+        yield accepted_by_position
+
+    def _inter_token_latency(self) -> Metric:
+        upper_bounds = [*map(str, _SECONDS_BUCKETS), "+Inf"]
+        cumulative_counts = itertools.accumulate(self._num_gaps_by_bucket)
+        histogram = HistogramMetricFamily(
+            "vllm:inter_token_latency_seconds",
+            "Time between two steps of a choice.",
+            labels=["model_name"],
+        )
+        histogram.add_metric(
+            [self._model_name],
+            buckets=list(zip(upper_bounds, cumulative_counts, strict=True)),
+            sum_value=self._total_gap_s,
+        )
+        return histogram
+
+
+class _WorkerMetrics:
+    """Exports what the workers last reported to the dispatcher."""
+
+    def __init__(self, model_name: str, dispatcher: Dispatcher) -> None:
+        self._model_name = model_name
+        self._dispatcher = dispatcher
+
+    def collect(self) -> Iterator[Metric]:
+        """Yield the metrics. The registry calls this at each scrape."""
+        workers = self._dispatcher.workers
+        for metric_type, name, status_field, help in _PER_WORKER_METRICS:
+            family = metric_type(name, help, labels=["model_name", "worker", "role"])
+            for worker in workers:
+                value = getattr(worker.status, status_field)
+                family.add_metric([self._model_name, worker.name, worker.role], value)
+            yield family
 
         failovers = CounterMetricFamily(
-            "splitflash:failovers", "Answers moved to another worker.", labels=labels[:1]
+            "splitflash:failovers", "Choices moved to another worker.", labels=["model_name"]
         )
-        failovers.add_metric([self._model_name], self._dispatcher.failovers)
+        failovers.add_metric([self._model_name], self._dispatcher.num_failovers)
         yield failovers
 
-        # Every request passes through a decode worker, so these count each once.
-        decoders = [link.status for link in links if link.address.role == "decode"]
-        usage = sum(s.pages_in_use for s in decoders) / max(1, sum(s.pages_total for s in decoders))
+        # A request that is being prefilled is on a decode worker too, so only those are counted.
+        statuses = [worker.status for worker in workers if worker.role == "decode"]
+        num_running = sum(status.running for status in statuses)
+        num_waiting = sum(status.waiting for status in statuses)
+        num_pages_in_use = sum(status.pages_in_use for status in statuses)
+        num_pages = sum(status.pages_total for status in statuses)
+        cache_usage = num_pages_in_use / max(1, num_pages)
         for name, help, value in (
-            ("vllm:num_requests_running", "Admitted.", sum(s.running for s in decoders)),
-            ("vllm:num_requests_waiting", "Not yet admitted.", sum(s.waiting for s in decoders)),
-            ("vllm:kv_cache_usage_perc", "Of the decode pools, from 0 to 1.", usage),
+            ("vllm:num_requests_running", "Choices that have been admitted.", num_running),
+            ("vllm:num_requests_waiting", "Choices that wait for admission.", num_waiting),
+            ("vllm:kv_cache_usage_perc", "Share of decode's pages in use, 0 to 1.", cache_usage),
         ):
             gauge = GaugeMetricFamily(name, help, labels=["model_name"])
             gauge.add_metric([self._model_name], value)

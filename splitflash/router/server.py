@@ -1,4 +1,4 @@
-"""Runs the app on a thread of its own, from before the workers start until after they drain."""
+"""This module runs the router on its own thread, from before workers start until they drain."""
 
 import asyncio
 import gc
@@ -16,47 +16,57 @@ import uvloop
 
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
-from splitflash.router.api.app import Service, create_app
-from splitflash.router.api.errors import ApiError
-from splitflash.router.api.jobs import ServedModel
+from splitflash.router.api.app import AppState, create_app
 from splitflash.router.api.scale import Scaler
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.dispatch.link import WorkerAddress
 from splitflash.router.metrics import Metrics
+from splitflash.router.protocol.errors import ApiError
+from splitflash.router.text.served_model import ServedModel
 from splitflash.wire import Keys
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 4096
-_FAREWELL_S = 2
-_ALLOCATIONS_PER_COLLECTION = 50_000  # at the default, one step's outputs would start one
-_KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they close it first
+_LISTEN_BACKLOG = 4096
+_LAST_BYTES_TIMEOUT_S = 2  # At shutdown, clients get this long to read the end of their replies.
+# At Python's default threshold, the outputs of a single step would start a garbage collection.
+_GC_THRESHOLD = 50_000
+# This is longer than clients keep an idle connection, so that they are the ones to close it.
+_KEEP_ALIVE_S = 75
 
 
 class HttpServer:
-    """Its methods are for the launcher's thread. Probes are answered as soon as it is entered."""
+    """Runs uvicorn and the dispatcher on one event loop. Its methods are for the main thread.
+
+    It answers probes as soon as it is entered, and requests once `open` has been called.
+    `on_gone` is called, on the router's thread, with each worker that is lost or has drained.
+    """
 
     def __init__(self, config: Config, keys: Keys, on_gone: Callable[[str], object]) -> None:
         self._socket = _listen(config.host, config.port)
-        host = f"[{config.host}]" if ":" in config.host else config.host
-        self.url = f"http://{host}:{self._socket.getsockname()[1]}"
-        if not config.api_key and not ip_address(self._socket.getsockname()[0]).is_loopback:
+        bound_host, bound_port = self._socket.getsockname()[:2]
+        url_host = f"[{config.host}]" if ":" in config.host else config.host
+        self.url = f"http://{url_host}:{bound_port}"
+        if not config.api_key and not ip_address(bound_host).is_loopback:
             log.warning("Anyone who can reach %s can use this server. Set --api-key.", self.url)
-        dispatcher = Dispatcher(config, keys, on_gone)
-        metrics = Metrics(config.served_model_name or config.model, dispatcher)
-        self._service = Service(dispatcher, metrics)
-        settings = uvicorn.Config(
-            create_app(config, self._service),
+
+        self._dispatcher = Dispatcher(config, keys, on_gone)
+        metrics = Metrics(config.served_model_name or config.model, self._dispatcher)
+        self._state = AppState(self._dispatcher, metrics)
+        shutdown_timeout_s = math.ceil(config.cluster.drain_timeout_s + _LAST_BYTES_TIMEOUT_S)
+        uvicorn_config = uvicorn.Config(
+            create_app(config, self._state),
             log_level="warning",
             access_log=False,
             lifespan="off",
             ws="none",
-            backlog=_BACKLOG,
+            backlog=_LISTEN_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=math.ceil(config.cluster.drain_timeout_s + _FAREWELL_S),
+            timeout_graceful_shutdown=shutdown_timeout_s,
         )
-        self._uvicorn, self._loop = uvicorn.Server(settings), uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._run, name="router", daemon=True)
+        self._uvicorn = uvicorn.Server(uvicorn_config)
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._run_loop, name="router", daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -64,8 +74,9 @@ class HttpServer:
 
     def __exit__(self, *_: object) -> None:
         self.close(grace_s=0)
-        self._thread.join(_FAREWELL_S)
-        self._uvicorn.force_exit = True  # on clients that will not read their last bytes
+        self._thread.join(_LAST_BYTES_TIMEOUT_S)
+        # A client that does not read its last bytes must not keep the process alive.
+        self._uvicorn.force_exit = True
         self._thread.join()
 
     @property
@@ -73,44 +84,49 @@ class HttpServer:
         return self._thread.is_alive()
 
     def add_worker(self, address: WorkerAddress) -> bool:
-        """Waits for its answer. Without one, `on_gone` is called for it too."""
-        connecting = self._service.dispatcher.connect(address)
+        """Connect to a worker, and return whether it answers. If not, `on_gone` is called too."""
+        connecting = self._dispatcher.connect(address)
         return asyncio.run_coroutine_threadsafe(connecting, self._loop).result()
 
     def drain_worker(self, name: str) -> None:
-        self._call_soon(self._service.dispatcher.drain, name)
+        """Send a worker no new job. `on_gone` is called when it has none left."""
+        self._call_on_loop(self._dispatcher.drain, name)
 
     def open(self, model: ServedModel, scaler: Scaler | None) -> None:
-        gc.freeze()  # a full collection over all that is imported would stall every stream
-        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        self._service.model, self._service.scaler = model, scaler
+        """Start to take requests."""
+        # A full collection over all that has been imported would stall every stream.
+        gc.freeze()
+        gc.set_threshold(_GC_THRESHOLD)
+        self._state.model = model
+        self._state.scaler = scaler
 
     def close(self, grace_s: float) -> None:
-        """Take no new request. Those still open after `grace_s` end with an error."""
+        """Take no new request. Those that are still open after `grace_s` end with an error."""
         error = ApiError("The server is shutting down.", status=503)
-        self._call_soon(self._loop.call_later, grace_s, self._service.dispatcher.fail_all, error)
+        self._call_on_loop(self._loop.call_later, grace_s, self._dispatcher.fail_all, error)
         self._uvicorn.should_exit = True
 
-    def _call_soon(self, function: Callable[..., object], *arguments: object) -> None:
-        with suppress(RuntimeError):  # the router has stopped
+    def _call_on_loop(self, function: Callable[..., object], *arguments: object) -> None:
+        with suppress(RuntimeError):  # The loop raises this if the router has already stopped.
             self._loop.call_soon_threadsafe(function, *arguments)
 
-    def _run(self) -> None:
-        async def serve() -> None:
-            try:
-                await self._uvicorn.serve([self._socket])
-            finally:
-                await self._service.dispatcher.disconnect()
-
+    def _run_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(serve())
+            runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        try:
+            await self._uvicorn.serve([self._socket])
+        finally:
+            await self._dispatcher.disconnect()
 
 
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=_LISTEN_BACKLOG)
     except OSError as error:
+        # Python appends "(while attempting to bind ...)", which would repeat the address.
         reason = str(error.strerror).partition(" (while")[0].lower()
         raise SetupError(
             f"cannot listen on {host}:{port}: {reason}. Choose another --port or --host."

@@ -1,8 +1,7 @@
-"""Failover, over real sockets, against workers that do as a script says."""
+"""Failover is tested over real sockets, against fake workers that count instead of generating."""
 
 import asyncio
 import contextlib
-import itertools
 import threading
 
 import pytest
@@ -10,181 +9,230 @@ import zmq
 
 from splitflash.config.load import load_config
 from splitflash.messages import Abort, Hello, Job, JobOutput, Submit, WorkerStatus, decode, encode
-from splitflash.router.api.errors import ApiError
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.dispatch.link import WorkerAddress
+from splitflash.router.protocol.errors import ApiError
 from splitflash.wire import Gatekeeper, Keys, listen
 
-KEYS, POISON = Keys.generate(), [666]
+KEYS = Keys.generate()
+POISONED_PROMPT = [666]
+NUM_WORKERS_THAT_POISON_KILLS = 5
 
 
-class Counting(threading.Thread):
-    """Answers 0, 1, 2... for each job and sibling. It dies of a poisoned prompt, in a moment."""
+class FakeWorker(threading.Thread):
+    """Answers every choice with the tokens 0, 1, 2 and so on. A poisoned prompt kills it."""
 
-    def __init__(self, name, role="decode"):
+    def __init__(self, name):
         super().__init__(daemon=True)
-        self.context, self.jobs, self.dying = zmq.Context(), [], threading.Event()
-        self.gatekeeper, self.socket = (
-            Gatekeeper(self.context, KEYS),
-            self.context.socket(zmq.ROUTER),
-        )
-        self.address = WorkerAddress(name, role, 0, listen(self.socket, "127.0.0.1", None, KEYS))
-        self.heard, self.extra = [], []
+        self.received = []
+        self.extra_messages = []  # These are sent with every step.
+        self._killed = threading.Event()
+        self._jobs = {}
+        self._next_tokens = {}
+        self._context = zmq.Context()
+        self._gatekeeper = Gatekeeper(self._context, KEYS)
+        self._socket = self._context.socket(zmq.ROUTER)
+        endpoint = listen(self._socket, "127.0.0.1", None, KEYS)
+        self.address = WorkerAddress(name, role="decode", pid=0, endpoint=endpoint)
         self.start()
 
+    def kill(self):
+        self._killed.set()
+
     def run(self):
-        counts = {}
-        while not self.dying.is_set():
-            if self.gatekeeper.socket.poll(0):
-                self.gatekeeper.answer()
-            while self.socket.poll(10):
-                self.heard += (messages := decode(self.socket.recv_multipart()[1]))
-                for job in (c for m in messages if isinstance(m, Submit) for c in m.job.choices()):
-                    counts[job.id] = job, len(job.output_token_ids)
-            if any(job.prompt_token_ids == POISON for job, _ in counts.values()):
+        while not self._killed.is_set():
+            self._receive()
+            if any(job.prompt_token_ids == POISONED_PROMPT for job in self._jobs.values()):
                 break
-            outputs = [
-                JobOutput(id, [count], "length" if count + 1 == job.max_tokens else None)
-                for id, (job, count) in counts.items()
-                if count < job.max_tokens
-            ]
-            counts = {id: (job, count + 1) for id, (job, count) in counts.items()}
-            self.socket.send_multipart([b"router", encode([WorkerStatus(), *outputs, *self.extra])])
-        self.context.destroy(linger=0)
+            messages = [WorkerStatus(), *self._step(), *self.extra_messages]
+            self._socket.send_multipart([b"router", encode(messages)])
+        self._context.destroy(linger=0)
+
+    def _receive(self):
+        if self._gatekeeper.socket.poll(0):
+            self._gatekeeper.answer()
+        while self._socket.poll(10):
+            _, frame = self._socket.recv_multipart()
+            for message in decode(frame):
+                self.received.append(message)
+                if isinstance(message, Submit):
+                    for job in message.job.choices():
+                        self._jobs[job.id] = job
+                        self._next_tokens[job.id] = len(job.output_token_ids)
+
+    def _step(self):
+        outputs = []
+        for job in self._jobs.values():
+            token = self._next_tokens[job.id]
+            if token < job.max_tokens:
+                is_last = token + 1 == job.max_tokens
+                outputs.append(JobOutput(job.id, [token], "length" if is_last else None))
+                self._next_tokens[job.id] += 1
+        return outputs
 
 
 @contextlib.asynccontextmanager
-async def cluster(*, replace=True, settings=None):
-    workers, names, connecting = [], (f"decode-{n}" for n in itertools.count()), set()
+async def fake_cluster(settings=None, replace_lost_workers=True):
+    """Yield a dispatcher with one worker, and the list of all workers that were ever started."""
+    workers = []
+    connecting = []
 
-    def add():
-        workers.append(Counting(next(names)))
-        connecting.add(task := asyncio.create_task(dispatcher.connect(workers[-1].address)))
-        return task
+    def start_worker():
+        workers.append(FakeWorker(f"decode-{len(workers)}"))
+        connecting.append(asyncio.create_task(dispatcher.connect(workers[-1].address)))
 
-    dispatcher = Dispatcher(load_config(flags=settings or {}), KEYS, lambda _: replace and add())
+    def on_gone(name):
+        if replace_lost_workers:
+            start_worker()
+
+    dispatcher = Dispatcher(load_config(flags=settings), KEYS, on_gone)
     try:
-        assert await add()
+        start_worker()
+        assert await connecting[0]
         async with asyncio.timeout(30):
             yield dispatcher, workers
     finally:
         await dispatcher.disconnect()
         for worker in workers:
-            worker.dying.set()
+            worker.kill()
 
 
-async def answers(ticket, count=1, after_some=lambda: None):
-    tokens, ended = {}, 0
-    while ended < count:
-        for output in await ticket.outputs():
+def make_job(job_id, max_tokens, prompt=(1,), **fields):
+    return Job(job_id, prompt_token_ids=list(prompt), max_tokens=max_tokens, **fields)
+
+
+async def collect_tokens(collector, num_choices=1, midway=lambda: None):
+    """Return each choice's tokens by job id. `midway` is called when job "a" gets the token 5."""
+    tokens = {}
+    num_finished = 0
+    while num_finished < num_choices:
+        for output in await collector.get():
             tokens.setdefault(output.id, []).extend(output.token_ids)
-            ended += bool(output.finish_reason)
+            if output.finish_reason:
+                num_finished += 1
             if output.id == "a" and output.token_ids == [5]:
-                after_some()
+                midway()
     return tokens
 
 
-def test_choices_go_on_from_the_tokens_already_sent():
+def test_choices_resume_from_the_tokens_already_sent():
     async def scenario():
-        async with cluster() as (dispatcher, workers):
-            ticket = dispatcher.submit([Job("a", [1], 40, siblings={"b": 1})])
-            assert await answers(ticket, 2, workers[0].dying.set) == {
-                id: list(range(40)) for id in "ab"
-            }
-            resumed = [message.job for message in workers[1].heard if isinstance(message, Submit)]
-            assert [(job.id, len(job.output_token_ids) > 5, job.siblings) for job in resumed] == [
-                ("a", True, {}),
-                ("b", True, {}),
-            ]
+        async with fake_cluster() as (dispatcher, workers):
+            collector = dispatcher.submit([make_job("a", 40, siblings={"b": 1})])
+            tokens = await collect_tokens(collector, num_choices=2, midway=workers[0].kill)
+            assert tokens == {"a": list(range(40)), "b": list(range(40))}
+
+            resumed = [each.job for each in workers[1].received if isinstance(each, Submit)]
+            assert [job.id for job in resumed] == ["a", "b"]
+            for job in resumed:
+                assert len(job.output_token_ids) > 5
+                assert job.siblings == {}
 
     asyncio.run(scenario())
 
 
-def test_a_request_that_kills_workers_fails_alone_after_five_tries():
+def test_a_request_that_kills_workers_fails_alone():
     async def scenario():
-        async with cluster() as (dispatcher, workers):
-            innocent = [dispatcher.submit([Job(f"job-{n}", [1], 20)]) for n in range(2)]
-            poison = dispatcher.submit([Job("poison", POISON, 20)])
-            innocent.append(dispatcher.submit([Job("job-2", [1], 20)]))
+        async with fake_cluster() as (dispatcher, workers):
+            collectors = {}
+            for job_id in ("first", "second", "poisoned", "last"):
+                prompt = POISONED_PROMPT if job_id == "poisoned" else [1]
+                collectors[job_id] = dispatcher.submit([make_job(job_id, 20, prompt)])
+
             with pytest.raises(ApiError, match="keep failing"):
-                await answers(poison)
-            for n, ticket in enumerate(innocent):
-                assert await answers(ticket) == {f"job-{n}": list(range(20))}
-            assert len(workers) == 6
+                await collect_tokens(collectors.pop("poisoned"))
+            for job_id, collector in collectors.items():
+                assert await collect_tokens(collector) == {job_id: list(range(20))}
+            assert len(workers) == NUM_WORKERS_THAT_POISON_KILLS + 1
 
     asyncio.run(scenario())
 
 
-def test_many_suspects_all_get_their_trial():
+def test_suspects_do_not_time_out_while_they_wait_their_turn():
     async def scenario():
-        async with cluster(settings={"cluster.failover_timeout_s": 0.5}) as (dispatcher, workers):
-            tickets = [dispatcher.submit([Job(f"job-{n}", [1], 5)]) for n in range(60)]
-            poison = dispatcher.submit([Job("poison", POISON, 5)])
-            for n, ticket in enumerate(tickets):
-                assert await answers(ticket) == {f"job-{n}": list(range(5))}
+        async with fake_cluster({"cluster.failover_timeout_s": 0.5}) as (dispatcher, workers):
+            job_ids = [f"job-{index}" for index in range(60)]
+            collectors = [dispatcher.submit([make_job(job_id, 5)]) for job_id in job_ids]
+            poisoned = dispatcher.submit([make_job("poisoned", 5, POISONED_PROMPT)])
+
+            for job_id, collector in zip(job_ids, collectors, strict=True):
+                assert await collect_tokens(collector) == {job_id: list(range(5))}
             with pytest.raises(ApiError, match="keep failing"):
-                await answers(poison)
-            assert len(workers) == 6
+                await collect_tokens(poisoned)
+            assert len(workers) == NUM_WORKERS_THAT_POISON_KILLS + 1
 
     asyncio.run(scenario())
 
 
-def test_a_worker_that_talks_nonsense_is_replaced():
+def test_a_worker_that_sends_an_unknown_message_is_replaced():
     async def scenario():
-        async with cluster() as (dispatcher, workers):
-            ticket = dispatcher.submit([Job("a", [1], 40)])
-            tokens = await answers(ticket, 1, lambda: workers[0].extra.append({"type": "Unknown"}))
-            assert (tokens, len(workers)) == ({"a": list(range(40))}, 2)
+        async with fake_cluster() as (dispatcher, workers):
+
+            def send_unknown_message():
+                workers[0].extra_messages.append({"type": "Unknown"})
+
+            collector = dispatcher.submit([make_job("a", 40)])
+            tokens = await collect_tokens(collector, midway=send_unknown_message)
+            assert tokens == {"a": list(range(40))}
+            assert len(workers) == 2
 
     asyncio.run(scenario())
 
 
-def test_an_early_hang_up_reaches_the_siblings():
+def test_an_abort_before_the_first_token_reaches_the_siblings():
     async def scenario():
-        async with cluster() as (dispatcher, workers):
-            dispatcher.submit([Job("a", [1], 40, siblings={"b": 1})]).close()
-            while Abort("b") not in workers[0].heard:
+        async with fake_cluster() as (dispatcher, workers):
+            dispatcher.submit([make_job("a", 40, siblings={"b": 1})])
+            dispatcher.abort("a")
+            while Abort("b") not in workers[0].received:
                 await asyncio.sleep(0.01)
+            aborts = [each for each in workers[0].received if isinstance(each, Abort)]
+            assert aborts == [Abort("a"), Abort("b")]
 
     asyncio.run(scenario())
 
 
 def test_waiting_for_a_worker_has_a_deadline():
     async def scenario():
-        async with cluster(replace=False, settings={"cluster.failover_timeout_s": 0.3}) as (
-            d,
-            workers,
-        ):
-            with pytest.raises(ApiError, match="came back") as refused:
-                await answers(d.submit([Job("a", [1], 500)]), 1, workers[0].dying.set)
-            assert (refused.value.status, d.can_serve) == (503, False)
+        settings = {"cluster.failover_timeout_s": 0.3}
+        async with fake_cluster(settings, replace_lost_workers=False) as (dispatcher, workers):
+            collector = dispatcher.submit([make_job("a", 500)])
+            with pytest.raises(ApiError, match="came back") as refusal:
+                await collect_tokens(collector, midway=workers[0].kill)
+            assert refusal.value.status == 503
+            assert not dispatcher.can_serve
 
     asyncio.run(scenario())
 
 
-def test_a_drain_that_runs_out_of_time_moves_its_streams():
+def test_a_drain_that_runs_out_of_time_moves_its_jobs():
     async def scenario():
-        async with cluster(settings={"cluster.drain_timeout_s": 0.1}) as (dispatcher, workers):
-            ticket = dispatcher.submit([Job("a", [1], 100)])
-            assert await answers(ticket, 1, lambda: dispatcher.drain("decode-0")) == {
-                "a": list(range(100))
-            }
-            assert (len(workers), dispatcher.failovers) == (2, 1)
+        async with fake_cluster({"cluster.drain_timeout_s": 0.1}) as (dispatcher, workers):
+            collector = dispatcher.submit([make_job("a", 100)])
+            tokens = await collect_tokens(collector, midway=lambda: dispatcher.drain("decode-0"))
+            assert tokens == {"a": list(range(100))}
+            assert len(workers) == 2
+            assert dispatcher.num_failovers == 1
 
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("stranger", ["plain", "knows the public key", "has the pair"])
-def test_only_the_deployments_key_reaches_a_worker(stranger):
-    worker, keys = Counting("decode-0"), KEYS if stranger == "has the pair" else Keys.generate()
+@pytest.mark.parametrize("client", ["has no key", "knows the public key", "has the key pair"])
+def test_only_the_deployments_key_pair_reaches_a_worker(client):
+    is_trusted = client == "has the key pair"
+    client_keys = KEYS if is_trusted else Keys.generate()
+    worker = FakeWorker("decode-0")
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.linger, socket.identity = 0, b"router"
-        if stranger != "plain":
+        socket.linger = 0
+        socket.identity = b"router"
+        if client != "has no key":
             socket.curve_serverkey = KEYS.public
-            socket.curve_publickey, socket.curve_secretkey = keys.public, keys.secret
+            socket.curve_publickey = client_keys.public
+            socket.curve_secretkey = client_keys.secret
         socket.connect(worker.address.endpoint)
         socket.send(encode([Hello()]))
-        answered = socket.poll(10_000 if stranger == "has the pair" else 500)
-    worker.dying.set()
-    assert bool(answered) == (stranger == "has the pair")
-    assert not worker.heard or answered
+        was_answered = bool(socket.poll(10_000 if is_trusted else 500))
+    worker.kill()
+    assert was_answered == is_trusted
+    if not is_trusted:
+        assert worker.received == []

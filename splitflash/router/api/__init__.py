@@ -1,1 +1,4 @@
-"""The routes, and the bodies that they take and return."""
+"""This package has the HTTP routes, and builds the replies of OpenAI's API.
+
+`app` receives a request, `request_handler` sees it through, and `replies` shapes what is sent back.
+"""

@@ -1,4 +1,7 @@
-"""The routes."""
+"""This module builds the FastAPI app: OpenAI's routes, and those for an operator.
+
+The route functions' names and docstrings appear in /openapi.json.
+"""
 
 import asyncio
 import logging
@@ -14,128 +17,163 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from splitflash.config.schema import Config
-from splitflash.router.api.errors import ApiError
-from splitflash.router.api.exchange import Exchange
-from splitflash.router.api.guards import RequireKey, parse_body, read_body
-from splitflash.router.api.jobs import ServedModel
-from splitflash.router.api.openapi import describe, takes
-from splitflash.router.api.prepare import prepare
-from splitflash.router.api.responses import EventStream, LateJson, error_response
+from splitflash.router.api.auth import ApiKeyMiddleware
+from splitflash.router.api.http import GenerationResponse, error_response, read_body
+from splitflash.router.api.openapi import add_body_schemas, request_body_spec
+from splitflash.router.api.request_handler import RequestHandler
 from splitflash.router.api.scale import Scaler, ScaleRequest, add_scale_routes
-from splitflash.router.api.schema import ChatRequest, CompletionRequest
 from splitflash.router.dispatch.dispatcher import Dispatcher
+from splitflash.router.dispatch.link import WorkerConnection
 from splitflash.router.metrics import Metrics
+from splitflash.router.protocol.errors import ApiError
+from splitflash.router.protocol.parsing import parse_body
+from splitflash.router.protocol.requests import ChatRequest, CompletionRequest, RequestBody
+from splitflash.router.text.input_processor import PreparedRequest, prepare_request
+from splitflash.router.text.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
-_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 @dataclass
-class Service:
+class AppState:
+    """Holds what the routes share. The model and the scaler are set once every worker is ready."""
+
     dispatcher: Dispatcher
     metrics: Metrics
     scaler: Scaler | None = None
-    model: ServedModel | None = None  # until every worker is ready
+    model: ServedModel | None = None
 
-    def ready_model(self) -> ServedModel:
+    def require_model(self) -> ServedModel:
         if self.model is None:
             raise ApiError("The server is starting.", status=503)
         return self.model
 
-    def ready_scaler(self) -> Scaler:
+    def require_scaler(self) -> Scaler:
         if self.scaler is None:
             raise ApiError("The server is starting.", status=503)
         return self.scaler
 
 
-def create_app(config: Config, service: Service) -> FastAPI:
+def create_app(config: Config, state: AppState) -> FastAPI:
     app = FastAPI(title="splitflash", docs_url=None, redoc_url=None)
     if config.api_key:
-        app.add_middleware(RequireKey, key=config.api_key)
+        app.add_middleware(ApiKeyMiddleware, key=config.api_key)
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
+    async def on_api_error(_: Request, error: ApiError) -> Response:
         return error_response(error)
 
     @app.exception_handler(HTTPException)
-    async def no_route(_: Request, error: HTTPException) -> Response:
+    async def on_unknown_route(_: Request, error: HTTPException) -> Response:
         response = error_response(ApiError(error.detail, status=error.status_code))
         response.headers.update(error.headers or {})
         return response
 
-    _add_operator_routes(app, service)
-    add_scale_routes(app, service.ready_scaler, has_key=bool(config.api_key))
-    _add_openai_routes(app, service, log_prompts=config.router.log_prompts)
-    describe(app, ChatRequest, CompletionRequest, ScaleRequest)
+    _add_operator_routes(app, state)
+    add_scale_routes(app, state.require_scaler, has_api_key=bool(config.api_key))
+    _add_model_routes(app, state)
+    _add_generation_routes(app, state, log_prompts=config.router.log_prompts)
+    add_body_schemas(app, ChatRequest, CompletionRequest, ScaleRequest)
     return app
 
 
-def _add_operator_routes(app: FastAPI, service: Service) -> None:
+def _add_operator_routes(app: FastAPI, state: AppState) -> None:
     @app.get("/live")
     async def live() -> Response:
-        """200 while the router runs."""
+        """Returns 200 while the router runs."""
         return Response()
 
     @app.get("/health")
     async def health() -> Response:
-        """200 when a request can be served now, else 503."""
-        return Response(status_code=200 if service.model and service.dispatcher.can_serve else 503)
+        """Returns 200 when a request can be served now, and otherwise 503."""
+        is_healthy = state.model is not None and state.dispatcher.can_serve
+        return Response(status_code=200 if is_healthy else 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        """Returns the metrics in Prometheus's format."""
+        return Response(state.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/status")
     async def status() -> dict[str, Any]:
-        workers = [
-            {"name": link.address.name, "role": link.address.role, "pid": link.address.pid}
-            | {"rank_pids": link.address.rank_pids}
-            | {"ready": link.ready, **msgspec.to_builtins(msgspec.structs.asdict(link.status))}
-            for link in service.dispatcher.links
-        ]
-        return {"workers": workers}
+        """Returns what each worker last reported."""
+        return {"workers": [_describe_worker(worker) for worker in state.dispatcher.workers]}
 
 
-def _add_openai_routes(app: FastAPI, service: Service, *, log_prompts: bool) -> None:
-    started = int(time.time())
+def _describe_worker(worker: WorkerConnection) -> dict[str, Any]:
+    # Without `asdict`, the fields that are at their defaults would be left out.
+    last_status = msgspec.to_builtins(msgspec.structs.asdict(worker.status))
+    return {
+        "name": worker.name,
+        "role": worker.role,
+        "pid": worker.address.pid,
+        "rank_pids": worker.address.rank_pids,
+        "ready": worker.ready,
+        **last_status,
+    }
 
-    def peer_metadata() -> dict[str, Any]:
-        model = service.ready_model()
-        fields = {"id": model.name, "object": "model", "created": started, "owned_by": "splitflash"}
-        return fields | {"max_model_len": model.max_length}
+
+def _add_model_routes(app: FastAPI, state: AppState) -> None:
+    created_at = int(time.time())
+
+    def model_card() -> dict[str, Any]:
+        served_model = state.require_model()
+        return {
+            "id": served_model.name,
+            "object": "model",
+            "created": created_at,
+            "owned_by": "splitflash",
+            "max_model_len": served_model.max_model_len,
+        }
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [peer_metadata()]}
+        return {"object": "list", "data": [model_card()]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        service.ready_model().check_name(name)
-        return peer_metadata()
+        state.require_model().check_name(name)
+        return model_card()
 
-    @app.post("/v1/chat/completions", openapi_extra=takes(ChatRequest))
+
+def _add_generation_routes(app: FastAPI, state: AppState, *, log_prompts: bool) -> None:
+    @app.post("/v1/chat/completions", openapi_extra=request_body_spec(ChatRequest))
     async def chat(request: Request) -> Response:
-        return await generate(request, ChatRequest)
+        return await _generate(state, request, ChatRequest, log_prompts=log_prompts)
 
-    @app.post("/v1/completions", openapi_extra=takes(CompletionRequest))
+    @app.post("/v1/completions", openapi_extra=request_body_spec(CompletionRequest))
     async def completions(request: Request) -> Response:
-        return await generate(request, CompletionRequest)
+        return await _generate(state, request, CompletionRequest, log_prompts=log_prompts)
 
-    async def generate(request: Request, kind: Any) -> Response:
-        arrived_at, model = time.monotonic(), service.ready_model()
-        service.dispatcher.check_room()  # before the work, as well as after it
-        body, id = await read_body(request), request.headers.get("x-request-id", "")
-        if not _REQUEST_ID.fullmatch(id):
-            id = uuid.uuid4().hex
-        order = await asyncio.to_thread(lambda: prepare(model, parse_body(body, kind), id))
-        for job in order.jobs if log_prompts else ():
-            log.info(
-                "[%s] prompt: %r",
-                job.id,
-                model.tokenizer.decode(job.prompt_token_ids, skip_special=False),
-            )
-        exchange = Exchange(order, model, service.dispatcher, service.metrics, arrived_at)
-        if order.options.stream:
-            return EventStream(exchange.chunks, exchange.close, id)
-        return LateJson(exchange.whole, exchange.close, id)
+
+async def _generate(
+    state: AppState, http_request: Request, body_type: type[RequestBody], *, log_prompts: bool
+) -> Response:
+    """Prepare a request and submit it. The response that is returned waits for its tokens."""
+    arrived_at = time.monotonic()
+    model = state.require_model()
+    # Submitting checks this again. Checking now as well spares a full server the preparation.
+    state.dispatcher.check_queue_has_room()
+    data = await read_body(http_request)
+    request_id = _choose_request_id(http_request)
+
+    def parse_and_prepare() -> PreparedRequest:
+        return prepare_request(model, parse_body(data, body_type), request_id)
+
+    request = await asyncio.to_thread(parse_and_prepare)
+    if log_prompts:
+        for job in request.jobs:
+            prompt_text = model.tokenizer.decode(job.prompt_token_ids, skip_special=False)
+            log.info("[%s] prompt: %r", job.id, prompt_text)
+    handler = RequestHandler(request, model, state.dispatcher, state.metrics, arrived_at)
+    return GenerationResponse(handler, request_id, stream=request.body.stream)
+
+
+def _choose_request_id(http_request: Request) -> str:
+    """Take the client's X-Request-Id if it is safe to log, and otherwise make an id."""
+    request_id = http_request.headers.get("x-request-id", "")
+    if _VALID_REQUEST_ID.fullmatch(request_id):
+        return request_id
+    return uuid.uuid4().hex

@@ -1,4 +1,4 @@
-"""The route that changes how many workers there are."""
+"""This module has the /scale routes, which change how many workers there are."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,10 +10,11 @@ from pydantic import ConfigDict, Field
 
 from splitflash.config.schema import RoleName
 from splitflash.errors import SetupError
-from splitflash.router.api.errors import ApiError
-from splitflash.router.api.guards import parse_body, read_body
-from splitflash.router.api.openapi import takes
-from splitflash.router.api.schema import Body
+from splitflash.router.api.http import read_body
+from splitflash.router.api.openapi import request_body_spec
+from splitflash.router.protocol.errors import ApiError
+from splitflash.router.protocol.parsing import parse_body
+from splitflash.router.protocol.requests import Body
 
 _MAX_REPLICAS = 1024
 
@@ -26,38 +27,40 @@ class ScaleRequest(Body):
 
 
 class Scaler(Protocol):
-    """Both methods may be called from any thread."""
+    """Starts and stops workers for the router. Its methods may be called from any thread."""
 
     def scale(self, replicas: dict[RoleName, int]) -> None:
-        """Set the numbers to work towards. Raises `SetupError` if they cannot be had."""
+        """Set the numbers of workers to work towards. Raise `SetupError` if they cannot be had."""
 
-    def progress(self) -> dict[str, Any]: ...
+    def progress(self) -> dict[str, Any]:
+        """Return the body of `GET /scale`."""
 
 
-def add_scale_routes(app: FastAPI, scaler: Callable[[], Scaler], *, has_key: bool) -> None:
+def add_scale_routes(app: FastAPI, get_scaler: Callable[[], Scaler], *, has_api_key: bool) -> None:
     @app.get("/scale")
     async def progress() -> dict[str, Any]:
-        """The numbers wanted, whether they are reached, and why a start last failed."""
-        return scaler().progress()
+        """Returns the numbers wanted, whether they are reached, and why a start last failed."""
+        return get_scaler().progress()
 
-    @app.post("/scale", openapi_extra=takes(ScaleRequest))
+    @app.post("/scale", openapi_extra=request_body_spec(ScaleRequest))
     async def scale(request: Request) -> dict[str, Any]:
-        if not has_key and not _from_this_host(request):
+        """Sets the numbers of workers wanted, and returns without waiting for them."""
+        if not has_api_key and not _is_from_local_program(request):
             raise ApiError("Without an API key, only this host may scale the server.", status=403)
-        replicas: Any = parse_body(await read_body(request), ScaleRequest).model_dump(
-            exclude_none=True
-        )
+        body = parse_body(await read_body(request), ScaleRequest)
+        replicas: Any = body.model_dump(exclude_none=True)
         try:
-            await asyncio.to_thread(scaler().scale, replicas)
+            await asyncio.to_thread(get_scaler().scale, replicas)
         except SetupError as error:
             raise ApiError(str(error), status=409) from None
-        return scaler().progress()
+        return get_scaler().progress()
 
 
-def _from_this_host(request: Request) -> bool:
-    """A web page's request comes from loopback too, but its browser adds an Origin."""
+def _is_from_local_program(request: Request) -> bool:
+    # A web page's request comes from loopback too, but the browser adds an Origin header to it.
+    if request.client is None or "origin" in request.headers:
+        return False
     try:
-        local = request.client is not None and ip_address(request.client.host).is_loopback
+        return ip_address(request.client.host).is_loopback
     except ValueError:
         return False
-    return local and "origin" not in request.headers

@@ -1,1 +1,4 @@
-"""Chooses workers for jobs, and sees each job through."""
+"""This package sends jobs to workers, and moves them to another when a worker is lost.
+
+`dispatcher` is the way in. It asks `registry` for workers, and `balancer` ranks them.
+"""

@@ -1,4 +1,11 @@
-"""Sends jobs to workers, and sees each one through, whatever becomes of its worker."""
+"""This module sends jobs to workers, and sees each job through, whatever becomes of its worker.
+
+When a worker is lost, its jobs resume on another from the tokens that they already have.
+
+One of those jobs may be what killed the worker, and would kill the next one too. So a job that
+loses two workers without a token in between becomes a suspect. Suspects run in ever smaller groups,
+and a job is failed only once a worker has died with that job as the only suspect.
+"""
 
 import asyncio
 import logging
@@ -11,241 +18,305 @@ from msgspec.structs import replace
 
 from splitflash.config.schema import Config
 from splitflash.messages import Abort, Job, JobOutput, Submit
-from splitflash.router.api.errors import ApiError
-from splitflash.router.dispatch.link import Link, WorkerAddress
-from splitflash.router.dispatch.roster import Roster, Route
-from splitflash.router.dispatch.ticket import Ticket
+from splitflash.router.dispatch.collector import OutputCollector
+from splitflash.router.dispatch.link import WorkerAddress, WorkerConnection
+from splitflash.router.dispatch.registry import Assignment, WorkerRegistry
+from splitflash.router.protocol.errors import ApiError
 from splitflash.wire import Keys
 
 log = logging.getLogger(__name__)
 
-# A job gets a strike when its worker is lost, and is cleared by its next token. With more strikes
-# it is tried among ever fewer other suspects, and it is failed only when it was tried alone.
-_SUSPECTS_AT_A_TIME = {2: 16, 3: 4, 4: 1}  # by strikes
-_FAILED_AT = 5
-_MAX_LOSSES = 16  # in a job's life, progress or not
-_POLL_S = 0.1
+# This maps a job's crashes in a row to how many suspects may run at once, while it is one of them.
+_MAX_RUNNING_SUSPECTS = {2: 16, 3: 4, 4: 1}
+_MAX_CRASHES_IN_A_ROW = 5
+_MAX_CRASHES = 16  # This also ends a job that gains a few tokens between crashes.
+_POLL_INTERVAL_S = 0.1
 
 
 @dataclass(eq=False)
-class _Flight:
-    """One choice. Until its first token, a sibling rides on its first choice's route."""
+class _JobState:
+    """Tracks one choice's job until it ends.
+
+    A sibling is not sent on its own. It gets its first choice's assignment with the first token.
+    """
 
     job: Job
-    ticket: Ticket
-    route: Route | None = None
-    answer: list[int] = field(default_factory=list)
-    backlog: int = 0  # what it adds to its computer's
-    moved: bool = False
-    strikes: int = 0
-    losses: int = 0
+    collector: OutputCollector
+    assignment: Assignment | None = None
+    output_token_ids: list[int] = field(default_factory=list)
+    # These tokens count towards the prefill worker's load, until the first output comes.
+    num_pending_prompt_tokens: int = 0
+    has_moved: bool = False
+    num_crashes_in_a_row: int = 0
+    num_crashes: int = 0
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.num_crashes_in_a_row in _MAX_RUNNING_SUSPECTS
 
 
 class Dispatcher:
-    """Belongs to one event loop. `on_gone` is told of each worker that is lost, or has drained."""
+    """Owns the connections to all workers. It must be used from one event loop.
+
+    `on_gone` is called with the name of each worker that is lost, or has finished draining.
+    """
 
     def __init__(self, config: Config, keys: Keys, on_gone: Callable[[str], object]) -> None:
-        self._config, self._keys, self._on_gone = config, keys, on_gone
-        self._context, self._roster = zmq.asyncio.Context(), Roster(config)
-        self._flights: dict[str, _Flight] = {}  # by job
-        self._queued: set[str] = set()  # the prompts that have no token yet
-        self._parked: dict[_Flight, float] = {}  # they have no worker. With when they give up.
-        self._on_trial: set[_Flight] = set()
+        self.num_failovers = 0
+        self._config = config
+        self._keys = keys
+        self._on_gone = on_gone
+        self._context = zmq.asyncio.Context()
+        self._registry = WorkerRegistry(config)
+        self._jobs: dict[str, _JobState] = {}
+        self._queued_job_ids: set[str] = set()  # These prompts have no token yet.
+        self._unassigned_deadlines: dict[_JobState, float] = {}  # These jobs wait for a worker.
+        self._running_suspects: set[_JobState] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._serving: dict[Link, asyncio.Task[None]] = {}
-        self.failovers = 0
+        self._connection_tasks: dict[WorkerConnection, asyncio.Task[None]] = {}
 
     @property
-    def links(self) -> list[Link]:
-        return sorted(self._roster.loads, key=lambda link: link.role != "prefill")
+    def workers(self) -> list[WorkerConnection]:
+        """These are the registered workers, prefill workers first."""
+        return sorted(self._registry.loads, key=lambda worker: worker.role != "prefill")
 
     @property
     def can_serve(self) -> bool:
-        return bool(self._roster.ready("decode"))
+        return bool(self._registry.ready_workers("decode"))
 
-    # Workers
+    # Adding and removing workers
 
     async def connect(self, address: WorkerAddress) -> bool:
-        """Returns when the worker has answered, or has been given up."""
-        link = Link(address, self._context, self._keys)
-        serving = self._serving[link] = self._spawn(self._serve(link))
-        greeting = asyncio.create_task(link.greeted.wait())
-        await asyncio.wait([serving, greeting], return_when=asyncio.FIRST_COMPLETED)
-        greeting.cancel()
-        if serving.done():
+        """Connect to a worker, and return whether it answered before it was given up as lost."""
+        worker = WorkerConnection(address, self._context, self._keys)
+        running = self._spawn(self._run_connection(worker))
+        self._connection_tasks[worker] = running
+        answered = asyncio.create_task(worker.has_answered.wait())
+        await asyncio.wait([running, answered], return_when=asyncio.FIRST_COMPLETED)
+        answered.cancel()
+        if running.done():
             return False
-        self._roster.add(link)
-        self._dispatch_parked()
+        self._registry.add(worker)
+        self._dispatch_unassigned()
         return True
 
     def drain(self, name: str) -> None:
-        """Send a worker nothing new. What is left on it after the timeout moves to the others."""
-        for link in self._roster.loads:
-            if link.name == name and not link.draining:
-                link.draining = True
-                self._spawn(self._drain(link))
+        """Send a worker no new job. Those still on it after the drain timeout move to others."""
+        for worker in self._registry.loads:
+            if worker.name == name and not worker.draining:
+                worker.draining = True
+                self._spawn(self._remove_when_drained(worker))
 
     async def disconnect(self) -> None:
+        """Close every connection. The dispatcher cannot be used after this."""
         for task in self._tasks:
             task.cancel()
-        for link in self._serving:
-            link.close()
+        for worker in self._connection_tasks:
+            worker.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._context.destroy(linger=0)
 
-    async def _serve(self, link: Link) -> None:
+    async def _run_connection(self, worker: WorkerConnection) -> None:
+        stall_timeout_s = self._config.cluster.stall_timeout_s
         try:
-            reason = await link.serve(self._take, self._config.cluster.stall_timeout_s)
-            log.error("%s is lost: %s", link.name, reason)
+            reason = await worker.run_until_lost(self._on_output, stall_timeout_s)
+            log.error("%s is lost: %s", worker.name, reason)
         except Exception:
-            log.exception("%s is lost: its messages make no sense", link.name)
-        self._remove(link, blame=True)
+            log.exception("%s is lost: its messages make no sense", worker.name)
+        self._remove_worker(worker, crashed=True)
 
-    async def _drain(self, link: Link) -> None:
+    async def _remove_when_drained(self, worker: WorkerConnection) -> None:
         deadline = time.monotonic() + self._config.cluster.drain_timeout_s
-        while link in self._roster.loads:
-            load = self._roster.loads[link]
-            if not (load.streams or load.backlog) or time.monotonic() > deadline:
-                log.info("%s has drained", link.name)
-                self._remove(link, blame=False)
-            await asyncio.sleep(_POLL_S)
+        while worker in self._registry.loads:
+            load = self._registry.loads[worker]
+            is_idle = load.num_open_jobs == 0 and load.num_pending_prompt_tokens == 0
+            if is_idle or time.monotonic() > deadline:
+                log.info("%s has drained", worker.name)
+                self._remove_worker(worker, crashed=False)
+            await asyncio.sleep(_POLL_INTERVAL_S)
 
-    def _remove(self, link: Link, *, blame: bool) -> None:
-        stranded = [f for f in self._flights.values() if f.route and f.route.owner is link]
-        blamed = set() if not blame else self._on_trial.intersection(stranded) or set(stranded)
-        for flight in stranded:
-            self._unroute(flight)
-        if link in self._roster.loads:
-            self._roster.remove(link)
-        self._serving.pop(link).cancel()
-        link.close()  # now, so that no late output of it is taken
-        self._on_gone(link.name)
-        for flight in stranded:
-            if flight in blamed:
-                flight.strikes, flight.losses = flight.strikes + 1, flight.losses + 1
-            if flight.strikes >= _FAILED_AT or flight.losses >= _MAX_LOSSES:
-                log.error("[%s] is given up: workers keep dying under it", flight.job.id)
-                self._fail(flight, ApiError("Workers keep failing on this request.", status=500))
-            else:
-                log.info("[%s] moves on after %d tokens", flight.job.id, len(flight.answer))
-                self.failovers += 1
-                flight.moved = True
-                self._park(flight)
-        self._dispatch_parked()
+    def _remove_worker(self, worker: WorkerConnection, *, crashed: bool) -> None:
+        """Forget a worker, and move the jobs that it owned to other workers."""
+        orphans = [
+            state
+            for state in self._jobs.values()
+            if state.assignment and state.assignment.owner is worker
+        ]
+        if crashed:
+            # If suspects ran on the worker, the crash is counted against them alone.
+            for state in self._running_suspects.intersection(orphans) or orphans:
+                state.num_crashes_in_a_row += 1
+                state.num_crashes += 1
+        for state in orphans:
+            self._unassign(state)
 
-    # Jobs
+        if worker in self._registry.loads:
+            self._registry.remove(worker)
+        self._connection_tasks.pop(worker).cancel()
+        worker.close()  # A late output from it would repeat a token of a job that has moved.
+        self._on_gone(worker.name)
 
-    def check_room(self) -> None:
-        if len(self._queued) >= self._config.router.max_queue:
+        for state in orphans:
+            self._fail_over(state)
+        self._dispatch_unassigned()
+
+    def _fail_over(self, state: _JobState) -> None:
+        """Queue a job whose worker is gone, unless too many workers have crashed under it."""
+        if state.num_crashes_in_a_row >= _MAX_CRASHES_IN_A_ROW or state.num_crashes >= _MAX_CRASHES:
+            log.error("[%s] is given up: workers keep dying under it", state.job.id)
+            self._fail(state, ApiError("Workers keep failing on this request.", status=500))
+            return
+        log.info("[%s] moves on after %d tokens", state.job.id, len(state.output_token_ids))
+        self.num_failovers += 1
+        state.has_moved = True
+        self._wait_for_worker(state)
+
+    # Starting and ending jobs
+
+    def check_queue_has_room(self) -> None:
+        """Raise a 429 if `router.max_queue` prompts are waiting for their first token."""
+        if len(self._queued_job_ids) >= self._config.router.max_queue:
             raise ApiError("The queue is full. Try again shortly.", status=429)
 
-    def submit(self, jobs: list[Job]) -> Ticket:
-        self.check_room()
-        choices = [choice for job in jobs for choice in job.choices()]
-        ticket = Ticket([choice.id for choice in choices], self._abort)
-        self._flights |= {choice.id: _Flight(choice, ticket) for choice in choices}
+    def submit(self, jobs: list[Job]) -> OutputCollector:
+        """Start one request's jobs. The outputs of all their choices go to the collector."""
+        self.check_queue_has_room()
+        collector = OutputCollector()
         for job in jobs:
-            self._queued.add(job.id)
-            if not self._dispatch(flight := self._flights[job.id]):
-                self._park(flight)
-        return ticket
+            for choice_job in job.choices():
+                self._jobs[choice_job.id] = _JobState(choice_job, collector)
+            self._queued_job_ids.add(job.id)
+            state = self._jobs[job.id]
+            if not self._try_dispatch(state):
+                self._wait_for_worker(state)
+        return collector
+
+    def abort(self, job_id: str) -> None:
+        """Stop one choice's job. This does nothing if the job has already ended."""
+        state = self._jobs.get(job_id)
+        if state is None:
+            return
+        if state.assignment:
+            state.assignment.owner.send(Abort(job_id))
+            if not state.output_token_ids:
+                # The worker may have forked the siblings, with their first tokens still on the way.
+                for sibling_id in state.job.siblings:
+                    state.assignment.owner.send(Abort(sibling_id))
+        self._forget(state)
 
     def fail_all(self, error: ApiError) -> None:
-        for flight in self._flights.values():
-            flight.ticket.fail(error)
+        """End every open request with this error."""
+        for state in self._jobs.values():
+            state.collector.fail(error)
 
-    def _dispatch(self, flight: _Flight) -> bool:
-        job, suspect = flight.job, flight.strikes in _SUSPECTS_AT_A_TIME
-        if suspect and any(
-            len(self._on_trial) >= _SUSPECTS_AT_A_TIME[f.strikes] for f in (flight, *self._on_trial)
-        ):
+    def _try_dispatch(self, state: _JobState) -> bool:
+        """Send a job to a worker, and return whether one could take it."""
+        if state.is_suspect and not self._has_room_for_suspect(state):
             return False
-        if flight.answer:
-            job = replace(job, output_token_ids=flight.answer, siblings={})
-        if not (route := self._roster.route(job, local=suspect)):
+        job = state.job
+        if state.output_token_ids:
+            # After the first token, each sibling is a job of its own, and moves by itself.
+            job = replace(job, output_token_ids=state.output_token_ids, siblings={})
+        # A suspect stays off the prefill workers, so that it can kill only its owner.
+        assignment = self._registry.assign(job, force_local_prefill=state.is_suspect)
+        if assignment is None:
             return False
-        if suspect:
-            self._on_trial.add(flight)
-        flight.route, flight.backlog = route, len(job.prompt_token_ids) + len(job.output_token_ids)
-        self._roster.loads[route.owner].streams += 1
-        self._roster.loads[route.computer].backlog += flight.backlog
-        route.owner.send(Submit(job, route.prefill.name if route.prefill else None, flight.moved))
+
+        if state.is_suspect:
+            self._running_suspects.add(state)
+        num_tokens_to_prefill = len(job.prompt_token_ids) + len(job.output_token_ids)
+        state.assignment = assignment
+        state.num_pending_prompt_tokens = num_tokens_to_prefill
+        loads = self._registry.loads
+        loads[assignment.owner].num_open_jobs += 1
+        loads[assignment.prefill_worker].num_pending_prompt_tokens += num_tokens_to_prefill
+
+        peer_name = assignment.prefill_worker.name if assignment.is_disaggregated else None
+        assignment.owner.send(Submit(job, prefill_worker=peer_name, moved=state.has_moved))
         return True
 
-    def _take(self, output: JobOutput) -> None:
-        if (flight := self._flights.get(output.id)) is None:
+    def _has_room_for_suspect(self, state: _JobState) -> bool:
+        suspects = [state, *self._running_suspects]
+        limit = min(_MAX_RUNNING_SUSPECTS[suspect.num_crashes_in_a_row] for suspect in suspects)
+        return len(suspects) <= limit
+
+    def _on_output(self, output: JobOutput) -> None:
+        state = self._jobs.get(output.id)
+        if state is None:  # The job was aborted while this output was on its way.
             return
-        if flight.backlog:
-            self._begin(flight)
-        flight.answer += output.token_ids
-        flight.ticket.deliver(output)
+        if state.num_pending_prompt_tokens:
+            self._on_prefill_done(state)
+        state.output_token_ids += output.token_ids
+        state.collector.put(output)
         if output.finish_reason:
-            self._land(flight)
+            self._forget(state)
 
-    def _begin(self, flight: _Flight) -> None:
-        """Its first output from this worker: the prompt is computed, and has killed nobody."""
-        assert flight.route
-        for id in flight.job.siblings if not flight.answer else ():
-            if sibling := self._flights.get(id):
-                sibling.route = flight.route
-                self._roster.loads[flight.route.owner].streams += 1
-        self._queued.discard(flight.job.id)
-        self._clear_backlog(flight)
-        flight.strikes = 0
+    def _on_prefill_done(self, state: _JobState) -> None:
+        """Handle a job's first output from its present worker, which has survived the prompt."""
+        assert state.assignment
+        if not state.output_token_ids:
+            for sibling_id in state.job.siblings:
+                if sibling := self._jobs.get(sibling_id):
+                    sibling.assignment = state.assignment
+                    self._registry.loads[state.assignment.owner].num_open_jobs += 1
+        self._queued_job_ids.discard(state.job.id)
+        self._end_prefill(state)
+        state.num_crashes_in_a_row = 0
 
-    def _abort(self, id: str) -> None:
-        if flight := self._flights.get(id):
-            if flight.route:
-                # The worker may have forked the siblings, with the news still on its way.
-                for choice in (id, *(() if flight.answer else flight.job.siblings)):
-                    flight.route.owner.send(Abort(choice))
-            self._land(flight)
+    def _fail(self, state: _JobState, error: ApiError) -> None:
+        state.collector.fail(error)
+        self._forget(state)
 
-    def _fail(self, flight: _Flight, error: ApiError) -> None:
-        flight.ticket.fail(error)
-        self._land(flight)
+    def _forget(self, state: _JobState) -> None:
+        self._unassign(state)
+        self._queued_job_ids.discard(state.job.id)
+        self._unassigned_deadlines.pop(state, None)
+        del self._jobs[state.job.id]
 
-    def _land(self, flight: _Flight) -> None:
-        self._unroute(flight)
-        self._queued.discard(flight.job.id)
-        self._parked.pop(flight, None)
-        del self._flights[flight.job.id]
+    def _unassign(self, state: _JobState) -> None:
+        """Take a job off its workers' loads."""
+        if state.assignment:
+            self._end_prefill(state)
+            self._registry.loads[state.assignment.owner].num_open_jobs -= 1
+            state.assignment = None
 
-    def _unroute(self, flight: _Flight) -> None:
-        if flight.route:
-            self._clear_backlog(flight)
-            self._roster.loads[flight.route.owner].streams -= 1
-            flight.route = None
+    def _end_prefill(self, state: _JobState) -> None:
+        """Take a job's prompt off its prefill worker's load, and let the next suspect run."""
+        assert state.assignment
+        # The prefill worker may have been removed since the job was sent.
+        if load := self._registry.loads.get(state.assignment.prefill_worker):
+            load.num_pending_prompt_tokens -= state.num_pending_prompt_tokens
+        state.num_pending_prompt_tokens = 0
+        if state in self._running_suspects:
+            self._running_suspects.remove(state)
+            asyncio.get_running_loop().call_soon(self._dispatch_unassigned)
 
-    def _clear_backlog(self, flight: _Flight) -> None:
-        if flight.route and (load := self._roster.loads.get(flight.route.computer)):
-            load.backlog -= flight.backlog
-        flight.backlog = 0
-        if flight in self._on_trial:
-            self._on_trial.remove(flight)
-            asyncio.get_running_loop().call_soon(self._dispatch_parked)
+    # Jobs that wait for a worker
 
-    # Jobs without a worker
+    def _wait_for_worker(self, state: _JobState) -> None:
+        if not self._unassigned_deadlines:
+            self._spawn(self._expire_unassigned())
+        deadline = time.monotonic() + self._config.cluster.failover_timeout_s
+        self._unassigned_deadlines[state] = deadline
 
-    def _park(self, flight: _Flight) -> None:
-        if not self._parked:
-            self._spawn(self._expire_parked())
-        self._parked[flight] = time.monotonic() + self._config.cluster.failover_timeout_s
+    def _dispatch_unassigned(self) -> None:
+        for state in list(self._unassigned_deadlines):
+            if self._try_dispatch(state):
+                del self._unassigned_deadlines[state]
 
-    def _dispatch_parked(self) -> None:
-        for flight in list(self._parked):
-            if self._dispatch(flight):
-                del self._parked[flight]
-
-    async def _expire_parked(self) -> None:
-        while self._parked:
-            flight, deadline = next(iter(self._parked.items()))
-            if time.monotonic() > deadline and not self.can_serve:  # else it awaits its trial
-                self._fail(flight, ApiError("No decode worker came back in time.", status=503))
+    async def _expire_unassigned(self) -> None:
+        """Fail the jobs that have waited too long, oldest first. This ends when none waits."""
+        while self._unassigned_deadlines:
+            state, deadline = next(iter(self._unassigned_deadlines.items()))
+            # A job that waits although a worker is ready is a suspect, whose turn will come.
+            if time.monotonic() > deadline and not self.can_serve:
+                self._fail(state, ApiError("No decode worker came back in time.", status=503))
             else:
-                await asyncio.sleep(_POLL_S)
+                await asyncio.sleep(_POLL_INTERVAL_S)
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
-        self._tasks.add(task := asyncio.create_task(work))
+    def _spawn(self, coroutine: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        """Start a task that `disconnect` will cancel."""
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

@@ -1,8 +1,8 @@
-"""Text to tokens, and back."""
+"""This module wraps a model's Hugging Face tokenizer and its chat template."""
 
 import inspect
 import re
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,113 +11,82 @@ from transformers import AutoTokenizer
 
 from splitflash.config.schema import ToolFormat
 from splitflash.errors import SetupError
-from splitflash.router.api.errors import ApiError
-
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-
-_CONTEXT_TOKENS = 4
-_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+from splitflash.router.protocol.errors import ApiError
+from splitflash.router.text.markers import MARKERS, THINK_START, TOOL_CALL_START
 
 
 class Tokenizer:
+    """Encodes, decodes and renders chats. Its attributes say what the chat template can do."""
+
     def __init__(self, folder: Path) -> None:
         try:
-            self._templates: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend = self._templates.backend_tokenizer
-        except Exception as error:  # transformers and tokenizers raise many types
+            self._hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = self._hf_tokenizer.backend_tokenizer
+        except Exception as error:  # transformers and tokenizers raise many types.
             raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        eos = self._templates.eos_token_id
-        self.eos_token_ids = frozenset([] if eos is None else [eos])
-        self.longest_token = max(map(len, self._backend.get_vocab()))
 
-        added = self._backend.get_added_tokens_decoder()
-        markers = (THINK, END_THINK, CALL, END_CALL)
-        self.marker_ids = {t.content: id for id, t in added.items() if t.content in markers}
-        self._special = {id for id, t in added.items() if t.special and t.content not in markers}
+        eos_token_id = self._hf_tokenizer.eos_token_id
+        self.eos_token_ids = frozenset([] if eos_token_id is None else [eos_token_id])
+        self.max_token_chars = max(map(len, self._backend.get_vocab()))
+
+        # A marker that is one added token is never skipped as special: the chat parser needs it.
+        self.marker_token_ids: dict[str, int] = {}
+        self._special_token_ids: set[int] = set()
+        for token_id, token in self._backend.get_added_tokens_decoder().items():
+            if token.content in MARKERS:
+                self.marker_token_ids[token.content] = token_id
+            elif token.special:
+                self._special_token_ids.add(token_id)
 
         # Under a byte-level decoder, a token of whole characters has one text wherever it stands.
-        self.context_free = isinstance(self._backend.decoder, ByteLevel)
-        self.piece = cache(lambda token, skip: self.decode([token], skip_special=skip))
+        self.is_byte_level = isinstance(self._backend.decoder, ByteLevel)
+        self.decode_token = cache(self._decode_token)
 
-        template = str(self._templates.chat_template or "")
-        self.can_chat, self.thinks = bool(template), THINK in template
+        template = str(self._hf_tokenizer.chat_template or "")
+        self.can_chat = bool(template)
+        self.can_reason = THINK_START in template
         self.renders_tools = re.search(r"\btools\b", template) is not None
-        llama = "ipython" in template and CALL not in template
-        self.tool_format: ToolFormat = "llama3" if llama else "hermes"
-        arguments = inspect.signature(self._templates.apply_chat_template).parameters
-        self._reserved = {*arguments, "self", "messages", "conversations"}
+        is_llama3_template = "ipython" in template and TOOL_CALL_START not in template
+        self.tool_format: ToolFormat = "llama3" if is_llama3_template else "hermes"
+
+        render_arguments = inspect.signature(self._hf_tokenizer.apply_chat_template).parameters
+        self._reserved_variables = {*render_arguments, "self", "messages", "conversations"}
 
     def to_json(self) -> str:
+        """Return the tokenizer in the format of tokenizer.json."""
         return self._backend.to_str()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        # Of the encoders, only those for batches release the GIL.
+        # Of the backend's encoders, only those for batches release the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
+
+    def decode(self, token_ids: list[int], *, skip_special: bool = True) -> str:
+        """Return the text. Markers of reasoning and tool calls stay, even if they are special."""
+        if skip_special:
+            token_ids = [each for each in token_ids if each not in self._special_token_ids]
+        return self._backend.decode(token_ids, skip_special_tokens=False)
 
     def render_chat(
         self, messages: list[dict[str, Any]], variables: dict[str, Any], **options: Any
     ) -> str:
-        """transformers renders the template in Jinja's sandbox. A client may only add variables."""
+        """Return the prompt for a chat. transformers renders the template in Jinja's sandbox.
+
+        `options` are arguments of `apply_chat_template`. `variables` come from a client, and so
+        may not name one of those arguments: that would let the client replace the template.
+        """
         if not self.can_chat:
             raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
-        if taken := sorted(self._reserved & variables.keys()):
-            raise ApiError(f"{taken[0]} is no variable of the template.", "chat_template_kwargs")
+        if reserved := sorted(self._reserved_variables & variables.keys()):
+            raise ApiError(f"{reserved[0]} is no variable of the template.", "chat_template_kwargs")
         try:
-            return self._templates.apply_chat_template(
+            return self._hf_tokenizer.apply_chat_template(
                 messages, tokenize=False, **options, **variables
             )
-        except Exception as error:  # a template may raise anything
+        except Exception as error:  # A template may raise anything.
             raise ApiError(f"The chat template refused the messages: {error}", "messages") from None
 
-    def decode(self, tokens: list[int], *, skip_special: bool = True) -> str:
-        """The markers of reasoning and of tool calls are kept, even where they are special."""
-        if skip_special:
-            tokens = [token for token in tokens if token not in self._special]
-        return self._backend.decode(tokens, skip_special_tokens=False)
-
-
-class Detokenizer:
-    """Gives each token's text as soon as it is whole. The pieces join to the decoded answer."""
-
-    def __init__(self, tokenizer: Tokenizer, before: list[int], *, skip_special: bool) -> None:
-        self._decode = partial(tokenizer.decode, skip_special=skip_special)
-        self._piece = tokenizer.piece if tokenizer.context_free else None
-        self._skip_special = skip_special
-        # A token's text can depend on the one before it, as with a leading space.
-        self._given, self._pending = before[-_CONTEXT_TOKENS:], list[int]()
-        self._given_text = self._decode(self._given)
-        if self._given_text.endswith(_UNFINISHED):
-            self._given, self._given_text = [], ""
-
-    def push(self, token: int) -> str:
-        if self._piece and not self._pending:
-            text = self._piece(token, self._skip_special)
-            if _UNFINISHED not in text:
-                return text
-        self._pending.append(token)
-        text = self.rest()
-        if not text or text.endswith(_UNFINISHED):
-            return ""
-        self._given, self._pending = self._pending, []
-        self._given_text = self._decode(self._given)
-        return text
-
-    def rest(self) -> str:
-        """What is held back, for when the answer ends within a character."""
-        if not self._pending:
-            return ""
-        return self._decode(self._given + self._pending)[len(self._given_text) :]
-
-
-def unfinished(text: str, marker: str) -> int:
-    """The length of the longest end of `text` that more text could turn into `marker`."""
-    start = max(0, len(text) - len(marker) + 1)
-    while (start := text.find(marker[0], start)) >= 0:
-        if marker.startswith(text[start:]):
-            return len(text) - start
-        start += 1
-    return 0
+    def _decode_token(self, token_id: int, skip_special: bool) -> str:
+        return self.decode([token_id], skip_special=skip_special)

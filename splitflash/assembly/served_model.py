@@ -1,0 +1,40 @@
+"""This module gathers what the router needs to know of the model, for a server or for `LLM`."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from splitflash.assembly.deployment import Deployment
+from splitflash.assembly.models import Models
+from splitflash.config.schema import Config
+from splitflash.errors import SetupError
+from splitflash.router.protocol.requests import SamplingFields
+from splitflash.router.text.served_model import ServedModel
+
+
+def served_model(config: Config, models: Models, deployment: Deployment) -> ServedModel:
+    """Describe the model. Raise `SetupError` if its tokenizer or generation config is unusable."""
+    tool_format = config.router.tool_format
+    if tool_format == "auto":
+        tool_format = models.tokenizer.tool_format
+    generation_config = models.target.generation
+    return ServedModel(
+        name=config.served_model_name or config.model,
+        tokenizer=models.tokenizer,
+        vocabulary=models.vocabulary,
+        default_sampling=_default_sampling(generation_config),
+        default_max_tokens=generation_config.get("max_new_tokens"),
+        max_prompt_tokens=deployment.max_prompt,
+        max_model_len=deployment.max_length,
+        verification=config.role("decode").speculative.verification,
+        tool_format=tool_format,
+    )
+
+
+def _default_sampling(generation_config: dict[str, Any]) -> dict[str, Any]:
+    """Check the model's sampling defaults as if a request had given them."""
+    try:
+        return SamplingFields.model_validate(generation_config).model_dump()
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise SetupError(f"generation_config.json: {error['loc'][0]}: {error['msg']}") from None

@@ -1,0 +1,1 @@
+"""This package defines what a client may send, and the error that it gets for anything else."""

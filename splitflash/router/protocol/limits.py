@@ -1,0 +1,21 @@
+"""These limits bound what one request may ask for. docs/api.md states them."""
+
+MAX_BODY_BYTES = 8 << 20
+MAX_JSON_DEPTH = 64
+# Validating each array or object holds the GIL, and so takes time from the open streams.
+MAX_JSON_CONTAINERS = 1 << 16
+
+MAX_CHOICES_PER_PROMPT = 128  # This bounds `n`.
+MAX_CHOICES_PER_REQUEST = 2048  # This bounds the number of prompts times `n`.
+MAX_STOP_STRINGS = 32
+MAX_STOP_STRING_CHARS = 256
+MAX_LISTED_TOKEN_IDS = 1024  # This bounds `stop_token_ids`, and `logit_bias`.
+MAX_TOP_LOGPROBS = 20
+MAX_TOOLS = 128
+
+# This bounds a schema, a regex, a list of choices, or the schemas of forced tools together.
+MAX_GRAMMAR_BYTES = 128 << 10
+# llguidance follows `$ref`s by recursion, and overflows its stack at under 2,000 levels.
+MAX_REFERENCE_DEPTH = 1024
+# This is processor time, so that a busy machine refuses no more grammars than an idle one.
+MAX_FIRST_MASK_S = 1.0

@@ -1,0 +1,93 @@
+"""This module renders a chat request's messages and tools as the text of a prompt."""
+
+import json
+from typing import Any
+
+from splitflash.config.schema import ToolFormat
+from splitflash.router.protocol.errors import ApiError
+from splitflash.router.protocol.parsing import parse_json
+from splitflash.router.protocol.requests import ChatRequest, Message, ToolCall
+from splitflash.router.text.markers import TOOL_CALL_SYNTAX
+from splitflash.router.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+def render_chat_prompt(tokenizer: Tokenizer, body: ChatRequest, tool_format: ToolFormat) -> str:
+    """Apply the model's chat template to the request."""
+    messages = [_template_message(message) for message in body.messages]
+    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+    if not tokenizer.renders_tools:
+        # This template would silently drop tools, calls and results, so they become plain text.
+        messages = [_with_tool_use_as_text(message, tool_format) for message in messages]
+        if tools and body.tool_choice != "none":
+            messages = _with_tools_in_system_message(messages, tools, tool_format)
+
+    variables: Json = {}
+    if body.reasoning_effort:
+        variables["reasoning_effort"] = body.reasoning_effort
+        variables["enable_thinking"] = body.reasoning_effort != "none"
+    variables |= body.chat_template_kwargs
+
+    return tokenizer.render_chat(
+        messages,
+        variables,
+        tools=tools or None,
+        add_generation_prompt=body.add_generation_prompt and not body.continue_final_message,
+        continue_final_message=body.continue_final_message,
+    )
+
+
+def _template_message(message: Message) -> Json:
+    """Convert a message to the form that Hugging Face chat templates expect."""
+    fields = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+    fields["role"] = "system" if message.role == "developer" else message.role
+    fields["content"] = "\n".join(part.text for part in message.content)
+    if reasoning := message.reasoning_content or message.reasoning:
+        fields["reasoning_content"] = reasoning
+    if message.tool_calls:
+        fields["tool_calls"] = [_template_tool_call(call) for call in message.tool_calls]
+    return fields
+
+
+def _template_tool_call(call: ToolCall) -> Json:
+    """Convert a call. OpenAI sends its arguments as a JSON string, and templates want an object."""
+    arguments = call.function.arguments or "{}"
+    if isinstance(arguments, str):
+        try:
+            arguments = parse_json(arguments, "A tool call's `arguments`")
+        except ApiError as error:
+            raise ApiError(str(error), "messages") from None
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _with_tool_use_as_text(message: Json, tool_format: ToolFormat) -> Json:
+    """Append a message's calls to its content, and turn a tool's result into a user's message."""
+    paragraphs = [message["content"]] if message["content"] else []
+    for call in message.get("tool_calls", []):
+        function = call["function"]
+        paragraphs.append(_tool_call_text(function["name"], function["arguments"], tool_format))
+    content = "\n".join(paragraphs)
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+    return message | {"content": content}
+
+
+def _with_tools_in_system_message(
+    messages: list[Json], tools: list[Json], tool_format: ToolFormat
+) -> list[Json]:
+    """Describe the tools at the end of the system message, which is added if there is none."""
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = _tool_call_text("NAME", {"PARAMETER": "VALUE"}, tool_format)
+    content = f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}"
+    if messages[0]["role"] == "system":
+        content = f"{messages[0]['content']}\n\n{content}"
+        messages = messages[1:]
+    return [{"role": "system", "content": content}, *messages]
+
+
+def _tool_call_text(name: str, arguments: Any, tool_format: ToolFormat) -> str:
+    syntax = TOOL_CALL_SYNTAX[tool_format]
+    call_json = json.dumps({"name": name, syntax.arguments_key: arguments}, ensure_ascii=False)
+    return syntax.prefix + call_json + syntax.suffix

@@ -1,0 +1,81 @@
+"""This module does all the slow work before a request is sent on: templates, tokens and grammars.
+
+The server calls it off the event loop.
+"""
+
+from dataclasses import dataclass
+
+from splitflash.messages import Job
+from splitflash.router.protocol import limits
+from splitflash.router.protocol.errors import ApiError
+from splitflash.router.protocol.requests import ChatRequest, CompletionRequest, RequestBody
+from splitflash.router.text.chat_prompt import render_chat_prompt
+from splitflash.router.text.grammars import build_grammar, forced_functions
+from splitflash.router.text.jobs import make_jobs
+from splitflash.router.text.served_model import ServedModel
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """Holds a request that has passed every check, and the jobs that will answer it."""
+
+    id: str
+    body: RequestBody
+    jobs: list[Job]  # There is one for each prompt.
+    # Each job's prompt as text. A prompt of token ids has None, unless it is to be echoed.
+    prompt_texts: list[str | None]
+    may_call_tools: bool = False
+
+
+def prepare_request(model: ServedModel, body: RequestBody, request_id: str) -> PreparedRequest:
+    """Turn a body into jobs, or raise the `ApiError` that says why it cannot be served."""
+    model.check_name(body.model)
+    if isinstance(body, ChatRequest):
+        return _prepare_chat(model, body, f"chatcmpl-{request_id}")
+    return _prepare_completion(model, body, f"cmpl-{request_id}")
+
+
+def _prepare_chat(model: ServedModel, body: ChatRequest, request_id: str) -> PreparedRequest:
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    prompt_text = render_chat_prompt(model.tokenizer, body, model.tool_format)
+    prompt_token_ids = model.encode_prompt(prompt_text, add_special_tokens=body.add_special_tokens)
+    grammar = build_grammar(model, body, chat_prompt=prompt_text)
+
+    # With a grammar for the content, the model has no way to write a call of its own accord.
+    is_free_to_call = bool(body.tools) and body.tool_choice == "auto" and not grammar
+    must_call = bool(forced_functions(body))
+    return PreparedRequest(
+        id=request_id,
+        body=body,
+        jobs=make_jobs(model, request_id, [prompt_token_ids], body, grammar=grammar),
+        prompt_texts=[prompt_text],
+        may_call_tools=must_call or is_free_to_call,
+    )
+
+
+def _prepare_completion(
+    model: ServedModel, body: CompletionRequest, request_id: str
+) -> PreparedRequest:
+    if len(body.prompts) * body.n > limits.MAX_CHOICES_PER_REQUEST:
+        message = f"A request may ask for {limits.MAX_CHOICES_PER_REQUEST} answers."
+        raise ApiError(message, "prompt")
+
+    tokenized_prompts = []
+    for prompt in body.prompts:
+        if isinstance(prompt, str):
+            prompt = model.encode_prompt(prompt, add_special_tokens=body.add_special_tokens)
+        tokenized_prompts.append(prompt)
+    grammar = build_grammar(model, body)
+    jobs = make_jobs(model, request_id, tokenized_prompts, body, grammar=grammar, echo=body.echo)
+
+    # Token ids are decoded only now, since `make_jobs` has checked that they are in range.
+    prompt_texts: list[str | None] = []
+    for prompt in body.prompts:
+        if isinstance(prompt, str):
+            prompt_texts.append(prompt)
+        elif body.echo:
+            prompt_texts.append(model.tokenizer.decode(prompt, skip_special=False))
+        else:
+            prompt_texts.append(None)
+    return PreparedRequest(id=request_id, body=body, jobs=jobs, prompt_texts=prompt_texts)
