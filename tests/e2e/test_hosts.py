@@ -1,31 +1,32 @@
-"""Three hosts, in network namespaces of our own that have no way out."""
+"""A server runs on three hosts, which are network namespaces with no route to anything else."""
 
 import contextlib
 import ctypes
 import os
 import shutil
 import subprocess
-import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.support.ray_start import CONTAINED, ray_node
+from tests.support.ray_start import LOOPBACK_ENV, ray_folder, ray_node
 from tests.support.rig import Rig, random_prompt
 from tests.support.server import Server, eventually, flags, ids, refusal, trace
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.timeout(600),
     pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and `ip`"),
 ]
 
 HOSTS = {"head": "10.77.0.1", "prefill": "10.77.0.2", "decode": "10.77.0.3"}
-# Over one kernel, UCX would find shared memory, and no partition could reach it.
-ENV = CONTAINED | {
+RAY_ADDRESS = f"{HOSTS['head']}:6379"
+ENV = LOOPBACK_ENV | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
     "no_proxy": ",".join(["127.0.0.1", "localhost", *HOSTS.values()]),
+    # The hosts share a kernel, so UCX would choose shared memory, which no partition affects.
     "UCX_TLS": "tcp",
     "UCX_NET_DEVICES": "eth0",
 }
@@ -36,7 +37,8 @@ def ip(namespace, command):
 
 
 @pytest.fixture
-def spaces():
+def namespaces():
+    """Give the namespace of each host by name, and that of the switch that connects them."""
     names = {name: f"sf-{uuid.uuid4().hex[:8]}-{name}" for name in ("switch", *HOSTS)}
     with contextlib.ExitStack() as stack:
         for namespace in names.values():
@@ -44,81 +46,91 @@ def spaces():
             stack.callback(subprocess.call, ["ip", "netns", "delete", namespace])
         ip(names["switch"], "link add br0 up type bridge")
         for host, address in HOSTS.items():
-            ip(
-                names["switch"],
-                f"link add {host} up master br0 type veth peer name eth0 netns {names[host]}",
-            )
-            for command in (
-                f"addr add {address}/24 dev eth0",
-                "link set eth0 up",
-                "link set lo up",
-            ):
-                ip(names[host], command)
+            peer = f"peer name eth0 netns {names[host]}"
+            ip(names["switch"], f"link add {host} up master br0 type veth {peer}")
+            ip(names[host], f"addr add {address}/24 dev eth0")
+            ip(names[host], "link set eth0 up")
+            ip(names[host], "link set lo up")
         yield names
 
 
-def partition(spaces, state):
-    """Two isolated ports of a bridge lose each other's packets, and both still reach the head."""
+@contextlib.contextmanager
+def prefill_and_decode_partitioned(namespaces):
+    """Isolate two ports of the bridge. They lose each other's packets, but reach the head."""
     for host in ("prefill", "decode"):
-        ip(spaces["switch"], f"link set {host} type bridge_slave isolated {state}")
+        ip(namespaces["switch"], f"link set {host} type bridge_slave isolated on")
+    yield
+    for host in ("prefill", "decode"):
+        ip(namespaces["switch"], f"link set {host} type bridge_slave isolated off")
 
 
-def enter(namespace):
-    """For this thread, and the sockets and processes that it makes."""
+def enter_namespace(namespace):
+    """Move this thread into a namespace. Its new sockets and processes are then there too."""
     with Path(f"/run/netns/{namespace}").open() as file:
         assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
 
 
-def on_three_hosts(spaces, tiny, stack):
-    enter(spaces["head"])
-    address, folder = (
-        f"{HOSTS['head']}:6379",
-        stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")),
-    )
-    for host, own in HOSTS.items():
-        arguments = [f"--address={address}", f'--resources={{"{host}": 1}}']
-        if host == "head":
-            arguments = ["--head", "--include-dashboard=false", f"--temp-dir={folder}"]
-        prefix = ["ip", "netns", "exec", spaces[host]]
-        stack.enter_context(
-            ray_node(*arguments, f"--node-ip-address={own}", prefix=prefix, env=ENV)
-        )
+@contextlib.contextmanager
+def ray_cluster(namespaces):
+    """Run a Ray node on each host. A worker's host offers one resource, named after its role."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(ray_folder())
+        for host, address in HOSTS.items():
+            if host == "head":
+                arguments = ["--head", "--include-dashboard=false", f"--temp-dir={folder}"]
+            else:
+                arguments = [f"--address={RAY_ADDRESS}", f'--resources={{"{host}": 1}}']
+            on_host = ["ip", "netns", "exec", namespaces[host]]
+            node = ray_node(*arguments, f"--node-ip-address={address}", prefix=on_host, env=ENV)
+            stack.enter_context(node)
+        yield
 
-    settings = tiny.settings | {"speculative.adaptive": False, "transfer.timeout_s": 3}
-    settings |= {f"{role}.resources": {role: 1} for role in ("prefill", "decode")}
-    joined = settings | {"cluster.ray_address": address}
-    too_many = joined | {"decode.replicas": 2, "cluster.placement_timeout_s": 2}
+
+def check_three_hosts(namespaces, tiny):
+    settings = tiny.settings | {
+        "speculative.adaptive": False,
+        "transfer.timeout_s": 5,
+        "prefill.resources": {"prefill": 1},
+        "decode.resources": {"decode": 1},
+    }
+    on_cluster = settings | {"cluster.ray_address": RAY_ADDRESS}
+    too_many = on_cluster | {"decode.replicas": 2, "cluster.placement_timeout_s": 2}
     assert "no room for 1 decode" in refusal("serve", "--port=0", *flags(too_many), env=ENV)
 
-    server, one_machine = stack.enter_context(Server(joined, env=ENV)), Rig(settings)
-    for worker in server.workers():
-        assert Path(f"/proc/{worker['pid']}/ns/net").samefile(
-            f"/run/netns/{spaces[worker['role']]}"
-        )
+    one_machine = Rig(settings)
+    with Server(on_cluster, env=ENV) as server:
+        for worker in server.workers():
+            its_namespace = Path(f"/proc/{worker['pid']}/ns/net")
+            assert its_namespace.samefile(f"/run/netns/{namespaces[worker['role']]}")
 
-    def route_of(prompt):
-        reply, expected = (
-            server.generate(prompt, 40, ignore_eos=True),
-            one_machine.generate(prompt, 40),
-        )
-        assert (ids(reply), trace(reply)) == (expected.tokens, expected.trace)
-        return reply["meta_info"]["route"]
+        def assert_exact(prompt, route):
+            reply = server.generate(prompt, 40, ignore_eos=True)
+            expected = one_machine.generate(prompt, 40)
+            assert ids(reply) == expected.tokens
+            assert trace(reply) == expected.trace
+            assert reply["meta_info"]["route"] == route
 
-    assert {route_of(random_prompt(length)) for length in (1, 16, 50, 300)} == {"disaggregated"}
-    server.assert_clean()
+        for length in (1, 16, 50, 300):
+            assert_exact(random_prompt(length), route="disaggregated")
+        server.assert_clean()
 
-    partition(spaces, "on")
-    assert [route_of(random_prompt(60, seed)) for seed in range(3)] == ["local"] * 3
-    partition(spaces, "off")
-    eventually(lambda: not server.workers("decode")[0]["unreachable"], 60)
-    assert [route_of(random_prompt(70, seed)) for seed in range(3)] == ["disaggregated"] * 3
-    server.assert_clean(fallbacks=1)
+        # The first hand-off times out, and the router then avoids the pair.
+        with prefill_and_decode_partitioned(namespaces):
+            for seed in range(3):
+                assert_exact(random_prompt(60, seed), route="local")
+
+        eventually(lambda: not server.workers("decode")[0]["unreachable"], 90)
+        for seed in range(3):
+            assert_exact(random_prompt(70, seed), route="disaggregated")
+        server.assert_clean(fallbacks=1, timeout_s=30)
 
 
-def test_three_hosts_equal_one_machine_and_outlast_a_partition(spaces, tiny):
-    def scenario():
-        with contextlib.ExitStack() as stack:
-            on_three_hosts(spaces, tiny, stack)
+def test_three_hosts_equal_one_machine_and_outlast_a_partition(namespaces, tiny):
+    def on_the_head():
+        enter_namespace(namespaces["head"])
+        with ray_cluster(namespaces):
+            check_three_hosts(namespaces, tiny)
 
+    # A thread of its own enters the namespace, so that later tests stay outside it.
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(scenario).result()
+        thread.submit(on_the_head).result()

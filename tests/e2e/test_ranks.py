@@ -1,4 +1,4 @@
-"""Workers that are groups of Ray actors."""
+"""Tensor parallelism with real processes: each rank of a worker is a Ray actor."""
 
 import os
 import signal
@@ -24,7 +24,9 @@ from tests.support.server import (
     user,
 )
 
-FIXED = {"speculative.adaptive": False}
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+FIXED_K = {"speculative.adaptive": False}
 PROMPTS = [random_prompt(length) for length in (12, 70, 200)]
 
 
@@ -32,86 +34,118 @@ def ranks(prefill, decode):
     return {"prefill.tensor_parallel": prefill, "decode.tensor_parallel": decode}
 
 
-def assert_exact(server, model, count=24):
-    alone = Rig(model.settings | {"prefill.replicas": 0})
+def assert_exact(server, model):
+    """Assert transformers' tokens, and the accepted counts of one unsharded, aggregated worker."""
+    unsharded = Rig(model.settings | {"prefill.replicas": 0})
     for prompt in PROMPTS:
-        reply = server.generate(prompt, count, ignore_eos=True)
-        assert ids(reply) == model.ref(prompt, count)
-        assert trace(reply) == alone.generate(prompt, count).trace
+        reply = server.generate(prompt, 24, ignore_eos=True)
+        assert ids(reply) == model.ref(prompt, 24)
+        assert trace(reply) == unsharded.generate(prompt, 24).trace
         assert reply["meta_info"]["route"] == "disaggregated"
         assert reply["meta_info"]["transfer"]["draft_bytes"]
 
 
-def kill_in_mid_stream(server, model, role, rank, signal_number=signal.SIGKILL):
-    """Returns once the whole group has been replaced."""
-    (victim,), count = server.ready(role), 400
+def signal_in_mid_stream(server, model, pid, signal_number):
+    """Stream every prompt, send the signal once all are decoding, and check the answers.
 
-    def finish(prompt):
-        return streamed_ids(server.stream(prompt, count, ignore_eos=True))
-
+    Returns False, with no signal sent, if one answer ended before all were seen decoding.
+    """
+    max_tokens = 400
+    streams = [server.stream(prompt, max_tokens, ignore_eos=True) for prompt in PROMPTS]
+    signalled = False
     with ThreadPoolExecutor() as pool:
-        others = [pool.submit(finish, prompt) for prompt in PROMPTS[1:]]
-        stream = server.stream(PROMPTS[0], count, ignore_eos=True)
-        chunks = [next(stream) for _ in range(3)]
-        eventually(lambda: server.ready("decode")[0]["running"] == len(PROMPTS))
-        os.kill(victim["rank_pids"][rank], signal_number)
-        answers = [streamed_ids([*chunks, *stream]), *(other.result() for other in others)]
-    assert answers == [model.ref(prompt, count) for prompt in PROMPTS]
-    server.settle(1, 1)
+        readers = [pool.submit(list, stream) for stream in streams[1:]]
+        first_chunks = [next(streams[0]) for _ in range(3)]
+        readers.insert(0, pool.submit(lambda: [*first_chunks, *streams[0]]))
+        while not signalled and not any(reader.done() for reader in readers):
+            if server.ready("decode")[0]["running"] == len(PROMPTS):
+                os.kill(pid, signal_number)
+                signalled = True
+    for prompt, reader in zip(PROMPTS, readers, strict=True):
+        assert streamed_ids(reader.result()) == model.ref(prompt, max_tokens)
+    return signalled
+
+
+def lose_a_rank(server, model, role, rank, signal_number=signal.SIGKILL):
+    """Signal one rank in mid-stream, and wait until its whole worker has been replaced."""
+    (victim,) = server.ready(role)
+    pid = victim["rank_pids"][rank]
+    attempts = (signal_in_mid_stream(server, model, pid, signal_number) for _ in range(5))
+    assert any(attempts), "the streams were never seen decoding together"
+    eventually(lambda: all(worker["name"] != victim["name"] for worker in server.workers()), 60)
+    server.settle(prefill=1, decode=1)
     assert server.ready(role)[0]["name"] != victim["name"]
-    eventually(lambda: not any(map(alive, victim["rank_pids"])))
+    eventually(lambda: not any(map(alive, victim["rank_pids"])), 30)
 
 
 def test_experts_and_mtp_on_two_ranks_lose_no_request_to_a_dead_rank(glm):
-    with Server(glm.settings | FIXED | ranks(1, 2)) as server:
+    with Server(glm.settings | FIXED_K | ranks(prefill=1, decode=2)) as server:
         assert [len(worker["rank_pids"]) for worker in server.workers()] == [1, 2]
         assert_exact(server, glm)
         server.assert_clean()
-        kill_in_mid_stream(server, glm, "decode", 1)
+        lose_a_rank(server, glm, "decode", rank=1)
         assert_exact(server, glm)
         server.assert_clean()
 
 
-@pytest.mark.slow
 def test_an_error_of_one_rank_reaches_the_user(glm, tmp_path):
-    model, lost = edited_copy(glm.model, tmp_path), "model.layers.1.mlp.experts.7.up_proj.weight"
+    model = edited_copy(glm.model, tmp_path)
+    missing_name = "model.layers.1.mlp.experts.7.up_proj.weight"  # only the last rank reads it
     tensors = load_file(f"{glm.model}/model.safetensors")
-    save_file({k: v for k, v in tensors.items() if k != lost}, tmp_path / "model.safetensors")
-    assert lost in refusal("serve", "--port=0", *flags({"model": model} | ranks(1, 2)))
+    del tensors[missing_name]
+    save_file(tensors, tmp_path / "model.safetensors")
+    settings = {"model": model} | ranks(prefill=1, decode=2)
+    assert missing_name in refusal("serve", "--port=0", *flags(settings))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("sharding", [(1, 2), (2, 1), (2, 2), (2, 4)], ids=str)
-@pytest.mark.parametrize("model", ["tiny", "glm"])
-def test_every_sharding(request, model, sharding):
-    model = request.getfixturevalue(model)
-    with Server(model.settings | FIXED | ranks(*sharding)) as server:
+# The two tests that lose ranks begin with the other two cases: glm at (1, 2), and tiny at (2, 2).
+@pytest.mark.parametrize(
+    ("model_fixture", "prefill", "decode"),
+    [
+        ("tiny", 1, 2),
+        ("tiny", 2, 1),
+        ("tiny", 2, 4),
+        ("glm", 2, 1),
+        ("glm", 2, 2),
+        ("glm", 2, 4),
+    ],
+)
+def test_every_sharding_is_exact(request, model_fixture, prefill, decode):
+    model = request.getfixturevalue(model_fixture)
+    with Server(model.settings | FIXED_K | ranks(prefill, decode)) as server:
         assert_exact(server, model)
         server.assert_clean()
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_any_rank_may_die_or_freeze(tiny):
-    with Server(tiny.settings | FIXED | ranks(2, 2) | {"cluster.stall_timeout_s": 5}) as server:
-        for role, rank in (("decode", 0), ("prefill", 1), ("prefill", 0)):
-            kill_in_mid_stream(server, tiny, role, rank)
-        kill_in_mid_stream(server, tiny, "decode", 1, signal.SIGSTOP)
+    settings = tiny.settings | FIXED_K | ranks(prefill=2, decode=2)
+    with Server(settings | {"cluster.stall_timeout_s": 5}) as server:
+        assert_exact(server, tiny)
+        server.assert_clean()
+        lose_a_rank(server, tiny, "decode", rank=0)
+        lose_a_rank(server, tiny, "prefill", rank=1)
+        lose_a_rank(server, tiny, "prefill", rank=0)
+        lose_a_rank(server, tiny, "decode", rank=1, signal_number=signal.SIGSTOP)
         assert_exact(server, tiny)
         server.assert_clean(fallbacks=None)
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_smollm2_on_three_ranks_has_the_unsharded_counts():
-    starter = str(Path(__file__).parents[1] / "data" / "starter-dflash")
-    settings = FIXED | {"model": DEFAULT_MODEL, "speculative.model": starter, "dtype": "float32"}
-    runs = []
-    for decode in (1, 3):
-        with Server(settings | ranks(1, decode)) as server:
+def test_smollm2_on_three_ranks_has_the_unsharded_tokens_and_counts():
+    settings = FIXED_K | {
+        "model": DEFAULT_MODEL,
+        "speculative.model": str(Path(__file__).parents[1] / "data" / "starter-dflash"),
+        "dtype": "float32",
+    }
+
+    def serve_prompts(num_decode_ranks):
+        with Server(settings | ranks(prefill=1, decode=num_decode_ranks)) as server:
             replies = [server.generate(user(text), 48) for text in read_prompts()[:8]]
             assert {reply["meta_info"]["route"] for reply in replies} == {"disaggregated"}
             server.assert_clean()
-        runs.append([(ids(reply), trace(reply)) for reply in replies])
-    assert runs[0] == runs[1]
-    assert max(count for _, counts in runs[0] for count in counts) > 2
+        return replies
+
+    unsharded = serve_prompts(1)
+    sharded = serve_prompts(3)
+    assert list(map(ids, sharded)) == list(map(ids, unsharded))
+    assert list(map(trace, sharded)) == list(map(trace, unsharded))
+    assert max(max(trace(reply)) for reply in unsharded) > 2

@@ -1,4 +1,4 @@
-"""Seeded traffic, and seeded faults to send it through."""
+"""Generates seeded traffic, and sends it to a server while workers are killed, frozen or scaled."""
 
 import contextlib
 import itertools
@@ -8,11 +8,14 @@ import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tests.support.rig import random_prompt
 from tests.support.server import eventually
 
-OPTIONS = [
+NUM_CLIENTS = 12
+SAMPLING_OPTIONS = [
     {},
     {"temperature": 1.0},
     {"temperature": 0.8, "frequency_penalty": 0.6, "repetition_penalty": 1.2, "top_p": 0.9},
@@ -21,68 +24,93 @@ OPTIONS = [
     {"temperature": 1.0, "regex": r"(\w{3,8}, ){6}end", "ignore_eos": False},
 ]
 FAULTS = ["kill decode", "kill prefill", "stop decode", "drain", "scale", "stop prefill"]
+SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
+TOPOLOGIES = {"drain": [(1, 1), (0, 2), (2, 1)], "scale": [(2, 2), (2, 3)]}  # (prefill, decode)
 
 
-def traffic(count):
-    rng = random.Random(count)
-    for seed in range(count):
+class Request(NamedTuple):
+    prompt: list[int]
+    max_tokens: int
+    options: dict
+
+
+@dataclass
+class Choice:
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    finish_reason: str | None = None
+
+
+def make_requests(num_requests):
+    """Return seeded requests, whose prompts each begin with one of five shared prefixes."""
+    rng = random.Random(num_requests)
+    requests = []
+    for seed in range(num_requests):
         prompt = random_prompt(48, seed % 5) + random_prompt(rng.randint(1, 90), seed)
-        yield (
-            prompt,
-            rng.choice([1, 20, 40, 80]),
-            {"seed": seed, "ignore_eos": True} | rng.choice(OPTIONS),
-        )
+        max_tokens = rng.choice([1, 20, 40, 80])
+        options = {"seed": seed, "ignore_eos": True} | rng.choice(SAMPLING_OPTIONS)
+        options["min_tokens"] = min(options.get("min_tokens", 0), max_tokens)
+        requests.append(Request(prompt, max_tokens, options))
+    return requests
 
 
-def answers(server, request, hang_up_after=None):
-    prompt, count, options = request
-    options = options | {"min_tokens": min(options.get("min_tokens", 0), count)}
+def stream_choices(server, request, hang_up_after=None):
+    """Stream a request, for at most `hang_up_after` chunks, and return its choices by index."""
     choices = {}
-    with contextlib.closing(server.stream(prompt, count, **options)) as stream:
+    stream = server.stream(request.prompt, request.max_tokens, **request.options)
+    with contextlib.closing(stream):
         for chunk in itertools.islice(stream, hang_up_after):
-            (choice,) = chunk["choices"]
-            tokens, text, _ = choices.get(choice["index"], ([], "", None))
-            choices[choice["index"]] = (
-                tokens + choice["token_ids"],
-                text + choice["text"],
-                choice["finish_reason"],
-            )
+            (delta,) = chunk["choices"]
+            choice = choices.setdefault(delta["index"], Choice())
+            choice.token_ids += delta["token_ids"]
+            choice.text += delta["text"]
+            choice.finish_reason = delta["finish_reason"]
     return choices
 
 
-def inflict(server, fault, rng):
-    action, _, role = fault.partition(" ")
-    if role:
-        # It may have to wait for a replacement, and so strikes a cluster that is still mending.
-        victim = max(eventually(lambda: server.ready(role), 180), key=lambda w: w["running"])
-        os.kill(victim["pid"], signal.SIGKILL if action == "kill" else signal.SIGSTOP)
-        eventually(lambda: victim["name"] not in [w["name"] for w in server.workers()], 60)
-    else:
-        shapes = {"drain": [(1, 1), (0, 2), (2, 1)], "scale": [(2, 2), (2, 3)]}
-        prefill, decode = rng.choice(shapes[action])
+def inject_fault(server, fault, rng):
+    if fault in TOPOLOGIES:
+        prefill, decode = rng.choice(TOPOLOGIES[fault])
         server.http.post("/scale", json={"prefill": prefill, "decode": decode}).raise_for_status()
+        return
+    action, role = fault.split()
+    # This waits for only one ready worker, so a fault may hit a server that is still recovering.
+    candidates = eventually(lambda: server.ready(role), 180)
+    victim = max(candidates, key=lambda worker: worker["running"])
+    os.kill(victim["pid"], SIGNALS[action])
+    eventually(lambda: all(worker["name"] != victim["name"] for worker in server.workers()), 60)
 
 
-def run(server, requests, faults, watch=lambda: None):
-    """Each fault strikes as its share of the requests begins. Returns the answers of who stayed."""
-    rng, results, struck = random.Random(0), {}, Counter()
-    share = len(requests) // (faults + 1)
-    leaving = {i: rng.randint(1, 6) for i in range(len(requests)) if rng.random() < 0.1}
+def run_with_faults(server, requests, num_faults, after_fault):
+    """Send the requests in batches, and inject a fault while each batch but the last is running.
+
+    One client in ten hangs up early. Returns the choices of all the others, by request index.
+    """
+    rng = random.Random(0)
+    hang_up_after = {}
+    for index in range(len(requests)):
+        if rng.random() < 0.1:
+            hang_up_after[index] = rng.randint(1, 6)
     started = threading.Semaphore(0)
 
     def client(index):
         started.release()
-        return answers(server, requests[index], leaving.get(index))
+        return stream_choices(server, requests[index], hang_up_after.get(index))
 
-    with ThreadPoolExecutor(12) as pool:
-        for turn, fault in zip(range(faults + 1), itertools.cycle(FAULTS)):
-            batch = range(turn * share, len(requests) if turn == faults else (turn + 1) * share)
-            results |= {index: pool.submit(client, index) for index in batch}
-            for _ in batch[: max(1, len(batch) - 4)] if turn == 0 else batch:
+    batch_size = len(requests) // (num_faults + 1)
+    faults = list(itertools.islice(itertools.cycle(FAULTS), num_faults))
+    futures = {}
+    with ThreadPoolExecutor(NUM_CLIENTS) as pool:
+        for batch_index, fault in enumerate(faults):
+            for index in range(batch_index * batch_size, (batch_index + 1) * batch_size):
+                futures[index] = pool.submit(client, index)
+            # Four requests are always left out of this wait, so that a fault finds open streams.
+            num_awaited = max(1, batch_size - 4) if batch_index == 0 else batch_size
+            for _ in range(num_awaited):
                 assert started.acquire(timeout=200)
-            if turn < faults:
-                inflict(server, fault, rng)
-                struck[fault] += 1
-                watch()
-    print(f"{len(requests)} requests, {len(leaving)} hang-ups, faults: {dict(struck)}")
-    return {index: future.result() for index, future in results.items() if index not in leaving}
+            inject_fault(server, fault, rng)
+            after_fault()
+        for index in range(len(futures), len(requests)):
+            futures[index] = pool.submit(client, index)
+    print(f"{len(requests)} requests, {len(hang_up_after)} hang-ups, faults: {Counter(faults)}")
+    return {index: futures[index].result() for index in futures if index not in hang_up_after}
