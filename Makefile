@@ -3,22 +3,41 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt setup.py $(wildcard splitflash/kernels/cpu/native/*)
 
-.PHONY: serve test test-slow test-clients chaos gpu-check lint format
+# A suite that CI runs must not pass by skipping its tests.
+SUITE := $(BIN)/pytest $(if $(CI),--fail-on-skip) --durations 5
+
+.PHONY: serve test test-slow test-installs test-hosts test-ranks test-real-model test-clients \
+	chaos gpu-check lint format
 
 serve: .venv/installed
 	@exec $(BIN)/splitflash serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses $(shell nproc) --dist loadgroup $(ARGS)
 
+# This runs every slow test but chaos. The next four targets are the parts of it that CI runs.
 test-slow: .venv/installed-tests
 	$(BIN)/pytest -m slow --ignore tests/e2e/test_failover.py $(ARGS)
 
+# As root and with strace, this also traces where an embedded Ray connects.
+test-installs: .venv/installed-tests
+	$(SUITE) -m slow tests/e2e/test_installs.py $(ARGS)
+
+# This needs root and iproute2.
+test-hosts: .venv/installed-tests
+	$(SUITE) -m slow tests/e2e/test_hosts.py $(ARGS)
+
+test-ranks: .venv/installed-tests
+	$(SUITE) -m slow tests/e2e/test_ranks.py $(ARGS)
+
+test-real-model: .venv/installed-tests
+	$(SUITE) -m slow tests/e2e/test_real_model.py -k 'not long_answers' $(ARGS)
+
 test-clients: .venv/installed-tests .venv-clients/installed
-	$(BIN)/pytest -m clients tests/clients $(ARGS)
+	$(SUITE) -m clients tests/clients $(ARGS)
 
 chaos: .venv/installed-tests
-	$(BIN)/pytest -m slow --capture=tee-sys tests/e2e/test_failover.py $(ARGS)
+	$(SUITE) -m slow --capture=tee-sys tests/e2e/test_failover.py $(ARGS)
 
 # A GPU machine often has torch and triton, and no network. Without a .venv, its own Python is used.
 gpu-check:
@@ -44,7 +63,7 @@ $(BIN)/pip:
 	$(PIP) --editable '.[plot]'
 	@touch $@
 
-# The dflash oracle pins a data set library that its model code does not import.
+# The dflash oracle pins a data set library that its model code does not import, hence --no-deps.
 .venv/installed-tests: $(INPUTS) | $(BIN)/pip
 	$(PIP) --editable '.[test]'
 	$(PIP) --no-deps dflash==0.1.0

@@ -1,7 +1,7 @@
-"""Loaded by schemathesis, in the clients' environment.
+"""Holds the hooks that schemathesis loads, in the clients' environment.
 
-Random bodies name the wrong model, or ask for more tokens than there are, and would never reach the
-engine. So most are mended in just those respects. Values of the wrong type stay as they are.
+A random body names the wrong model or asks for too many tokens, so it would never reach the engine.
+These hooks repair four bodies in five in just those respects. A value of the wrong type stays.
 """
 
 import json
@@ -11,8 +11,10 @@ from pathlib import Path
 
 import schemathesis
 
-VOCAB = int(os.environ["FUZZ_VOCAB"])
-FORMS = (
+VOCAB_SIZE = int(os.environ["FUZZ_VOCAB_SIZE"])
+UPPER_BOUNDS = {"prompt": VOCAB_SIZE, "stop_token_ids": VOCAB_SIZE, "n": 4, "min_tokens": 3}
+# A request may have only one of these.
+STRUCTURED_OUTPUT_FIELDS = (
     "response_format",
     "structured_outputs",
     "json_schema",
@@ -23,52 +25,63 @@ FORMS = (
 )
 
 
-def within(value, size):
+def wrap_below(value, bound):
+    """Bring a positive integer, or each one in a list, below `bound`."""
     if isinstance(value, list):
-        return [within(item, size) for item in value]
-    return value % size if type(value) is int and value > 0 else value
+        return [wrap_below(item, bound) for item in value]
+    if type(value) is int and value > 0:
+        return value % bound
+    return value
 
 
-def mended(body, luck):
+def repair(body, random_number):
     body = body | {"model": "tiny"}
-    sizes = {"prompt": VOCAB, "stop_token_ids": VOCAB, "n": 4, "min_tokens": 3}
-    for key in sizes.keys() & body.keys():
-        body[key] = within(body[key], sizes[key])
+    for key in UPPER_BOUNDS.keys() & body.keys():
+        body[key] = wrap_below(body[key], UPPER_BOUNDS[key])
     for key in ("max_tokens", "max_completion_tokens"):
-        if type(asked := body.get(key) or 0) is int and asked >= 0:
-            body[key] = 2 + asked % 10
+        max_tokens = body.get(key) or 0
+        if type(max_tokens) is int and max_tokens >= 0:
+            body[key] = 2 + max_tokens % 10
     if body.get("n") == 0:
         body["n"] = 1
     if body.get("prompt") in ("", []):
         body["prompt"] = "a"
-    if isinstance(bias := body.get("logit_bias"), dict):
-        body["logit_bias"] = {
-            str(int(key) % VOCAB) if key.isdecimal() else key: value for key, value in bias.items()
-        }
+    if isinstance(body.get("logit_bias"), dict):
+        logit_bias = {}
+        for key, bias in body["logit_bias"].items():
+            token_id = str(int(key) % VOCAB_SIZE) if key.isdecimal() else key
+            logit_bias[token_id] = bias
+        body["logit_bias"] = logit_bias
     if body.get("top_logprobs"):
         body["logprobs"] = True
-    tools, choice = body.get("tools"), body.get("tool_choice")
-    if isinstance(choice, dict) and isinstance(tools, list | None):
-        body["tools"] = [*(tools or []), choice]
-    forms = [key for key in FORMS if body.get(key) is not None]
-    for key in forms:
-        if key != forms[luck % len(forms)]:
+
+    # A named tool must be among the tools.
+    tools = body.get("tools")
+    tool_choice = body.get("tool_choice")
+    if isinstance(tool_choice, dict) and isinstance(tools, list | None):
+        body["tools"] = [*(tools or []), tool_choice]
+
+    given = [key for key in STRUCTURED_OUTPUT_FIELDS if body.get(key) is not None]
+    for key in given:
+        if key != given[random_number % len(given)]:
             del body[key]
     return body
 
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
-    # By the body's checksum, so that a case is the same when it is replayed.
-    luck, lot = divmod(zlib.crc32(ascii(case.body).encode()), 5)
-    if isinstance(case.body, dict) and lot != 0:
-        case.body = mended(case.body, luck)
+    # The body's checksum stands in for chance, so that a replayed case is repaired the same way.
+    checksum = zlib.crc32(ascii(case.body).encode())
+    if isinstance(case.body, dict) and checksum % 5 != 0:
+        case.body = repair(case.body, random_number=checksum // 5)
 
 
 @schemathesis.hook
 def after_call(context, case, response):
-    """A stream fails after its status has gone out, so its last events are recorded too."""
-    ending = response.content.split(b"\n\n")[-3:] if response.content[:5] == b"data:" else []
-    entry = [case.path, response.status_code, [part.decode() for part in ending]]
+    """Record each status. A stream can fail after its status, so its last events are kept too."""
+    last_events = []
+    if response.content.startswith(b"data:"):
+        last_events = [event.decode() for event in response.content.split(b"\n\n")[-3:]]
+    record = {"path": case.path, "status": response.status_code, "last_events": last_events}
     with Path("responses.jsonl").open("a") as file:
-        file.write(json.dumps(entry) + "\n")
+        file.write(json.dumps(record) + "\n")

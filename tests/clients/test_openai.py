@@ -1,4 +1,4 @@
-"""The `openai` client, as its own manual uses it."""
+"""The `openai` client works against the default model, used as its own manual shows."""
 
 import asyncio
 import json
@@ -40,47 +40,57 @@ TOOLS = [openai.pydantic_function_tool(Weather), openai.pydantic_function_tool(C
 
 @pytest.fixture
 def greedy(server):
+    """Give the fields of a greedy request, and check afterwards that the server holds nothing."""
     yield {"model": server.model, "temperature": 0, "max_tokens": 64}
     server.assert_clean()
 
 
 def test_whole_streamed_and_async_answers_agree(server, greedy):
-    asked = greedy | {"messages": CAPITAL}
-    whole = server.client.chat.completions.create(**asked)
+    request = greedy | {"messages": CAPITAL}
+    whole = server.client.chat.completions.create(**request)
     text = whole.choices[0].message.content
     assert "Paris" in text
-    *chunks, last = server.client.chat.completions.create(
-        **asked, stream=True, stream_options={"include_usage": True}
+
+    *chunks, usage_chunk = server.client.chat.completions.create(
+        **request, stream=True, stream_options={"include_usage": True}
     )
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
-    assert last.usage.total_tokens == whole.usage.total_tokens
+    assert usage_chunk.usage.total_tokens == whole.usage.total_tokens
 
-    async def together():
+    async def stream_to_the_end(client):
+        async with client.chat.completions.stream(**request) as stream:
+            return await stream.get_final_completion()
+
+    async def ask_both_ways():
         async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+            return await asyncio.gather(
+                client.chat.completions.create(**request), stream_to_the_end(client)
+            )
 
-            async def streamed():
-                async with client.chat.completions.stream(**asked) as stream:
-                    return await stream.get_final_completion()
-
-            return await asyncio.gather(client.chat.completions.create(**asked), streamed())
-
-    assert [reply.choices[0].message.content for reply in asyncio.run(together())] == [text] * 2
+    for reply in asyncio.run(ask_both_ways()):
+        assert reply.choices[0].message.content == text
 
 
-def test_models_completions_and_errors(server, greedy):
-    client = server.client
-    assert [model.id for model in client.models.list()] == [server.model]
-    assert client.models.retrieve(server.model).id == server.model
-    reply = client.completions.create(**greedy, prompt=["1, 2, 3,", "a, b, c,"], stop=",")
+def test_the_model_is_listed(server):
+    assert [model.id for model in server.client.models.list()] == [server.model]
+    assert server.client.models.retrieve(server.model).id == server.model
+
+
+def test_a_list_of_prompts_gets_a_choice_each(server, greedy):
+    reply = server.client.completions.create(**greedy, prompt=["1, 2, 3,", "a, b, c,"], stop=",")
     assert [choice.text for choice in reply.choices] == [" 4", " d"]
+
+
+def test_errors_become_the_clients_own_exceptions(server, greedy):
+    completions = server.client.chat.completions
     with pytest.raises(openai.NotFoundError):
-        client.chat.completions.create(model="another", messages=CAPITAL)
+        completions.create(model="another", messages=CAPITAL)
     with pytest.raises(openai.BadRequestError) as refused:
-        client.chat.completions.create(**greedy, messages=CAPITAL, top_p=2)
+        completions.create(**greedy, messages=CAPITAL, top_p=2)
     assert refused.value.param == "top_p"
 
 
-def test_parse(server, greedy):
+def test_parse_returns_a_nested_pydantic_model(server, greedy):
     reply = server.client.chat.completions.parse(
         **greedy, messages=user("Describe France as JSON."), response_format=Country
     )
@@ -88,46 +98,59 @@ def test_parse(server, greedy):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize("name", [None, "Clock"])
-def test_a_forced_call_and_its_result(server, greedy, name, streamed):
+@pytest.mark.parametrize(
+    ("tool_choice", "allowed_tools"),
+    [("required", Weather | Clock), ({"type": "function", "function": {"name": "Clock"}}, Clock)],
+    ids=["required", "named"],
+)
+def test_a_forced_tool_call_parses_and_its_result_reaches_the_prompt(
+    server, greedy, tool_choice, allowed_tools, streamed
+):
     completions = server.client.chat.completions
-    choice = {"type": "function", "function": {"name": name}} if name else "required"
-    asked = greedy | {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False}
+    request = greedy | {
+        "messages": WEATHER,
+        "tools": TOOLS,
+        "tool_choice": tool_choice,
+        "parallel_tool_calls": False,
+    }
     if streamed:
-        with completions.stream(**asked, messages=WEATHER) as stream:
-            (called,) = stream.get_final_completion().choices
+        with completions.stream(**request) as stream:
+            (choice,) = stream.get_final_completion().choices
     else:
-        (called,) = completions.parse(**asked, messages=WEATHER).choices
-    (call,) = called.message.tool_calls
-    assert called.finish_reason == "tool_calls"
-    assert isinstance(call.function.parsed_arguments, Clock if name else Weather | Clock)
+        (choice,) = completions.parse(**request).choices
+    (call,) = choice.message.tool_calls
+    assert choice.finish_reason == "tool_calls"
+    assert isinstance(call.function.parsed_arguments, allowed_tools)
 
-    def after(result):
-        sent_back = {"role": "tool", "tool_call_id": call.id, "content": result}
-        messages = [*WEATHER, called.message, sent_back]
-        return completions.create(**greedy | {"max_tokens": 4}, messages=messages, tools=TOOLS)
+    def num_prompt_tokens_with(result):
+        tool_message = {"role": "tool", "tool_call_id": call.id, "content": result}
+        messages = [*WEATHER, choice.message, tool_message]
+        reply = completions.create(**greedy | {"max_tokens": 4}, messages=messages, tools=TOOLS)
+        return reply.usage.prompt_tokens
 
-    assert after("Sun, then rain.").usage.prompt_tokens > after("Sun.").usage.prompt_tokens
+    assert num_prompt_tokens_with("Sun, then rain.") > num_prompt_tokens_with("Sun.")
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_call_that_the_model_chooses(server, greedy, streamed):
-    """So small a model only calls by imitation, so the history shows it how."""
-    arguments, history = {"city": "Paris", "unit": "celsius"}, []
-    for id in "abc":
+def test_a_tool_call_that_the_model_chooses_is_parsed(server, greedy, streamed):
+    """So small a model calls a tool only by imitation, so the history shows it three calls."""
+    arguments = {"city": "Paris", "unit": "celsius"}
+    history = []
+    for call_id in "abc":
         function = {"name": "Weather", "arguments": json.dumps(arguments)}
-        call = {"id": id, "type": "function", "function": function}
+        call = {"id": call_id, "type": "function", "function": function}
         history += [
             *WEATHER,
             {"role": "assistant", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": id, "content": "Sun."},
+            {"role": "tool", "tool_call_id": call_id, "content": "Sun."},
             {"role": "assistant", "content": "It is sunny."},
         ]
-    asked = greedy | {"messages": history + WEATHER, "tools": TOOLS, "tool_choice": "auto"}
+    request = greedy | {"messages": history + WEATHER, "tools": TOOLS, "tool_choice": "auto"}
     if streamed:
-        with server.client.chat.completions.stream(**asked) as stream:
+        with server.client.chat.completions.stream(**request) as stream:
             (choice,) = stream.get_final_completion().choices
     else:
-        (choice,) = server.client.chat.completions.create(**asked).choices
-    assert (choice.finish_reason, choice.message.content or None) == ("tool_calls", None)
+        (choice,) = server.client.chat.completions.create(**request).choices
+    assert choice.finish_reason == "tool_calls"
+    assert not choice.message.content
     assert json.loads(choice.message.tool_calls[0].function.arguments) == arguments

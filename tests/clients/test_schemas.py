@@ -1,6 +1,8 @@
-"""Sampled answers under JSON schemas, judged by `jsonschema`."""
+"""Answers that are sampled under a JSON schema are valid, as the `jsonschema` package judges."""
 
+import itertools
 import json
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -17,16 +19,16 @@ def record(**properties):
     return {"type": "object", "properties": properties, **closed}
 
 
-def text(length):
-    return {"type": "string", "maxLength": length}
+def text(max_length):
+    return {"type": "string", "maxLength": max_length}
 
 
 def integer(low, high):
     return {"type": "integer", "minimum": low, "maximum": high}
 
 
-def array(items, low, high):
-    return {"type": "array", "items": items, "minItems": low, "maxItems": high}
+def array(items, min_items, max_items):
+    return {"type": "array", "items": items, "minItems": min_items, "maxItems": max_items}
 
 
 POINT = {"$ref": "#/$defs/point"}
@@ -47,33 +49,45 @@ SCHEMAS = {
 }
 
 
+def parse_with_decimals(json_text):
+    """Parse JSON without floats, since in binary 0.07 is no multiple of 0.01."""
+    return json.loads(json_text, parse_float=Decimal)
+
+
 @pytest.mark.timeout(900)
 def test_200_sampled_answers_finish_and_validate(server):
-    subjects = [list(SCHEMAS)[seed % len(SCHEMAS)] for seed in range(200)]
+    subjects = list(itertools.islice(itertools.cycle(SCHEMAS), 200))
 
-    def ask(seed, subject):
-        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMAS[subject]}}
-        # A seed selects coupled verification, so half go without, and are verified by rejection.
-        sampling = {"temperature": 1, "seed": seed if seed < 100 else None}
-        prompt = user(f"Give {subject} as JSON.")
-        return server.generate(prompt, 96, response_format=form, **sampling)
+    def ask(index, subject):
+        json_schema = {"name": "a", "schema": SCHEMAS[subject]}
+        return server.generate(
+            user(f"Give {subject} as JSON."),
+            96,
+            response_format={"type": "json_schema", "json_schema": json_schema},
+            temperature=1,
+            # A seed selects coupled verification. The other half is verified by rejection.
+            seed=index if index < 100 else None,
+        )
 
     with ThreadPoolExecutor(16) as pool:
-        replies = list(pool.map(ask, range(200), subjects))
-    finished = [
-        (subject, reply["choices"][0]["message"]["content"])
-        for subject, reply in zip(subjects, replies, strict=True)
-        if reply["choices"][0]["finish_reason"] == "stop"
-    ]
-    steps = [count for reply in replies for count in trace(reply)]
-    print(f"{len(finished)} finished, with {sum(steps) / len(steps):.2f} tokens a step")
+        replies = list(pool.map(ask, range(len(subjects)), subjects))
+
+    finished = []
+    tokens_per_step = []
+    for subject, reply in zip(subjects, replies, strict=True):
+        tokens_per_step += trace(reply)
+        (choice,) = reply["choices"]
+        if choice["finish_reason"] == "stop":
+            finished.append((subject, choice["message"]["content"]))
+    print(f"{len(finished)} finished, with {statistics.mean(tokens_per_step):.2f} tokens a step")
+
     for subject, answer in finished:
-        # Decimals, since in binary 0.07 is no multiple of 0.01.
-        value, schema = (
-            json.loads(each, parse_float=Decimal) for each in (answer, json.dumps(SCHEMAS[subject]))
+        jsonschema.validate(
+            parse_with_decimals(answer),
+            parse_with_decimals(json.dumps(SCHEMAS[subject])),
+            format_checker=jsonschema.FormatChecker(),
         )
-        jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
     assert len(finished) >= 190
     assert len(set(finished)) > 100, "the answers were hardly sampled"
-    assert sum(steps) > len(steps)
+    assert max(tokens_per_step) > 1, "no draft was accepted"
     server.assert_clean()

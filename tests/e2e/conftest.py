@@ -1,3 +1,5 @@
+"""Provides the server that the tests of the HTTP API share."""
+
 import pytest
 
 from tests.support.server import Server
@@ -5,7 +7,10 @@ from tests.support.server import Server
 
 @pytest.fixture(scope="package")
 def server(tiny):
-    """1P1D over the tiny model, at fixed K. Prefill's pool is smaller than the longest prompt."""
+    """Serve the tiny model as 1P1D, with a fixed number of draft tokens.
+
+    The prefill worker's pool is smaller than the model's longest sequence, so it bounds prompts.
+    """
     settings = {
         "speculative.adaptive": False,
         "served_model_name": "tiny",

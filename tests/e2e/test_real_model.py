@@ -1,5 +1,6 @@
-"""SmolLM2-135M-Instruct with the bundled drafter, and with a DFlash one."""
+"""Serves SmolLM2-135M-Instruct's real weights, with the bundled drafter and with a DFlash one."""
 
+import functools
 import ipaddress
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -16,73 +17,97 @@ from tests.support import oracles
 from tests.support.rig import Rig
 from tests.support.server import Server, ids, streamed_ids, trace, user
 
-PROMPTS = read_prompts()
-STARTER = str(Path(__file__).parents[1] / "data" / "starter-dflash")
+TEXTS = read_prompts()
+STARTER_DFLASH = str(Path(__file__).parents[1] / "data" / "starter-dflash")
+EOS_TOKEN_ID = 2
 
 
-@pytest.fixture(scope="module")
-def encode():
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    return lambda text: tokenizer.apply_chat_template(user(text), add_generation_prompt=True)[
-        "input_ids"
-    ]
+@functools.cache
+def load_tokenizer():
+    return AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+
+
+def encode_chat(text):
+    return load_tokenizer().apply_chat_template(user(text), add_generation_prompt=True)["input_ids"]
 
 
 @pytest.fixture
-def spare_cores(worker_id):
-    """Beside another test process, a second thread would mostly wait for its core."""
+def two_threads_if_alone(worker_id):
+    """Give the oracle a second thread, unless it would wait for another test process's core."""
     torch.set_num_threads(2 if worker_id == "master" else 1)
     yield
     torch.set_num_threads(1)
 
 
-@pytest.mark.usefixtures("spare_cores")
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_threads_if_alone")
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("count", [20, pytest.param(128, marks=pytest.mark.slow)])
-def test_float32_equals_the_dflash_package_step_for_step(encode, count):
-    settings = {"dtype": "float32", "speculative.model": STARTER, "speculative.adaptive": False}
+@pytest.mark.parametrize("max_tokens", [20, 128], ids=["short_answers", "long_answers"])
+def test_float32_equals_the_dflash_package_step_for_step(max_tokens):
+    texts = TEXTS[:20]
+    settings = {
+        "dtype": "float32",
+        "speculative.model": STARTER_DFLASH,
+        "speculative.adaptive": False,
+    }
     with Server(settings) as server, ThreadPoolExecutor(4) as pool:
-        replies = list(pool.map(lambda text: server.generate(user(text), count), PROMPTS[:20]))
+        replies = list(pool.map(lambda text: server.generate(user(text), max_tokens), texts))
         server.assert_clean()
+
     target = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    drafter = DFlashDraftModel.from_pretrained(STARTER, dtype=torch.float32)
-    for text, reply in zip(PROMPTS, replies, strict=False):
-        tokens, steps = oracles.speculate(drafter, target, encode(text), count, stop=[2])
-        assert (ids(reply), trace(reply)[: len(steps)]) == (tokens, steps)
+    drafter = DFlashDraftModel.from_pretrained(STARTER_DFLASH, dtype=torch.float32)
+    for text, reply in zip(texts, replies, strict=True):
+        token_ids, accepted_counts = oracles.speculate(
+            drafter, target, encode_chat(text), max_tokens, stop=[EOS_TOKEN_ID]
+        )
+        assert ids(reply) == token_ids
+        assert trace(reply)[: len(accepted_counts)] == accepted_counts
         assert reply["meta_info"]["route"] == "disaggregated"
     assert max(max(trace(reply)) for reply in replies) > 2
 
 
-def test_the_default_server(encode):
-    """In bfloat16: one answer alone and in company, in any topology, with or without drafts."""
-    prompts, count = [encode(text) for text in PROMPTS[:17]], 24
-    endless = {"ignore_eos": True}
-    plain = Rig({"prefill.replicas": 0, "speculative.model": "none"}, checked=False)
-    expected = [plain.generate(prompt, count).tokens for prompt in prompts]
+def assert_only_loopback_sockets(process):
+    for connection in process.net_connections():
+        for address in filter(None, (connection.laddr, connection.raddr)):
+            assert ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback
+
+
+def test_the_default_server_is_batch_invariant_and_drains_on_sigterm():
+    """In bfloat16 an answer is the same alone or batched, in any topology, with or without drafts.
+
+    The server's other defaults are checked here too, since it takes long to start.
+    """
+    prompts = [encode_chat(text) for text in TEXTS[:17]]
+    max_tokens = 24
+    one_at_a_time = Rig({"prefill.replicas": 0, "speculative.model": "none"}, checked=False)
+    expected = [one_at_a_time.generate(prompt, max_tokens).tokens for prompt in prompts]
     for settings in ({"prefill.replicas": 0}, {"speculative.model": "none"}):
         rig = Rig(settings, checked=False)
-        results = rig.finish(*(rig.submit(prompt, count) for prompt in prompts))
+        results = rig.finish(*(rig.submit(prompt, max_tokens) for prompt in prompts))
         assert [result.tokens for result in results] == expected
 
-    with Server() as server, ThreadPoolExecutor(17) as pool:
-        assert ids(server.generate(prompts[0], count, **endless)) == expected[0]
-        together = pool.map(lambda prompt: ids(server.generate(prompt, count, **endless)), prompts)
-        assert list(together) == expected
+    with Server() as server, ThreadPoolExecutor(len(prompts)) as pool:
 
-        short = server.generate(user("Say yes."), 200)
-        assert (ids(short)[-1], short["choices"][0]["finish_reason"]) == (2, "stop")
-        assert "<|im_end|>" not in short["choices"][0]["message"]["content"]
+        def answer(prompt):
+            return ids(server.generate(prompt, max_tokens, ignore_eos=True))
+
+        assert answer(prompts[0]) == expected[0]
+        assert list(pool.map(answer, prompts)) == expected
+
+        (choice,) = server.generate(user("Say yes."), 200)["choices"]
+        assert choice["token_ids"][-1] == EOS_TOKEN_ID
+        assert choice["finish_reason"] == "stop"
+        assert "<|im_end|>" not in choice["message"]["content"]
         server.assert_clean()
 
-        family = server.family()
-        assert sum(process.memory_info().rss for process in family) < 4 << 30
-        for connection in (c for process in family for c in process.net_connections()):
-            for end in filter(None, (connection.laddr, connection.raddr)):
-                assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback
+        processes = server.family()
+        assert sum(process.memory_info().rss for process in processes) < 4 << 30
+        for process in processes:
+            assert_only_loopback_sockets(process)
 
-        stream = server.stream(prompts[1], count, **endless)
-        first = next(stream)
+        stream = server.stream(prompts[1], max_tokens, ignore_eos=True)
+        first_chunk = next(stream)
         server.process.send_signal(signal.SIGTERM)
-        assert streamed_ids([first, *stream]) == expected[1]
+        assert streamed_ids([first_chunk, *stream]) == expected[1]
         assert server.process.wait(30) == 0
         assert "Traceback" not in server.log
