@@ -1,7 +1,7 @@
-"""The rest of OpenAI's API, through its own client where that has a way to ask."""
+"""A real server follows OpenAI's API: stops, choices, logprobs, tools, limits, logs and metrics."""
 
 import asyncio
-import json
+import itertools
 import re
 import socket
 import subprocess
@@ -12,14 +12,25 @@ import openai
 import pydantic
 import pytest
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
+from tests.support.checkpoints import BLOCK
 from tests.support.rig import random_prompt
-from tests.support.server import COMMAND, eventually, ids, streamed_ids, trace, user
+from tests.support.server import (
+    COMMAND,
+    eventually,
+    ids,
+    raw_completion_request,
+    streamed_ids,
+    trace,
+    user,
+)
 
-ENDLESS = {"ignore_eos": True}
 ROOT = Path(__file__).parents[2]
+# The tiny model has a token for each byte. When a grammar forces this text, every step accepts all
+# its drafts, and so ends in the middle of a character.
+FORCED_TEXT = "añb 日本 😀!"
+FORCED_BYTES = FORCED_TEXT.encode()
 
 
 class Weather(pydantic.BaseModel):
@@ -27,95 +38,110 @@ class Weather(pydantic.BaseModel):
     windy: bool
 
 
-def metrics(server):
-    families = text_string_to_metric_families(server.http.get("/metrics").text)
-    totals = {}
-    for sample in (sample for family in families for sample in family.samples):
-        totals[sample.name] = totals.get(sample.name, 0) + sample.value
-    return totals
+def generate_forced_text(server, max_tokens, **options):
+    """Return the text, the number of tokens and the finish reason, which a stream must match."""
+    options["guided_choice"] = [FORCED_TEXT]
+    reply = server.generate("a", max_tokens, **options)
+    chunks = list(server.stream("a", max_tokens, **options))
+    (choice,) = reply["choices"]
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == choice["text"]
+    assert streamed_ids(chunks) == ids(reply)
+    assert chunks[-1]["choices"][0]["finish_reason"] == choice["finish_reason"]
+    assert 1 + sum(trace(reply)) == reply["usage"]["completion_tokens"] == len(ids(reply))
+    return choice["text"], len(ids(reply)), choice["finish_reason"]
 
 
-def test_e1_e2_stops_and_lengths_fall_within_blocks(server):
-    """A grammar forces the text, so every step accepts a whole block of split characters."""
-    text = "añb 日本 😀!"
-    forced, size = {"guided_choice": [text]}, len(text.encode())
-    assert max(trace(server.generate("a", 40, **forced))) == 4
-
-    def both_ways(count, **options):
-        reply, chunks = (
-            server.generate("a", count, **options),
-            list(server.stream("a", count, **options)),
-        )
-        (choice,), last = reply["choices"], chunks[-1]["choices"][0]
-        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == choice["text"]
-        assert (streamed_ids(chunks), last["finish_reason"]) == (
-            ids(reply),
-            choice["finish_reason"],
-        )
-        assert 1 + sum(trace(reply)) == reply["usage"]["completion_tokens"] == len(ids(reply))
-        return choice["text"], len(ids(reply)), choice["finish_reason"]
-
-    for count in range(1, size + 4):
-        cut = text.encode()[:count].decode(errors="replace")
-        expected = (text, size + 1, "stop") if count > size else (cut, count, "length")
-        assert both_ways(count, **forced) == expected
-    for stop in {text[i:j] for i in range(len(text)) for j in range(i + 1, len(text) + 1)}:
-        before = text[: text.index(stop)]
-        assert both_ways(40, stop=stop, **forced) == (before, len((before + stop).encode()), "stop")
+def test_max_tokens_may_fall_anywhere_in_a_step(server):
+    assert max(trace(server.generate("a", 40, guided_choice=[FORCED_TEXT]))) == BLOCK
+    for max_tokens in range(1, len(FORCED_BYTES) + 4):
+        if max_tokens > len(FORCED_BYTES):
+            expected = (FORCED_TEXT, len(FORCED_BYTES) + 1, "stop")  # one more for EOS
+        else:
+            expected = (FORCED_BYTES[:max_tokens].decode(errors="replace"), max_tokens, "length")
+        assert generate_forced_text(server, max_tokens) == expected
     server.assert_clean()
 
 
-def test_e4_a_stop_token_first(server, tiny):
+def test_a_stop_string_may_fall_anywhere_in_a_step(server):
+    for start, end in itertools.combinations(range(len(FORCED_TEXT) + 1), 2):
+        stop = FORCED_TEXT[start:end]
+        text = FORCED_TEXT[: FORCED_TEXT.index(stop)]
+        num_tokens = len((text + stop).encode())
+        assert generate_forced_text(server, 40, stop=stop) == (text, num_tokens, "stop")
+    server.assert_clean()
+
+
+def test_the_first_token_may_be_a_stop_token(server, tiny):
     prompt = random_prompt(20)
-    (first,) = tiny.ref(prompt, 1)
-    (choice,) = server.generate(prompt, 9, stop_token_ids=[first])["choices"]
-    assert (choice["token_ids"], choice["text"], choice["stop_reason"]) == ([first], "", first)
+    (first_token_id,) = tiny.ref(prompt, 1)
+    (choice,) = server.generate(prompt, 9, stop_token_ids=[first_token_id])["choices"]
+    assert choice["token_ids"] == [first_token_id]
+    assert choice["text"] == ""
+    assert choice["stop_reason"] == first_token_id
     server.assert_clean()
 
 
-def test_d4_four_choices_cost_one_prompt(server):
-    prompt, options = random_prompt(50, seed=77), {"temperature": 1.5, "seed": 5} | ENDLESS
-    before, reply = metrics(server), server.generate(prompt, 12, n=4, **options)
-    grown = {name: value - before.get(name, 0) for name, value in metrics(server).items()}
-    answers = [choice["token_ids"] for choice in reply["choices"]]
-    assert len(set(map(tuple, answers))) == 4
-    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (50, 48)
-    assert grown["vllm:nixl_bytes_transferred_count"] == 1
-    assert grown["splitflash:transfer_bytes_total"] == 64 * 1024
-    assert (grown["vllm:prompt_tokens_total"], grown["vllm:generation_tokens_total"]) == (50, 48)
-    steps = reply["meta_info"]["spec_verify_ct"]
-    assert grown["vllm:spec_decode_num_drafts_total"] == steps
-    assert grown["vllm:spec_decode_num_accepted_tokens_per_pos_total"] == 44 - steps
+def test_four_choices_cost_one_prompt_and_one_transfer(server):
+    prompt = random_prompt(50, seed=77)
+    max_tokens = 12
+    num_choices = 4
+    num_output_tokens = num_choices * max_tokens
+    options = {"temperature": 1.5, "seed": 5, "ignore_eos": True}
 
-    assert ids(server.generate(prompt, 12, **options)) == answers[0]
-    *chunks, last = server.stream(
-        prompt, 12, n=4, stream_options={"include_usage": True}, **options
+    before = server.metrics()
+    reply = server.generate(prompt, max_tokens, n=num_choices, **options)
+    growth = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+    answers = [choice["token_ids"] for choice in reply["choices"]]
+    assert len(set(map(tuple, answers))) == num_choices
+    assert reply["usage"]["prompt_tokens"] == len(prompt)
+    assert reply["usage"]["completion_tokens"] == num_output_tokens
+    assert growth["vllm:prompt_tokens_total"] == len(prompt)
+    assert growth["vllm:generation_tokens_total"] == num_output_tokens
+    assert growth["vllm:nixl_bytes_transferred_count"] == 1
+    # The prompt fills 4 pages of 16 tokens, and a token has 1 KiB of target and draft KV.
+    assert growth["splitflash:transfer_bytes_total"] == 4 * 16 * 1024
+    # Every output token is an accepted draft, except for one in each step and each choice's first.
+    num_steps = reply["meta_info"]["spec_verify_ct"]
+    num_accepted = num_output_tokens - num_choices - num_steps
+    assert growth["vllm:spec_decode_num_drafts_total"] == num_steps
+    assert growth["vllm:spec_decode_num_accepted_tokens_per_pos_total"] == num_accepted
+
+    assert ids(server.generate(prompt, max_tokens, **options)) == answers[0]
+    *chunks, usage_chunk = server.stream(
+        prompt, max_tokens, n=num_choices, stream_options={"include_usage": True}, **options
     )
-    assert (last["choices"], last["usage"]["total_tokens"]) == ([], 98)
+    assert usage_chunk["choices"] == []
+    assert usage_chunk["usage"]["total_tokens"] == len(prompt) + num_output_tokens
     for index, answer in enumerate(answers):
-        assert streamed_ids(c for c in chunks if c["choices"][0]["index"] == index) == answer
+        its_chunks = [chunk for chunk in chunks if chunk["choices"][0]["index"] == index]
+        assert streamed_ids(its_chunks) == answer
     assert len(server.generate(prompt, 1, n=3, **options)["choices"]) == 3
     server.assert_clean()
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 7])
-def test_f3_echo_scores_a_list_of_prompts(server, tiny, max_tokens):
-    prompts, tokenizer = ["héllo there", "b" * 70], AutoTokenizer.from_pretrained(tiny.model)
-    reply = server.generate(prompts, max_tokens, echo=True, logprobs=2, **ENDLESS)
+def test_echo_gives_transformers_logprobs_for_a_list_of_prompts(server, tiny, max_tokens):
+    tokenizer = AutoTokenizer.from_pretrained(tiny.model)
+    prompts = ["héllo there", "b" * 70]
+    reply = server.generate(prompts, max_tokens, echo=True, logprobs=2, ignore_eos=True)
     for prompt, choice in zip(prompts, reply["choices"], strict=True):
-        tokens, table = (
-            torch.tensor(tokenizer.encode(prompt) + choice["token_ids"]),
-            choice["logprobs"],
-        )
-        with torch.no_grad():
-            rows = tiny.target(tokens[None]).logits[0, :-1].log_softmax(dim=1)
         assert len(choice["token_ids"]) == max_tokens
         assert choice["text"].startswith(prompt)
-        assert table["token_logprobs"][0] is table["top_logprobs"][0] is None
-        expected = rows.gather(1, tokens[1:, None])[:, 0].tolist()
-        assert table["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
-        best = [max(top.values()) for top in table["top_logprobs"][1:]]
-        assert best == pytest.approx(rows.amax(dim=1).tolist(), abs=1e-3)
+
+        token_ids = torch.tensor(tokenizer.encode(prompt) + choice["token_ids"])
+        with torch.no_grad():
+            expected = tiny.target(token_ids[None]).logits[0, :-1].log_softmax(dim=1)
+        expected_chosen = expected.gather(1, token_ids[1:, None])[:, 0].tolist()
+        expected_best = expected.amax(dim=1).tolist()
+
+        # Nothing predicts the first token, so it has no logprobs.
+        logprobs = choice["logprobs"]
+        assert logprobs["token_logprobs"][0] is None
+        assert logprobs["top_logprobs"][0] is None
+        assert logprobs["token_logprobs"][1:] == pytest.approx(expected_chosen, abs=1e-3)
+        best = [max(top.values()) for top in logprobs["top_logprobs"][1:]]
+        assert best == pytest.approx(expected_best, abs=1e-3)
+    # "é" is one character of two tokens.
     assert reply["choices"][0]["logprobs"]["text_offset"][:5] == [0, 1, 2, 2, 3]
 
 
@@ -129,98 +155,111 @@ def test_chat_logprobs_carry_each_tokens_bytes(server):
         extra_body={"guided_choice": ["日本"]},
     )
     entries = reply.choices[0].logprobs.content
-    assert bytes(byte for entry in entries for byte in entry.bytes) == "日".encode()
-    assert all(len(e.top_logprobs) == 3 and e.top_logprobs[0].logprob >= e.logprob for e in entries)
+    assert b"".join(bytes(entry.bytes) for entry in entries) == "日".encode()
+    for entry in entries:
+        assert len(entry.top_logprobs) == 3
+        assert entry.top_logprobs[0].logprob >= entry.logprob
 
 
-def test_parse_with_the_async_client(server):
-    async def ask():
+def test_the_async_client_parses_structured_answers(server):
+    async def ask_four_times():
         async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
-            options = {"model": "tiny", "messages": user("a"), "response_format": Weather}
-            return await asyncio.gather(
-                *(client.chat.completions.parse(**options) for _ in range(4))
-            )
+            request = {"model": "tiny", "messages": user("a"), "response_format": Weather}
+            calls = [client.chat.completions.parse(**request) for _ in range(4)]
+            return await asyncio.gather(*calls)
 
-    assert all(isinstance(r.choices[0].message.parsed, Weather) for r in asyncio.run(ask()))
+    for reply in asyncio.run(ask_four_times()):
+        assert isinstance(reply.choices[0].message.parsed, Weather)
 
 
-def test_e3_reasoning_and_calls_stream_as_they_come_whole(server):
-    tools = [openai.pydantic_function_tool(Weather)]
-    options = {"model": "tiny", "messages": user("a"), "tools": tools, "seed": 1}
-    options |= {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 100}
-    whole = server.client.chat.completions.parse(**options).choices[0]
-    with server.client.chat.completions.stream(**options) as stream:
-        joined = stream.get_final_completion().choices[0]
-    for choice in (whole, joined):
+def test_a_tool_call_is_the_same_whole_and_streamed(server):
+    request = {
+        "model": "tiny",
+        "messages": user("a"),
+        "tools": [openai.pydantic_function_tool(Weather)],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "max_tokens": 100,
+        "seed": 1,
+    }
+    whole = server.client.chat.completions.parse(**request).choices[0]
+    with server.client.chat.completions.stream(**request) as stream:
+        streamed = stream.get_final_completion().choices[0]
+    arguments = whole.message.tool_calls[0].function.parsed_arguments
+    for choice in (whole, streamed):
         (call,) = choice.message.tool_calls
-        assert (choice.finish_reason, call.function.name) == ("tool_calls", "Weather")
-        assert (
-            call.function.parsed_arguments == whole.message.tool_calls[0].function.parsed_arguments
-        )
+        assert choice.finish_reason == "tool_calls"
+        assert call.function.name == "Weather"
+        assert call.function.parsed_arguments == arguments
 
+
+def test_reasoning_is_the_same_whole_and_streamed(server):
     forced = {"guided_choice": ["<think>\nSo.\n</think>\n\nYes."]}
     message = server.generate(user("a"), 50, **forced)["choices"][0]["message"]
     deltas = [chunk["choices"][0]["delta"] for chunk in server.stream(user("a"), 50, **forced)]
-    for key, text in {"reasoning_content": "So.", "content": "Yes."}.items():
-        assert "".join(delta.get(key, "") for delta in deltas) == message[key] == text
+    for field, text in {"reasoning_content": "So.", "content": "Yes."}.items():
+        assert message[field] == text
+        assert "".join(delta.get(field, "") for delta in deltas) == text
 
 
-def test_d5_a_stream_that_is_never_read_stalls_nobody(server, tiny):
-    body = json.dumps(
-        {"prompt": "a", "n": 8, "max_tokens": 200, "logprobs": 20, "stream": True} | ENDLESS
-    )
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
-    with socket.socket() as idle:
-        idle.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        idle.connect(("127.0.0.1", server.http.base_url.port))
-        idle.sendall((head + body).encode())
+def test_a_stream_that_is_never_read_stalls_no_other(server, tiny):
+    body = {
+        "prompt": "a",
+        "n": 8,
+        "max_tokens": 200,
+        "logprobs": 20,
+        "stream": True,
+        "ignore_eos": True,
+    }
+    with socket.socket() as never_read:
+        never_read.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        never_read.connect(("127.0.0.1", server.http.base_url.port))
+        never_read.sendall(raw_completion_request(body))
         eventually(lambda: server.workers("decode")[0]["running"])
         for seed in range(5):
             prompt = random_prompt(9, seed)
-            assert streamed_ids(server.stream(prompt, 20, **ENDLESS)) == tiny.ref(prompt, 20)
-        server.assert_clean(timeout_s=60)  # its tokens wait in the router, and hold no page
+            assert streamed_ids(server.stream(prompt, 20, ignore_eos=True)) == tiny.ref(prompt, 20)
+        server.assert_clean(timeout_s=60)  # the unread tokens wait in the router, and hold no page
 
 
-def test_one_request_id_in_every_log_and_no_prompt(server):
+def test_every_process_logs_the_request_id_and_none_the_prompt(server):
     body = {"prompt": "a secret of some length", "max_tokens": 5, "ignore_eos": True}
     response = server.http.post("/v1/completions", json=body, headers={"X-Request-Id": "trace-me"})
-    assert (response.headers["x-request-id"], response.json()["id"]) == (
-        "trace-me",
-        "cmpl-trace-me",
-    )
-    for source in ("answered", "prefill-0", "decode-0"):
-        eventually(lambda: re.search(rf"\[cmpl-trace-me\S*\] {source}", server.log))  # noqa: B023
+    assert response.headers["x-request-id"] == "trace-me"
+    assert response.json()["id"] == "cmpl-trace-me"
+    for word in ("answered", "prefill-0", "decode-0"):
+        log_line = re.compile(rf"\[cmpl-trace-me\S*\] {word}")
+        eventually(lambda log_line=log_line: log_line.search(server.log))
     assert "secret" not in server.log
 
 
 def test_a_body_over_the_limit_is_refused_unread(server):
-    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as client:
-        client.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9000000\r\n\r\n"
-        )
+    with server.connect() as client:
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9000000\r\n\r\n"
+        client.sendall(head)
         assert client.recv(12) == b"HTTP/1.1 413"
-    endless = (b" " * 2**20 for _ in range(9))
-    assert server.http.post("/v1/completions", content=endless).status_code == 413
+    chunked_body = (b" " * 2**20 for _ in range(9))
+    assert server.http.post("/v1/completions", content=chunked_body).status_code == 413
 
 
 def test_the_dashboard_and_the_manual_name_real_metrics(server):
-    server.generate(random_prompt(40, seed=9), 30, **ENDLESS)
-    names, pattern = set(metrics(server)), r"(?:vllm|splitflash):\w+"
-    assert set(re.findall(pattern, (ROOT / "deploy/grafana-dashboard.json").read_text())) <= names
-    documented = set(re.findall(pattern, (ROOT / "docs/metrics.md").read_text()))
-    assert documented == {
-        re.sub(r"_(bucket|count|sum)$", "", n) for n in names if "_created" not in n
-    }
+    def metrics_named_in(path):
+        return set(re.findall(r"(?:vllm|splitflash):\w+", (ROOT / path).read_text()))
+
+    server.generate(random_prompt(40, seed=9), 30, ignore_eos=True)
+    sample_names = {name for name in server.metrics() if "_created" not in name}
+    metric_names = {re.sub(r"_(bucket|count|sum)$", "", name) for name in sample_names}
+    assert metrics_named_in("deploy/grafana-dashboard.json") <= sample_names
+    assert metrics_named_in("docs/metrics.md") == metric_names
 
 
-def test_chat_and_status_commands(server):
-    def run(*arguments, **options):
-        return subprocess.check_output(
-            [*COMMAND, *arguments, f"--url={server.url}"], text=True, **options
-        )
+def test_the_chat_command_shows_each_answers_speed(server):
+    command = [*COMMAND, "chat", f"--url={server.url}", "--max-tokens=20", "--temperature=0"]
+    output = subprocess.check_output(command, input="hello\nagain\n", text=True, errors="replace")
+    assert len(re.findall(r"\d+ tokens/s, \d\.\d\d tokens a step", output)) == 2
 
-    shown = run(
-        "chat", "--max-tokens=20", "--temperature=0", input="hello\nagain\n", errors="replace"
-    )
-    assert len(re.findall(r"\d+ tokens/s, \d\.\d\d tokens a step", shown)) == 2
-    assert re.search(r"prefill-0 +yes.* 0/32 .*\n.*decode-0 +yes", run("status"))
+
+def test_the_status_command_lists_the_workers(server):
+    server.assert_clean()
+    output = subprocess.check_output([*COMMAND, "status", f"--url={server.url}"], text=True)
+    assert re.search(r"prefill-0 +yes.* 0/32 .*\n.*decode-0 +yes", output)

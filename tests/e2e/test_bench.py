@@ -1,3 +1,5 @@
+"""The `splitflash bench` commands run against real workers, and write their figures and charts."""
+
 import json
 import subprocess
 
@@ -5,34 +7,64 @@ from splitflash.bench.prompts import read_prompts
 from tests.support.server import COMMAND
 
 
-def test_bench_acceptance(tiny, tmp_path):
+def run_bench(folder, *arguments):
+    """Run a benchmark in `folder`, and return what it printed and the runs in its JSON file."""
+    command = [*COMMAND, "bench", *arguments, "--json=out.json", "--plot=out.png"]
+    output = subprocess.check_output(command, cwd=folder, text=True)
+    assert (folder / "out.png").read_bytes().startswith(b"\x89PNG")
+    return output, json.loads((folder / "out.json").read_text())["runs"]
+
+
+def test_bench_acceptance_finds_a_loss_only_without_draft_kv(tiny, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(text[:8] for text in read_prompts()))
-    arguments = [f"--model={tiny.model}", f"--draft={tiny.draft}", "--prompts=prompts.txt"]
-    arguments += ["--num-prompts=12", "--max-tokens=30", "--json=out.json", "--plot=out.png"]
-    command = [*COMMAND, "bench", "acceptance", *arguments]
-    table = subprocess.check_output(command, cwd=tmp_path, text=True)
-    runs = {run["name"]: run for run in json.loads((tmp_path / "out.json").read_text())["runs"]}
-    lengths = {name: run["acceptance_length"] for name, run in runs.items()}
+    output, runs = run_bench(
+        tmp_path,
+        "acceptance",
+        f"--model={tiny.model}",
+        f"--draft={tiny.draft}",
+        "--prompts=prompts.txt",
+        "--num-prompts=12",
+        "--max-tokens=30",
+    )
+    lengths = {run["name"]: run["acceptance_length"] for run in runs}
     assert lengths["aggregated"] == lengths["disaggregated"] != lengths["disaggregated-no-draft-kv"]
-    assert [bool(run["draft_bytes"]) for run in runs.values()] == [False, True, False]
-    assert f"{lengths['aggregated']:.3f}" in table
-    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert [run["name"] for run in runs if run["draft_bytes"]] == ["disaggregated"]
+    assert f"{lengths['aggregated']:.3f}" in output
 
 
-def test_bench_transfer(tiny, tmp_path):
-    arguments = [f"--model={tiny.model}", f"--draft={tiny.draft}", "--tokens=100", "--tokens=512"]
-    arguments += ["--page-size=16", "--page-size=256", "--json=out.json", "--plot=out.svg"]
-    subprocess.check_call([*COMMAND, "bench", "transfer", *arguments], cwd=tmp_path)
-    runs = json.loads((tmp_path / "out.json").read_text())["runs"]
-    kib_per_token = 1  # 768 bytes of target KV, and 256 of draft KV
-    assert [run["mib"] * 1024 / kib_per_token for run in runs] == [112, 256, 512, 512]
+def test_bench_transfer_moves_whole_pages(tiny, tmp_path):
+    _, runs = run_bench(
+        tmp_path,
+        "transfer",
+        f"--model={tiny.model}",
+        f"--draft={tiny.draft}",
+        "--tokens=100",
+        "--tokens=512",
+        "--page-size=16",
+        "--page-size=256",
+    )
+    # A token has 1 KiB of KV: 768 bytes of the target's, and 256 of the drafter's.
+    kib_moved = {(run["tokens"], run["page_size"]): run["mib"] * 1024 for run in runs}
+    assert list(kib_moved.items()) == [
+        ((100, 16), 112),
+        ((100, 256), 256),
+        ((512, 16), 512),
+        ((512, 256), 512),
+    ]
     assert all(run["gib_per_s"] > 0 and run["copy_gib_per_s"] > 0 for run in runs)
 
 
-def test_bench_serve(server, tmp_path):
-    arguments = [f"--url={server.url}", "--prompt-tokens=40", "--num-prompts=6", "--concurrency=3"]
-    arguments += ["--max-tokens=20", "--ignore-eos", "--json=out.json", "--plot=out.png"]
-    subprocess.check_call([*COMMAND, "bench", "serve", *arguments], cwd=tmp_path)
-    (run,) = json.loads((tmp_path / "out.json").read_text())["runs"]
-    assert (run["tokens"], run["prompt_tokens"], run["failed"]) == (120, 240, 0)
-    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+def test_bench_serve_counts_every_token(server, tmp_path):
+    _, (run,) = run_bench(
+        tmp_path,
+        "serve",
+        f"--url={server.url}",
+        "--num-prompts=6",
+        "--prompt-tokens=40",
+        "--max-tokens=20",
+        "--concurrency=3",
+        "--ignore-eos",
+    )
+    assert run["prompt_tokens"] == 6 * 40
+    assert run["tokens"] == 6 * 20
+    assert run["failed"] == 0

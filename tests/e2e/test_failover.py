@@ -1,10 +1,9 @@
-"""2P2D, with workers that die, freeze, come and go."""
+"""A 2P2D server keeps its answers exact while workers die, freeze, are added and are drained."""
 
 import contextlib
 import ctypes
 import itertools
 import os
-import re
 import signal
 import subprocess
 import time
@@ -18,16 +17,21 @@ from tests.support.checkpoints import edited_copy
 from tests.support.rig import random_prompt
 from tests.support.server import COMMAND, Server, eventually, gone, ids, refusal, streamed_ids
 
-ENDLESS = {"ignore_eos": True}
-PORTS = range(21400, 21500)
+PORTS = range(21400, 21500)  # below the ports that the kernel gives to other tests' sockets
+LOCAL_PREFILL_BELOW = 8
+MAX_GROWTH_MIB = 40
+
+PTRACE_SEIZE = 0x4206
+PTRACE_INTERRUPT = 0x4207
+WAIT_FOR_ANY_THREAD = 0x40000000  # __WALL
 
 
 @pytest.fixture(scope="module")
-def running(tiny):
+def failover_server(tiny):
     settings = {
         "cluster.stall_timeout_s": 4,
         "cluster.port_range": f"{PORTS[0]}-{PORTS[-1]}",
-        "router.local_prefill_below": 8,
+        "router.local_prefill_below": LOCAL_PREFILL_BELOW,
         "scheduler.prefill_chunk": 32,
         "prefill.threads": 1,
         "decode.threads": 1,
@@ -37,122 +41,147 @@ def running(tiny):
 
 
 @pytest.fixture
-def cluster(running, tiny):
-    yield running
-    running.assert_clean(fallbacks=None, timeout_s=15)
-    assert ids(running.generate(random_prompt(30), 9, **ENDLESS)) == tiny.ref(random_prompt(30), 9)
+def cluster(failover_server, tiny):
+    """Give the module's server, and check afterwards that it holds nothing and still serves."""
+    yield failover_server
+    failover_server.assert_clean(fallbacks=None, timeout_s=15)
+    assert_serves(failover_server, tiny)
 
 
-def failovers(server):
-    return float(
-        re.search(r"^splitflash:failovers_total.* (\S+)$", server.http.get("/metrics").text, re.M)[
-            1
-        ]
-    )
+def assert_serves(server, tiny):
+    prompt = random_prompt(30)
+    assert ids(server.generate(prompt, 9, ignore_eos=True)) == tiny.ref(prompt, 9)
 
 
-def test_ports_and_routes(cluster):
+def num_failovers(server):
+    return server.metrics()["splitflash:failovers_total"]
+
+
+def route_of(server, prompt_len):
+    return server.generate(random_prompt(prompt_len), 3, ignore_eos=True)["meta_info"]["route"]
+
+
+def resident_mib(pid):
+    return psutil.Process(pid).memory_info().rss / 2**20
+
+
+def test_workers_listen_in_the_port_range(cluster):
     for worker in cluster.workers():
-        ports = [
-            c.laddr.port
-            for c in psutil.Process(worker["pid"]).net_connections()
-            if c.status == "LISTEN"
-        ]
-        assert sum(port in PORTS for port in ports) == len(ports) - 1  # that one is Ray's
-    routes = [
-        cluster.generate(random_prompt(n), 3, **ENDLESS)["meta_info"]["route"] for n in (7, 8)
-    ]
-    assert routes == ["local", "disaggregated"]
+        connections = psutil.Process(worker["pid"]).net_connections()
+        listening = [each.laddr.port for each in connections if each.status == "LISTEN"]
+        outside = [port for port in listening if port not in PORTS]
+        assert len(outside) == 1  # that one is Ray's
+        assert len(listening) > 1
 
 
-def test_d2_a_stream_moves_with_its_penalties_stops_and_grammar(cluster):
+def test_only_a_short_prompt_is_computed_by_decode(cluster):
+    assert route_of(cluster, LOCAL_PREFILL_BELOW - 1) == "local"
+    assert route_of(cluster, LOCAL_PREFILL_BELOW) == "disaggregated"
+
+
+def test_a_stream_moves_to_another_worker_with_its_penalties_stops_and_grammar(cluster):
+    prompt = random_prompt(20)
     options = {
         "temperature": 1,
         "seed": 3,
         "frequency_penalty": 0.5,
         "regex": r"([a-z]{5,9}, ){50}END",
+        "stop": ", END",
+        "logprobs": 1,
     }
-    options |= {"stop": ", END", "logprobs": 1}
-    (expected,) = cluster.generate(random_prompt(20), 600, **options)["choices"]
-    stream, before = cluster.stream(random_prompt(20), 600, **options), failovers(cluster)
+    (expected,) = cluster.generate(prompt, 600, **options)["choices"]
+    failovers_before = num_failovers(cluster)
+
+    stream = cluster.stream(prompt, 600, **options)
     chunks = [next(stream) for _ in range(5)]
-    (busy,) = [worker for worker in cluster.workers("decode") if worker["running"]]
-    os.kill(busy["pid"], signal.SIGKILL)
-    times = [time.monotonic()]
+    (busy_worker,) = [worker for worker in cluster.workers("decode") if worker["running"]]
+    os.kill(busy_worker["pid"], signal.SIGKILL)
+    arrival_times = [time.monotonic()]
     for chunk in stream:
         chunks.append(chunk)
-        times.append(time.monotonic())
-    print(f"the longest pause was {max(b - a for a, b in itertools.pairwise(times)):.2f} s")
+        arrival_times.append(time.monotonic())
+    pauses_s = [later - earlier for earlier, later in itertools.pairwise(arrival_times)]
+    print(f"the longest pause was {max(pauses_s):.2f} s")
+
     assert streamed_ids(chunks) == expected["token_ids"]
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected["text"]
-    assert (chunks[-1]["choices"][0]["stop_reason"], failovers(cluster)) == (", END", before + 1)
+    assert chunks[-1]["choices"][0]["stop_reason"] == ", END"
+    assert num_failovers(cluster) == failovers_before + 1
 
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("count", "faults"), [(100, 5), pytest.param(1000, 30, marks=pytest.mark.slow)]
+    ("num_requests", "num_faults"), [(100, 5), pytest.param(1000, 30, marks=pytest.mark.slow)]
 )
-def test_d2_chaos(cluster, count, faults):
-    cluster.settle(2, 2)
-    requests, processes, resident = list(chaos.traffic(count)), set(), []
-    with ThreadPoolExecutor(12) as pool:
-        undisturbed = list(pool.map(lambda request: chaos.answers(cluster, request), requests))
-    before, launcher = failovers(cluster), psutil.Process(cluster.process.pid)
+def test_chaos_changes_no_answer_and_leaks_nothing(cluster, num_requests, num_faults):
+    cluster.settle(prefill=2, decode=2)
+    requests = chaos.make_requests(num_requests)
+    with ThreadPoolExecutor(chaos.NUM_CLIENTS) as pool:
+        expected = list(pool.map(lambda request: chaos.stream_choices(cluster, request), requests))
+    failovers_before = num_failovers(cluster)
+    worker_mib_before = max(resident_mib(worker["pid"]) for worker in cluster.workers())
+    router_mib = []
+    workers_seen = set()
 
-    def watch():
-        resident.append(launcher.memory_info().rss / 2**20)
+    def record_processes():
+        router_mib.append(resident_mib(cluster.process.pid))
         for worker in cluster.workers():
             with contextlib.suppress(psutil.NoSuchProcess):
-                processes.add(psutil.Process(worker["pid"]))
+                workers_seen.add(psutil.Process(worker["pid"]))
 
-    watch()
-    sizes = [process.memory_info().rss / 2**20 for process in processes]
-    stayed = chaos.run(cluster, requests, faults, watch)
-    assert stayed == {index: undisturbed[index] for index in stayed}
-    assert failovers(cluster) > before
+    record_processes()
+    answers = chaos.run_with_faults(cluster, requests, num_faults, after_fault=record_processes)
+    assert answers == {index: expected[index] for index in answers}
+    num_moved = num_failovers(cluster) - failovers_before
+    assert num_moved > 0
+    print(f"{len(answers)} answers equal, {num_moved:.0f} moved")
 
-    cluster.settle(2, 2)
-    watch()
-    live = {worker["pid"] for worker in cluster.workers()}
-    eventually(lambda: all(gone(process) or process.pid in live for process in processes), 30)
-    sizes_after = [psutil.Process(pid).memory_info().rss / 2**20 for pid in live]
-    print(f"{len(stayed)} answers equal, {failovers(cluster) - before:.0f} moved")
+    cluster.settle(prefill=2, decode=2)
+    record_processes()
+    serving_pids = {worker["pid"] for worker in cluster.workers()}
+    replaced = [process for process in workers_seen if process.pid not in serving_pids]
+    eventually(lambda: all(map(gone, replaced)), 30)
+
+    worker_mib_after = max(map(resident_mib, serving_pids))
     print(
-        f"MiB: router {resident[0]:.0f} to {resident[-1]:.0f}, "
-        f"largest worker {max(sizes):.0f} to {max(sizes_after):.0f}"
+        f"MiB: router {router_mib[0]:.0f} to {router_mib[-1]:.0f}, "
+        f"largest worker {worker_mib_before:.0f} to {worker_mib_after:.0f}"
     )
-    assert max(resident) < resident[0] + 40
-    assert max(sizes_after) < max(sizes) + 40
+    assert max(router_mib) < router_mib[0] + MAX_GROWTH_MIB
+    assert worker_mib_after < worker_mib_before + MAX_GROWTH_MIB
 
 
-def test_scale(cluster):
+def test_the_scale_command_drains_and_adds_workers(cluster):
     def scale(*arguments):
         command = [*COMMAND, "scale", f"--url={cluster.url}", *arguments]
         return subprocess.check_output(command, text=True)
 
     assert "runs 0P1D" in scale("--prefill=0", "--decode=1")
     assert [worker["role"] for worker in cluster.workers()] == ["decode"]
-    assert cluster.generate(random_prompt(40), 3, **ENDLESS)["meta_info"]["route"] == "local"
+    assert route_of(cluster, 40) == "local"
     assert "no room for" in refusal("scale", "1P1000D", f"--url={cluster.url}")
+    assert "runs 1P1D" in scale("1P1D")
+    assert route_of(cluster, 41) == "disaggregated"
+
+
+def test_without_a_key_a_proxy_or_a_browser_cannot_scale(cluster):
     for header in ({"X-Forwarded-For": "192.0.2.1"}, {"Origin": "https://example.com"}):
         assert cluster.http.post("/scale", json={"decode": 2}, headers=header).status_code == 403
-    assert "runs 1P1D" in scale("1P1D")
-    assert (
-        cluster.generate(random_prompt(41), 3, **ENDLESS)["meta_info"]["route"] == "disaggregated"
-    )
 
 
 @contextlib.contextmanager
 def step_thread_frozen(pid):
-    """The process goes on answering. Its step thread is the busiest but the main one."""
+    """Stop only a worker's step thread, so that its process goes on answering."""
+    # Apart from the main thread, the step thread has used the most CPU time.
     threads = [thread for thread in psutil.Process(pid).threads() if thread.id != pid]
-    thread = max(threads, key=lambda thread: thread.user_time).id
-    libc, seize, interrupt, any_thread = ctypes.CDLL(None), 0x4206, 0x4207, 0x40000000
-    if libc.ptrace(seize, thread, None, None) or libc.ptrace(interrupt, thread, None, None):
-        pytest.skip("ptrace is not allowed here")
-    os.waitpid(thread, any_thread)
+    thread_id = max(threads, key=lambda thread: thread.user_time).id
+    libc = ctypes.CDLL(None)
+    for request in (PTRACE_SEIZE, PTRACE_INTERRUPT):
+        if libc.ptrace(request, thread_id, None, None) != 0:
+            pytest.skip("ptrace is not allowed here")
+    os.waitpid(thread_id, WAIT_FOR_ANY_THREAD)
     yield
-    os.waitpid(thread, any_thread)  # a traced thread stays until its tracer has seen it end
+    os.waitpid(thread_id, WAIT_FOR_ANY_THREAD)  # a traced thread stays until its tracer reaps it
 
 
 @contextlib.contextmanager
@@ -164,19 +193,22 @@ def process_frozen(pid):
 @pytest.mark.parametrize(
     ("freeze", "cause"),
     [(process_frozen, "it has been silent"), (step_thread_frozen, "a step has taken")],
+    ids=["process", "step_thread"],
 )
-def test_d3_the_only_decode_worker_stalls(cluster, tiny, freeze, cause):
-    cluster.settle(1, 1)
-    (worker,), prompt = cluster.workers("decode"), random_prompt(25)
+def test_the_only_decode_worker_is_replaced_if_frozen_but_not_if_busy(cluster, tiny, freeze, cause):
+    cluster.settle(prefill=1, decode=1)
+    (worker,) = cluster.workers("decode")
     process = psutil.Process(worker["pid"])
+    prompt = random_prompt(25)
     with ThreadPoolExecutor(100) as pool:
-        load = [pool.submit(cluster.generate, prompt, 100, **ENDLESS) for _ in range(100)]
+        load = [pool.submit(cluster.generate, prompt, 100, ignore_eos=True) for _ in range(100)]
         while not all(reply.done() for reply in load):
             assert cluster.http.get("/health").status_code == 200, "saturation is no stall"
             time.sleep(0.05)
         cluster.assert_clean(fallbacks=None)
+
         with freeze(worker["pid"]):
-            reply = pool.submit(cluster.generate, prompt, 100, **ENDLESS)
+            reply = pool.submit(cluster.generate, prompt, 100, ignore_eos=True)
             eventually(lambda: cluster.http.get("/health").status_code == 503, 20)
             assert cluster.http.get("/live").status_code == 200
             assert ids(reply.result()) == tiny.ref(prompt, 100)
@@ -184,7 +216,7 @@ def test_d3_the_only_decode_worker_stalls(cluster, tiny, freeze, cause):
     eventually(lambda: gone(process), 30)
 
 
-def test_a_server_that_cannot_replace_its_worker_says_so_and_exits(tiny, tmp_path):
+def test_a_server_that_cannot_replace_its_worker_answers_503_and_exits(tiny, tmp_path):
     model = edited_copy(tiny.model, tmp_path)
     settings = {"model": model, "prefill.replicas": 0, "cluster.failover_timeout_s": 1}
     with Server(tiny.settings | settings) as server:
@@ -194,12 +226,12 @@ def test_a_server_that_cannot_replace_its_worker_says_so_and_exits(tiny, tmp_pat
         assert server.process.wait(30) == 1
 
 
-def test_d6_a_second_server_with_a_long_tmpdir_leaves_no_orphans(cluster, tiny, tmp_path):
-    (folder := tmp_path / ("long" * 40)).mkdir()
-    with Server(tiny.settings, env={"TMPDIR": str(folder)}) as second:
-        assert ids(second.generate(random_prompt(30), 9, **ENDLESS)) == tiny.ref(
-            random_prompt(30), 9
-        )
-        family = second.family()
-        second.stop(signal.SIGKILL)
-        eventually(lambda: all(map(gone, family)), 15)
+@pytest.mark.usefixtures("cluster")
+def test_a_second_server_with_a_long_tmpdir_leaves_no_orphans_when_killed(tiny, tmp_path):
+    long_tmpdir = tmp_path / ("long" * 40)
+    long_tmpdir.mkdir()
+    with Server(tiny.settings, env={"TMPDIR": str(long_tmpdir)}) as second_server:
+        assert_serves(second_server, tiny)
+        processes = second_server.family()
+        second_server.stop(signal.SIGKILL)
+        eventually(lambda: all(map(gone, processes)), 15)
