@@ -1,1 +1,1 @@
-"""Benchmarks. Each compares its cases within one run."""
+"""Holds the benchmarks and the checks of a machine. A benchmark compares its cases in one run."""

@@ -1,104 +1,124 @@
-"""Tries each thing that serving needs. A finding that is not `ok` ends with its fix."""
+"""Tries each thing that serving needs, for `splitflash doctor`.
+
+Each check imports what it needs by itself, so that a broken package fails only its own check.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple
 
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
 
-Finding = tuple[Literal["ok", "warn", "fail"], str]
-
-_PROBE = {"target": (257, 92160)}  # pages, and 32-bit words in each: SmolLM2's, at 16 tokens
 _SLOW_GIB_PER_S = 1.0
 
 
-def check_up(config: Config) -> Iterator[tuple[str, Finding]]:
-    """Each check imports for itself, so that a broken package fails only its own."""
-    yield "CPU", _attempt(_cpu, "Reinstall torch and splitflash.")
-    yield "GPU", _attempt(lambda: _gpu(config), "Reinstall torch.")
-    yield "Model", _attempt(lambda: _model(config), "Reinstall transformers.")
-    yield "NIXL", (nixl := _attempt(_nixl, "Run `pip install nixl`, or use --topology aggregated."))
+class Finding(NamedTuple):
+    """Holds the result of one check. Unless the grade is `ok`, the detail ends with a remedy."""
+
+    grade: Literal["ok", "warn", "fail"]
+    detail: str
+
+
+def run_checks(config: Config) -> Iterator[tuple[str, Finding]]:
+    """Yield each check's subject and finding as soon as it has run."""
+    yield "CPU", _run_check(_check_cpu, remedy="Reinstall torch and splitflash.")
+    yield "GPU", _run_check(partial(_check_gpu, config), remedy="Reinstall torch.")
+    yield "Model", _run_check(partial(_check_model, config), remedy="Reinstall transformers.")
+    nixl = _run_check(_check_nixl, remedy="Run `pip install nixl`, or use --topology aggregated.")
+    yield "NIXL", nixl
     with ExitStack() as stack:
-        yield "Ray", (ray := _attempt(lambda: _ray(config, stack), "Reinstall ray."))
-        if "fail" not in (nixl[0], ray[0]):
-            yield "Rate", _attempt(_rate, "Use --topology aggregated.")
+        ray = _run_check(partial(_check_ray, config, stack), remedy="Reinstall ray.")
+        yield "Ray", ray
+        if nixl.grade != "fail" and ray.grade != "fail":
+            yield "Rate", _run_check(_check_transfer_rate, remedy="Use --topology aggregated.")
 
 
-def _attempt(check: Callable[[], Finding], fix: str) -> Finding:
+def _run_check(check: Callable[[], Finding], remedy: str) -> Finding:
+    """Run a check, and turn any exception into a failed finding."""
     try:
         return check()
-    except SetupError as error:  # these carry their own fix
-        return "fail", str(error)
+    except SetupError as error:  # its message already has a remedy
+        return Finding("fail", str(error))
     except Exception as error:
-        return "fail", f"{type(error).__name__}: {error}. {fix}"
+        return Finding("fail", f"{type(error).__name__}: {error}. {remedy}")
 
 
-def _cpu() -> Finding:
+def _check_cpu() -> Finding:
     import torch
 
     from splitflash.kernels.select import select_kernels
 
     kernels = select_kernels("auto", "cpu", torch.bfloat16, threads=1)
     if level := getattr(kernels, "level", None):
-        return "ok", f"native kernels, for {level}"
-    return "warn", "no native kernels, so serving is slow. Install g++, and reinstall splitflash."
+        return Finding("ok", f"native kernels, for {level}")
+    return Finding(
+        "warn", "no native kernels, so serving is slow. Install g++, and reinstall splitflash."
+    )
 
 
-def _gpu(config: Config) -> Finding:
+def _check_gpu(config: Config) -> Finding:
     import torch
 
-    if count := torch.cuda.device_count():
-        return "ok", f"{count} × {torch.cuda.get_device_name()}"
-    if config.device == "cuda" or shutil.which("nvidia-smi"):
-        fix = (
-            "Check the driver with nvidia-smi." if torch.version.cuda else "Install torch for CUDA."
-        )
-        return "fail" if config.device == "cuda" else "warn", f"torch sees none. {fix}"
-    return "ok", "none, so serving uses the CPU"
+    if num_gpus := torch.cuda.device_count():
+        return Finding("ok", f"{num_gpus} × {torch.cuda.get_device_name()}")
+    if torch.version.cuda:
+        problem = "torch sees none. Check the driver with nvidia-smi."
+    else:
+        problem = "torch sees none. Install torch for CUDA."
+    if config.device == "cuda":
+        return Finding("fail", problem)
+    if shutil.which("nvidia-smi"):
+        return Finding("warn", problem)
+    return Finding("ok", "none, so serving uses the CPU")
 
 
-def _model(config: Config) -> Finding:
+def _check_model(config: Config) -> Finding:
     from splitflash.assembly.deployment import resolve
     from splitflash.assembly.models import find_models
 
     models = find_models(config)
-    resolve(config, models)
-    chat = "" if models.tokenizer.can_chat else ", without a chat template"
-    drafter = models.drafters["decode"].checkpoint.name if "decode" in models.drafters else "none"
-    return "ok", f"{config.model}{chat}. Drafter: {drafter}"
+    resolve(config, models)  # this raises what `serve` would refuse
+    detail = config.model
+    if not models.tokenizer.can_chat:
+        detail += ", without a chat template"
+    drafter = models.drafters.get("decode")
+    drafter_name = drafter.checkpoint.name if drafter else "none"
+    return Finding("ok", f"{detail}. Drafter: {drafter_name}")
 
 
-def _nixl() -> Finding:
+def _check_nixl() -> Finding:
     from splitflash.transfer.nixl_agent import available_backends
 
     backends = available_backends()
     if "UCX" not in backends:
-        return "fail", f"UCX is not among the back ends {backends}. Reinstall nixl."
-    return "ok", f"back ends: {', '.join(backends)}"
+        return Finding("fail", f"UCX is not among the back ends {backends}. Reinstall nixl.")
+    return Finding("ok", f"back ends: {', '.join(backends)}")
 
 
-def _ray(config: Config, stack: ExitStack) -> Finding:
+def _check_ray(config: Config, stack: ExitStack) -> Finding:
+    """Connect to Ray, which stays up until `stack` closes, because the next check needs it."""
     import ray
 
     from splitflash.cluster.ray_instance import ray_instance
 
     stack.enter_context(ray_instance(config.cluster.ray_address))
     resources = ray.cluster_resources()
-    place = config.cluster.ray_address or "loopback"
+    address = config.cluster.ray_address or "loopback"
     size = f"{resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs"
-    return "ok", f"{ray.__version__} on {place}, with {size}"
+    return Finding("ok", f"{ray.__version__} on {address}, with {size}")
 
 
-def _rate() -> Finding:
+def _check_transfer_rate() -> Finding:
     from splitflash.bench.transfer import measure_transfers
 
-    ((run,),) = measure_transfers([(16, _PROBE)], [2048])
+    # SmolLM2-135M has 92,160 words of 32 bits in a page of 16 tokens.
+    (runs,) = measure_transfers([(16, {"target": (257, 92160)})], [2048])
+    (run,) = runs
     rate = f"{run['gib_per_s']:.1f} GiB/s between two workers' host memory"
     if run["gib_per_s"] < _SLOW_GIB_PER_S:
-        return (
-            "warn",
-            f"{rate}, as over TCP. Unset UCX_TLS, or name an RDMA card in UCX_NET_DEVICES.",
-        )
-    return "ok", f"{rate}, {run['ratio']:.0%} of a copy's"
+        remedy = "Unset UCX_TLS, or name an RDMA card in UCX_NET_DEVICES."
+        return Finding("warn", f"{rate}, as over TCP. {remedy}")
+    return Finding("ok", f"{rate}, {run['ratio']:.0%} of a copy's")

@@ -1,4 +1,4 @@
-"""Shows a benchmark's figures: always as a table, and as JSON or a chart if asked."""
+"""Shows a benchmark's figures: always as a table, and as JSON or a chart if the user asks."""
 
 import importlib.util
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from splitflash.errors import SetupError
 
@@ -18,23 +18,31 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Run = dict[str, Any]
-_CHART_TYPES = (".png", ".svg", ".pdf")
+"""The figures of one measured case, by name. They are a row of the table, and a JSON object."""
+
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 @dataclass(frozen=True)
 class Report:
-    """Checks its files at once, so that no long run ends with nowhere to write."""
+    """Names the files that a benchmark writes.
+
+    Creating a report checks the files, so that no long run ends with nowhere to write.
+    """
 
     json_file: Path | None = None
     plot_file: Path | None = None
 
     def __post_init__(self) -> None:
-        for path in filter(None, (self.json_file, self.plot_file)):
-            if path.is_dir() or not os.access(path.parent, os.W_OK):
+        for path in (self.json_file, self.plot_file):
+            if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
                 raise SetupError(f"cannot write {path}: name a file in a folder that exists")
-        if self.plot_file and self.plot_file.suffix.lower() not in _CHART_TYPES:
-            raise SetupError(f"--plot writes a file that ends in one of {', '.join(_CHART_TYPES)}")
-        if self.plot_file and importlib.util.find_spec("matplotlib") is None:
+        if self.plot_file is None:
+            return
+        if self.plot_file.suffix.lower() not in _CHART_SUFFIXES:
+            suffixes = ", ".join(_CHART_SUFFIXES)
+            raise SetupError(f"--plot writes a file that ends in one of {suffixes}")
+        if importlib.util.find_spec("matplotlib") is None:
             raise SetupError("--plot needs matplotlib. Install it with `pip install matplotlib`.")
 
     def show(
@@ -44,16 +52,14 @@ class Report:
         method: dict[str, Any],
         draw: Callable[["Figure"], None],
     ) -> None:
-        """`columns` maps each heading to a format string over a run's fields."""
-        first, *others = columns
-        table = Table(Column(first, no_wrap=True), *(Column(h, justify="right") for h in others))
-        for run in runs:
-            table.add_row(*(cell.format(**run) for cell in columns.values()))
-        console = Console()  # a narrow terminal should wrap lines, and not cut figures short
-        console.width = console.measure(table, options=console.options.update_width(999)).maximum
-        console.print(table)
+        """Print the runs as a table, and write the files that were asked for.
+
+        `columns` maps each heading to a format string over a run's fields. `method` says how the
+        runs were made, and goes into the JSON file. `draw` fills the chart's empty figure.
+        """
+        _print_table(runs, columns)
         if self.json_file:
-            document = method | {"processor": _processor(), "runs": runs}
+            document = method | {"processor": _describe_processor(), "runs": runs}
             self.json_file.write_text(json.dumps(document, indent=2) + "\n")
         if self.plot_file:
             from matplotlib.figure import Figure
@@ -63,7 +69,24 @@ class Report:
             figure.savefig(self.plot_file, dpi=150)
 
 
-def _processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+def _print_table(runs: list[Run], columns: dict[str, str]) -> None:
+    first_heading, *other_headings = columns
+    table = Table()
+    table.add_column(first_heading, no_wrap=True)
+    for heading in other_headings:
+        table.add_column(heading, justify="right")
+    for run in runs:
+        table.add_row(*(template.format(**run) for template in columns.values()))
+    # In a narrow terminal rich would cut figures short, so it is told that the table fits.
+    console = Console()
+    console.width = console.measure(table, options=console.options.update_width(999)).maximum
+    console.print(table)
+
+
+def _describe_processor() -> str:
+    name = platform.machine()
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("model name"):
+            name = line.partition(":")[2].strip()
+            break
+    return f"{name}, {len(os.sched_getaffinity(0))} cores"

@@ -1,4 +1,8 @@
-"""`splitflash bench`."""
+"""Declares the `splitflash bench` commands, and checks their flags.
+
+Each command imports its benchmark only after the flags have been checked, because importing torch
+or Ray takes seconds.
+"""
 
 import math
 from itertools import zip_longest
@@ -7,16 +11,20 @@ from typing import Annotated
 
 from typer import Option, Typer
 
+from splitflash.bench.load_generator import Prompt, random_prompt
+from splitflash.bench.prompts import read_prompts
+from splitflash.bench.report import Report
 from splitflash.cli.options import Flags, with_model_flags
 from splitflash.client import DEFAULT_URL, Client
 from splitflash.errors import SetupError
 
-app = Typer(help="Measure.", no_args_is_help=True)
+app = Typer(help="Measure acceptance, the hand-off, running servers or kernels.", no_args_is_help=True)
 
 JsonFile = Annotated[Path | None, Option("--json", help="Write the figures here.", metavar="FILE")]
 PromptFile = Annotated[
     Path | None, Option(help="JSONL, JSON, CSV, or text with a prompt a line.", metavar="FILE")
 ]
+NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
 PlotFile = Annotated[Path | None, Option("--plot", help="Write a chart here.", metavar="FILE")]
 
 
@@ -25,22 +33,25 @@ PlotFile = Annotated[Path | None, Option("--plot", help="Write a chart here.", m
 def acceptance(
     flags: Flags,
     prompts: PromptFile = None,
-    num_prompts: Annotated[int | None, Option(min=1, help="Take only the first.")] = None,
-    max_tokens: Annotated[int, Option(min=2, help="Of each answer.")] = 128,
+    num_prompts: NumPrompts = None,
+    max_tokens: Annotated[int, Option(min=2, help="The most tokens in an answer.")] = 128,
     temperature: Annotated[float, Option(min=0)] = 0.0,
     concurrency: Annotated[int, Option(min=1, help="Requests at a time.")] = 1,
     json_file: JsonFile = None,
-    plot_file: PlotFile = None,
+    plot_file: NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
+PlotFile = None,
 ) -> None:
-    """Acceptance length: aggregated, disaggregated, and disaggregated without draft KV."""
-    from splitflash.bench.prompts import read_prompts
-    from splitflash.bench.report import Report
+    """Compare acceptance lengths: aggregated, disaggregated, and disaggregated without draft KV."""
 
-    config, report = flags.load(), Report(json_file, plot_file)
+    config = flags.load()
+    report = Report(json_file, plot_file)
     texts = read_prompts(prompts)[:num_prompts]
     from splitflash.bench.acceptance import Workload, bench_acceptance
 
-    bench_acceptance(config, Workload(texts, max_tokens, temperature, concurrency), report)
+    workload = Workload(
+        prompts=texts, max_tokens=max_tokens, temperature=temperature, concurrency=concurrency
+    )
+    bench_acceptance(config, workload, report)
 
 
 @app.command()
@@ -52,18 +63,21 @@ def transfer(
         Option(min=1, help="A prompt length. Repeatable.", show_default="256, 1024, 4096"),
     ] = None,
     page_size: Annotated[
-        list[int] | None, Option(help="Repeatable.", show_default="16, 32, 64, 128, 256")
+        list[int] | None, Option(help="Tokens in a page. Repeatable.", show_default="16, 32, 64, 128, 256")
     ] = None,
     json_file: JsonFile = None,
-    plot_file: PlotFile = None,
+    plot_file: NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
+PlotFile = None,
 ) -> None:
-    """The hand-off's rate and latency, beside a plain memory copy."""
-    from splitflash.bench.report import Report
+    """Measure the hand-off's rate and latency, beside a plain memory copy."""
 
-    config, report = flags.load(), Report(json_file, plot_file)
+    config = flags.load()
+    report = Report(json_file, plot_file)
     from splitflash.bench.transfer import bench_transfer
 
-    bench_transfer(config, tokens or [256, 1024, 4096], page_size or [16, 32, 64, 128, 256], report)
+    prompt_lens = tokens or [256, 1024, 4096]
+    page_sizes = page_size or [16, 32, 64, 128, 256]
+    bench_transfer(config, prompt_lens, page_sizes, report)
 
 
 @app.command()
@@ -77,7 +91,7 @@ def serve(
         ),
     ] = None,
     api_key: Annotated[
-        list[str] | None, Option(help="For the --url at the same place.", metavar="KEY")
+        list[str] | None, Option(help="The key of the --url at the same position.", metavar="KEY")
     ] = None,
     model: Annotated[
         str | None, Option(metavar="NAME", show_default="the first that each lists")
@@ -86,14 +100,14 @@ def serve(
     prompt_tokens: Annotated[
         int | None, Option(min=1, help="Send random prompts of this length instead.")
     ] = None,
-    num_prompts: Annotated[int | None, Option(min=1, help="Take only the first.")] = None,
-    max_tokens: Annotated[int, Option(min=1, help="Of each answer.")] = 128,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Always run to that length.")] = False,
+    num_prompts: NumPrompts = None,
+    max_tokens: Annotated[int, Option(min=1, help="The most tokens in an answer.")] = 128,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Always run to --max-tokens.")] = False,
     temperature: Annotated[float, Option(min=0)] = 0.0,
     concurrency: Annotated[
         int | None, Option(min=1, help="Requests at a time.", show_default="1")
     ] = None,
-    rate: Annotated[float | None, Option(help="Poisson arrivals a second, instead.")] = None,
+    rate: Annotated[float | None, Option(help="Requests a second, as Poisson arrivals, in place of --concurrency.")] = None,
     rounds: Annotated[
         int | None,
         Option(min=1, help="Turns that each server takes.", show_default="up to 8, if comparing"),
@@ -101,40 +115,56 @@ def serve(
     long_prompt_tokens: Annotated[
         int | None, Option(min=1, help="Meanwhile, another client sends prompts of this length.")
     ] = None,
-    long_prompt_pause_s: Annotated[float, Option(min=0, max=3600, help="Before each.")] = 1.0,
-    first_token_limit_ms: Annotated[float, Option(min=0, help="For goodput.")] = 2000,
-    gap_limit_ms: Annotated[float, Option(min=0, help="For goodput: the longest gap.")] = 200,
+    long_prompt_pause_s: Annotated[float, Option(min=0, max=3600, help="The pause before each long prompt.")] = 1.0,
+    first_token_limit_ms: Annotated[float, Option(min=0, help="Goodput's limit on the time to the first token.")] = 2000,
+    gap_limit_ms: Annotated[float, Option(min=0, help="Goodput's limit on the longest gap between chunks.")] = 200,
     json_file: JsonFile = None,
-    plot_file: PlotFile = None,
+    plot_file: NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
+PlotFile = None,
 ) -> None:
-    """Latency, throughput and goodput of running servers, ours or others, which take turns."""
-    from splitflash.bench.load import Prompt, random_prompt
-    from splitflash.bench.prompts import read_prompts
-    from splitflash.bench.report import Report
-    from splitflash.bench.serve import Load, bench_serve
+    """Measure latency, throughput and goodput of running OpenAI servers, which take turns."""
+    from splitflash.bench.serve import LoadSettings, bench_serve
 
     if rate is not None and (concurrency or not 0 < rate < math.inf):
         raise SetupError("--rate should be above 0, and takes the place of --concurrency")
     if prompts and prompt_tokens:
         raise SetupError("--prompt-tokens takes the place of --prompts. Give one of them.")
-    report, clients = Report(json_file, plot_file), _clients(url or [DEFAULT_URL], api_key or [])
-    texts: list[Prompt] = [*read_prompts(prompts)[:num_prompts]]
+    report = Report(json_file, plot_file)
+    clients = _make_clients(url or [DEFAULT_URL], api_key or [])
     concurrency = concurrency or 1
+
+    workload: list[Prompt]
     if prompt_tokens:
-        texts = [random_prompt(prompt_tokens) for _ in range(num_prompts or 8 * concurrency)]
-    if len(texts) < concurrency * (rounds or 1):
+        workload = [random_prompt(prompt_tokens) for _ in range(num_prompts or 8 * concurrency)]
+    else:
+        workload = [*read_prompts(prompts)[:num_prompts]]
+    if len(workload) < concurrency * (rounds or 1):
         raise SetupError(
-            f"{len(texts)} prompts are too few for {concurrency} at a time in each round. "
+            f"{len(workload)} prompts are too few for {concurrency} at a time in each round. "
             "Give more, or lower --concurrency or --rounds."
         )
-    # A turn's start and end run below the load that was asked for, so turns must not be short.
-    turn = 1 if concurrency == 1 and not (rate or long_prompt_tokens) else max(2 * concurrency, 16)
-    rounds = rounds or max(min(len(texts) // turn, 8 if len(clients) > 1 else 1), 1)
-    load = Load(
-        *(model, max_tokens, ignore_eos, temperature, concurrency, rate, rounds),
-        *(long_prompt_tokens, long_prompt_pause_s, first_token_limit_ms, gap_limit_ms),
+    if rounds is None:
+        rounds = _default_rounds(
+            num_servers=len(clients),
+            num_prompts=len(workload),
+            concurrency=concurrency,
+            requests_overlap=bool(concurrency > 1 or rate or long_prompt_tokens),
+        )
+
+    settings = LoadSettings(
+        model=model,
+        max_tokens=max_tokens,
+        ignore_eos=ignore_eos,
+        temperature=temperature,
+        concurrency=concurrency,
+        rate=rate,
+        rounds=rounds,
+        long_prompt_tokens=long_prompt_tokens,
+        long_prompt_pause_s=long_prompt_pause_s,
+        first_token_limit_ms=first_token_limit_ms,
+        gap_limit_ms=gap_limit_ms,
     )
-    bench_serve(clients, texts, load, report)
+    bench_serve(clients, workload, settings, report)
 
 
 @app.command()
@@ -145,27 +175,41 @@ def kernels(
         list[int] | None,
         Option(min=1, help="Tokens in a step. Repeatable.", show_default="1, 2, 4, 8, 16, 64, 512"),
     ] = None,
-    context: Annotated[int, Option(min=0, help="Tokens before them.")] = 128,
-    repeats: Annotated[int, Option(min=1, help="The best time counts.")] = 7,
+    context: Annotated[int, Option(min=0, help="Tokens already in the KV cache.")] = 128,
+    repeats: Annotated[int, Option(min=1, help="Runs of each, of which the fastest counts.")] = 7,
     json_file: JsonFile = None,
-    plot_file: PlotFile = None,
+    plot_file: NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
+PlotFile = None,
 ) -> None:
-    """Each op and the whole step, beside the floor from this machine's memory and arithmetic."""
-    from splitflash.bench.report import Report
+    """Time each op and the whole step, beside the floor that this machine's hardware sets."""
 
-    config, report = flags.load(), Report(json_file, plot_file)
+    config = flags.load()
+    report = Report(json_file, plot_file)
     from splitflash.bench.kernels import bench_kernels
 
-    bench_kernels(config, sorted(set(rows or [1, 2, 4, 8, 16, 64, 512])), context, repeats, report)
+    row_counts = sorted(set(rows or [1, 2, 4, 8, 16, 64, 512]))
+    bench_kernels(config, row_counts, context, repeats, report)
 
 
-def _clients(urls: list[str], keys: list[str]) -> dict[str, Client]:
-    if len(keys) > len(urls):
+def _make_clients(urls: list[str], api_keys: list[str]) -> dict[str, Client]:
+    """Return a client for each [NAME=]URL, by name. A URL without a name is its own name."""
+    if len(api_keys) > len(urls):
         raise SetupError("there are more --api-key than --url")
     clients = {}
-    for given, key in zip_longest(urls, keys):
-        name, _, address = given.partition("=")
+    for named_url, api_key in zip_longest(urls, api_keys):
+        name, _, url = named_url.partition("=")
         if name in clients:
             raise SetupError(f"--url gives {name} twice")
-        clients[name] = Client(address or name, key)
+        clients[name] = Client(url or name, api_key)
     return clients
+
+
+def _default_rounds(
+    *, num_servers: int, num_prompts: int, concurrency: int, requests_overlap: bool
+) -> int:
+    """Return how many turns each server takes. More turns spread the machine's noise evenly."""
+    if num_servers == 1:
+        return 1
+    # When requests overlap, a turn starts and ends below the load asked for, so it must be long.
+    min_prompts_per_turn = max(2 * concurrency, 16) if requests_overlap else 1
+    return max(1, min(num_prompts // min_prompts_per_turn, 8))

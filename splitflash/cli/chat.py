@@ -1,7 +1,6 @@
-"""`splitflash chat`: a conversation in which speculation can be seen."""
+"""Implements `splitflash chat`, which colours each step's tokens so that speculation is visible."""
 
 import contextlib
-import itertools
 import time
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -14,7 +13,7 @@ from typer import Argument, Option
 from splitflash.cli.options import ApiKey, Url
 from splitflash.client import DEFAULT_URL, Client, RefusedError
 
-_COLOURS = ("cyan", "magenta", "green", "yellow")
+_STEP_COLOURS = ("cyan", "magenta", "green", "yellow")
 
 
 def chat(
@@ -22,67 +21,89 @@ def chat(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="Of each answer.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in an answer.")] = None,
     temperature: Annotated[float | None, Option(min=0, show_default="the model's")] = None,
 ) -> None:
     """Talk to a running server. The tokens of one step share a colour."""
-    client, console = Client(url, api_key), Console(highlight=False)
-    model = client.json("/v1/models")["data"][0]["id"]
-    history = [{"role": "system", "content": system}] if system else []
-    options = {"max_tokens": max_tokens, "temperature": temperature, "return_token_ids": True}
+    client = Client(url, api_key)
+    console = Console(highlight=False)
+    model_name = client.json("/v1/models")["data"][0]["id"]
+    history = []
+    if system:
+        history.append({"role": "system", "content": system})
 
     def ask(text: str) -> None:
-        turn = [{"role": "user", "content": text}]
-        chunks = client.events("/v1/chat/completions", options | {"messages": history + turn})
-        answer = _show(console, chunks)
-        history.extend([*turn, {"role": "assistant", "content": answer}])
+        question = {"role": "user", "content": text}
+        body = {
+            "messages": [*history, question],
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+            "return_token_ids": True,
+        }
+        answer = _show_answer(console, client.events("/v1/chat/completions", body))
+        # A question that the server refused never gets here, and so stays out of the history.
+        history.extend([question, {"role": "assistant", "content": answer}])
 
     if message:
         ask(message)
         return
-    console.print(f"{model}. Ctrl-C cuts an answer short, and Ctrl-D leaves.", style="dim")
-    for line in _lines(console):
+    console.print(f"{model_name}. Ctrl-C cuts an answer short, and Ctrl-D leaves.", style="dim")
+    for line in _read_questions(console):
         try:
             ask(line)
         except RefusedError as error:
-            console.print(Text(str(error), "red"))
+            console.print(Text(str(error), style="red"))
 
 
-def _lines(console: Console) -> Iterator[str]:
+def _read_questions(console: Console) -> Iterator[str]:
+    """Yield each line that the user types, until Ctrl-C or Ctrl-D."""
     with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  # with it, `input` has arrow keys and a history
+        import readline  # noqa: F401  # importing it gives `input` arrow keys and a history
     while True:
         try:
             console.print()
-            if line := input("> ").strip():  # readline must own the prompt, to redraw the line
+            line = input("> ").strip()  # readline must print the prompt, to redraw the line
+            if line:
                 yield line
         except (EOFError, KeyboardInterrupt):
             console.print()
             return
 
 
-def _show(console: Console, chunks: Iterator[dict[str, Any]]) -> str:
-    """Finished lines scroll away above. The last one, and the figures, are redrawn."""
-    answer, line, figures = "", Text(), Text(style="dim")
-    tokens, started = 0, 0.0
-    with Live(Group(line, figures), console=console, auto_refresh=False) as live:
+def _show_answer(console: Console, chunks: Iterator[dict[str, Any]]) -> str:
+    """Print a streamed answer, which has one chunk for each step, and return its text.
+
+    The last line and the speed under it are redrawn at each chunk. Finished lines scroll away.
+    """
+    answer = ""
+    last_line = Text()
+    speed = Text(style="dim")
+    num_decoded_tokens = 0
+    decode_started_at = 0.0
+    with Live(Group(last_line, speed), console=console, auto_refresh=False) as live:
         try:
-            for step, (chunk, colour) in enumerate(zip(chunks, itertools.cycle(_COLOURS))):
+            for step, chunk in enumerate(chunks):
                 (choice,) = chunk["choices"]
                 content = choice["delta"].get("content") or ""
+                reasoning = choice["delta"].get("reasoning_content", "")
                 answer += content
-                line.append(choice["delta"].get("reasoning_content", ""), f"dim {colour}")
-                line.append(content, colour)
-                *finished, line = line.split("\n", allow_blank=True)
-                if step == 0:  # the first token is prefill's
-                    started = time.perf_counter()
+
+                colour = _STEP_COLOURS[step % len(_STEP_COLOURS)]
+                last_line.append(reasoning, style=f"dim {colour}")
+                last_line.append(content, style=colour)
+                *finished_lines, last_line = last_line.split("\n", allow_blank=True)
+
+                if step == 0:  # the first token comes from prefill, and does not count
+                    decode_started_at = time.perf_counter()
                 else:
-                    tokens += len(choice["token_ids"])
-                    rate = tokens / (time.perf_counter() - started)
-                    figures.plain = f"{rate:.0f} tokens/s, {tokens / step:.2f} tokens a step"
-                live.update(Group(line, figures), refresh=True)
-                for text in finished:
-                    live.console.print(text)
+                    num_decoded_tokens += len(choice["token_ids"])
+                    per_second = num_decoded_tokens / (time.perf_counter() - decode_started_at)
+                    per_step = num_decoded_tokens / step
+                    speed.plain = f"{per_second:.0f} tokens/s, {per_step:.2f} tokens a step"
+
+                live.update(Group(last_line, speed), refresh=True)
+                for line in finished_lines:
+                    live.console.print(line)
         except KeyboardInterrupt:
-            pass  # closing the stream frees the request's pages
+            pass  # the stream is dropped, and the server then frees the request's pages
     return answer

@@ -1,21 +1,24 @@
-"""`splitflash doctor`."""
+"""Implements `splitflash doctor`, which prints the findings of bench/checkup.py."""
 
 from rich.console import Console
 from rich.text import Text
 from typer import Exit
 
+from splitflash.bench.checkup import run_checks
 from splitflash.cli.options import Flags, with_model_flags
 
-_STYLES = {"ok": "green", "warn": "yellow", "fail": "red"}
+_STYLE_OF_GRADE = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
 @with_model_flags
 def doctor(flags: Flags) -> None:
     """Check what serving needs on this machine, and say how to mend what is missing."""
-    config, console, failed = flags.load(), Console(highlight=False, soft_wrap=True), False
-    from splitflash.bench.checkup import check_up
-
-    for subject, (grade, detail) in check_up(config):
-        console.print(Text.assemble((f"{grade:5}", _STYLES[grade]), f"{subject:8}{detail}"))
-        failed |= grade == "fail"
-    raise Exit(int(failed))
+    config = flags.load()
+    console = Console(highlight=False, soft_wrap=True)
+    exit_status = 0
+    for subject, finding in run_checks(config):
+        grade = Text(f"{finding.grade:5}", style=_STYLE_OF_GRADE[finding.grade])
+        console.print(Text.assemble(grade, f"{subject:8}{finding.detail}"))
+        if finding.grade == "fail":
+            exit_status = 1
+    raise Exit(exit_status)

@@ -1,4 +1,4 @@
-"""`splitflash serve`."""
+"""Implements `splitflash serve`: reads the flags, and then runs cluster/serve.py."""
 
 from contextlib import suppress
 from typing import Annotated
@@ -26,6 +26,7 @@ def serve(
     )
     with signals_interrupt(), suppress(KeyboardInterrupt):
         with signals_deferred():  # an interrupted import of torch may crash
-            from splitflash.cluster.serve import serve
+            from splitflash.cluster.serve import serve as run_server
 
-        raise Exit(serve(config))
+        exit_status = run_server(config)
+        raise Exit(exit_status)

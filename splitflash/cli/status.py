@@ -1,4 +1,4 @@
-"""`splitflash status`."""
+"""Implements `splitflash status`, which shows a server's `/status` as a table."""
 
 import contextlib
 import time
@@ -7,14 +7,15 @@ from typing import Annotated
 from rich import box
 from rich.console import Console
 from rich.live import Live
-from rich.table import Column, Table
+from rich.table import Table
 from typer import Option
 
 from splitflash.cli.options import ApiKey, Url
 from splitflash.client import DEFAULT_URL, Client
 
-_REFRESH_S = 0.5
-_FIGURES = {
+_REFRESH_INTERVAL_S = 0.5
+# Each heading has a format string over the fields of one worker in `/status`.
+_NUMBER_COLUMNS = {
     "Running": "{running}",
     "Waiting": "{waiting}",
     "Pages": "{pages_in_use}/{pages_total}",
@@ -29,28 +30,30 @@ def status(
     api_key: ApiKey = None,
     once: Annotated[bool, Option("--once", help="Print it and exit, as when piped.")] = False,
 ) -> None:
-    """A live table of a running server's workers. Ctrl-C leaves."""
-    client, console = Client(url, api_key), Console()
+    """Show a live table of a running server's workers. Ctrl-C leaves."""
+    client = Client(url, api_key)
+    console = Console()
     if once or not console.is_terminal:
-        console.print(_table(client))
+        console.print(_fetch_table(client))
         return
-    with contextlib.suppress(KeyboardInterrupt), Live(_table(client), auto_refresh=False) as live:
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        Live(_fetch_table(client), auto_refresh=False) as live,
+    ):
         while True:
-            time.sleep(_REFRESH_S)
-            live.update(_table(client), refresh=True)
+            time.sleep(_REFRESH_INTERVAL_S)
+            live.update(_fetch_table(client), refresh=True)
 
 
-def _table(client: Client) -> Table:
+def _fetch_table(client: Client) -> Table:
     workers = client.json("/status")["workers"]
-    table = Table(
-        *("Worker", "Ready"),
-        *(Column(heading, justify="right") for heading in _FIGURES),
-        box=box.SIMPLE_HEAD,
-        collapse_padding=True,
-        pad_edge=False,
-        caption=None if workers else "The server is starting.",
-    )
+    table = Table("Worker", "Ready", box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for heading in _NUMBER_COLUMNS:
+        table.add_column(heading, justify="right")
+    if not workers:
+        table.caption = "The server is starting."
     for worker in workers:
         ready = "[green]yes" if worker["ready"] else "[red]no"
-        table.add_row(worker["name"], ready, *(cell.format(**worker) for cell in _FIGURES.values()))
+        numbers = [template.format(**worker) for template in _NUMBER_COLUMNS.values()]
+        table.add_row(worker["name"], ready, *numbers)
     return table

@@ -1,6 +1,7 @@
-"""From settings to running workers: resolving, placing and supervising them with Ray."""
+"""Holds all that needs Ray: placing, starting, supervising and ending worker processes."""
 
 import os
 
-# Ray reads this as it is imported. It would drop a worker's log line if another's looked alike.
+# By default Ray drops a worker's log line if another worker's looks alike. Ray reads this variable
+# when it is imported, so it is set here, before any module of this package imports Ray.
 os.environ.setdefault("RAY_DEDUP_LOGS", "0")

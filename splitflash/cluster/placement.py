@@ -1,7 +1,7 @@
-"""What each worker claims of the cluster, and what is missing if it cannot have that."""
+"""Reserves Ray resources for each worker, and explains what is missing when they cannot be had."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group
@@ -10,84 +10,133 @@ from splitflash.config.schema import Config, RoleName
 from splitflash.errors import SetupError
 
 Resources = dict[str, float]
+"""Amounts of Ray resources by name, such as {"CPU": 0.1, "GPU": 1}."""
 
-_CPUS_PER_RANK = 0.1  # a token claim, so that a small machine holds any topology
-_ROUNDING = 1e-6
+_CPUS_PER_RANK = 0.1  # a nominal claim, so that a small machine holds any topology
+_ROUNDING_TOLERANCE = 1e-6
+_RAYS_OWN_RESOURCES = ("node:", "memory", "object_store")  # prefixes that messages leave out
 
 
 class Placement:
+    """Places workers on the Ray instance that this process is connected to.
+
+    Each worker has a placement group of its own, on one node, so that it can be replaced or drained
+    without the others. A `roles` argument has one entry for each worker.
+    """
+
     def __init__(self, config: Config) -> None:
-        self._config, self._embedded = config, config.cluster.ray_address is None
-        gpus = int(ray.cluster_resources().get("GPU", 0))
-        self.device = config.device if config.device != "auto" else "cuda" if gpus else "cpu"
-        self._gpu_share, roles = 1.0, [config.role(role) for role in config.roles]
-        # A first try on one card should still get its 1P1D. NCCL refuses ranks that share a card.
-        if self._embedded and gpus and all(role.tensor_parallel == 1 for role in roles):
-            self._gpu_share = 100 // -(-sum(role.replicas for role in roles) // gpus) / 100
+        self._config = config
+        self._is_embedded = config.cluster.ray_address is None
+        num_gpus = int(ray.cluster_resources().get("GPU", 0))
+        self.device: str = config.device
+        if self.device == "auto":
+            self.device = "cuda" if num_gpus else "cpu"
+        self._gpus_per_rank = self._choose_gpus_per_rank(num_gpus)
 
     def bundles(self, role: RoleName) -> list[Resources]:
-        """One for each rank. The first also claims the role's own resources."""
-        gpu = {"GPU": self._gpu_share} if self.device == "cuda" else {}
-        rank, own = {"CPU": _CPUS_PER_RANK} | gpu, self._config.role(role)
-        return [rank | own.resources, *(dict(rank) for _ in range(1, own.tensor_parallel))]
-
-    def claim(self, role: RoleName) -> Resources:
-        bundles = self.bundles(role)
-        return {key: sum(bundle.get(key, 0) for bundle in bundles) for key in bundles[0]}
+        """Return what each rank of a worker claims. Rank 0 also claims the role's `resources`."""
+        role_config = self._config.role(role)
+        per_rank = {"CPU": _CPUS_PER_RANK}
+        if self.device == "cuda":
+            per_rank["GPU"] = self._gpus_per_rank
+        bundles = [dict(per_rank) for _ in range(role_config.tensor_parallel)]
+        bundles[0].update(role_config.resources)
+        return bundles
 
     def check(self, roles: list[RoleName]) -> None:
-        """Refuse at once if the cluster cannot grow. A joined one may have nodes on their way."""
-        if self._embedded and (missing := self.shortfall(roles)):
-            raise SetupError(missing)
+        """Raise SetupError if the workers do not fit an embedded Ray, which cannot grow.
+
+        A cluster that was joined always passes, because more nodes may be on their way.
+        """
+        if self._is_embedded and (problem := self.shortfall(roles)):
+            raise SetupError(problem)
 
     def shortfall(self, roles: list[RoleName]) -> str | None:
+        """Return why the workers do not fit the cluster's live nodes, or None if they do."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return shortfall([(role, self.claim(role)) for role in roles], nodes)
+        claims = [(role, self._total_claim(role)) for role in roles]
+        return shortfall(claims, nodes)
 
     def reserve(self, role: RoleName) -> PlacementGroup:
-        """A group for each worker, so that one is replaced or drained without the others."""
+        """Ask Ray for one worker's placement group. This does not wait for it."""
         return placement_group(self.bundles(role), strategy="STRICT_PACK")
 
     def wait(self, groups: list[PlacementGroup], roles: list[RoleName]) -> None:
-        """`roles` has every worker, those that run already included."""
+        """Wait until Ray has placed the groups, or raise SetupError with the reason.
+
+        `roles` includes the workers that already run, since they take room too.
+        """
         timeout_s = self._config.cluster.placement_timeout_s
-        _, pending = ray.wait(
-            [g.ready() for g in groups], num_returns=len(groups), timeout=timeout_s
-        )
-        if pending:
-            free = _listed(ray.available_resources().items())
-            problem = (
-                self.shortfall(roles) or f"other jobs hold the cluster, which has {free} free."
-            )
-            raise SetupError(
-                f"{problem} Nothing came in cluster.placement_timeout_s={timeout_s:g}."
-            )
+        placed = [group.ready() for group in groups]
+        _, pending = ray.wait(placed, num_returns=len(groups), timeout=timeout_s)
+        if not pending:
+            return
+        problem = self.shortfall(roles)
+        if problem is None:
+            free = _format_resources(ray.available_resources())
+            problem = f"other jobs hold the cluster, which has {free} free."
+        raise SetupError(f"{problem} Nothing came in cluster.placement_timeout_s={timeout_s:g}.")
+
+    def _choose_gpus_per_rank(self, num_gpus: int) -> float:
+        """Let an embedded Ray's workers share GPUs, so that 1P1D starts on a single card."""
+        role_configs = [self._config.role(role) for role in self._config.roles]
+        # NCCL refuses ranks that share a card.
+        is_sharded = any(role_config.tensor_parallel > 1 for role_config in role_configs)
+        if not self._is_embedded or not num_gpus or is_sharded:
+            return 1.0
+        num_workers = sum(role_config.replicas for role_config in role_configs)
+        workers_per_gpu = math.ceil(num_workers / num_gpus)
+        return 100 // workers_per_gpu / 100  # rounded down, so that the shares fit in one GPU
+
+    def _total_claim(self, role: RoleName) -> Resources:
+        total: Resources = {}
+        for bundle in self.bundles(role):
+            for name, amount in bundle.items():
+                total[name] = total.get(name, 0) + amount
+        return total
 
 
 def shortfall(claims: list[tuple[RoleName, Resources]], nodes: list[Resources]) -> str | None:
-    """Why the workers do not fit on the nodes, if they don't. The choosiest are placed first."""
-    free, unplaced = [dict(node) for node in nodes], Counter[RoleName]()
+    """Return why the workers do not fit the nodes, or None if they do.
 
-    def fitting(claim: Resources) -> list[Resources]:
-        return [n for n in free if all(n.get(k, 0) + _ROUNDING >= v for k, v in claim.items())]
+    `claims` has each worker's role, and all that the worker needs on one node.
+    """
+    free_by_node = [dict(node) for node in nodes]
 
-    for role, claim in sorted(claims, key=lambda item: len(fitting(item[1]))):
-        if room := fitting(claim):
-            room[0].update({key: room[0][key] - amount for key, amount in claim.items()})
+    def nodes_with_room(claim: Resources) -> list[Resources]:
+        return [free for free in free_by_node if _fits(claim, free)]
+
+    # The workers that fit the fewest nodes go first, so that no other takes their only place.
+    ordered_claims = sorted(claims, key=lambda item: len(nodes_with_room(item[1])))
+    num_unplaced = Counter[RoleName]()
+    for role, claim in ordered_claims:
+        if candidates := nodes_with_room(claim):
+            for name, amount in claim.items():
+                candidates[0][name] -= amount
         else:
-            unplaced[role] += 1
-    if not unplaced:
+            num_unplaced[role] += 1
+    if not num_unplaced:
         return None
-    role, count = unplaced.most_common(1)[0]
+
+    role, count = num_unplaced.most_common(1)[0]
     claim = dict(claims)[role]
-    totals = {key: sum(node.get(key, 0) for node in nodes) for key in claim}
+    totals = {name: sum(node.get(name, 0) for node in nodes) for name in claim}
+    workers = "worker" if count == 1 else "workers"
     return (
-        f"the cluster has no room for {count} {role} worker{'s' * (count > 1)}. Each needs "
-        f"{_listed(claim.items())} on one node, and its {len(nodes)} node(s) have "
-        f"{_listed(totals.items())} in all. Add nodes, or lower {role}.replicas or its ranks."
+        f"the cluster has no room for {count} {role} {workers}. Each needs "
+        f"{_format_resources(claim)} on one node, and its {len(nodes)} node(s) have "
+        f"{_format_resources(totals)} in all. Add nodes, or lower {role}.replicas or its ranks."
     )
 
 
-def _listed(resources: Iterable[tuple[str, float]]) -> str:
-    shown = [(k, v) for k, v in resources if not k.startswith(("node:", "memory", "object_store"))]
-    return ", ".join(f"{amount:g} {key}" for key, amount in shown if "_group_" not in key)
+def _fits(claim: Resources, free: Resources) -> bool:
+    return all(free.get(name, 0) + _ROUNDING_TOLERANCE >= amount for name, amount in claim.items())
+
+
+def _format_resources(resources: Resources) -> str:
+    parts = []
+    for name, amount in resources.items():
+        is_of_a_placement_group = "_group_" in name
+        if not name.startswith(_RAYS_OWN_RESOURCES) and not is_of_a_placement_group:
+            parts.append(f"{amount:g} {name}")
+    return ", ".join(parts)

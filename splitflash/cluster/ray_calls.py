@@ -1,4 +1,4 @@
-"""Waiting for actors' answers."""
+"""Waits for calls to starting Ray actors, and turns their failures into messages for the user."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,11 @@ from splitflash.errors import SetupError
 
 
 def gather(calls: Iterable["ray.ObjectRef[Any]"], timeout_s: float | None = None) -> list[Any]:
-    """The calls' results. A worker's refusal is raised here as it was there."""
+    """Return the results of the calls, in order.
+
+    A SetupError that an actor raised is raised here unchanged. A timeout, or an actor's death,
+    becomes a SetupError too.
+    """
     try:
         return ray.get(list(calls), timeout=timeout_s)
     except ray.exceptions.GetTimeoutError:

@@ -1,4 +1,4 @@
-"""Keeps the wanted number of workers of each role: replaces the lost, adds and drains."""
+"""Keeps the wanted number of workers in each role: replaces lost workers, adds and drains."""
 
 import logging
 import queue
@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 from splitflash.cluster.fleet import Fleet
 from splitflash.config.schema import Config, RoleName
@@ -18,118 +18,157 @@ from splitflash.router.server import HttpServer
 
 log = logging.getLogger(__name__)
 
-_TICK_S = 0.5
-_FIRST_BACKOFF_S, _MAX_BACKOFF_S = 1, 30
-_STARTS_AT_A_TIME = 8  # of one role
+_POLL_INTERVAL_S = 0.5
+_FIRST_BACKOFF_S = 1
+_MAX_BACKOFF_S = 30
+_MAX_CONCURRENT_STARTS = 8  # in each role
 
 Events = queue.SimpleQueue[str | Callable[[], None]]
-"""The name of a worker that is gone, or something to do on the supervisor's thread."""
+"""An event is the name of a worker that is gone, or a function for the supervisor to call."""
 
 
 @dataclass
-class _Starts:
-    """Of one role, so that trouble with one does not hold up the other."""
+class _StartState:
+    """Tracks the starts of one role's workers, so that its failures do not delay the other role."""
 
-    under_way: int = 0
+    num_starting: int = 0
     backoff_s: float = _FIRST_BACKOFF_S
-    retry_at: float = 0.0
-    error: str = ""
+    retry_at: float = 0.0  # on the monotonic clock
+    last_error: str = ""
 
 
 class Supervisor:
-    """Its state belongs to the thread that calls `run`. Whatever waits has its own thread."""
+    """Starts and drains workers until those that serve match those that are wanted.
 
-    def __init__(self, config: Config, fleet: Fleet, http: HttpServer, events: Events) -> None:
-        self._fleet, self._http, self._events = fleet, http, events
+    The thread that calls `run` owns the state. Starting or removing a worker blocks, so each gets
+    a thread of its own, which reports back through `events`. The router's thread calls only `scale`
+    and `progress`.
+    """
+
+    def __init__(self, config: Config, pool: Fleet, http: HttpServer, events: Events) -> None:
+        self._pool = pool
+        self._http = http
+        self._events = events
         self._wanted = {role: config.role(role).replicas for role in config.roles}
-        self._serving = {worker.name: worker.role for worker in fleet.first_workers}  # oldest first
-        # A little after the first request's own deadline, so that it hears the cause.
-        self._patience_s = config.cluster.failover_timeout_s + 2
+        self._start_states = {role: _StartState() for role in config.roles}
+        # This has the role of each serving worker by name, from the oldest to the youngest.
+        self._serving = {worker.name: worker.role for worker in pool.first_workers}
         self._draining: set[str] = set()
-        self._gone_early: set[str] = set()  # before we heard that they had started
-        self._starts = {role: _Starts() for role in config.roles}
+        # A worker can be lost before the event that reports its start has been handled.
+        self._lost_while_starting: set[str] = set()
+        # The margin lets waiting requests time out first, so that their clients hear the cause.
+        self._give_up_after_s = config.cluster.failover_timeout_s + 2
 
     def run(self) -> bool:
-        """Until the router has stopped. False if it gave up, for whatever runs it to try afresh."""
-        served_at = time.monotonic()
+        """Supervise until the router has stopped, and then return True.
+
+        Returns False if there has been no decode worker for too long. The server should then exit,
+        so that systemd or Kubernetes can start it afresh.
+        """
+        last_served_at = time.monotonic()
         while self._http.running:
             if "decode" in self._serving.values():
-                served_at = time.monotonic()
-            elif time.monotonic() - served_at > self._patience_s:
-                log.error("No decode worker has come back in %g s", self._patience_s)
+                last_served_at = time.monotonic()
+            elif time.monotonic() - last_served_at > self._give_up_after_s:
+                log.error("No decode worker has come back in %g s", self._give_up_after_s)
                 return False
-            self._reconcile()
+            for role, num_wanted in self._wanted.items():
+                self._reconcile(role, num_wanted)
             try:
-                event = self._events.get(timeout=_TICK_S)
+                event = self._events.get(timeout=_POLL_INTERVAL_S)
             except queue.Empty:
                 continue
-            self._gone(event) if isinstance(event, str) else event()
+            if isinstance(event, str):
+                self._on_gone(event)
+            else:
+                event()
         return True
 
     def scale(self, replicas: dict[RoleName, int]) -> None:
-        if "prefill" not in self._wanted and replicas.pop("prefill", 0):
-            raise SetupError(
-                "This server began aggregated, so its workers have no transport. One that begins "
-                "with a prefill worker can be scaled to none, and back."
-            )
+        """Set how many workers the given roles should have, or raise SetupError if they cannot."""
+        if "prefill" not in self._wanted:
+            num_prefill = replicas.pop("prefill", 0)
+            if num_prefill:
+                raise SetupError(
+                    "This server began aggregated, so its workers have no transport. One that "
+                    "begins with a prefill worker can be scaled to none, and back."
+                )
         wanted = self._wanted | replicas
-        self._fleet.placement.check(list(Counter(wanted).elements()))
+        self._pool.placement.check(list(Counter(wanted).elements()))
         log.info("Scaling to %dP%dD", wanted.get("prefill", 0), wanted["decode"])
         self._wanted = wanted
-        for starts in self._starts.values():
-            starts.error, starts.retry_at = "", 0.0
+        for state in self._start_states.values():
+            state.last_error = ""
+            state.retry_at = 0.0
 
     def progress(self) -> dict[str, Any]:
-        serving, wanted = Counter(list(self._serving.values())), Counter(self._wanted)
-        short = [self._starts[role] for role in wanted - serving]
-        starting = any(starts.under_way for starts in self._starts.values())
-        return {role: wanted[role] for role in get_args(RoleName)} | {
-            "reached": serving == wanted and not self._draining and not starting,
-            "error": next((starts.error for starts in short if starts.error), None),
+        """Return the body of `GET /scale`: what is wanted, and whether it has been reached."""
+        # The list is a snapshot, since the supervisor's thread may change the dict meanwhile.
+        serving = Counter(list(self._serving.values()))
+        wanted = Counter(self._wanted)
+        is_starting = any(state.num_starting for state in self._start_states.values())
+        roles_with_too_few = wanted - serving
+        errors = [self._start_states[role].last_error for role in roles_with_too_few]
+        return {
+            "prefill": wanted["prefill"],
+            "decode": wanted["decode"],
+            "reached": serving == wanted and not self._draining and not is_starting,
+            "error": next(filter(None, errors), None),
         }
 
-    def _reconcile(self) -> None:
-        for role, wanted in self._wanted.items():
-            names = [name for name, its_role in self._serving.items() if its_role == role]
-            for name in names[wanted:]:  # the youngest have the coldest caches
-                self._draining.add(name)
-                del self._serving[name]
-                self._http.drain_worker(name)
-            starts = self._starts[role]
-            missing = min(wanted - len(names), _STARTS_AT_A_TIME) - starts.under_way
-            for _ in range(missing if time.monotonic() >= starts.retry_at else 0):
-                starts.under_way += 1
-                threading.Thread(target=self._start, args=(role,), daemon=True).start()
+    def _reconcile(self, role: RoleName, num_wanted: int) -> None:
+        """Drain the role's surplus workers, or begin to start its missing ones."""
+        names = [name for name, its_role in self._serving.items() if its_role == role]
+        # The youngest workers go, because they have the least in their prefix caches.
+        for name in names[num_wanted:]:
+            self._draining.add(name)
+            del self._serving[name]
+            self._http.drain_worker(name)
 
-    def _start(self, role: RoleName) -> None:
+        state = self._start_states[role]
+        if time.monotonic() < state.retry_at:
+            return
+        num_missing = num_wanted - len(names)
+        while state.num_starting < min(num_missing, _MAX_CONCURRENT_STARTS):
+            state.num_starting += 1
+            threading.Thread(target=self._start_worker, args=(role,), daemon=True).start()
+
+    def _start_worker(self, role: RoleName) -> None:
+        """Start a worker and connect the router to it. This runs on a thread of its own."""
         try:
-            worker = self._fleet.add(role)
+            worker = self._pool.add(role)
             if not self._http.add_worker(worker):
                 raise SetupError(f"{worker.name} did not answer the router")
-            self._events.put(partial(self._started, worker))
+            self._events.put(partial(self._on_started, worker))
         except Exception as error:
-            self._events.put(partial(self._failed, role, str(error)))
+            self._events.put(partial(self._on_start_failed, role, str(error)))
 
-    def _started(self, worker: WorkerAddress) -> None:
-        starts = self._starts[worker.role]
-        if worker.name not in self._gone_early:
+    def _on_started(self, worker: WorkerAddress) -> None:
+        state = self._start_states[worker.role]
+        if worker.name not in self._lost_while_starting:
             log.info("%s is ready", worker.name)
             self._serving[worker.name] = worker.role
-            starts.backoff_s, starts.error = _FIRST_BACKOFF_S, ""
-        starts.under_way -= 1
+            state.backoff_s = _FIRST_BACKOFF_S
+            state.last_error = ""
+        state.num_starting -= 1
 
-    def _failed(self, role: RoleName, error: str) -> None:
+    def _on_start_failed(self, role: RoleName, error: str) -> None:
         log.error("A %s worker did not start: %s", role, error)
-        starts = self._starts[role]
-        starts.under_way -= 1
-        starts.error, starts.retry_at = error, time.monotonic() + starts.backoff_s
-        starts.backoff_s = min(2 * starts.backoff_s, _MAX_BACKOFF_S)
+        state = self._start_states[role]
+        state.num_starting -= 1
+        state.last_error = error
+        state.retry_at = time.monotonic() + state.backoff_s
+        state.backoff_s = min(2 * state.backoff_s, _MAX_BACKOFF_S)
 
-    def _gone(self, name: str) -> None:
-        def remove() -> None:
-            self._fleet.remove(name)
-            self._events.put(partial(self._draining.discard, name))
+    def _on_gone(self, name: str) -> None:
+        """Forget a worker that was lost or has drained, and end its processes."""
+        if name in self._serving:
+            del self._serving[name]
+        elif name not in self._draining:
+            self._lost_while_starting.add(name)
+        threading.Thread(target=self._remove_worker, args=(name,), daemon=True).start()
 
-        if self._serving.pop(name, None) is None and name not in self._draining:
-            self._gone_early.add(name)
-        threading.Thread(target=remove, daemon=True).start()
+    def _remove_worker(self, name: str) -> None:
+        """End a worker's processes. This runs on a thread of its own."""
+        self._pool.remove(name)
+        self._events.put(partial(self._draining.discard, name))

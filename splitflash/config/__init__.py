@@ -1,1 +1,1 @@
-"""The settings: what they are (`schema`), and how a file and flags add up to them (`load`)."""
+"""Defines the settings (`schema`), and builds them from a YAML file and flags (`load`)."""

@@ -1,4 +1,8 @@
-"""Builds the settings from a YAML file and from flags, which beat it."""
+"""Builds a `Config` from a YAML file and from flags, and explains a bad setting in one message.
+
+Every source is first reduced to `Settings`, a flat dict by dotted path, so that sources merge with
+`|` and the later one wins.
+"""
 
 import difflib
 import json
@@ -16,10 +20,10 @@ from splitflash.errors import SetupError
 from splitflash.textfile import read_text
 
 Settings = dict[str, Any]
-"""Values by dotted path, such as `kv_cache.page_size`."""
+"""Values by dotted path, such as {"kv_cache.page_size": 16}."""
 
-# What vLLM and TensorRT-LLM call our settings.
-_SPECULATIVE_KEYS = {
+# These are the keys of `--speculative-config` in vLLM and in TensorRT-LLM, with our paths.
+_SPECULATIVE_CONFIG_PATHS = {
     "method": "speculative.method",
     "decoding_type": "speculative.method",
     "model": "speculative.model",
@@ -29,67 +33,100 @@ _SPECULATIVE_KEYS = {
     "num_nextn_predict_layers": "speculative.num_speculative_tokens",
     "attention_backend": "speculative.kv_layout",
 }
-_ATTENTION_BACKENDS = {"VANILLA": "dense", "TRTLLM": "paired", "AUTO": "auto"}
+_KV_LAYOUT_OF_ATTENTION_BACKEND = {"VANILLA": "dense", "TRTLLM": "paired", "AUTO": "auto"}
 
 
-class _Loader(yaml.SafeLoader):
-    """Leaves text as typed where YAML would change it: the key 0123 is not 83, nor 1.10 1.1."""
+def setting_paths(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted path of every setting."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from setting_paths(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name
 
-    def as_typed(self, node: yaml.ScalarNode) -> Any:
+
+def _parent_path(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+_SETTING_PATHS = list(setting_paths())
+_SECTION_PATHS = {_parent_path(path) for path in _SETTING_PATHS} - {""}
+# The user chooses the keys under these paths, which are the names of Ray resources.
+_RESOURCE_PATHS = {path for path in _SETTING_PATHS if path.endswith(".resources")}
+_MAPPING_PATHS = _SECTION_PATHS | _RESOURCE_PATHS
+
+
+class _LiteralLoader(yaml.SafeLoader):
+    """Keeps a scalar as text where YAML would change it: 0123 is not 83, and 1.10 is not 1.1.
+
+    A key or a revision then stays as it was typed, and pydantic converts what must be a number.
+    """
+
+    def construct_if_unchanged(self, node: yaml.ScalarNode) -> Any:
         value = yaml.SafeLoader.yaml_constructors[node.tag](self, node)
         return value if repr(value) == node.value else node.value
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.as_typed)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.as_typed)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.as_typed)
+for _tag in ("int", "float", "timestamp"):
+    _LiteralLoader.add_constructor(
+        f"tag:yaml.org,2002:{_tag}", _LiteralLoader.construct_if_unchanged
+    )
 
 
 def load_config(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Config:
-    from_file, lines = _read_file(file) if file else ({}, {})
-    from_flags = _flatten(flags or {})
+    """Return the config that a YAML file and flags give. A flag beats the file.
 
-    def where(path: str) -> str:
-        return f"{file}, line {lines[path]}: " if path in lines and path not in from_flags else ""
+    `flags` may have dotted paths or nested dicts. A bad setting raises SetupError, which names the
+    line if the setting came from the file.
+    """
+    file_settings, line_numbers = _read_file(file) if file else ({}, {})
+    flag_settings = _flatten(flags or {})
+
+    def error_at(path: str, message: str) -> SetupError:
+        if path in line_numbers and path not in flag_settings:
+            return SetupError(f"{file}, line {line_numbers[path]}: {message}")
+        return SetupError(message)
 
     tree: dict[str, Any] = {}
-    for path, value in (from_file | from_flags).items():
-        if path in _SECTIONS | _MAPS and value is None:
-            continue  # a heading with all its keys commented out
-        if path not in _PATHS and path.rpartition(".")[0] not in _MAPS:
-            raise SetupError(where(path) + _unknown(path))
-        *sections, key = path.split(".")
+    for path, value in (file_settings | flag_settings).items():
+        if path in _MAPPING_PATHS and value is None:
+            continue  # this is a heading whose keys are all commented out
+        if path not in _SETTING_PATHS and _parent_path(path) not in _RESOURCE_PATHS:
+            raise error_at(path, _explain_unknown_path(path))
+        *parents, key = path.split(".")
         branch = tree
-        for section in sections:
-            branch = branch.setdefault(section, {})
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
             if not isinstance(branch, dict):
-                raise SetupError(f"{where(path)}{'.'.join(sections)} should be names and amounts")
+                raise error_at(path, f"{_parent_path(path)} should be names and amounts")
         branch[key] = value
     try:
         return Config.model_validate(tree)
-    except ValidationError as invalid:
-        path, problem = _explain(invalid.errors())
-        raise SetupError(f"{where(path)}{path}: {problem}") from None
+    except ValidationError as error:
+        path, problem = _explain_invalid_value(error.errors())
+        raise error_at(path, f"{path}: {problem}") from None
 
 
 def override(config: Config, settings: Settings, defaults: Settings | None = None) -> Config:
-    """A copy with `settings`, and with `defaults` wherever the user gave nothing."""
-    given = _flatten(config.model_dump(exclude_unset=True))
-    return load_config(flags=(defaults or {}) | given | settings)
+    """Return a copy of `config` with `settings`, and with `defaults` where the user set nothing."""
+    set_by_user = _flatten(config.model_dump(exclude_unset=True))
+    return load_config(flags=(defaults or {}) | set_by_user | settings)
 
 
 def parse_assignment(text: str) -> Settings:
-    """`--set KEY.PATH=VALUE`, with the value read as YAML."""
-    path, equals, value = text.partition("=")
-    if not equals:
+    """Parse the KEY.PATH=VALUE of `--set`. The value is YAML, or else plain text."""
+    path, equals_sign, value_text = text.partition("=")
+    if not equals_sign:
         raise SetupError(f"--set takes KEY.PATH=VALUE, not {text!r}")
     try:
-        return {path.strip(): yaml.load(value, _Loader)}
+        value = yaml.load(value_text, _LiteralLoader)
     except (yaml.YAMLError, ValueError):
-        return {path.strip(): value}
+        value = value_text
+    return {path.strip(): value}
 
 
 def parse_topology(text: str) -> Settings:
+    """Parse a `--topology`, such as 2P3D or `aggregated`, into numbers of replicas."""
     if text.lower() == "aggregated":
         return {"prefill.replicas": 0}
     if match := re.fullmatch(r"(\d+)P(\d+)D", text, re.IGNORECASE):
@@ -98,104 +135,115 @@ def parse_topology(text: str) -> Settings:
 
 
 def parse_speculative_config(text: str) -> Settings:
-    """`--speculative-config`, in the keys of vLLM or of TensorRT-LLM."""
+    """Parse `--speculative-config`, a JSON object in the keys of vLLM or of TensorRT-LLM."""
     try:
-        given = json.loads(text)
+        fields = json.loads(text)
     except ValueError as error:
         raise SetupError(f"--speculative-config is not JSON: {error}") from None
-    if not isinstance(given, dict):
+    if not isinstance(fields, dict):
         raise SetupError("--speculative-config takes a JSON object")
+
     settings: Settings = {}
-    for key, value in given.items():
-        if key not in _SPECULATIVE_KEYS:
-            keys = ", ".join(_SPECULATIVE_KEYS)
-            raise SetupError(f"--speculative-config: unknown key {key!r}. It takes {keys}.")
-        if key == "attention_backend":
-            if str(value).upper() not in _ATTENTION_BACKENDS:
-                names = ", ".join(_ATTENTION_BACKENDS)
-                raise SetupError(f"--speculative-config: {key} is one of {names}, not {value!r}")
-            value = _ATTENTION_BACKENDS[value.upper()]
-        path = _SPECULATIVE_KEYS[key]
-        if path == "speculative.method":
+    for key, value in fields.items():
+        if key not in _SPECULATIVE_CONFIG_PATHS:
+            known_keys = ", ".join(_SPECULATIVE_CONFIG_PATHS)
+            raise SetupError(f"--speculative-config: unknown key {key!r}. It takes {known_keys}.")
+        path = _SPECULATIVE_CONFIG_PATHS[key]
+        if path == "speculative.kv_layout":
+            value = _kv_layout_of(value)
+        elif path == "speculative.method":
             value = str(value).lower()
-        if settings.setdefault(path, value) != value:
+        if path in settings and settings[path] != value:
             raise SetupError(f"--speculative-config gives {path} two values, under two names")
+        settings[path] = value
     return settings
 
 
-def setting_paths(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.default, Section):
-            yield from setting_paths(type(field.default), f"{prefix}{name}.")
-        else:
-            yield prefix + name
-
-
-_PATHS = list(setting_paths())
-_SECTIONS = {path.rpartition(".")[0] for path in _PATHS} - {""}
-_MAPS = {path for path in _PATHS if path.endswith(".resources")}  # their keys are the user's own
+def _kv_layout_of(attention_backend: Any) -> str:
+    layout = _KV_LAYOUT_OF_ATTENTION_BACKEND.get(str(attention_backend).upper())
+    if layout is None:
+        names = ", ".join(_KV_LAYOUT_OF_ATTENTION_BACKEND)
+        raise SetupError(
+            f"--speculative-config: attention_backend is one of {names}, not {attention_backend!r}"
+        )
+    return layout
 
 
 def _read_file(file: Path) -> tuple[Settings, dict[str, int]]:
-    """The file's settings, and the line of each."""
+    """Return a YAML file's settings, and the line number of each path in it."""
     # Text copied from a web page has no-break spaces, which YAML takes for part of a key.
     text = read_text(file).replace("\xa0", " ")
     try:
-        tree, root = yaml.load(text, _Loader), yaml.compose(text, _Loader)
+        tree = yaml.load(text, _LiteralLoader)
+        root_node = yaml.compose(text, _LiteralLoader)  # only nodes know their lines
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tabs = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
-        raise SetupError(f"{file}, line {line}: not valid YAML: {error.problem}{tabs}") from None
+        message = f"{file}, line {line}: not valid YAML: {error.problem}"
+        if "'\\t'" in str(error.problem):
+            message += " (indent with spaces, not tabs)"
+        raise SetupError(message) from None
     except (yaml.YAMLError, ValueError) as error:
         raise SetupError(f"{file}: not valid YAML: {str(error).splitlines()[0]}") from None
     if not isinstance(tree, dict | None):
         raise SetupError(f"{file}, line 1: expected `key: value` lines")
-    lines: dict[str, int] = {}
-    for path, line in _key_lines(root):
-        if path in lines:
-            raise SetupError(f"{file}, line {line}: {path} is already set on line {lines[path]}")
-        lines[path] = line
-    return _flatten(tree or {}), lines
+
+    line_numbers: dict[str, int] = {}
+    for path, line in _paths_and_lines(root_node):
+        if path in line_numbers:
+            raise SetupError(
+                f"{file}, line {line}: {path} is already set on line {line_numbers[path]}"
+            )
+        line_numbers[path] = line
+    return _flatten(tree or {}), line_numbers
 
 
-def _key_lines(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
-    if isinstance(node, yaml.MappingNode):
-        for key, value in node.value:
-            yield f"{prefix}{key.value}", key.start_mark.line + 1
-            yield from _key_lines(value, f"{prefix}{key.value}.")
+def _paths_and_lines(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
+    """Yield the dotted path and the line number of every key under a YAML node."""
+    if not isinstance(node, yaml.MappingNode):
+        return
+    for key_node, value_node in node.value:
+        path = f"{prefix}{key_node.value}"
+        yield path, key_node.start_mark.line + 1
+        yield from _paths_and_lines(value_node, f"{path}.")
 
 
 def _flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
+    """Turn nested sections into dotted paths. An unknown key keeps its value whole."""
     settings: Settings = {}
     for key, value in tree.items():
         path = f"{prefix}{key}"
-        if isinstance(value, dict) and (path in _SECTIONS or path in _MAPS):
+        if isinstance(value, dict) and path in _MAPPING_PATHS:
             settings |= _flatten(value, f"{path}.")
         else:
             settings[path] = value
     return settings
 
 
-def _unknown(path: str) -> str:
-    if path in _SECTIONS:
-        example = next(known for known in _PATHS if known.startswith(f"{path}."))
+def _explain_unknown_path(path: str) -> str:
+    if path in _SECTION_PATHS:
+        example = next(known for known in _SETTING_PATHS if known.startswith(f"{path}."))
         return f"{path} is a section, not a value. Set a key in it, such as {example}."
-    misplaced = [known for known in _PATHS if known.endswith(f".{path}")]
-    near = misplaced or difflib.get_close_matches(path, [*_PATHS, *_SECTIONS], n=1, cutoff=0)
-    return f"unknown setting {path}. Did you mean {near[0]}?"
+    # A right key without its section is a likelier mistake than a misspelling.
+    suggestions = [known for known in _SETTING_PATHS if known.endswith(f".{path}")]
+    if not suggestions:
+        all_paths = [*_SETTING_PATHS, *_SECTION_PATHS]
+        suggestions = difflib.get_close_matches(path, all_paths, n=1, cutoff=0)
+    return f"unknown setting {path}. Did you mean {suggestions[0]}?"
 
 
-def _explain(errors: list[ErrorDetails]) -> tuple[str, str]:
-    """The first bad setting and what it should be. A union reports once for each member."""
+def _explain_invalid_value(errors: list[ErrorDetails]) -> tuple[str, str]:
+    """Return the path of the first bad setting, and what its value should be."""
+    path = _path_of_error(errors[0])
+    # For a union type, pydantic reports one error for each member.
+    requirements = []
+    for error in errors:
+        if _path_of_error(error) == path:
+            requirements.append(re.sub(r"^(Input|String|Value error,) ", "", error["msg"]))
+    return path, f"{', or '.join(requirements)} (got {errors[0]['input']!r})"
 
-    def path_of(error: ErrorDetails) -> str:
-        parts = [str(part) for part in error["loc"]]
-        return next(path for n in (1, 2, 3) if (path := ".".join(parts[:n])) in _PATHS)
 
-    path = path_of(errors[0])
-    wishes = [
-        re.sub(r"^(Input|String|Value error,) ", "", error["msg"])
-        for error in errors
-        if path_of(error) == path
-    ]
-    return path, f"{', or '.join(wishes)} (got {errors[0]['input']!r})"
+def _path_of_error(error: ErrorDetails) -> str:
+    """Return the setting that an error is about, without the union member that may follow it."""
+    parts = [str(part) for part in error["loc"]]
+    prefixes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
+    return next(prefix for prefix in prefixes if prefix in _SETTING_PATHS)

@@ -1,4 +1,4 @@
-"""Every setting, with its type and default. docs/configuration.md says what each one does."""
+"""Declares every setting, with its type and default. docs/configuration.md says what each does."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -7,38 +7,44 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _disabled_as(word: str) -> BeforeValidator:
-    """Take `off` and `none` alike, quoted or not: YAML reads a bare `off` as false."""
+def _disabled_as(canonical_word: str) -> BeforeValidator:
+    """Return a validator that turns `off` and `none`, in any case, into `canonical_word`."""
 
     def normalize(value: Any) -> Any:
-        spelled = isinstance(value, str) and value.lower() in ("off", "none")
-        return word if value is False or spelled else value
+        if value is False:  # YAML reads an unquoted `off` as false
+            return canonical_word
+        if isinstance(value, str) and value.lower() in ("off", "none"):
+            return canonical_word
+        return value
 
     return BeforeValidator(normalize)
 
 
-def _not_a_switch(value: Any) -> Any:
+def _reject_bool(value: Any) -> Any:
+    """Refuse true and false, which pydantic would take for the numbers 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
-def _port_range(value: Any) -> Any:
+def _parse_port_range(value: Any) -> tuple[int, int] | None:
+    """Turn "20000-20100" or [20000, 20100] into the first and the last port."""
     if value is None:
         return None
-    ends = value if isinstance(value, list | tuple) else str(value).split("-")
-    ports = [int(end) for end in ends if str(end).strip().isdecimal()]
-    if len(ends) != 2 or len(ports) != 2 or not 0 < ports[0] <= ports[1] < 65536:
-        raise ValueError("should be a range of ports, such as 20000-20100")
-    return tuple(ports)
+    parts = value if isinstance(value, list | tuple) else str(value).split("-")
+    if len(parts) == 2 and all(str(part).strip().isdecimal() for part in parts):
+        first, last = map(int, parts)
+        if 0 < first <= last < 65536:
+            return first, last
+    raise ValueError("should be a range of ports, such as 20000-20100")
 
 
-Number = BeforeValidator(_not_a_switch)
-Count = Annotated[int, Number, Field(ge=1)]
-Seconds = Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]
-PageSize = Annotated[int, Number, Field(ge=16, le=256)]
+NotBool = BeforeValidator(_reject_bool)
+Count = Annotated[int, NotBool, Field(ge=1)]
+Seconds = Annotated[float, NotBool, Field(gt=0, allow_inf_nan=False)]
+PageSize = Annotated[int, NotBool, Field(ge=16, le=256)]
 Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-Switch = Literal["auto"] | bool
+AutoOrBool = Literal["auto"] | bool
 
 RoleName = Literal["prefill", "decode"]
 Layout = Literal["paired", "unpaired", "dense"]
@@ -48,13 +54,18 @@ DraftTransfer = Literal["full", "window", "off"]
 
 
 class Section(BaseModel):
+    """A section is an immutable group of settings, which refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     def overridden_by(self, other: Self) -> Self:
+        """Return a copy that takes from `other` each value that was set there explicitly."""
         return self.model_copy(update=other.model_dump(exclude_unset=True))
 
 
 class Speculative(Section):
+    """Chooses the drafter, how its drafts are verified, and how its KV is laid out."""
+
     model: Annotated[Name | None, _disabled_as("none")] = None
     method: Name | None = None
     num_speculative_tokens: Count | None = None
@@ -66,26 +77,34 @@ class Speculative(Section):
 
 
 class KVCache(Section):
+    """Sizes a worker's KV cache and its pages, and switches prefix reuse."""
+
     page_size: PageSize = 32
     max_tokens: Count | None = None
-    gpu_memory_fraction: Annotated[float, Number, Field(gt=0, le=1)] = 0.9
+    gpu_memory_fraction: Annotated[float, NotBool, Field(gt=0, le=1)] = 0.9
     prefix_reuse: bool = True
 
 
 class Scheduler(Section):
+    """Limits what a worker runs in one step, and how many requests it admits."""
+
     max_batch_tokens: Count | None = None
     prefill_chunk: Count | None = None
     max_running: Count = 64
-    overlap: Switch = "auto"
-    pad_batches: Switch = "auto"
+    overlap: AutoOrBool = "auto"
+    pad_batches: AutoOrBool = "auto"
 
 
 class Transfer(Section):
+    """Controls the hand-off of KV from a prefill worker to a decode worker."""
+
     draft_kv: Annotated[Literal["auto", DraftTransfer], _disabled_as("off")] = "auto"
     timeout_s: Seconds = 30
 
 
 class Kernels(Section):
+    """Chooses the kernels' back end, and switches a GPU's fast paths."""
+
     backend: Literal["auto", "reference", "cpu", "triton"] = "auto"
     graphs: bool = True
     side_store: bool = True
@@ -94,42 +113,50 @@ class Kernels(Section):
 
 
 class Router(Section):
+    """Controls how the router queues, routes, parses and logs requests."""
+
     max_queue: Count = 1024
     policy: Policy = "kv_aware"
-    local_prefill_below: Annotated[int, Number, Field(ge=0)] = 0
+    local_prefill_below: Annotated[int, NotBool, Field(ge=0)] = 0
     tool_format: Literal["auto", ToolFormat] = "auto"
     log_prompts: bool = False
 
 
 class Cluster(Section):
+    """Names the Ray cluster, and bounds every wait for a worker."""
+
     ray_address: Name | None = None
-    port_range: Annotated[tuple[int, int] | None, BeforeValidator(_port_range)] = None
+    port_range: Annotated[tuple[int, int] | None, BeforeValidator(_parse_port_range)] = None
     placement_timeout_s: Seconds = 30
     start_timeout_s: Seconds = 900
-    stall_timeout_s: Annotated[Seconds, Field(ge=2)] = 30  # workers report once a second
+    stall_timeout_s: Annotated[Seconds, Field(ge=2)] = 30  # heartbeats are 1 s apart
     failover_timeout_s: Seconds = 300
     drain_timeout_s: Seconds = 30
 
 
 class Role(Section):
-    replicas: Annotated[int, Number, Field(ge=0)] = 1
+    """Describes the workers of one role. Its three sections override the shared ones."""
+
+    replicas: Annotated[int, NotBool, Field(ge=0)] = 1
     tensor_parallel: Count = 1
     threads: Count | None = None
-    resources: dict[Name, Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]] = {}
+    resources: dict[Name, Annotated[float, NotBool, Field(gt=0, allow_inf_nan=False)]] = {}
     speculative: Speculative = Speculative()
     kv_cache: KVCache = KVCache()
     scheduler: Scheduler = Scheduler()
 
 
 class Config(Section):
+    """Holds all settings. Use `role` to get those that apply to one role."""
+
     model: Name = DEFAULT_MODEL
     revision: Name | None = None
     served_model_name: Name | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    max_model_len: Annotated[int, Number, Field(ge=2)] | None = None
+    max_model_len: Annotated[int, NotBool, Field(ge=2)] | None = None
     host: Name = "127.0.0.1"
-    port: Annotated[int, Number, Field(ge=0, le=65535)] = 8000
+    port: Annotated[int, NotBool, Field(ge=0, le=65535)] = 8000
     api_key: Annotated[Name | None, Field(repr=False)] = None
 
     speculative: Speculative = Speculative()
@@ -144,14 +171,15 @@ class Config(Section):
 
     @property
     def roles(self) -> tuple[RoleName, ...]:
+        """Return the roles that have workers. An aggregated server has only decode workers."""
         return ("prefill", "decode") if self.prefill.replicas else ("decode",)
 
     def role(self, name: RoleName) -> Role:
-        """A role's settings: the shared ones, under its own."""
-        own = self.prefill if name == "prefill" else self.decode
-        merged = {
-            "speculative": self.speculative.overridden_by(own.speculative),
-            "kv_cache": self.kv_cache.overridden_by(own.kv_cache),
-            "scheduler": self.scheduler.overridden_by(own.scheduler),
+        """Return a role's settings, with the shared value wherever the role sets none."""
+        role = self.prefill if name == "prefill" else self.decode
+        merged_sections = {
+            "speculative": self.speculative.overridden_by(role.speculative),
+            "kv_cache": self.kv_cache.overridden_by(role.kv_cache),
+            "scheduler": self.scheduler.overridden_by(role.scheduler),
         }
-        return own.model_copy(update=merged)
+        return role.model_copy(update=merged_sections)
