@@ -1,9 +1,10 @@
-"""One stream over HTTP against transformers' `generate`, and what the default server costs idle.
+"""Compares one stream over HTTP with transformers' `generate`, and measures the idle server.
 
-Run from the project's root: python -m benchmarks.one_stream
+Run it from the project's root: python -m benchmarks.one_stream
 """
 
 import time
+from collections import defaultdict
 from statistics import median
 
 import torch
@@ -14,10 +15,14 @@ from splitflash.bench.prompts import read_prompts
 from splitflash.config.schema import DEFAULT_MODEL
 from tests.support.server import Server, user
 
-TOKENS, PROMPTS, IDLE_S = 128, read_prompts()[:4], 20
+NUM_PROMPTS = 4
+NUM_TOKENS = 128
+IDLE_S = 20
 
 
-class Stamps(BaseStreamer):
+class TimingStreamer(BaseStreamer):
+    """Records when `generate` emits the prompt, and then each token."""
+
     def __init__(self):
         self.times = []
 
@@ -28,49 +33,57 @@ class Stamps(BaseStreamer):
         pass
 
 
-def theirs(model, tokenizer, text):
+def transformers_tokens_per_s(model, tokenizer, text):
+    """Return the decode rate, which leaves out the first token."""
     inputs = tokenizer.apply_chat_template(
         user(text), add_generation_prompt=True, return_tensors="pt"
     )
-    stamps = Stamps()  # the prompt, and then each token
-    model.generate(**inputs, min_new_tokens=TOKENS, max_new_tokens=TOKENS, streamer=stamps)
-    return (TOKENS - 1) / (stamps.times[-1] - stamps.times[1])
+    streamer = TimingStreamer()
+    model.generate(
+        **inputs, min_new_tokens=NUM_TOKENS, max_new_tokens=NUM_TOKENS, streamer=streamer
+    )
+    token_times = streamer.times[1:]
+    return (NUM_TOKENS - 1) / (token_times[-1] - token_times[0])
 
 
-def ours(server, text, temperature):
-    chunks = server.stream(user(text), TOKENS, ignore_eos=True, temperature=temperature)
-    times = [time.perf_counter() for _ in chunks]
-    return (TOKENS - 1) / (times[-1] - times[0])
+def splitflash_tokens_per_s(server, text, temperature):
+    """Return the decode rate, which leaves out the first token."""
+    chunks = server.stream(user(text), NUM_TOKENS, ignore_eos=True, temperature=temperature)
+    chunk_times = [time.perf_counter() for _ in chunks]
+    return (NUM_TOKENS - 1) / (chunk_times[-1] - chunk_times[0])
 
 
 def cpu_seconds(server):
-    return sum(sum(process.cpu_times()[:2]) for process in server.family())
+    times = [process.cpu_times() for process in server.family()]
+    return sum(each.user + each.system for each in times)
 
 
 def main():
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    peers = {
-        dtype: AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=dtype)
+    baselines = {
+        f"transformers, {dtype}": AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=dtype)
         for dtype in (torch.bfloat16, torch.float32)
     }
-    rates = {}
+    rates = defaultdict(list)
     with Server() as server:
-        for text in PROMPTS:  # in turns, so that a slow minute costs all of them alike
-            for dtype, model in peers.items():
-                rates.setdefault(f"transformers, {dtype}", []).append(
-                    theirs(model, tokenizer, text)
-                )
+        # All take turns at each prompt, so that a slow minute of the machine costs them alike.
+        for text in read_prompts()[:NUM_PROMPTS]:
+            for name, model in baselines.items():
+                rates[name].append(transformers_tokens_per_s(model, tokenizer, text))
             for temperature in (0, 1):
-                name = f"splitflash, temperature {temperature}"
-                rates.setdefault(name, []).append(ours(server, text, temperature))
-        before = cpu_seconds(server)
+                rate = splitflash_tokens_per_s(server, text, temperature)
+                rates[f"splitflash, temperature {temperature}"].append(rate)
+
+        cpu_s_before = cpu_seconds(server)
         time.sleep(IDLE_S)
-        idle = (cpu_seconds(server) - before) / IDLE_S
-        resident = sum(process.memory_info().rss for process in server.family())
-    best = max(median(runs) for name, runs in rates.items() if name.startswith("transformers"))
-    for name, runs in rates.items():
-        print(f"{name:32} {median(runs):6.1f} tokens/s  {median(runs) / best:.2f}x")
-    print(f"idle: {idle:.1%} of a core, {resident / 2**30:.2f} GiB resident")
+        idle_cores = (cpu_seconds(server) - cpu_s_before) / IDLE_S
+        resident_bytes = sum(process.memory_info().rss for process in server.family())
+
+    best_baseline = max(median(rates[name]) for name in baselines)
+    for name, its_rates in rates.items():
+        rate = median(its_rates)
+        print(f"{name:32} {rate:6.1f} tokens/s  {rate / best_baseline:.2f}x")
+    print(f"idle: {idle_cores:.1%} of a core, {resident_bytes / 2**30:.2f} GiB resident")
 
 
 if __name__ == "__main__":

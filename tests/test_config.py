@@ -1,3 +1,5 @@
+"""Settings come from a file and from flags, and a bad one gets a message that helps."""
+
 from pathlib import Path
 
 import pytest
@@ -11,48 +13,57 @@ from splitflash.config.load import (
 )
 from splitflash.errors import SetupError
 
-TEXT = "model: a/b\n\nspeculative:\n  model: none  # café\nkv_cache: {page_size: 64}\nrouter:\n"
+YAML_TEXT = (
+    "model: a/b\n\nspeculative:\n  model: none  # café\nkv_cache: {page_size: 64}\nrouter:\n"
+)
 
 
-def from_text(tmp_path, text, flags=None, encoding="utf-8"):
-    (file := tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+def load_text(tmp_path, text, flags=None, encoding="utf-8"):
+    file = tmp_path / "config.yaml"
+    file.write_bytes(text.encode(encoding))
     return load_config(file, flags)
 
 
 def test_flags_beat_the_file_and_a_role_beats_the_shared_setting(tmp_path):
     flags = {"model": "c/d", "decode.kv_cache.max_tokens": 100, "kv_cache.max_tokens": 7}
-    config = from_text(tmp_path, TEXT, flags)
+    config = load_text(tmp_path, YAML_TEXT, flags)
     assert config.model == "c/d"
-    caches = [config.role(role).kv_cache for role in ("prefill", "decode")]
-    assert [(cache.page_size, cache.max_tokens) for cache in caches] == [(64, 7), (64, 100)]
+    prefill_cache = config.role("prefill").kv_cache
+    decode_cache = config.role("decode").kv_cache
+    assert prefill_cache.page_size == decode_cache.page_size == 64
+    assert prefill_cache.max_tokens == 7
+    assert decode_cache.max_tokens == 100
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_a_file_means_the_same_however_it_was_saved(tmp_path, encoding):
-    saved = from_text(tmp_path, TEXT.replace("\n", "\r\n"), encoding=encoding)
-    assert saved == from_text(tmp_path, TEXT)
+    saved = load_text(tmp_path, YAML_TEXT.replace("\n", "\r\n"), encoding=encoding)
+    assert saved == load_text(tmp_path, YAML_TEXT)
 
 
 @pytest.mark.parametrize("text", ["0123", "1.10", "12:30", "0x1f", "1_000", "2025-01-31", "42"])
 def test_a_name_that_looks_like_a_number_stays_as_typed(tmp_path, text):
-    assert from_text(tmp_path, f"api_key: {text}").api_key == text
+    assert load_text(tmp_path, f"api_key: {text}").api_key == text
     assert load_config(flags=parse_assignment(f"revision={text}")).revision == text
 
 
 def test_numbers_are_decimal(tmp_path):
-    config = from_text(tmp_path, "port: 0100\nmax_model_len: 8_192\ntransfer: {timeout_s: 2.50}")
-    assert (config.port, config.max_model_len, config.transfer.timeout_s) == (100, 8192, 2.5)
+    config = load_text(tmp_path, "port: 0100\nmax_model_len: 8_192\ntransfer: {timeout_s: 2.50}")
+    assert config.port == 100
+    assert config.max_model_len == 8192
+    assert config.transfer.timeout_s == 2.5
 
 
 def test_no_break_spaces_are_spaces(tmp_path):
-    assert from_text(tmp_path, TEXT.replace(" ", "\xa0")) == from_text(tmp_path, TEXT)
+    assert load_text(tmp_path, YAML_TEXT.replace(" ", "\xa0")) == load_text(tmp_path, YAML_TEXT)
 
 
 @pytest.mark.parametrize("word", ["off", "'off'", "none", '"none"', "None"])
-def test_off_and_none_quoted_or_not(word):
+def test_off_and_none_mean_the_same_quoted_or_not(word):
     flags = parse_assignment(f"transfer.draft_kv={word}")
     config = load_config(flags=flags | parse_assignment(f"speculative.model={word}"))
-    assert (config.transfer.draft_kv, config.speculative.model) == ("off", "none")
+    assert config.transfer.draft_kv == "off"
+    assert config.speculative.model == "none"
 
 
 @pytest.mark.parametrize(
@@ -73,44 +84,56 @@ def test_off_and_none_quoted_or_not(word):
 )
 def test_a_bad_file_gets_its_line_and_cause(tmp_path, text, message):
     with pytest.raises(SetupError, match=f"config.yaml.*{message}"):
-        from_text(tmp_path, text)
+        load_text(tmp_path, text)
 
 
-def test_resources_and_ports_however_they_are_written(tmp_path):
-    text = "decode: {resources: {fast: 1}}\ncluster: {port_range: 20000-20100}"
-    config = from_text(tmp_path, text, {"decode.resources.big": 0.5})
+def test_resources_from_the_file_and_from_flags_are_merged(tmp_path):
+    config = load_text(tmp_path, "decode: {resources: {fast: 1}}", {"decode.resources.big": 0.5})
     assert config.decode.resources == {"fast": 1, "big": 0.5}
-    assert config.cluster == load_config(flags={"cluster.port_range": [20000, 20100]}).cluster
+
+
+@pytest.mark.parametrize("text", ["20000-20100", "[20000, 20100]"])
+def test_a_port_range_is_text_or_a_list(tmp_path, text):
+    config = load_text(tmp_path, f"cluster:\n  port_range: {text}")
+    assert config.cluster.port_range == (20000, 20100)
+
+
+@pytest.mark.parametrize(
+    "port_range", ["20100-20000", "20000", "0-10", "1-65536", "a-b", [1, 2, 3]]
+)
+def test_a_bad_port_range_is_refused(port_range):
     with pytest.raises(SetupError, match="should be a range of ports"):
-        load_config(flags={"cluster.port_range": "20100-20000"})
+        load_config(flags={"cluster.port_range": port_range})
 
 
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    own = [path for path in setting_paths() if path.count(".") < 2]  # not a role's overrides
-    assert [path for path in own if f"`{path}`" not in manual] == []
+    # A path of three parts is a role's override of a shared setting.
+    paths = [path for path in setting_paths() if path.count(".") < 2]
+    assert [path for path in paths if f"`{path}`" not in manual] == []
 
 
-def test_topologies():
+def test_a_topology_sets_the_roles():
     assert load_config(flags=parse_topology("aggregated")).roles == ("decode",)
     assert load_config(flags=parse_topology("1P1D")).roles == ("prefill", "decode")
     with pytest.raises(SetupError, match="--topology"):
         parse_topology("both")
 
 
-def test_speculative_config_in_either_dialect():
+def test_speculative_config_takes_the_keys_of_vllm_and_of_tensorrt_llm():
     vllm = '{"method": "dflash", "model": "a/b", "num_speculative_tokens": 3}'
     trtllm = '{"decoding_type": "DFlash", "speculative_model": "a/b", "max_draft_len": 3}'
     assert parse_speculative_config(vllm) == parse_speculative_config(trtllm)
     settings = load_config(flags=parse_speculative_config(vllm)).speculative
-    assert (settings.model, settings.num_speculative_tokens) == ("a/b", 3)
+    assert settings.model == "a/b"
+    assert settings.num_speculative_tokens == 3
     for name, layout in {"VANILLA": "dense", "TRTLLM": "paired", "AUTO": "auto"}.items():
         flags = parse_speculative_config(f'{{"attention_backend": "{name}"}}')
         assert load_config(flags=flags).speculative.kv_layout == layout
 
 
 @pytest.mark.parametrize(
-    ("text", "named"),
+    ("text", "cause"),
     [
         ("{method: dflash}", "not JSON"),
         ('{"draft_len": 3}', "draft_len"),
@@ -118,6 +141,6 @@ def test_speculative_config_in_either_dialect():
         ('{"max_draft_len": 3, "num_speculative_tokens": 4}', "two values"),
     ],
 )
-def test_a_bad_speculative_config(text, named):
-    with pytest.raises(SetupError, match=named):
+def test_a_bad_speculative_config_is_refused_with_its_cause(text, cause):
+    with pytest.raises(SetupError, match=cause):
         parse_speculative_config(text)

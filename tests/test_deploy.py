@@ -1,5 +1,6 @@
 """The files in deploy/ hold valid settings and flags, and agree with each other. Nothing starts."""
 
+import inspect
 import json
 import re
 import shlex
@@ -19,6 +20,7 @@ from splitflash.config.schema import Config
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
+# Each file of deploy/topologies has its numbers of prefill and decode workers here.
 TOPOLOGIES = {"aggregated": (0, 1), "1p1d": (1, 1), "2p2d": (2, 2), "qwen3-8b-gpu": (1, 1)}
 
 LAUNCHER = yaml.safe_load((DEPLOY / "ray-cluster.yaml").read_text())
@@ -31,17 +33,20 @@ ROUTER_POD = MANIFEST["Deployment"]["spec"]["template"]
 RAY_PODS = [group["template"] for group in (CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"])]
 
 
-def served(script: str, folders: dict[str, Path]) -> Config:
-    """The settings of a script's `splitflash serve`. `folders` has our copies of its folders."""
+def config_served_by(script: str, local_folders: dict[str, Path]) -> Config:
+    """Return the config of the `splitflash serve` in a script.
+
+    `local_folders` maps the folders that the script names to their copies on this machine.
+    """
     (flags,) = re.findall(r"splitflash serve\b(.*)", script)
-    for theirs, ours in folders.items():
-        flags = flags.replace(theirs, shlex.quote(str(ours)))
+    for deployed_folder, local_folder in local_folders.items():
+        flags = flags.replace(deployed_folder, shlex.quote(str(local_folder)))
     command = typer.main.get_command(app).commands["serve"]
-    given = command.make_context("serve", shlex.split(flags)).params
-    own = {name: given.pop(name) for name in ("topology", "host", "port", "served_model_name")}
-    del given["api_key"]
-    file = given.pop("config")
-    return Flags(file and Path(file), **given).load(**own)
+    values = command.make_context("serve", shlex.split(flags)).params
+    if values["config"]:
+        values["config"] = Path(values["config"])
+    model_values = {name: values.pop(name) for name in inspect.signature(Flags).parameters}
+    return Flags(**model_values).load(**values)
 
 
 def selects(selector: dict[str, str], pod: dict) -> bool:
@@ -53,7 +58,7 @@ def pod_config(tmp_path) -> Config:
     for name, text in MANIFEST["ConfigMap"]["data"].items():
         (tmp_path / name).write_text(text)
     (mount,) = [mount for mount in ROUTER["volumeMounts"] if mount["name"] == "config"]
-    return served(ROUTER["args"][0], {mount["mountPath"]: tmp_path})
+    return config_served_by(ROUTER["args"][0], {mount["mountPath"]: tmp_path})
 
 
 @pytest.mark.parametrize("file", sorted(DEPLOY.glob("topologies/*")), ids=lambda file: file.stem)
@@ -68,7 +73,9 @@ def test_the_launcher_file_fits_rays_schema():
 
 
 def test_the_launcher_asks_for_the_resources_that_its_hosts_offer():
-    config = served("\n".join(LAUNCHER["head_start_ray_commands"]), {"$HOME/splitflash": ROOT})
+    config = config_served_by(
+        "\n".join(LAUNCHER["head_start_ray_commands"]), {"$HOME/splitflash": ROOT}
+    )
     start = LAUNCHER["worker_start_ray_commands"][-1]
     offered = [json.loads(text) for text in re.findall(r"--resources='(.*?)'", start)]
     assert offered == [config.prefill.resources, config.decode.resources]
@@ -78,10 +85,12 @@ def test_the_launcher_asks_for_the_resources_that_its_hosts_offer():
 
 
 def test_the_shell_commands_parse():
-    lists = [commands for key, commands in LAUNCHER.items() if key.endswith("_commands")]
-    for commands in [*lists, ROUTER["args"]]:
-        for command in commands:
-            subprocess.run(["bash", "-n", "-c", command], check=True)
+    commands = list(ROUTER["args"])
+    for key, value in LAUNCHER.items():
+        if key.endswith("_commands"):
+            commands += value
+    for command in commands:
+        assert subprocess.call(["bash", "-n", "-c", command]) == 0, command
 
 
 def test_the_manifest_asks_for_what_its_groups_offer(pod_config):
@@ -106,13 +115,14 @@ def test_the_router_pod_has_a_key_a_service_and_time_to_drain(pod_config):
 
 def test_the_router_pod_has_the_clusters_ray_token():
     (token,) = [entry for entry in ROUTER["env"] if entry["name"] == "RAY_AUTH_TOKEN"]
-    kuberays = {"name": CLUSTER["authOptions"]["secretName"], "key": "auth_token"}
-    assert token["valueFrom"]["secretKeyRef"] == kuberays
+    cluster_secret = {"name": CLUSTER["authOptions"]["secretName"], "key": "auth_token"}
+    assert token["valueFrom"]["secretKeyRef"] == cluster_secret
 
 
 def test_the_network_policy_opens_only_the_api(pod_config):
     policy = MANIFEST["NetworkPolicy"]["spec"]
-    assert all(selects(policy["podSelector"]["matchLabels"], p) for p in [*RAY_PODS, ROUTER_POD])
+    for pod in [*RAY_PODS, ROUTER_POD]:
+        assert selects(policy["podSelector"]["matchLabels"], pod)
     assert policy["ingress"] == [
         {"from": [{"podSelector": policy["podSelector"]}]},
         {"ports": [{"protocol": "TCP", "port": pod_config.port}]},
@@ -126,6 +136,6 @@ def test_every_pod_runs_one_image_with_the_pinned_ray():
 
 def test_the_image_serves_on_the_port_that_it_exposes():
     (command,) = re.findall(r"^CMD (.*)", DOCKERFILE, re.MULTILINE)
-    config = served(shlex.join(json.loads(command)), {})
+    config = config_served_by(shlex.join(json.loads(command)), {})
     assert config.host == "0.0.0.0"
     assert f"\nEXPOSE {config.port}\n" in DOCKERFILE

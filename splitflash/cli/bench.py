@@ -18,7 +18,9 @@ from splitflash.cli.options import Flags, with_model_flags
 from splitflash.client import DEFAULT_URL, Client
 from splitflash.errors import SetupError
 
-app = Typer(help="Measure acceptance, the hand-off, running servers or kernels.", no_args_is_help=True)
+app = Typer(
+    help="Measure acceptance, the hand-off, running servers or kernels.", no_args_is_help=True
+)
 
 JsonFile = Annotated[Path | None, Option("--json", help="Write the figures here.", metavar="FILE")]
 PromptFile = Annotated[
@@ -38,8 +40,7 @@ def acceptance(
     temperature: Annotated[float, Option(min=0)] = 0.0,
     concurrency: Annotated[int, Option(min=1, help="Requests at a time.")] = 1,
     json_file: JsonFile = None,
-    plot_file: NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
-PlotFile = None,
+    plot_file: PlotFile = None,
 ) -> None:
     """Compare acceptance lengths: aggregated, disaggregated, and disaggregated without draft KV."""
 
@@ -63,11 +64,11 @@ def transfer(
         Option(min=1, help="A prompt length. Repeatable.", show_default="256, 1024, 4096"),
     ] = None,
     page_size: Annotated[
-        list[int] | None, Option(help="Tokens in a page. Repeatable.", show_default="16, 32, 64, 128, 256")
+        list[int] | None,
+        Option(help="Tokens in a page. Repeatable.", show_default="16, 32, 64, 128, 256"),
     ] = None,
     json_file: JsonFile = None,
-    plot_file: NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
-PlotFile = None,
+    plot_file: PlotFile = None,
 ) -> None:
     """Measure the hand-off's rate and latency, beside a plain memory copy."""
 
@@ -107,7 +108,10 @@ def serve(
     concurrency: Annotated[
         int | None, Option(min=1, help="Requests at a time.", show_default="1")
     ] = None,
-    rate: Annotated[float | None, Option(help="Requests a second, as Poisson arrivals, in place of --concurrency.")] = None,
+    rate: Annotated[
+        float | None,
+        Option(help="Requests a second, as Poisson arrivals, in place of --concurrency."),
+    ] = None,
     rounds: Annotated[
         int | None,
         Option(min=1, help="Turns that each server takes.", show_default="up to 8, if comparing"),
@@ -115,12 +119,17 @@ def serve(
     long_prompt_tokens: Annotated[
         int | None, Option(min=1, help="Meanwhile, another client sends prompts of this length.")
     ] = None,
-    long_prompt_pause_s: Annotated[float, Option(min=0, max=3600, help="The pause before each long prompt.")] = 1.0,
-    first_token_limit_ms: Annotated[float, Option(min=0, help="Goodput's limit on the time to the first token.")] = 2000,
-    gap_limit_ms: Annotated[float, Option(min=0, help="Goodput's limit on the longest gap between chunks.")] = 200,
+    long_prompt_pause_s: Annotated[
+        float, Option(min=0, max=3600, help="The pause before each long prompt.")
+    ] = 1.0,
+    first_token_limit_ms: Annotated[
+        float, Option(min=0, help="Goodput's limit on the time to the first token.")
+    ] = 2000,
+    gap_limit_ms: Annotated[
+        float, Option(min=0, help="Goodput's limit on the longest gap between chunks.")
+    ] = 200,
     json_file: JsonFile = None,
-    plot_file: NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
-PlotFile = None,
+    plot_file: PlotFile = None,
 ) -> None:
     """Measure latency, throughput and goodput of running OpenAI servers, which take turns."""
     from splitflash.bench.serve import LoadSettings, bench_serve
@@ -178,8 +187,7 @@ def kernels(
     context: Annotated[int, Option(min=0, help="Tokens already in the KV cache.")] = 128,
     repeats: Annotated[int, Option(min=1, help="Runs of each, of which the fastest counts.")] = 7,
     json_file: JsonFile = None,
-    plot_file: NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
-PlotFile = None,
+    plot_file: PlotFile = None,
 ) -> None:
     """Time each op and the whole step, beside the floor that this machine's hardware sets."""
 

@@ -1,4 +1,4 @@
-"""`splitflash train-draft`."""
+"""Implements `splitflash train-draft`: checks the flags, and then runs training/run.py."""
 
 import math
 import shlex
@@ -8,12 +8,13 @@ from typing import Annotated
 
 from typer import Exit, Option, echo
 
+from splitflash.bench.prompts import read_prompts
 from splitflash.config.schema import DEFAULT_MODEL
 from splitflash.errors import SetupError
 from splitflash.signals import signals_interrupt
 
-_INTERRUPTED = 130
-_USEFUL_LENGTH = 1.2
+_INTERRUPTED_EXIT_STATUS = 130  # what a shell reports after Ctrl-C
+_MIN_USEFUL_ACCEPTANCE_LENGTH = 1.2  # below this, drafting costs more time than it saves
 
 
 class Device(StrEnum):
@@ -31,7 +32,9 @@ def train_draft(
         Path | None,
         Option(help="JSONL, JSON, CSV, or text with a prompt a line.", metavar="FILE"),
     ] = None,
-    minutes: Annotated[float, Option(help="In all, generation included.", metavar="N")] = 30,
+    minutes: Annotated[
+        float, Option(help="The whole run's time, generation included.", metavar="N")
+    ] = 30,
     family: Annotated[
         str, Option(help="eagle3, dflash, dflash2 or dspark.", metavar="NAME")
     ] = "eagle3",
@@ -41,13 +44,12 @@ def train_draft(
     ] = None,
 ) -> None:
     """Train a drafter on a model's own answers. The same command resumes an interrupted run."""
-    from splitflash.bench.prompts import read_prompts
-
     if not (math.isfinite(minutes) and minutes > 0):
         raise SetupError(f"--minutes should be above 0 (got {minutes:g})")
     texts = read_prompts(prompts) if prompts else []
     try:
         with signals_interrupt():
+            # Importing torch takes seconds, so other commands must not pay for it.
             from splitflash.training import run, run_folder, students
 
             if family not in students.STUDENTS:
@@ -62,17 +64,22 @@ def train_draft(
                 family=family,
                 device=device.value,
             )
-            length = run.train_draft(config)
+            acceptance_length = run.train_draft(config)
     except KeyboardInterrupt:
-        length = None
-    if length is None:
+        acceptance_length = None
+    if acceptance_length is None:
         echo("Interrupted. The same command resumes the run.", err=True)
-        raise Exit(_INTERRUPTED)
-    serve = ["splitflash", "serve", "--model", model, "--draft", str(out)]
-    serve += ["--revision", revision] if revision else []
-    echo(f"The drafter's acceptance length on held-out answers is {length:.2f}. To use it:\n")
-    echo(f"  {shlex.join(serve)}\n")
-    if length < _USEFUL_LENGTH:
+        raise Exit(_INTERRUPTED_EXIT_STATUS)
+
+    serve_command = ["splitflash", "serve", "--model", model, "--draft", str(out)]
+    if revision:
+        serve_command += ["--revision", revision]
+    echo(
+        f"The drafter's acceptance length on held-out answers is {acceptance_length:.2f}. "
+        "To use it:\n"
+    )
+    echo(f"  {shlex.join(serve_command)}\n")
+    if acceptance_length < _MIN_USEFUL_ACCEPTANCE_LENGTH:
         echo("That is too low to gain speed.")
     run_files = out / run_folder.SUBFOLDER_NAME
     echo(f"A larger --minutes trains it further. Otherwise {run_files} can be removed.")

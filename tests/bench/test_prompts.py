@@ -1,3 +1,5 @@
+"""Prompt files are read in every form that people save them in."""
+
 import json
 
 import pytest
@@ -6,7 +8,7 @@ from splitflash.bench.prompts import read_prompts
 from splitflash.errors import SetupError
 
 PROMPTS = ["Où est le café, s'il vous plaît?", 'Say "你好"; twice']
-QUOTED = ['"' + prompt.replace('"', '""') + '"' for prompt in PROMPTS]
+CSV_QUOTED = ['"' + prompt.replace('"', '""') + '"' for prompt in PROMPTS]
 FILES = {
     "plain.txt": f"\n{PROMPTS[0]}\n\n{PROMPTS[1]}\n",
     "turns.jsonl": "\n\n".join(json.dumps({"turns": [p, "again"]}) for p in PROMPTS),
@@ -14,9 +16,9 @@ FILES = {
     "instructions.jsonl": "\n".join(json.dumps({"instruction": p, "input": ""}) for p in PROMPTS),
     "array.json": json.dumps([{"prompt": p} for p in PROMPTS], indent=2, ensure_ascii=False),
     "strings.json": json.dumps(PROMPTS),
-    "commas.csv": f"id,prompt\n1,{QUOTED[0]}\n,\n2,{QUOTED[1]}\n",
-    "semicolons.csv": f"My prompts\n\nID;Prompt\n1;{QUOTED[0]}\n2;{QUOTED[1]}",
-    "column.csv": f"prompt\n{QUOTED[0]}\n{QUOTED[1]}\n",
+    "commas.csv": f"id,prompt\n1,{CSV_QUOTED[0]}\n,\n2,{CSV_QUOTED[1]}\n",
+    "semicolons.csv": f"My prompts\n\nID;Prompt\n1;{CSV_QUOTED[0]}\n2;{CSV_QUOTED[1]}",
+    "column.csv": f"prompt\n{CSV_QUOTED[0]}\n{CSV_QUOTED[1]}\n",
 }
 
 

@@ -1,4 +1,4 @@
-"""`bench serve` against stand-in servers. Only lower bounds are asserted of times."""
+"""`bench serve` measures two fake servers. Times get only lower bounds, which load cannot break."""
 
 import json
 import threading
@@ -11,32 +11,39 @@ from typer.testing import CliRunner
 from splitflash.cli.bench import app
 from splitflash.errors import SetupError
 
+TOKENS_PER_ANSWER = 6
+FIRST_TOKEN_MS = 30
 
-class Handler(BaseHTTPRequestHandler):
+
+class FakeOpenAIHandler(BaseHTTPRequestHandler):
+    """Streams three chunks. The prompts "refused", "slow" and "cut" do as their names say."""
+
     def do_GET(self):
-        self.send(200, json.dumps({"data": [{"id": self.server.name}]}))
+        self.respond(200, json.dumps({"data": [{"id": self.server.model_name}]}))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         prompt = body["messages"][0]["content"] if "messages" in body else body["prompt"]
-        self.server.seen.append((body["model"], prompt))
+        self.server.requests.append((body["model"], prompt))
         if prompt == "refused":
-            return self.send(429, json.dumps({"error": {"message": "too many"}}))
-        self.send(200, "")
-        self.event({"delta": {"role": "assistant", "content": ""}})
-        for pause_s in (0.03, 0.3 if prompt == "slow" else 0, 0):
+            self.respond(429, json.dumps({"error": {"message": "too many"}}))
+            return
+        self.respond(200, "")
+        self.send_chunk({"delta": {"role": "assistant", "content": ""}})
+        gap_s = 0.3 if prompt == "slow" else 0
+        for pause_s in (FIRST_TOKEN_MS / 1e3, gap_s, 0):
             time.sleep(pause_s)
-            self.event({"delta": {"content": "ab"}})
+            self.send_chunk({"delta": {"content": "ab"}})
         if prompt != "cut":
-            self.event({"delta": {}, "finish_reason": "stop"}, usage={"completion_tokens": 6})
-        return None
+            usage = {"completion_tokens": TOKENS_PER_ANSWER}
+            self.send_chunk({"delta": {}, "finish_reason": "stop"}, usage=usage)
 
-    def send(self, status, text):
+    def respond(self, status, text):
         self.send_response(status)
         self.end_headers()
         self.wfile.write(text.encode())
 
-    def event(self, choice, **fields):
+    def send_chunk(self, choice, **fields):
         self.wfile.write(f"data: {json.dumps({'choices': [choice]} | fields)}\n\n".encode())
 
     def log_message(self, *_):
@@ -44,18 +51,29 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def bench(tmp_path):
-    seen, servers = [], [ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in "ab"]
-    for name, server in zip("ab", servers, strict=True):
-        server.name, server.seen = name, seen
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+def requests():
+    """Give the list to which both servers add each request's model and prompt."""
+    return []
+
+
+@pytest.fixture
+def bench(tmp_path, requests):
+    """Give a function that benchmarks the servers "a" and "b", and returns their two runs."""
+    servers = []
+    urls = []
+    for name in ("a", "b"):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), FakeOpenAIHandler)
+        server.model_name = name
+        server.requests = requests
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        servers.append(server)
+        urls.append(f"--url={name}=http://127.0.0.1:{server.server_port}/v1")
 
     def run(prompts, *flags):
         (tmp_path / "prompts.txt").write_text("\n".join(prompts))
-        urls = [f"--url={s.name}=http://127.0.0.1:{s.server_port}/v1" for s in servers]
         files = [f"--prompts={tmp_path}/prompts.txt", f"--json={tmp_path}/out.json"]
         CliRunner().invoke(app, ["serve", *urls, *files, *flags], catch_exceptions=False)
-        return json.loads((tmp_path / "out.json").read_text())["runs"], seen[2:]
+        return json.loads((tmp_path / "out.json").read_text())["runs"]
 
     yield run
     for server in servers:
@@ -63,33 +81,39 @@ def bench(tmp_path):
         server.server_close()
 
 
-def test_servers_take_turns_and_see_each_prompt_once(bench):
-    (a, b), seen = bench(["1", "2", "3"])
-    assert [name + prompt for name, prompt in seen] == ["a1", "b1", "b2", "a2", "a3", "b3"]
-    assert (a["tokens"], a["requests"], b["ratio"]) == (18, 3, 1)
-    assert a["ratio"] == a["tokens_per_s"] / b["tokens_per_s"]
-    assert a["first_token_p50_ms"] >= 30  # the chunk with only a role is no token
+def test_servers_take_turns_and_see_each_prompt_once(bench, requests):
+    run_a, run_b = bench(["1", "2", "3"])
+    after_warm_up = [model + prompt for model, prompt in requests[2:]]
+    assert after_warm_up == ["a1", "b1", "b2", "a2", "a3", "b3"]
+    assert run_a["requests"] == 3
+    assert run_a["tokens"] == 3 * TOKENS_PER_ANSWER
+    assert run_a["ratio"] == run_a["tokens_per_s"] / run_b["tokens_per_s"]
+    assert run_b["ratio"] == 1
+    assert run_a["first_token_p50_ms"] >= FIRST_TOKEN_MS  # the chunk with only a role is no token
 
 
 def test_failures_and_long_gaps_count_against_goodput(bench):
-    (run, _), _ = bench(["slow", "refused", "cut"], "--concurrency=3", "--gap-limit-ms=100")
-    assert (run["requests"], run["failed"], run["goodput_per_s"]) == (1, 2, 0)
+    run, _ = bench(["slow", "refused", "cut"], "--concurrency=3", "--gap-limit-ms=100")
+    assert run["requests"] == 1
+    assert run["failed"] == 2
     assert run["gap_p99_ms"] > 100
-    (run, _), _ = bench(["slow"], "--gap-limit-ms=1e6", "--first-token-limit-ms=1e6")
+    assert run["goodput_per_s"] == 0
+
+    run, _ = bench(["slow"], "--gap-limit-ms=1e6", "--first-token-limit-ms=1e6")
     assert run["goodput_per_s"] == 1 / run["seconds"]
 
 
-def test_poisson_arrivals_with_long_prompts_beside_them(bench):
-    flags = "--rate=30", "--long-prompt-tokens=50", "--long-prompt-pause-s=0"
-    (run, _), seen = bench(["slow"] * 8, *flags)
+def test_long_prompts_are_sent_beside_poisson_arrivals_and_never_repeat(bench, requests):
+    run, _ = bench(["slow"] * 8, "--rate=30", "--long-prompt-tokens=50", "--long-prompt-pause-s=0")
     assert run["requests"] == 8
     assert run["seconds"] > 0.5
-    long = [tuple(prompt) for name, prompt in seen if name == "a" and len(prompt) == 50]
-    assert run["long_prompts"] == len(set(long)) > 0
+    prompts_to_a = [prompt for model, prompt in requests if model == "a"]
+    distinct_long_prompts = {tuple(prompt) for prompt in prompts_to_a if len(prompt) == 50}
+    assert run["long_prompts"] == len(distinct_long_prompts) > 0
 
 
 @pytest.mark.parametrize(
-    ("flags", "named"),
+    ("flags", "cause"),
     [
         (["--rate=0"], "--rate"),
         (["--rate=1", "--concurrency=2"], "--concurrency"),
@@ -99,6 +123,6 @@ def test_poisson_arrivals_with_long_prompts_beside_them(bench):
         ([], "a answered no request: too many"),
     ],
 )
-def test_what_cannot_be_measured_is_refused(bench, flags, named):
-    with pytest.raises(SetupError, match=named):
+def test_what_cannot_be_measured_is_refused(bench, flags, cause):
+    with pytest.raises(SetupError, match=cause):
         bench(["refused"], *flags)
