@@ -1,4 +1,4 @@
-# One image for the router, the Ray head and the workers. Never built: see README.md.
+# This one image runs the router, the Ray head and the workers. It was never built: see README.md.
 # From the root of the checkout:
 #
 #   docker build -f deploy/Dockerfile -t splitflash:0.1.0 .
@@ -30,7 +30,7 @@ ENV PATH=/opt/venv/bin:$PATH \
     PYTHONUNBUFFERED=1 \
     RAY_USAGE_STATS_ENABLED=0 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# A number, because Kubernetes cannot check runAsNonRoot against a name.
+# The user is a number, because Kubernetes cannot check runAsNonRoot against a name.
 USER 1000
 WORKDIR /home/splitflash
 EXPOSE 8000

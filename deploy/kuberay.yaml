@@ -1,4 +1,4 @@
-# 1P1D on CPUs, for KubeRay 1.6 or later. Never launched: see README.md.
+# This runs 1P1D on CPUs, with KubeRay 1.6 or later. It was never launched: see README.md.
 # Build deploy/Dockerfile, push it, and put its name wherever splitflash:0.1.0 stands. Then:
 #
 #   kubectl create secret generic splitflash --from-literal=api-key="$(openssl rand -hex 32)" \
@@ -29,8 +29,8 @@ kind: RayCluster
 metadata:
   name: splitflash
 spec:
-  # The image's. From 2.53 on, KubeRay probes Ray over HTTP, and otherwise with wget, which the
-  # image lacks.
+  # This must be the image's Ray. From 2.53 on, KubeRay probes Ray over HTTP. Before that it used
+  # wget, which the image lacks.
   rayVersion: 2.61.0
   authOptions: {mode: token, secretName: splitflash}  # Ray starts no node without a token
   headGroupSpec:
@@ -79,8 +79,8 @@ spec:
         object-store-memory: *store
       template: *worker
 ---
-# The router must run on a Ray node, so its pod joins as one that takes no work. Apart from the
-# head, it can restart without Ray, and its own node stays up while it drains.
+# The router must run on a Ray node, so its pod joins as one that takes no work. Since it is not the
+# head, it can restart without restarting Ray, and its own node stays up while it drains.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -149,8 +149,8 @@ spec:
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---
-# Ray's ports run code, and the workers' ZeroMQ and UCX ports ask for no token. So only the API is
-# open to other pods. This needs a network plug-in that enforces policies, and does not cover RDMA.
+# Ray's ports run code, and the workers' UCX ports ask for no token. So only the API is open to
+# other pods. This needs a network plug-in that enforces policies, and does not cover RDMA.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

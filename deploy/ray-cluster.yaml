@@ -1,4 +1,4 @@
-# 1P1D on three existing hosts, for Ray's cluster launcher. Never launched: see README.md.
+# Ray's cluster launcher runs 1P1D on three existing hosts. This was never launched: see README.md.
 # Replace the addresses and the user. Then, from the root of the checkout:
 #
 #   ray up deploy/ray-cluster.yaml
@@ -7,8 +7,8 @@
 #   ray exec deploy/ray-cluster.yaml 'systemctl --user stop splitflash'  # drain, before `ray down`
 #
 # Every host needs the same Python (3.11 or later, with venv and headers), g++ and rsync. The head
-# needs systemd. `ray up` gives each host Ray's token, but the workers' ZeroMQ and UCX ports ask for
-# none. So open only SSH and the head's port 8000 to other machines.
+# needs systemd. `ray up` gives each host Ray's token, but the workers' UCX ports ask for none.
+# So open only SSH and the head's port 8000 to other machines.
 cluster_name: splitflash
 
 provider:
@@ -42,8 +42,8 @@ head_start_ray_commands:
   - systemctl --user stop splitflash || true  # drain while Ray is still up
   - ray stop
   - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
-  # The workers only begin to install now, hence the long wait for them. KillMode=mixed sends
-  # SIGTERM to the router alone.
+  # The worker hosts only begin to install now, so the placement timeout is long. KillMode=mixed
+  # sends SIGTERM to the router alone.
   - >-
     systemd-run --user --unit=splitflash --collect -p Restart=always -p RestartSec=5
     -p KillMode=mixed -p EnvironmentFile=$HOME/.splitflash.env

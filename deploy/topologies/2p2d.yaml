@@ -1,4 +1,4 @@
-# Two workers for each role: when one is lost, the other takes its requests at once.
+# Each role has two workers. When one is lost, the other takes its requests at once.
 router:
   policy: kv_aware  # a conversation's next turn goes to the worker that has its prefix cached
 prefill:

@@ -1,4 +1,4 @@
-# Qwen3-8B with its published drafter, on two 80 GB cards. Never launched.
+# This serves Qwen3-8B with its published drafter, on two 80 GB cards. It was never launched.
 model: Qwen/Qwen3-8B
 dtype: bfloat16
 device: cuda  # `auto` would choose the CPU if the GPU nodes had not joined yet
@@ -11,4 +11,4 @@ prefill:
   scheduler: {max_batch_tokens: 8192}  # no stream waits on this worker, so its steps may be long
 decode:
   replicas: 1
-  scheduler: {max_running: 64, max_batch_tokens: 1024}  # a block of 16 for every request
+  scheduler: {max_running: 64, max_batch_tokens: 1024}  # 16 tokens for each of 64 requests
