@@ -6,31 +6,33 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 FinishReason = Literal["stop", "length", "error"]
 Route = Literal["disaggregated", "local"]
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A part of a message."""
+    """The base of every part of a message."""
 
 
 class Tagged(Record, frozen=True, tag=True):
-    """A message."""
+    """The base of every message. Its class name goes on the wire as its tag."""
 
 
 class SamplingOptions(Record, frozen=True):
+    """Says how a token is sampled from its logits. Temperature 0 is greedy."""
+
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0  # signed, 64 bits
-    coupled: bool = False  # how drafts are verified; otherwise by rejection
+    coupled: bool = False  # drafts share the target's noise, in place of rejection sampling
 
 
 class Constraints(Record, frozen=True):
-    """What changes a token's logits, by the tokens before it."""
+    """Holds the options that change a token's logits according to the tokens before it."""
 
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -39,9 +41,16 @@ class Constraints(Record, frozen=True):
     min_tokens: int = 0
     grammar: str = ""  # in llguidance's Lark
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
 
 class Job(Record, frozen=True):
-    """What to generate. The router has checked that it fits the model and the pools."""
+    """Says what to generate for one prompt, like vLLM's `EngineCoreRequest`.
+
+    The router has checked that it fits the model and the KV cache.
+    """
 
     id: str
     prompt_token_ids: list[int]
@@ -50,13 +59,15 @@ class Job(Record, frozen=True):
     stop_token_ids: frozenset[int] = frozenset()
     cache_salt: str = ""
     constraints: Constraints | None = None
-    logprobs: int | None = None  # these two count alternatives. None is no logprobs at all.
+    # These two say how many of the likeliest tokens to list. None asks for no logprobs at all.
+    logprobs: int | None = None
     prompt_logprobs: int | None = None
-    siblings: dict[str, int] = {}  # further answers to this prompt: each one's seed, by its id
+    # With n above 1, this has the seed of each further choice, by that choice's job id.
+    siblings: dict[str, int] = {}
     output_token_ids: list[int] = []  # so far, if the job began on a worker that is gone
 
     def choices(self) -> list["Job"]:
-        """This job and its siblings. They share a prefill, and part at the first token."""
+        """Return this job and its siblings. They share a prefill, and part at the first token."""
         others = (
             replace(self, id=id, sampling=replace(self.sampling, seed=seed), siblings={})
             for id, seed in self.siblings.items()
@@ -65,13 +76,15 @@ class Job(Record, frozen=True):
 
 
 class Logprob(Record, frozen=True, array_like=True):
+    """Holds one token's logprob, and the likeliest tokens at its position."""
+
     value: float
     top_ids: list[int]
     top_values: list[float]
 
 
 class PrefillStats(Record, frozen=True):
-    """How a request's prompt was computed."""
+    """Says how a request's prompt was computed."""
 
     route: Route
     cached_tokens: int
@@ -85,50 +98,54 @@ class PrefillStats(Record, frozen=True):
 
 @dataclass(frozen=True)
 class GroupMetadata:
-    """A cache group as data. Pages mean the same on two workers only if all of this is equal."""
+    """Describes a cache group. Pages mean the same on two workers only if all of this is equal."""
 
+    for_drafter: bool
     dtype: str
     page_size: int
-    layers: int
-    num_kv_heads: int
+    num_layers: int
+    num_heads: int
     head_dim: int
     window: int | None
+    kind: str
     layout: str
     weights: str  # a fingerprint of the tensors
-    config: str  # and of the rest that shapes the values, such as RoPE
+    config: str  # a fingerprint of the rest that shapes the values, such as RoPE
 
 
 @dataclass(frozen=True)
 class MemoryRegion:
-    """Where a group's pages lie in one rank's memory. A page has that rank's heads in turn."""
+    """Says where a group's pages lie in one rank's memory. A page has that rank's heads in turn."""
 
     address: int
     page_bytes: int
-    pages: int
+    num_pages: int
     gpu: int | None
     first_head: int = 0
-    heads: int = 1
+    num_heads: int = 1
 
     @property
-    def held(self) -> range:
-        return range(self.first_head, self.first_head + self.heads)
+    def heads(self) -> range:
+        return range(self.first_head, self.first_head + self.num_heads)
 
 
 @dataclass(frozen=True)
 class AgentMetadata:
-    """What a reader needs to reach one rank's pages."""
+    """Holds what a reader needs in order to reach one rank's pages."""
 
-    metadata: bytes
+    nixl_metadata: bytes
     regions: dict[str, MemoryRegion]
 
 
 @dataclass(frozen=True)
 class PeerMetadata:
+    """Describes a worker to its peers, for the handshake and for their reads."""
+
     name: str
     incarnation: str  # new with every start of the process
     protocol_version: int
     groups: dict[str, GroupMetadata]  # those that may travel
-    addresses: list[AgentMetadata]  # by rank
+    agents: list[AgentMetadata]  # by rank
 
 
 # Router to worker
@@ -149,7 +166,7 @@ class Abort(Tagged, frozen=True):
 
 
 class AddPeer(Tagged, frozen=True):
-    """To decode: there is this prefill worker."""
+    """Tells a decode worker of a prefill worker."""
 
     peer_metadata: PeerMetadata
     endpoint: str
@@ -165,7 +182,7 @@ class RemovePeer(Tagged, frozen=True):
 
 
 class JobOutput(Tagged, frozen=True):
-    """What one step yielded for one request. The first, and only the first, has `origin`."""
+    """Holds what one step yielded for one job. Only the first has `prefill_stats`."""
 
     id: str
     token_ids: list[int]
@@ -178,6 +195,8 @@ class JobOutput(Tagged, frozen=True):
 
 
 class WorkerStatus(Tagged, frozen=True):
+    """A worker sends this when it changes, and once a second as its heartbeat."""
+
     running: int = 0
     waiting: int = 0
     pages_in_use: int = 0
@@ -185,34 +204,34 @@ class WorkerStatus(Tagged, frozen=True):
     open_transfers: int = 0
     preemptions: int = 0
     fallbacks: int = 0
-    eager_steps: int = 0  # with blocks, that none of its graphs could serve
+    eager_steps: int = 0  # that had decodes, and that none of its graphs could serve
     step_s: int = 0  # how long the present step has taken so far
-    unreachable: frozenset[str] = frozenset()  # prefill workers that have fallen silent
+    unreachable: frozenset[str] = frozenset()  # prefill workers that have stopped answering
 
 
 # The hand-off, in order. Decode sends Fetch, Ping, Confirm and Cancel.
 
 
 class LeaseId(Record, frozen=True):
-    request: str
+    job_id: str
     attempt: int
     incarnation: str  # of the prefill worker
 
 
 class Fetch(Tagged, frozen=True):
-    """Compute this prompt. Decode has reserved its pages."""
+    """Asks a prefill worker to compute a prompt. The sender has reserved its pages."""
 
     lease: LeaseId
     job: Job
-    wanted_from: dict[str, int]  # by cache group: the index of the first page that decode lacks
+    first_missing_pages: dict[str, int]  # by cache group, the first index that decode lacks
 
 
 class PageRun(Record, frozen=True):
-    """Pages at consecutive positions of one request."""
+    """Lists pages at consecutive positions of one request."""
 
     group: str
     first_index: int
-    pages: list[int]
+    page_ids: list[int]
 
 
 class Offer(Tagged, frozen=True):
@@ -230,11 +249,11 @@ class Heartbeat(Tagged, frozen=True):
 
 
 class Ping(Tagged, frozen=True):
-    """To a prefill worker that has fallen silent. It answers with `Heartbeat`."""
+    """Goes to a prefill worker that has stopped answering. It replies with `Heartbeat`."""
 
 
 class Confirm(Tagged, frozen=True):
-    """Every read has ended. Did the lease stand until now?"""
+    """Says that every read has ended, and asks whether the lease has stood until now."""
 
     lease: LeaseId
 
@@ -273,5 +292,5 @@ def encode(messages: list[Message]) -> bytes:
 
 
 def decode(frame: bytes) -> list[Message]:
-    """Raises `msgspec.DecodeError` on a frame that is not ours."""
+    """Return a frame's messages, or raise `msgspec.DecodeError` if it is not ours."""
     return _decoder.decode(frame)

@@ -1,4 +1,4 @@
-"""Finds the model and each role's drafter that the settings name."""
+"""Finds the target model that the settings name, and each role's drafter."""
 
 import logging
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
-from splitflash.models.spec import ModelSpec
+from splitflash.models.spec import Architecture, ModelSpec
 from splitflash.router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -33,11 +33,22 @@ class Models:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        eos = self.target.eos_token_ids or self.tokenizer.eos_token_ids
-        size = self.target.architecture.vocab_size
-        return Vocabulary(self.tokenizer.to_json(), size, tuple(sorted(eos)))
+        eos_token_ids = self.target.eos_token_ids or self.tokenizer.eos_token_ids
+        return Vocabulary(
+            tokenizer_json=self.tokenizer.to_json(),
+            size=self.target.architecture.vocab_size,
+            eos_token_ids=tuple(sorted(eos_token_ids)),
+        )
+
+    def architectures(self, role: RoleName) -> dict[str, Architecture]:
+        """Return the models that a role runs, as `target` and, if it has a drafter, `draft`."""
+        architectures = {"target": self.target.architecture}
+        if role in self.drafters:
+            architectures["draft"] = self.drafters[role].architecture
+        return architectures
 
     def download(self) -> None:
+        """Fetch the tokenizer and all weights, unless they are on this host already."""
         self.target.checkpoint.tokenizer_folder()
         self.target.checkpoint.weight_files()
         for drafter in self.drafters.values():
@@ -46,31 +57,69 @@ class Models:
 
 
 def find_models(config: Config) -> Models:
-    """Reads configs only, so that a refusal comes before any large download."""
+    """Describe the models from their configs, so that a refusal comes before any large download."""
     target = describe_model(Checkpoint.find(config.model, config.revision))
-    drafters = {
-        role: drafter
-        for role in config.roles
-        if (drafter := _find_drafter(config.role(role), target))
-    }
+    drafters = {}
+    for role in config.roles:
+        if drafter := _find_drafter(config.role(role), target):
+            drafters[role] = drafter
     if "decode" not in drafters and config.role("decode").speculative.model is None:
-        ranks = config.decode.tensor_parallel
-        own = "num_nextn_predict_layers" in target.checkpoint.json("config.json")
-        log.warning(
-            "There is no speculation: the bundled drafter was not made for %s. %s",
-            config.model + f" on {ranks} ranks" * (ranks > 1),
-            "For its MTP layer, use --draft mtp." if own else "Name its drafter with --draft.",
-        )
+        _warn_of_no_speculation(config, target)
     return Models(target, drafters)
 
 
-def _describe(role: Role, target: ModelSpec) -> DrafterSpec | None:
-    name, method = role.speculative.model, (role.speculative.method or "").lower()
-    wants_mtp = method in MtpSpec.methods and name in (None, target.checkpoint.name)
-    if wants_mtp or (name == "mtp" and not Path(name).is_dir()):
+def _warn_of_no_speculation(config: Config, target: ModelSpec) -> None:
+    model = config.model
+    if config.decode.tensor_parallel > 1:
+        model += f" on {config.decode.tensor_parallel} ranks"
+    advice = "Name its drafter with --draft."
+    if "num_nextn_predict_layers" in target.checkpoint.json("config.json"):
+        advice = "For its MTP layer, use --draft mtp."
+    log.warning(
+        "There is no speculation: the bundled drafter was not made for %s. %s", model, advice
+    )
+
+
+def _find_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
+    settings = role.speculative
+    if settings.model == "none":
+        return None
+    drafter = _describe_drafter(role, target)
+    _check_method(settings, drafter)
+    if drafter is None:
+        return None
+    num_asked = settings.num_speculative_tokens or 0
+    if drafter.block_size and num_asked > drafter.num_draft_tokens:
+        raise SetupError(
+            f"speculative.num_speculative_tokens is {num_asked}, but {drafter.checkpoint.name} "
+            f"drafts at most {drafter.num_draft_tokens} tokens a step. Lower it, or leave it unset."
+        )
+    return drafter.with_window(settings.window) if settings.window else drafter
+
+
+def _describe_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
+    name = role.speculative.model
+    method = (role.speculative.method or "").lower()
+    if method in MtpSpec.methods and name in (None, target.checkpoint.name):
         return describe_mtp(target)
-    if name:
-        return describe_drafter(Checkpoint.find(name), target)
+    if name is None:
+        return _describe_default_drafter(role, target)
+    # A folder goes before a built-in name.
+    if not Path(name).is_dir():
+        if name == "mtp":
+            return describe_mtp(target)
+        if name == "eagle3":
+            return describe_drafter(BUNDLED, target)
+        if name == "dflash":
+            raise SetupError(
+                "no DFlash drafter is bundled, and there is no folder named dflash. Give a "
+                "drafter's hub id or folder, or use the bundled one with --draft eagle3."
+            )
+    return describe_drafter(Checkpoint.find(name), target)
+
+
+def _describe_default_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
+    """Return the bundled drafter, if it fits the target and the role's ranks."""
     try:
         drafter = describe_drafter(BUNDLED, target)
     except MisfitError:
@@ -78,26 +127,8 @@ def _describe(role: Role, target: ModelSpec) -> DrafterSpec | None:
     return None if drafter.architecture.obstacle(role.tensor_parallel) else drafter
 
 
-def _find_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
-    if (settings := role.speculative).model == "none":
-        return None
-    _check_method(settings, drafter := _describe(role, target))
-    if drafter is None:
-        return None
-    checkpoint = drafter.checkpoint
-    if (
-        drafter.block_size
-        and (drafts := settings.num_speculative_tokens or 0) > drafter.num_draft_tokens
-    ):
-        raise SetupError(
-            f"speculative.num_speculative_tokens is {drafts}, but {checkpoint.name} drafts at most "
-            f"{drafter.num_draft_tokens} tokens a step. Lower it, or leave it unset."
-        )
-    return drafter.with_window(settings.window) if settings.window else drafter
-
-
 def _check_method(settings: Speculative, drafter: DrafterSpec | None) -> None:
-    """The checkpoint decides. A method that it contradicts is a sign of the wrong checkpoint."""
+    """Refuse a method that the checkpoint contradicts: it is a sign of the wrong checkpoint."""
     if settings.method is None:
         return
     method = settings.method.lower()

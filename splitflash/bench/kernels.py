@@ -16,11 +16,12 @@ from splitflash.assembly.models import Models
 from splitflash.bench.report import Report, Run
 from splitflash.config.schema import Config
 from splitflash.engine.cache.memory import allocate
-from splitflash.engine.spec import pages_for
+from splitflash.engine.cache.spec import pages_for
 from splitflash.errors import SetupError
-from splitflash.kernels.base import AttentionMetadata, Matrix
+from splitflash.kernels.base import AttentionMetadata, CacheView, Matrix
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.select import select_kernels
+from splitflash.models.cache_groups import target_groups
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
 from splitflash.models.spec import ModelSpec
@@ -95,7 +96,9 @@ class _Bench:
         self, spec: ModelSpec, kernels: CpuKernels, dtype: torch.dtype, length: int, config: Config
     ) -> None:
         self.arch, self.kernels, self.dtype = spec.architecture, kernels, dtype
-        self.model = Transformer(spec, Weights(spec.checkpoint, kernels, dtype, "cpu"), length)
+        self.groups = target_groups(self.arch)
+        weights = Weights(spec.checkpoint, kernels, dtype, "cpu")
+        self.model = Transformer(spec, weights, length, self.groups)
         self.page_size = size = config.role("decode").kv_cache.page_size
         page = (self.arch.num_kv_heads, len(self.arch.layers), 2, size, self.arch.head_dim)
         self.cache = allocate((pages_for(length, size), *page), dtype, "cpu").normal_()
@@ -126,7 +129,8 @@ class _Bench:
                 ops.attention(q, self.cache, layer.index, batch, True, None)
 
         def step() -> None:
-            model.logits(model(batch.positions % arch.vocab_size, self.cache, batch)[0][:head_rows])
+            caches = {group.name: CacheView(self.cache, batch) for group in self.groups}
+            model.logits(model(batch.positions % arch.vocab_size, caches)[0][:head_rows])
 
         mixing = 4 * pairs * arch.num_heads * arch.head_dim * len(layers)
         parts.append(_Op("rope_store", store, rows * row_bytes, 0))

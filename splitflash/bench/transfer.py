@@ -22,7 +22,8 @@ from splitflash.cluster.ray_instance import ray_instance
 from splitflash.config.load import override
 from splitflash.config.schema import Config
 from splitflash.engine.cache.memory import allocate, cache_shapes
-from splitflash.engine.spec import EngineSpec, pages_for
+from splitflash.engine.cache.spec import pages_for
+from splitflash.engine.spec import EngineSpec
 from splitflash.errors import SetupError
 from splitflash.messages import PROTOCOL_VERSION, PeerMetadata
 from splitflash.transfer import transport
@@ -59,7 +60,7 @@ class _Pool:
             cache.copy_(torch.arange(len(cache))[:, None])
         name = uuid.uuid4().hex
         self._transport = NixlTransport(name, transport.RankCaches(self._caches))
-        return PeerMetadata(name, name, PROTOCOL_VERSION, {}, self._transport.addresses)
+        return PeerMetadata(name, name, PROTOCOL_VERSION, {}, self._transport.agents)
 
     def measure(self, source: PeerMetadata, lengths: list[int]) -> list[Run]:
         try:
@@ -74,7 +75,7 @@ class _Pool:
             count = pages_for(tokens, self._page_size)
             theirs, ours = (rng.sample(range(1, len(cache)), count) for _ in range(2))
             copies.append(PageRead(group, theirs, ours))
-        size = sum(len(copy.ours) * self._caches[copy.group][0].nbytes for copy in copies)
+        size = sum(len(copy.local_page_ids) * self._caches[copy.group][0].nbytes for copy in copies)
         a, b = (torch.ones(size, dtype=torch.uint8).numpy() for _ in range(2))
 
         def read() -> None:
@@ -138,11 +139,12 @@ def measure_transfers(cases: list[RankCaches], lengths: list[int]) -> Iterator[l
 
 
 def _pools(spec: EngineSpec) -> RankCaches:
-    pages, itemsize = spec.limits.target.pages + 1, getattr(torch, spec.dtype).itemsize
+    pool, itemsize = spec.cache.pools[0], spec.torch_dtype.itemsize
+    pages = pool.num_pages + 1
     words = {
         group: math.prod(shape[1:]) * itemsize // 4 for group, shape in cache_shapes(spec).items()
     }
-    return spec.limits.target.page_size, {group: (pages, count) for group, count in words.items()}
+    return pool.page_size, {group: (pages, count) for group, count in words.items()}
 
 
 def _seconds(action: Callable[[], None]) -> float:

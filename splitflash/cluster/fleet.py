@@ -13,18 +13,17 @@ import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from splitflash.assembly.deployment import page_size_candidates, resolve, resolve_dtype
+from splitflash.assembly.deployment import resolve, resolve_dtype
 from splitflash.assembly.models import Models
 from splitflash.cluster.actor import WorkerActor
 from splitflash.cluster.placement import Placement
 from splitflash.cluster.ray_calls import gather
 from splitflash.config.schema import Config, RoleName
-from splitflash.engine.spec import DRAFT, TARGET
 from splitflash.errors import SetupError
 from splitflash.router.dispatch.link import WorkerAddress
 from splitflash.transfer.handshake import common_groups
 from splitflash.wire import Keys
-from splitflash.worker.rendezvous import Meeting
+from splitflash.worker.rendezvous import Rendezvous
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ class _Place(NamedTuple):
     host: str
     gpu: str
     pid: int
-    meeting: Meeting | None
+    meeting: Rendezvous | None
 
 
 @dataclass
@@ -81,9 +80,11 @@ class Fleet:
         member = self._reserve(role)
         try:
             (verified,) = self._prepare([member])
-            for group, paging in self.deployment.engines[role].limits.groups.items():
-                if paging.page_size not in verified[group]:
-                    raise SetupError(f"{member.name} fails the check of {group} pages' size")
+            cache = self.deployment.engines[role].cache
+            for group in cache.groups.values():
+                model = "draft" if group.for_drafter else "target"
+                if cache.pool_of[group.name].page_size not in verified[model]:
+                    raise SetupError(f"{member.name} fails the check of {model} pages' size")
             self._load([member])
             (address,) = self._open([member])
             for first in self.first_workers:
@@ -168,15 +169,11 @@ class Fleet:
         ranks_on = Counter(place.host for member in everyone for place in member.places)
 
         def verify(member: _Member, actor: Any) -> "ray.ObjectRef[Any]":
-            architectures = {TARGET: self._models.target.architecture}
-            if drafter := self._models.drafters.get(member.role):
-                architectures[DRAFT] = drafter.architecture
             return actor.choose_kernels.remote(
                 self.placement.device,
                 resolve_dtype(self._config, self._models),
                 ranks_on[member.places[0].host],
-                architectures,
-                page_size_candidates(self._config),
+                self._models.architectures(member.role),
             )
 
         return [_common(verified) for _, verified in self._on_all_ranks(members, verify)]
@@ -191,14 +188,16 @@ class Fleet:
         """All workers of a role have pools of one size, so that any can take over from another."""
         sharing = Counter((place.host, place.gpu) for m in members for place in m.places)
         rooms: defaultdict[RoleName, list[int]] = defaultdict(list)
-        for member, own in self._on_all_ranks(members, lambda _, actor: actor.room.remote()):
+        for member, own in self._on_all_ranks(
+            members, lambda _, actor: actor.available_gpu_bytes.remote()
+        ):
             for place, room in zip(member.places, own, strict=True):
                 rooms[member.role].append(room // sharing[place.host, place.gpu])
         return {role: min(own) for role, own in rooms.items()}
 
     def _open(self, members: list[_Member]) -> list[WorkerAddress]:
         specs, addresses = self.deployment.engines, []
-        shared = self.deployment.draft_transfer, self._models.vocabulary, self._keys
+        shared = self._models.vocabulary, self._keys
         for member, ((endpoint, peer_metadata), *_) in self._on_all_ranks(
             members, lambda m, actor: actor.open.remote(specs[m.role], *shared)
         ):

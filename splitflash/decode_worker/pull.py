@@ -10,64 +10,73 @@ from splitflash.messages import JobOutput, LeaseId, PageRun, PeerMetadata
 from splitflash.transfer.transport import PageRead, Read, TransferError, Transport
 
 
-class Want(NamedTuple):
-    """One group's pages, by index. Prefill may lack those from `first` to `needed`."""
+class WantedPages(NamedTuple):
+    """Says which of one cache group's pages decode lacks, by their index in the block table."""
 
-    first: int
-    needed: int
-    pages: list[int]  # ours, for every index up to the prompt's end, and none beyond
+    first_missing_index: int
+    # The offers have to begin no later than here. Prefill may lack the pages before it.
+    first_needed_index: int
+    local_page_ids: list[int]  # for every index up to the prompt's end, and none beyond
 
 
 @dataclass
 class Pull:
+    """Starts a read for each offer, and checks that the offers add up to the prompt."""
+
     lease: LeaseId
     peer: PeerMetadata
     request: Request
-    wants: dict[str, Want]
+    wanted: dict[str, WantedPages]  # by cache group
     deadline: float
 
-    first_outputs: list[JobOutput] = field(default_factory=list)
-    first_at: float = 0.0
-    confirming: bool = False
-    bytes_read: Counter[str] = field(default_factory=Counter)
-    reading_s: float = 0.0
-    reads: list[tuple[Read, list[PageRead]]] = field(default_factory=list)  # those not yet ended
+    first_outputs: list[JobOutput] = field(default_factory=list)  # the last offer brings them
+    last_offer_at: float = 0.0
+    is_confirming: bool = False
+    open_reads: list[tuple[Read, list[PageRead]]] = field(default_factory=list)
     reading_since: float = 0.0
+    reading_s: float = 0.0  # in all, with a read open
+    num_bytes: Counter[str] = field(default_factory=Counter)  # by cache group
     _next_index: dict[str, int] = field(default_factory=dict)
 
-    def read(self, transport: Transport, runs: list[PageRun], now: float) -> None:
-        """Start to read offered pages into ours at the same positions."""
-        copies = [self._match(run) for run in runs]
-        if not self.reads:
+    def start_read(self, transport: Transport, runs: list[PageRun], now: float) -> None:
+        """Start to read the offered pages into ours at the same positions."""
+        page_reads = [self._match(run) for run in runs]
+        if not self.open_reads:
             self.reading_since = now
-        self.reads.append((transport.read(self.peer, copies), copies))
-        for copy in copies:
-            page_bytes = sum(own.regions[copy.group].page_bytes for own in transport.addresses)
-            self.bytes_read[copy.group] += len(copy.ours) * page_bytes
+        self.open_reads.append((transport.read(self.peer, page_reads), page_reads))
+        for group, _, local_page_ids in page_reads:
+            page_bytes = sum(agent.regions[group].page_bytes for agent in transport.agents)
+            self.num_bytes[group] += len(local_page_ids) * page_bytes
 
     def poll(self, clock: Callable[[], float]) -> None:
-        """Forget the reads that have ended. Raises `TransferError` for one that failed."""
-        if not self.reads:
+        """Forget the reads that have ended. It raises `TransferError` for one that has failed."""
+        if not self.open_reads:
             return
-        for _ in range(len(self.reads)):
-            read, copies = self.reads.pop(0)
+        # A read leaves the list before it is asked, so that one which raises is gone from it too.
+        for _ in range(len(self.open_reads)):
+            read, page_reads = self.open_reads.pop(0)
             if not read.done():
-                self.reads.append((read, copies))
-        if not self.reads:
+                self.open_reads.append((read, page_reads))
+        if not self.open_reads:
             self.reading_s += clock() - self.reading_since
 
     def check_complete(self) -> None:
-        for group, want in self.wants.items():
-            if self._next_index.get(group, want.needed) < len(want.pages):
+        for group, wanted in self.wanted.items():
+            end_index = self._next_index.get(group, wanted.first_needed_index)
+            if end_index < len(wanted.local_page_ids):
                 raise TransferError(f"{group} pages are missing from the offers")
 
     def _match(self, run: PageRun) -> PageRead:
-        want, end = self.wants.get(run.group), run.first_index + len(run.pages)
-        if want is None or end > len(want.pages):
+        """Pair a run of offered pages with ours, unless it does not follow the run before."""
+        wanted = self.wanted.get(run.group)
+        end_index = run.first_index + len(run.page_ids)
+        if wanted is None or end_index > len(wanted.local_page_ids):
             raise TransferError(f"{run.group} pages were offered that the prompt does not have")
-        expected = self._next_index.get(run.group)
-        low, high = (want.first, want.needed) if expected is None else (expected, expected)
-        if not low <= run.first_index <= high:
+        if run.group in self._next_index:
+            is_in_order = run.first_index == self._next_index[run.group]
+        else:
+            is_in_order = wanted.first_missing_index <= run.first_index <= wanted.first_needed_index
+        if not is_in_order:
             raise TransferError(f"{run.group} pages were offered out of order")
-        self._next_index[run.group] = end
-        return PageRead(run.group, run.pages, want.pages[run.first_index : end])
+        self._next_index[run.group] = end_index
+        return PageRead(run.group, run.page_ids, wanted.local_page_ids[run.first_index : end_index])

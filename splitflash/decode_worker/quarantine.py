@@ -1,32 +1,33 @@
-"""Keeps the pages under an abandoned read from reuse, until that read has ended."""
+"""Keeps the pages under an abandoned read from reuse, since a read cannot be called off."""
 
-from splitflash.engine.cache.manager import PageManager, Pin
-from splitflash.engine.spec import Limits
+from splitflash.engine.cache.kv_cache_manager import KVCacheManager, PagesByPool
 from splitflash.transfer.transport import PageRead, Read, TransferError
 
 
 class Quarantine:
-    def __init__(self, pages: PageManager, limits: Limits) -> None:
-        self._pages, self._limits = pages, limits
-        self.reads: list[tuple[Read, Pin]] = []
+    def __init__(self, kv_cache: KVCacheManager) -> None:
+        self._kv_cache = kv_cache
+        self.reads: list[tuple[Read, PagesByPool]] = []
 
     def __len__(self) -> int:
         return len(self.reads)
 
-    def add(self, read: Read, copies: list[PageRead]) -> None:
-        """Call it while the request still holds the pages."""
-        pin: Pin = {}
-        for copy in copies:
-            pin.setdefault(self._limits.table_of(copy.group), []).extend(copy.ours)
-        self.reads.append((read, self._pages.pin(pin)))
+    def add(self, read: Read, page_reads: list[PageRead]) -> None:
+        """Pin the pages that the read writes. Their request has to hold them still."""
+        pages: PagesByPool = {}
+        for page_read in page_reads:
+            pool = self._kv_cache.spec.pool_of[page_read.group]
+            pages.setdefault(pool.name, []).extend(page_read.local_page_ids)
+        self.reads.append((read, self._kv_cache.pin(pages)))
 
     def release_ended(self) -> None:
-        reads, self.reads = self.reads, []
-        for read, pin in reads:
+        unfinished = []
+        for read, pages in self.reads:
             if _has_ended(read):
-                self._pages.unpin(pin)
+                self._kv_cache.unpin(pages)
             else:
-                self.reads.append((read, pin))
+                unfinished.append((read, pages))
+        self.reads = unfinished
 
 
 def _has_ended(read: Read) -> bool:

@@ -1,18 +1,22 @@
-"""Reserves a prompt's pages, pulls them, confirms the lease, and decodes. In doubt, recomputes."""
+"""Reserves a prompt's pages, pulls them, confirms the lease, and decodes.
+
+On any doubt about a hand-off it falls back, and computes the prompt itself.
+"""
 
 import itertools
 import logging
 import time
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from splitflash.decode_worker.pull import Pull, Want
+from splitflash.decode_worker.pull import Pull, WantedPages
 from splitflash.decode_worker.quarantine import Quarantine
-from splitflash.decode_worker.silence import SilentPeers, read_scratch
+from splitflash.decode_worker.unreachable import UnreachablePeers, start_test_read
+from splitflash.engine.cache.spec import pages_for
 from splitflash.engine.core import Engine
-from splitflash.engine.plan import Sampled
-from splitflash.engine.request import Request, Stage
-from splitflash.engine.spec import DRAFT, TARGET, pages_for
+from splitflash.engine.outputs import ChunkOutput, SampledTokens
+from splitflash.engine.request import Request, RequestStatus
 from splitflash.messages import (
     AddPeer,
     Cancel,
@@ -20,11 +24,13 @@ from splitflash.messages import (
     Confirmed,
     Fetch,
     Heartbeat,
+    Job,
     LeaseId,
     Message,
     Offer,
     PeerMetadata,
     Ping,
+    PrefillStats,
     RemovePeer,
     Submit,
     WorkerStatus,
@@ -36,7 +42,12 @@ from splitflash.worker.base import HEARTBEAT_S, ROUTER, Worker
 log = logging.getLogger(__name__)
 
 _READ_POLL_S = 0.001  # NIXL has nothing to wait on
-_SLOW_POLL_S = 0.05  # for reads that no request waits on
+_SLOW_POLL_S = 0.05  # for reads that no request waits for
+
+
+class _Peer(NamedTuple):
+    metadata: PeerMetadata
+    groups: list[str]  # the cache groups that travel from it
 
 
 class DecodeWorker(Worker):
@@ -48,201 +59,230 @@ class DecodeWorker(Worker):
         incarnation: str,
         engine: Engine,
         transport: Transport | None,
-        *,
-        whole_draft: bool,
-        timeout_s: float,
+        transfer_timeout_s: float,
     ) -> None:
-        super().__init__(name, incarnation, engine)
-        self._transport, self._whole_draft, self._timeout_s = transport, whole_draft, timeout_s
-        self._peers: dict[str, tuple[PeerMetadata, list[str]]] = {}  # with the groups that travel
-        self._silent = SilentPeers()
-        self._unasked: dict[Request, str] = {}  # they wait for pages, and then ask this peer
-        self._pulls: dict[str, Pull] = {}  # by request id
-        self._quarantine = Quarantine(self.scheduler.pages, engine.limits)
-        self._attempts = itertools.count()
-        self._fallbacks, self._unblocked_at = 0, 0.0
+        super().__init__(name, incarnation, engine, transport, transfer_timeout_s)
+        self._peers: dict[str, _Peer] = {}  # the prefill workers, by name
+        self._unreachable = UnreachablePeers()
+        # These requests wait for pages here, and will then fetch from the peer of that name.
+        self._pending_fetches: dict[Request, str] = {}
+        self._pulls: dict[str, Pull] = {}  # by job id
+        self._quarantine = Quarantine(self.scheduler.kv_cache)
+        self._attempt_counter = itertools.count()
+        self._num_fallbacks = 0
+        self._last_unblocked_at = 0.0
 
     def probe(self, peer: PeerMetadata) -> None:
-        """Before serving: check that we agree with a peer, and that its pages can be read."""
-        assert self._transport
-        read = read_scratch(self._transport, peer, self._groups_shared_with(peer))
-        deadline = time.monotonic() + max(self._timeout_s, 10)
+        """Check, before serving, that we agree with a peer and that its pages can be read."""
+        assert self.transport
+        read = start_test_read(self.transport, peer, common_groups(peer, self.peer_metadata()))
+        deadline = time.monotonic() + max(self.transfer_timeout_s, 10)
         while not read.done():
             if time.monotonic() > deadline:
                 raise TransferError("a read got no answer")
             time.sleep(_READ_POLL_S)
 
     def receive(self, sender: str, message: Message) -> None:
-        if sender in self._silent and self._transport:
-            self._silent.answered(self._transport, *self._peers[sender])
+        if sender in self._unreachable and self.transport:
+            self._unreachable.note_answer(self.transport, *self._peers[sender])
         match message:
-            case Submit(job=job, prefill_worker=peer, moved=moved) if peer in self._peers:
-                has_draft = DRAFT in self._peers[peer][1]
-                request = Request(
-                    job,
-                    remote_prompt=True,
-                    context_start=0 if has_draft else len(job.prompt_token_ids),
-                    whole_draft=has_draft and self._whole_draft,
-                )
-                self._unasked[request] = peer
-                self.start(request, senior=moved)
-            case Heartbeat(leases=leases):
-                for pull in filter(None, map(self._pull_under, leases)):
-                    pull.deadline = self.clock() + self._timeout_s
-            case Offer(lease=lease) | Confirmed(lease=lease):
-                if (current := self._pull_under(lease)) is not None:
-                    self._hear(current, message)
-            case AddPeer(peer_metadata=peer_metadata):
-                self._peers[peer_metadata.name] = (
-                    peer_metadata,
-                    self._groups_shared_with(peer_metadata),
-                )
+            case Submit(job=job, prefill_worker=peer_name, moved=moved) if peer_name in self._peers:
+                self._add_remote_prefill(job, peer_name, at_front=moved)
+            case Heartbeat(leases=lease_ids):
+                for lease_id in lease_ids:
+                    self._renew_pull(lease_id)
+            case Offer():
+                if pull := self._renew_pull(message.lease):
+                    self._on_offer(pull, message)
+            case Confirmed():
+                if pull := self._renew_pull(message.lease):
+                    self._on_confirmed(pull, message)
+            case AddPeer(peer_metadata=peer):
+                self._peers[peer.name] = _Peer(peer, common_groups(peer, self.peer_metadata()))
             case RemovePeer(name=name):
-                self._forget(name)
+                self._remove_peer(name)
             case _:
                 super().receive(sender, message)
 
-    def tend(self) -> None:
+    def poll_handoffs(self) -> None:
         for pull in list(self._pulls.values()):
             try:
-                self._advance(pull)
+                self._poll_pull(pull)
             except TransferError as error:
                 self._fall_back(pull.request, str(error))
-        for request, peer in list(self._unasked.items()) if self._silent else ():
-            if peer in self._silent:
-                self._fall_back(request, f"{peer} is unreachable")
+        if self._unreachable.names:  # the queue may be long, so it is not walked without need
+            for request, peer_name in list(self._pending_fetches.items()):
+                if peer_name in self._unreachable:
+                    self._fall_back(request, f"{peer_name} is unreachable")
         self._quarantine.release_ended()
-        for peer in self._silent.tend(self.clock()):
-            self.outbox[peer].append(Ping())
+        for peer_name in self._unreachable.poll(self.clock()):
+            self.outbox[peer_name].append(Ping())
 
-    def launched(self) -> None:
-        """Prefill hears of a prompt only once we hold its pages, or two pools could deadlock."""
-        for request in self.scheduler.admitted:
-            if request.stage is Stage.FILLING and request in self._unasked:
-                self._ask(request, *self._peers[self._unasked.pop(request)])
+    def after_launch(self) -> None:
+        # Prefill hears of a prompt only once we hold its pages. Otherwise two full pools could wait
+        # for each other.
+        for request in self.scheduler.running:
+            is_waiting = request.status is RequestStatus.WAITING_FOR_REMOTE_KV
+            if is_waiting and request in self._pending_fetches:
+                self._fetch(request, self._peers[self._pending_fetches.pop(request)])
         self._check_not_blocked()
 
     def max_sleep_s(self) -> float:
-        if any(pull.reads for pull in self._pulls.values()):
+        if any(pull.open_reads for pull in self._pulls.values()):
             return _READ_POLL_S
-        waiting = self._quarantine or any(self._silent.values())
-        deadlines = [pull.deadline - self.clock() for pull in self._pulls.values()]
-        return max(0, min([_SLOW_POLL_S if waiting else HEARTBEAT_S, *deadlines]))
+        sleep_s = HEARTBEAT_S
+        if self._quarantine or self._unreachable.has_test_reads:
+            sleep_s = _SLOW_POLL_S
+        for pull in self._pulls.values():
+            sleep_s = min(sleep_s, pull.deadline - self.clock())
+        return max(0, sleep_s)
 
-    def end(self, request: Request, reason: str) -> None:
-        self._abandon(request)
-        super().end(request, reason)
+    def end_request(self, request: Request, reason: str) -> None:
+        self._abandon_handoff(request)
+        super().end_request(request, reason)
 
     def status(self) -> WorkerStatus:
         return replace(
             super().status(),
             open_transfers=len(self._pulls) + len(self._quarantine),
-            fallbacks=self._fallbacks,
-            unreachable=frozenset(self._silent),
+            fallbacks=self._num_fallbacks,
+            unreachable=self._unreachable.names,
         )
 
-    def _groups_shared_with(self, peer: PeerMetadata) -> list[str]:
-        assert self._transport
-        return common_groups(peer, self.peer_metadata(self._transport.addresses))
+    # A hand-off, in order.
 
-    def _ask(self, request: Request, peer: PeerMetadata, groups: list[str]) -> None:
-        lease = LeaseId(request.job.id, next(self._attempts), peer.incarnation)
-        wants = {group: self._want(request, group) for group in groups}
-        deadline = self.clock() + self._timeout_s
-        self._pulls[request.job.id] = Pull(lease, peer, request, wants, deadline)
-        wanted_from = {group: want.first for group, want in wants.items()}
-        self.outbox[peer.name].append(Fetch(lease, request.job, wanted_from))
+    def _add_remote_prefill(self, job: Job, peer_name: str, *, at_front: bool) -> None:
+        request = Request(job, remote_prefill=True)
+        # Only the drafter's groups may stay behind. It then sees the answer, and not the prompt.
+        if len(self._peers[peer_name].groups) < len(self.engine.spec.cache.groups):
+            request.draft_context_start = len(job.prompt_token_ids)
+        self._pending_fetches[request] = peer_name
+        self.add_request(request, at_front=at_front)
 
-    def _want(self, request: Request, group: str) -> Want:
-        limits, pages = self.engine.limits, self.scheduler.pages
-        size, table = limits.groups[group].page_size, pages.table(request, group)
-        first = needed = request.cached // size
-        if limits.table_of(group) != TARGET:
-            first = table.first
-            needed = pages.draft_needed_from(request, request.prefill_end) // size
-        return Want(first, needed, table.pages[: pages_for(request.prefill_end, size)])
+    def _fetch(self, request: Request, peer: _Peer) -> None:
+        job = request.job
+        lease_id = LeaseId(job.id, next(self._attempt_counter), peer.metadata.incarnation)
+        wanted = {group: self._wanted_pages(request, group) for group in peer.groups}
+        deadline = self.clock() + self.transfer_timeout_s
+        self._pulls[job.id] = Pull(lease_id, peer.metadata, request, wanted, deadline)
+        first_missing = {group: pages.first_missing_index for group, pages in wanted.items()}
+        self.outbox[peer.metadata.name].append(Fetch(lease_id, job, first_missing))
 
-    def _pull_under(self, lease: LeaseId) -> Pull | None:
-        """None for a message from an earlier attempt, or from an earlier incarnation."""
-        pull = self._pulls.get(lease.request)
-        return pull if pull and pull.lease == lease else None
+    def _wanted_pages(self, request: Request, group: str) -> WantedPages:
+        manager = self.scheduler.kv_cache.manager_of(group)
+        table = request.block_tables[manager.spec.name]
+        num_prompt_tokens = request.num_prefill_tokens
+        first_needed = manager.first_needed_position(request, num_prompt_tokens)
+        return WantedPages(
+            first_missing_index=table.first_new_index,
+            first_needed_index=max(table.first_new_index, first_needed // manager.page_size),
+            local_page_ids=table.page_ids[: pages_for(num_prompt_tokens, manager.page_size)],
+        )
 
-    def _hear(self, pull: Pull, message: Offer | Confirmed) -> None:
-        assert self._transport
-        now = self.clock()
-        pull.deadline = now + self._timeout_s
-        if isinstance(message, Confirmed):
-            if message.stood and pull.confirming:
-                self._arrive(pull)
-            else:
-                if pull.reads and now - pull.reading_since > self._timeout_s / 2:
-                    self._silent.setdefault(pull.peer.name)  # it ran out because reads hang
-                self._fall_back(pull.request, "its lease did not stand")
-        elif message.first_outputs and all(first.finish_reason for first in message.first_outputs):
-            self.outbox[ROUTER] += message.first_outputs
-            self.end(pull.request, "its first token was its last")
-        else:
-            pull.first_outputs, pull.first_at = message.first_outputs, now
+    def _renew_pull(self, lease_id: LeaseId) -> Pull | None:
+        """Return the pull under a lease, and put off its deadline, since the peer has spoken.
+
+        There is none for a message from an earlier attempt, or from an earlier incarnation.
+        """
+        pull = self._pulls.get(lease_id.job_id)
+        if pull is None or pull.lease != lease_id:
+            return None
+        pull.deadline = self.clock() + self.transfer_timeout_s
+        return pull
+
+    def _on_offer(self, pull: Pull, offer: Offer) -> None:
+        assert self.transport
+        if offer.first_outputs and all(output.finish_reason for output in offer.first_outputs):
+            self.outbox[ROUTER] += offer.first_outputs
+            self.end_request(pull.request, "its first token was its last")
+            return
+        pull.first_outputs = offer.first_outputs
+        pull.last_offer_at = self.clock()
+        if offer.runs:
             try:
-                if message.runs:
-                    pull.read(self._transport, message.runs, now)
+                pull.start_read(self.transport, offer.runs, self.clock())
             except TransferError as error:
                 self._fall_back(pull.request, str(error))
 
-    def _advance(self, pull: Pull) -> None:
+    def _poll_pull(self, pull: Pull) -> None:
         pull.poll(self.clock)
-        if pull.first_outputs and not pull.reads and not pull.confirming:
+        if pull.first_outputs and not pull.open_reads and not pull.is_confirming:
             pull.check_complete()
-            pull.confirming, pull.deadline = True, self.clock() + self._timeout_s
+            pull.is_confirming = True
+            pull.deadline = self.clock() + self.transfer_timeout_s
             self.outbox[pull.peer.name].append(Confirm(pull.lease))
         elif self.clock() >= pull.deadline:
-            self._silent.setdefault(pull.peer.name)
-            raise TransferError(f"nothing came from {pull.peer.name} for {self._timeout_s:g} s")
+            self._unreachable.add(pull.peer.name)
+            raise TransferError(
+                f"nothing came from {pull.peer.name} for {self.transfer_timeout_s:g} s"
+            )
 
-    def _arrive(self, pull: Pull) -> None:
-        request, remote = pull.request, pull.first_outputs[0].prefill_stats
+    def _on_confirmed(self, pull: Pull, confirmed: Confirmed) -> None:
+        if confirmed.stood and pull.is_confirming:
+            self._start_decoding(pull)
+            return
+        if pull.open_reads and self.clock() - pull.reading_since > self.transfer_timeout_s / 2:
+            self._unreachable.add(pull.peer.name)  # the lease ran out because reads hang
+        self._fall_back(pull.request, "its lease did not stand")
+
+    def _start_decoding(self, pull: Pull) -> None:
+        del self._pulls[pull.request.job.id]
+        prefill_stats = self._prefill_stats(pull)
+        first_tokens = [
+            SampledTokens(output.token_ids, output.logprobs, error=output.error)
+            for output in pull.first_outputs
+        ]
+        last_chunk = ChunkOutput(pull.first_outputs[0].prompt_logprobs, first_tokens)
+        for output in self.scheduler.finish_remote_prefill(pull.request, last_chunk):
+            self.send_output(output, prefill_stats)
+
+    def _prefill_stats(self, pull: Pull) -> PrefillStats:
+        """Add this side of the hand-off to what the prefill worker has reported."""
+        request = pull.request
+        remote = pull.first_outputs[0].prefill_stats
         assert remote
-        prefill_stats = replace(
+        groups = self.engine.spec.cache.groups.values()
+        draft_bytes = sum(pull.num_bytes[group.name] for group in groups if group.for_drafter)
+        return replace(
             remote,
             queue_s=remote.queue_s + request.admitted_at - request.arrived_at,
-            handoff_s=self.clock() - pull.first_at,
+            handoff_s=self.clock() - pull.last_offer_at,
             transfer_s=pull.reading_s,
-            target_bytes=pull.bytes_read[TARGET],
-            draft_bytes=pull.bytes_read[DRAFT],
+            target_bytes=pull.num_bytes.total() - draft_bytes,
+            draft_bytes=draft_bytes,
         )
-        del self._pulls[request.job.id]
-        own, *siblings = (
-            Sampled(f.token_ids, f.logprobs, f.error, f.prompt_logprobs) for f in pull.first_outputs
-        )
-        own.siblings.extend(siblings)
-        for emission in self.scheduler.filled(request, own):
-            self.emit(emission, prefill_stats)
+
+    # What happens when a hand-off goes wrong.
 
     def _fall_back(self, request: Request, reason: str) -> None:
         log.warning("[%s] %s computes the prompt itself: %s", request.job.id, self.name, reason)
-        self._fallbacks += 1
-        self._abandon(request)
-        request.context_start = 0  # what is computed here has draft KV
+        self._num_fallbacks += 1
+        self._abandon_handoff(request)
+        request.draft_context_start = 0  # what is computed here has draft KV
         self.scheduler.requeue(request)
 
-    def _abandon(self, request: Request) -> None:
-        self._unasked.pop(request, None)
-        if pull := self._pulls.pop(request.job.id, None):
-            self.outbox[pull.peer.name].append(Cancel(pull.lease))
-            for read, copies in pull.reads:
-                self._quarantine.add(read, copies)
+    def _abandon_handoff(self, request: Request) -> None:
+        self._pending_fetches.pop(request, None)
+        pull = self._pulls.pop(request.job.id, None)
+        if pull is None:
+            return
+        self.outbox[pull.peer.name].append(Cancel(pull.lease))
+        for read, page_reads in pull.open_reads:
+            self._quarantine.add(read, page_reads)
 
-    def _forget(self, name: str) -> None:
-        asking = [request for request, peer in self._unasked.items() if peer == name]
-        for request in asking + [p.request for p in self._pulls.values() if p.peer.name == name]:
+    def _remove_peer(self, name: str) -> None:
+        requests = [request for request, peer in self._pending_fetches.items() if peer == name]
+        requests += [pull.request for pull in self._pulls.values() if pull.peer.name == name]
+        for request in requests:
             self._fall_back(request, f"{name} is gone")
-        self._silent.pop(name, None)
-        if self._transport and name in self._peers:
-            self._transport.forget(self._peers.pop(name)[0])
+        self._unreachable.discard(name)
+        if self.transport and name in self._peers:
+            self.transport.remove_peer(self._peers.pop(name).metadata)
 
     def _check_not_blocked(self) -> None:
-        """A read cannot be called off. If one blocks all work, only a new worker helps."""
-        if not self._quarantine or not self.requests or self._pulls or self.engine.busy:
-            self._unblocked_at = self.clock()
-        elif self.clock() - self._unblocked_at > self._timeout_s:
+        """Give up if reads that never end block all work, since only a new worker helps then."""
+        makes_progress = bool(self._pulls) or self.engine.is_busy
+        if makes_progress or not self._quarantine or not self.requests:
+            self._last_unblocked_at = self.clock()
+        elif self.clock() - self._last_unblocked_at > self.transfer_timeout_s:
             raise RuntimeError("reads that never end hold the pages that every request waits for")

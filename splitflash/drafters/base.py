@@ -12,7 +12,12 @@ import torch
 from torch import Tensor
 
 from splitflash.drafters.head import DraftHead
-from splitflash.kernels.base import AttentionMetadata
+from splitflash.kernels.base import AttentionMetadata, Caches, CacheView
+from splitflash.models.cache_groups import (
+    DRAFT_KV,
+    CacheGroup,
+    draft_kv_group,
+)
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import Architecture
 from splitflash.models.transformer import Transformer
@@ -36,12 +41,10 @@ Proposal = Generator[DraftLogits, Tensor, None]
 class Proposer(Protocol):
     head: DraftHead
 
-    def propose(
-        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
-    ) -> Proposal:
+    def propose(self, anchors: Tensor, caches: Caches, width: int) -> Proposal:
         """Guess the `width` tokens after each anchor.
 
-        `batch` has `DrafterSpec.rows(width)` queries for each sequence. Their rows are scratch.
+        `batch` has `DrafterSpec.num_query_tokens(width)` queries a sequence, in scratch rows.
         """
 
 
@@ -52,8 +55,7 @@ class DraftKVWriter(Protocol):
         self,
         tokens: Tensor,
         aux_hidden_states: list[Tensor],
-        cache: Tensor,
-        batch: AttentionMetadata,
+        caches: Caches,
     ) -> None:
         """Write the draft KV of the batch's tokens, given the target's tapped states for them.
 
@@ -93,8 +95,9 @@ class DrafterSpec(ABC):
         return self.block_size is None
 
     @property
-    def cache_layers(self) -> int:
-        return len(self.architecture.layers)
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """The groups that this drafter keeps. They always share one block table."""
+        return (draft_kv_group(self.architecture, self.window, self.lookback),)
 
     @property
     def context_maths(self) -> object:
@@ -107,7 +110,7 @@ class DrafterSpec(ABC):
         window = self.architecture.window
         return None if window is None or self.lookback is None else window + self.lookback
 
-    def rows(self, width: int) -> int:
+    def num_query_tokens(self, width: int) -> int:
         """How many a proposal writes past the context."""
         return self.block_size or width
 
@@ -116,21 +119,18 @@ class DrafterSpec(ABC):
         return replace(self, architecture=replace(self.architecture, layers=layers))
 
 
-def row_by_row(batch: AttentionMetadata) -> Iterator[AttentionMetadata]:
+def with_metadata(caches: Caches, metadata: AttentionMetadata) -> Caches:
+    return {name: CacheView(view.pages, metadata) for name, view in caches.items()}
+
+
+def row_by_row(caches: Caches) -> Iterator[Caches]:
     """A batch of blocks, for a drafter that takes one row of each at a time."""
+    batch = caches[DRAFT_KV].metadata
     rows = batch.max_query_len
     starts = torch.arange(len(batch.request_slots) + 1, device=batch.request_slots.device)
     positions, places = (
         x.view(-1, rows).T.contiguous() for x in (batch.positions, batch.slot_mapping)
     )
     for at, place, lengths in zip(positions, places, positions + 1, strict=True):
-        yield AttentionMetadata(
-            starts,
-            lengths,
-            batch.first_visible,
-            batch.request_slots,
-            batch.block_table,
-            at,
-            place,
-            1,
-        )
+        fields = batch.first_visible, batch.request_slots, batch.block_table
+        yield with_metadata(caches, AttentionMetadata(starts, lengths, *fields, at, place, 1))

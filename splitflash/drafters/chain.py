@@ -2,7 +2,7 @@
 
 A row joins a token with the state of the position before it. Kept at the token's position, it
 needs nothing that comes later, so a page depends only on the text up to its end. For the next row,
-the cache also keeps each position's state, in layers after the first. That state then crosses
+the cache also keeps each position's state, in a per-token group. That state then crosses
 chunks, cached prefixes and the hand-off as any KV does.
 """
 
@@ -12,9 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.drafters.base import DrafterSpec, DraftLogits, Proposal, row_by_row
+from splitflash.drafters.base import DrafterSpec, DraftLogits, Proposal, row_by_row, with_metadata
 from splitflash.drafters.head import DraftHead
-from splitflash.kernels.base import AttentionMetadata, Forward
+from splitflash.kernels.base import Caches, Forward
+from splitflash.models.cache_groups import (
+    DRAFT_HIDDEN_STATES,
+    DRAFT_KV,
+    CacheGroup,
+    draft_hidden_states_group,
+)
 from splitflash.models.spec import Architecture
 from splitflash.models.weights import Weights
 
@@ -24,9 +30,9 @@ class ChainSpec(DrafterSpec):
     lookback = 1
 
     @property
-    def cache_layers(self) -> int:
-        arch = self.architecture
-        return 1 + -(-arch.hidden_size // (2 * arch.num_kv_heads * arch.head_dim))
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        hidden_states = draft_hidden_states_group(self.architecture, self.window)
+        return (*super().cache_groups, hidden_states)
 
 
 class KeptStates:
@@ -36,8 +42,9 @@ class KeptStates:
         self._kernels, self._ranks = weights.kernels, weights.tp_group
         self._width, self._heads = arch.hidden_size, arch.num_kv_heads
 
-    def keep(self, states: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+    def keep(self, states: Tensor, caches: Caches) -> Tensor:
         """As `Kernels.keep`."""
+        cache, batch = caches[DRAFT_HIDDEN_STATES]
         if self._ranks.world_size == 1:
             return self._kernels.store_hidden_states(states, cache, batch)
         size, own = _room(cache) // cache.shape[1], self._ranks.part(self._heads)
@@ -45,7 +52,8 @@ class KeptStates:
         part = padded[:, own.start * size : own.stop * size].contiguous()
         return self._whole(self._kernels.store_hidden_states(part, cache, batch))
 
-    def recall(self, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+    def recall(self, caches: Caches) -> Tensor:
+        cache, batch = caches[DRAFT_HIDDEN_STATES]
         if self._ranks.world_size == 1:
             return self._kernels.load_hidden_states(self._width, cache, batch)
         return self._whole(self._kernels.load_hidden_states(_room(cache), cache, batch))
@@ -58,8 +66,8 @@ class KeptStates:
 
 
 def _room(cache: Tensor) -> int:
-    _, num_kv_heads, layers, _, _, head_dim = cache.shape
-    return num_kv_heads * (layers - 1) * 2 * head_dim
+    _, parts, _, dim = cache.shape
+    return parts * dim
 
 
 class ChainProposer:
@@ -68,12 +76,11 @@ class ChainProposer:
     def __init__(self, states: KeptStates, head: DraftHead, guess: Forward) -> None:
         self.states, self.head, self.guess = states, head, guess
 
-    def propose(
-        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
-    ) -> Proposal:
-        tokens, state = anchors, self.states.recall(cache, batch)
+    def propose(self, anchors: Tensor, caches: Caches, width: int) -> Proposal:
+        tokens, state = anchors, self.states.recall(caches)
+        batch = caches[DRAFT_KV].metadata
         # The context's first row had no state to read, so only its own block sees it.
         hidden = torch.minimum(batch.first_visible + 1, batch.seq_lens - width)
-        for row in row_by_row(replace(batch, first_visible=hidden)):
-            state, scores, chance = self.guess(cache, row, tokens, state)
+        for row in row_by_row(with_metadata(caches, replace(batch, first_visible=hidden))):
+            state, scores, chance = self.guess(row, tokens, state)
             tokens = yield DraftLogits(self.head.spread(scores[:, None]), chance)

@@ -12,7 +12,10 @@ from torch.nn import functional as F
 
 from splitflash.drafters.base import DrafterSpec, DraftKVWriter, DraftLogits, Proposal, Proposer
 from splitflash.drafters.head import load_embedding, load_head
-from splitflash.kernels.base import AttentionMetadata, Norm, Rotary
+from splitflash.kernels.base import Caches, Norm, Rotary
+from splitflash.models.cache_groups import (
+    DRAFT_KV,
+)
 from splitflash.models.transformer import (
     Layer,
     Transformer,
@@ -91,17 +94,14 @@ class DFlashKVWriter:
         self,
         tokens: Tensor,
         aux_hidden_states: list[Tensor],
-        cache: Tensor,
-        batch: AttentionMetadata,
+        caches: Caches,
     ) -> None:
-        self.kernels.replay(self._store, cache, batch, *aux_hidden_states)
+        self.kernels.replay(self._store, caches, *aux_hidden_states)
 
-    def _store(
-        self, cache: Tensor, batch: AttentionMetadata, *aux_hidden_states: Tensor
-    ) -> list[Tensor]:
+    def _store(self, caches: Caches, *aux_hidden_states: Tensor) -> list[Tensor]:
         context = self.kernels.linear(self.kernels.join(aux_hidden_states), self.fuse)
         kv = self.kernels.linear(context, self.kv, self.norm)
-        self.kernels.store_layers(kv, self.rotary, cache, batch)
+        self.kernels.store_layers(kv, self.rotary, *caches[DRAFT_KV])
         return []
 
     def load_proposer(self, weights: Weights, slots: int) -> Proposer:
@@ -116,7 +116,7 @@ class Backbone:
         self.spec, self.kernels = spec, weights.kernels
         self.embedding = load_embedding(weights, encoder.target)
         self.layers = [
-            Layer(weights, f"layers.{index}", index, arch, encoder.rope)
+            Layer(weights, f"layers.{index}", index, arch, encoder.rope, spec.cache_groups)
             for index in range(len(arch.layers))
         ]
         self.norm = weights.norm("norm", arch.hidden_size, arch.norm_eps)
@@ -130,10 +130,8 @@ class Backbone:
         x = self.embedding.rows(block.flatten())
         return x if spec.embedding_scale == 1 else x * spec.embedding_scale
 
-    def states(
-        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
-    ) -> Tensor:
-        (x,) = self._pass(cache, batch, self.embed(anchors))
+    def states(self, anchors: Tensor, caches: Caches, width: int) -> Tensor:
+        (x,) = self._pass(caches, self.embed(anchors))
         return self.drafting(x, width)
 
     def drafting(self, x: Tensor, width: int) -> Tensor:
@@ -148,16 +146,16 @@ class Backbone:
             scores = scores * spec.logit_scale
         return torch.tanh(scores / spec.logit_cap) * spec.logit_cap if spec.logit_cap else scores
 
-    def _forward(self, cache: Tensor, batch: AttentionMetadata, x: Tensor) -> list[Tensor]:
-        return [*pass_through(self.layers, self.norm, x, cache, batch)][-1:]
+    def _forward(self, caches: Caches, x: Tensor) -> list[Tensor]:
+        return [*pass_through(self.layers, self.norm, x, caches)][-1:]
 
 
 class DFlashProposer:
     def __init__(self, backbone: Backbone) -> None:
         self.backbone, self.head = backbone, backbone.head
 
-    def propose(
-        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
-    ) -> Proposal:
-        states = self.backbone.states(anchors, cache, batch, width)
-        yield DraftLogits(self.head.spread(self.backbone.scores(states, batch.request_slots)))
+    def propose(self, anchors: Tensor, caches: Caches, width: int) -> Proposal:
+        states = self.backbone.states(anchors, caches, width)
+        yield DraftLogits(
+            self.head.spread(self.backbone.scores(states, caches[DRAFT_KV].metadata.request_slots))
+        )

@@ -9,7 +9,10 @@ from torch.nn import functional as F
 
 from splitflash.drafters.base import DraftLogits, Proposal, Proposer
 from splitflash.drafters.dflash import Backbone, DFlashSpec
-from splitflash.kernels.base import UNLISTED, AttentionMetadata
+from splitflash.kernels.base import UNLISTED, Caches
+from splitflash.models.cache_groups import (
+    DRAFT_KV,
+)
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -107,11 +110,11 @@ class DFlash2Proposer:
             for name in names
         )
 
-    def propose(
-        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
-    ) -> Proposal:
-        states = self.backbone.drafting(self._forward(anchors, cache, batch), width).contiguous()
-        logits = self.head.spread(self.backbone.scores(states, batch.request_slots))
+    def propose(self, anchors: Tensor, caches: Caches, width: int) -> Proposal:
+        states = self.backbone.drafting(self._forward(anchors, caches), width).contiguous()
+        logits = self.head.spread(
+            self.backbone.scores(states, caches[DRAFT_KV].metadata.request_slots)
+        )
         best, candidates = logits.topk(self.top_k, dim=2)
         gates = self.backbone.kernels.logits(states.flatten(0, 1), self.projection)
         previous = anchors
@@ -123,11 +126,11 @@ class DFlash2Proposer:
                 sparse.scatter_(1, candidates[:, slot], best[:, slot] + fit)[:, None]
             )
 
-    def _forward(self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
+    def _forward(self, anchors: Tensor, caches: Caches) -> Tensor:
         ops, x = self.backbone.kernels, self.backbone.embed(anchors)
         for layer, (attention, mlp) in zip(self.backbone.layers, self.convolutions, strict=True):
             y, dynamic = attention.before(ops.norm(x, layer.attention_norm))
-            x = x + attention.after(layer.attend(y, cache, batch), dynamic)
+            x = x + attention.after(layer.attend(y, caches), dynamic)
             y, dynamic = mlp.before(ops.norm(x, layer.mlp_norm))
             x = x + mlp.after(layer.feed(y), dynamic)
         return ops.norm(x, self.backbone.norm)

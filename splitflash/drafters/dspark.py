@@ -11,7 +11,10 @@ from torch import Tensor
 
 from splitflash.drafters.base import DraftLogits, Proposal, Proposer
 from splitflash.drafters.dflash import Backbone, DFlashSpec
-from splitflash.kernels.base import AttentionMetadata
+from splitflash.kernels.base import Caches
+from splitflash.models.cache_groups import (
+    DRAFT_KV,
+)
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -85,11 +88,9 @@ class DSparkProposer:
             inputs = spec.architecture.hidden_size + spec.markov_rank * spec.confidence_reads_token
             self.confidence = weights.matrix({"confidence_head.proj": 1}, inputs)
 
-    def propose(
-        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
-    ) -> Proposal:
-        states = self.backbone.states(anchors, cache, batch, width)
-        scores = self.backbone.scores(states, batch.request_slots)
+    def propose(self, anchors: Tensor, caches: Caches, width: int) -> Proposal:
+        states = self.backbone.states(anchors, caches, width)
+        scores = self.backbone.scores(states, caches[DRAFT_KV].metadata.request_slots)
         previous, memory = anchors, states.new_zeros(len(anchors), self.spec.markov_rank)
         for state, score in zip(states.unbind(1), scores.unbind(1), strict=True):
             features, chance = state, None

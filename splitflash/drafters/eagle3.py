@@ -8,7 +8,10 @@ from torch import Tensor
 from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.drafters.chain import ChainProposer, ChainSpec, KeptStates
 from splitflash.drafters.head import load_embedding, load_head
-from splitflash.kernels.base import AttentionMetadata
+from splitflash.kernels.base import Caches
+from splitflash.models.cache_groups import (
+    DRAFT_KV,
+)
 from splitflash.models.transformer import (
     Layer,
     Transformer,
@@ -95,21 +98,19 @@ class Eagle3KVWriter:
         self,
         tokens: Tensor,
         aux_hidden_states: list[Tensor],
-        cache: Tensor,
-        batch: AttentionMetadata,
+        caches: Caches,
     ) -> None:
-        self._pass(cache, batch, tokens, *aux_hidden_states)
+        self._pass(caches, tokens, *aux_hidden_states)
 
-    def _store(
-        self, cache: Tensor, batch: AttentionMetadata, tokens: Tensor, *aux_hidden_states: Tensor
-    ) -> list[Tensor]:
+    def _store(self, caches: Caches, tokens: Tensor, *aux_hidden_states: Tensor) -> list[Tensor]:
         ops = self.kernels
         if self.tap_norms:
             aux_hidden_states = tuple(map(ops.norm, aux_hidden_states, self.tap_norms))
         fused = ops.linear(ops.join(aux_hidden_states), self.fuse, self.fuse_norm)
-        earlier = self.states.keep(fused, cache, batch)
+        earlier = self.states.keep(fused, caches)
         kv = ops.linear(self.joined(tokens, ops.norm(earlier, self.state_norm)), self.kv)
-        ops.rope_store(kv, self.rotary, cache, 0, batch)
+        pages, metadata = caches[DRAFT_KV]
+        ops.rope_store(kv, self.rotary, pages, 0, metadata)
         return []
 
     def joined(self, tokens: Tensor, normed_states: Tensor) -> Tensor:
@@ -124,19 +125,25 @@ class Eagle3Proposer(ChainProposer):
     def __init__(self, encoder: Eagle3KVWriter, weights: Weights, slots: int) -> None:
         spec, arch = encoder.spec, encoder.spec.architecture
         self.spec, self.encoder, self.kernels = spec, encoder, weights.kernels
-        self.layer = Layer(weights, encoder.layer_name, 0, arch, encoder.rope, 2 * arch.hidden_size)
+        self.layer = Layer(
+            weights,
+            encoder.layer_name,
+            0,
+            arch,
+            encoder.rope,
+            spec.cache_groups,
+            2 * arch.hidden_size,
+        )
         self.norm = weights.norm("norm", arch.hidden_size, arch.norm_eps)
         head = load_head(weights, encoder.target, spec.head_size, spec.shortlist, slots)
         super().__init__(encoder.states, head, replayed(self._guess, weights, arch))
 
-    def _guess(
-        self, cache: Tensor, row: AttentionMetadata, tokens: Tensor, state: Tensor
-    ) -> list[Tensor]:
+    def _guess(self, caches: Caches, tokens: Tensor, state: Tensor) -> list[Tensor]:
         ops, encoder, layer = self.kernels, self.encoder, self.layer
         normed = ops.norm(state, encoder.state_norm)
         residual = normed if self.spec.norm_before_residual else state
-        state = layer.attend(encoder.joined(tokens, normed), cache, row, residual=residual)
+        state = layer.attend(encoder.joined(tokens, normed), caches, residual=residual)
         state = layer.feed(state, layer.mlp_norm, residual=state)
         output = ops.norm(state, self.norm)
-        scores = self.head.scores(output, row.request_slots)
+        scores = self.head.scores(output, caches[DRAFT_KV].metadata.request_slots)
         return [output if self.spec.norm_output else state, scores, ops.peak_probability(scores)]

@@ -12,7 +12,10 @@ from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.drafters.chain import ChainProposer, ChainSpec, KeptStates
 from splitflash.drafters.head import DraftHead
 from splitflash.errors import SetupError
-from splitflash.kernels.base import AttentionMetadata
+from splitflash.kernels.base import Caches
+from splitflash.models.cache_groups import (
+    DRAFT_KV,
+)
 from splitflash.models.spec import AttentionSpec
 from splitflash.models.transformer import (
     Layer,
@@ -66,6 +69,7 @@ class Mtp:
         self, spec: MtpSpec, weights: Weights, target: Transformer, positions: int
     ) -> None:
         self.arch, self.target, self.kernels = spec.architecture, target, weights.kernels
+        self.groups = spec.cache_groups
         self.name = name = f"model.layers.{len(target.layers)}"
         arch, hidden = self.arch, self.arch.hidden_size
         if f"{name}.enorm.weight" not in weights:
@@ -84,22 +88,20 @@ class Mtp:
         self,
         tokens: Tensor,
         aux_hidden_states: list[Tensor],
-        cache: Tensor,
-        batch: AttentionMetadata,
+        caches: Caches,
     ) -> None:
-        x = self._fused(tokens, self.states.keep(aux_hidden_states[0], cache, batch))
+        x = self._fused(tokens, self.states.keep(aux_hidden_states[0], caches))
         kv = self.kernels.linear(x, self.kv, self.attention_norm)
-        self.kernels.rope_store(kv, self.rotary, cache, 0, batch)
+        pages, metadata = caches[DRAFT_KV]
+        self.kernels.rope_store(kv, self.rotary, pages, 0, metadata)
 
     def load_proposer(self, weights: Weights, slots: int) -> Proposer:
         arch, table = self.arch, self.target.head
-        layer = Layer(weights, self.name, 0, arch, self.rope)
+        layer = Layer(weights, self.name, 0, arch, self.rope, self.groups)
         norm = weights.norm(f"{self.name}.shared_head.norm", arch.hidden_size, arch.norm_eps)
 
-        def guess(
-            cache: Tensor, row: AttentionMetadata, tokens: Tensor, state: Tensor
-        ) -> list[Tensor]:
-            *_, state = pass_through([layer], norm, self._fused(tokens, state), cache, row)
+        def guess(caches: Caches, tokens: Tensor, state: Tensor) -> list[Tensor]:
+            *_, state = pass_through([layer], norm, self._fused(tokens, state), caches)
             scores = table.logits(state)
             return [state, scores, self.kernels.peak_probability(scores)]
 

@@ -16,7 +16,10 @@ from splitflash.drafters.base import (
 )
 from splitflash.drafters.head import DraftHead
 from splitflash.errors import SetupError
-from splitflash.kernels.base import UNLISTED, AttentionMetadata
+from splitflash.kernels.base import UNLISTED, Caches
+from splitflash.models.cache_groups import (
+    DRAFT_KV,
+)
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import ModelSpec
 from splitflash.models.transformer import Transformer
@@ -53,7 +56,9 @@ class SmallModelSpec(DrafterSpec):
         )
 
     def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter:
-        return SmallModel(Transformer(self.model, weights, positions), target.head.size)
+        return SmallModel(
+            Transformer(self.model, weights, positions, self.cache_groups), target.head.size
+        )
 
 
 class SmallModel:
@@ -65,27 +70,24 @@ class SmallModel:
         self,
         tokens: Tensor,
         aux_hidden_states: list[Tensor],
-        cache: Tensor,
-        batch: AttentionMetadata,
+        caches: Caches,
     ) -> None:
-        self._states(tokens, cache, batch)
+        self._states(tokens, caches)
 
     def load_proposer(self, weights: Weights, slots: int) -> Proposer:
         return self
 
-    def propose(
-        self, anchors: Tensor, cache: Tensor, batch: AttentionMetadata, width: int
-    ) -> Proposal:
+    def propose(self, anchors: Tensor, caches: Caches, width: int) -> Proposal:
         tokens, missing = anchors, self.vocab_size - self.model.head.size
-        for row in row_by_row(batch):
-            scores = self.head.scores(self._states(tokens, cache, row), batch.request_slots)[
-                :, None
-            ]
+        for row in row_by_row(caches):
+            scores = self.head.scores(
+                self._states(tokens, row), caches[DRAFT_KV].metadata.request_slots
+            )[:, None]
             logits = F.pad(scores, (0, missing), value=UNLISTED) if missing else scores
             tokens = yield DraftLogits(logits, self.model.kernels.peak_probability(logits[:, 0]))
 
-    def _states(self, tokens: Tensor, cache: Tensor, batch: AttentionMetadata) -> Tensor:
-        return self.model(tokens.clamp(max=self.model.embedding.size - 1), cache, batch)[0]
+    def _states(self, tokens: Tensor, caches: Caches) -> Tensor:
+        return self.model(tokens.clamp(max=self.model.embedding.size - 1), caches)[0]
 
 
 def _tokens(checkpoint: Checkpoint) -> object:

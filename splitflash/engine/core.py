@@ -1,101 +1,127 @@
 """The step loop: plan, launch, commit. Overlap is the same loop with two steps in flight."""
 
+import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import NamedTuple
 
-from splitflash.engine.draft_length import ClimbingWidth, ConfidentWidth, WidthOrNone
-from splitflash.engine.plan import DraftLength, Plan, StepResult
+from splitflash.engine.draft_length import make_draft_length_policy
+from splitflash.engine.outputs import EngineOutput, StepOutput
+from splitflash.engine.plan import StepPlan
 from splitflash.engine.runner.model_runner import ModelRunner
-from splitflash.engine.scheduler import Emission, Scheduler, Step
+from splitflash.engine.scheduler import ScheduledStep, Scheduler
+
+
+class _TimedOutput(NamedTuple):
+    output: StepOutput
+    seconds: float
+
+
+class _StepInFlight(NamedTuple):
+    step: ScheduledStep
+    future: Future[_TimedOutput]
 
 
 class Engine:
-    """Steps run in order on a thread of their own, so a long one keeps no message waiting.
+    """Joins the scheduler to the model runner, like vLLM's `EngineCore`.
 
-    On a GPU that thread only launches them, and another waits for each to end. All else, the
-    scheduler included, belongs to the caller's thread.
+    Steps run in order on a thread of their own, so a long one keeps no message waiting. On a GPU
+    that thread only launches them, and another waits for each to end. All else, the scheduler
+    included, belongs to the caller's thread.
     """
 
     def __init__(
         self,
         runner: ModelRunner,
         clock: Callable[[], float] = time.monotonic,
-        stream: Executor | None = None,
+        executor: Executor | None = None,
     ) -> None:
-        self.runner, self.clock, self.limits = runner, clock, runner.spec.limits
-        self.scheduler = Scheduler(self.limits, clock)
-        self.on_step_done: Callable[[], object] = lambda: None  # called on another thread
-        self.on_plan: Callable[[Plan], object] = lambda plan: None  # for other ranks to run it
-        self._stream = stream or ThreadPoolExecutor(1, thread_name_prefix="steps")
-        self._waiter = stream or ThreadPoolExecutor(1, thread_name_prefix="results")
-        self._in_flight: deque[tuple[Step, Future[tuple[StepResult, float]]]] = deque()
-        self._advanced_at = self._ended_at = 0.0
-        self._widths: WidthOrNone | None = None
-        if (
-            (drafter := runner.spec.drafter)
-            and runner.spec.adaptive
-            and self.limits.max_draft_tokens
-        ):
-            confident = drafter.gives_confidence and runner.spec.shortcuts
-            policy = ConfidentWidth if confident else ClimbingWidth
-            self._widths = WidthOrNone(policy(self.limits.max_draft_tokens))
+        self.runner = runner
+        self.spec = runner.spec
+        self.clock = clock
+        self.scheduler = Scheduler(self.spec.limits, self.spec.cache, clock)
+        self.draft_length_policy = make_draft_length_policy(self.spec)
+        # This is called on another thread, and tells the caller that it is time to `commit`.
+        self.on_step_done: Callable[[], object] = lambda: None
+        # With tensor parallelism, this sends each plan to the other ranks.
+        self.on_plan: Callable[[StepPlan], object] = lambda plan: None
+
+        self._step_thread = executor or ThreadPoolExecutor(1, thread_name_prefix="steps")
+        self._result_thread = executor or ThreadPoolExecutor(1, thread_name_prefix="results")
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._last_progress_at = 0.0  # by `clock`
+        self._last_step_ended_at = 0.0  # by `time.perf_counter`
 
     def launch(self) -> None:
-        """Admit what fits, and start as many steps as may be in flight."""
-        while len(self._in_flight) < self.limits.steps_in_flight:
-            if (step := self.scheduler.plan(self._choose_width)) is None:
+        """Plan and start as many steps as may be in flight. It never waits."""
+        while len(self._in_flight) < self.spec.limits.steps_in_flight:
+            step = self.scheduler.plan(self.draft_length_policy.choose)
+            if step is None:
                 return
             if not self._in_flight:
-                self._advanced_at = self.clock()
+                self._last_progress_at = self.clock()
             self.on_plan(step.plan)
             future = self._submit(step.plan)
             future.add_done_callback(lambda _: self.on_step_done())
-            self._in_flight.append((step, future))
-        self.scheduler.admit()  # so that a peer can start on a prompt while this step runs
+            self._in_flight.append(_StepInFlight(step, future))
+        # No more steps can start, but a prefill worker can already begin on an admitted prompt.
+        self.scheduler.admit()
 
-    def commit(self) -> list[Emission]:
-        """The tokens of every step that has ended. Never waits."""
-        emissions = []
-        while self._in_flight and self._in_flight[0][1].done():
+    def commit(self) -> list[EngineOutput]:
+        """Commit every step that has ended, and return the new tokens. It never waits."""
+        outputs = []
+        while self._in_flight and self._in_flight[0].future.done():
             step, future = self._in_flight.popleft()
-            result, seconds = future.result()
-            self._advanced_at = self.clock()
-            emissions += self.scheduler.commit(step, result)
-            self._learn(step.plan, result, seconds)
-        return emissions
+            output, seconds = future.result()
+            self._last_progress_at = self.clock()
+            outputs += self.scheduler.commit(step, output)
+            if step.plan.decodes:
+                # The time of a step with prefill chunks says nothing about the cost of drafts.
+                decode_seconds = None if step.plan.chunks else seconds
+                self.draft_length_policy.record(step.plan.draft_length, output, decode_seconds)
+        return outputs
+
+    def run_until_idle(self) -> Generator[list[EngineOutput], None, None]:
+        """Run the loop on the caller's thread, and yield the outputs after each step.
+
+        This is for callers that have no sockets to watch. They may add requests between steps.
+        Closing the iterator waits for the steps in flight.
+        """
+        step_done = threading.Semaphore(0)
+        self.on_step_done = step_done.release
+        try:
+            while self.scheduler.waiting or self.scheduler.running:
+                self.launch()
+                step_done.acquire()
+                yield self.commit()
+        finally:
+            while self._in_flight:
+                self._in_flight[0].future.result()
+                self.commit()
 
     @property
-    def busy(self) -> bool:
+    def is_busy(self) -> bool:
         return bool(self._in_flight)
 
     @property
     def busy_s(self) -> float:
-        """How long the engine has waited for the oldest step in flight."""
-        return self.clock() - self._advanced_at if self._in_flight else 0.0
+        """The engine has waited this long for the oldest step in flight."""
+        if not self._in_flight:
+            return 0.0
+        return self.clock() - self._last_progress_at
 
-    def _submit(self, plan: Plan) -> Future[tuple[StepResult, float]]:
+    def _submit(self, plan: StepPlan) -> Future[_TimedOutput]:
         planned_at = time.perf_counter()
-        if not self.runner.device.asynchronous:
-            return self._stream.submit(self._timed, lambda: self.runner.run(plan)(), planned_at)
-        launch = self._stream.submit(self.runner.run, plan)
-        return self._waiter.submit(self._timed, lambda: launch.result()(), planned_at)
+        if self.runner.device.is_asynchronous:
+            launched = self._step_thread.submit(self.runner.run, plan)
+            return self._result_thread.submit(self._time, lambda: launched.result()(), planned_at)
+        return self._step_thread.submit(self._time, lambda: self.runner.run(plan)(), planned_at)
 
-    def _timed(self, step: Callable[[], StepResult], planned_at: float) -> tuple[StepResult, float]:
-        """A step's time begins when the one before it has ended."""
-        started, result = max(planned_at, self._ended_at), step()
-        self._ended_at = time.perf_counter()
-        return result, self._ended_at - started
-
-    def _choose_width(self, blocks: int) -> DraftLength:
-        return (
-            self._widths.choose(blocks)
-            if self._widths
-            else DraftLength(self.limits.max_draft_tokens)
-        )
-
-    def _learn(self, plan: Plan, result: StepResult, seconds: float) -> None:
-        if self._widths and plan.blocks:
-            blocks = result[: len(plan.blocks)]
-            self._widths.record(plan.width, blocks, None if plan.chunks else seconds)
+    def _time(self, get_output: Callable[[], StepOutput], planned_at: float) -> _TimedOutput:
+        # With overlap, a step's time begins only when the step before it has ended.
+        started_at = max(planned_at, self._last_step_ended_at)
+        output = get_output()
+        self._last_step_ended_at = time.perf_counter()
+        return _TimedOutput(output, self._last_step_ended_at - started_at)

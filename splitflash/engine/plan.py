@@ -1,96 +1,89 @@
-"""What the scheduler tells the runner, and what comes back. Neither side changes either."""
+"""What the scheduler tells the model runner to do in one step, like vLLM's `SchedulerOutput`.
 
-from dataclasses import dataclass, field
+A plan is immutable and holds no tensor, so the same one can be sent to every rank.
+"""
 
-from splitflash.messages import Job, Logprob
+from dataclasses import dataclass
+
+from splitflash.messages import Job
 
 
 @dataclass(frozen=True, slots=True)
-class Join:
-    """A request takes over a slot."""
+class NewRequest:
+    """A request takes over a request slot. It may be new, or resume after a preemption."""
 
     slot: int
     job: Job
-    length: int  # positions that have KV already
-    context_start: int
-    answer: tuple[int, ...]  # so far. Its last token is the anchor.
+    num_computed_tokens: int
+    draft_context_start: int
+    output_token_ids: tuple[int, ...]  # so far. The last one is the anchor.
 
 
 @dataclass(frozen=True, slots=True)
-class TableUpdate:
-    table: str
+class BlockTableUpdate:
+    """These pages are appended to a request slot's block table in one pool."""
+
+    pool: str
     slot: int
     first_index: int
-    pages: tuple[int, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Block:
-    """Draft, verify and commit. Only the device knows where it starts, if a step is in flight."""
-
-    slot: int
-    max_start: int
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """Known tokens to compute KV for."""
-
-    slot: int
-    start: int
-    tokens: tuple[int, ...]
-    samples: bool  # it ends a prompt, and yields the first token
-    scores: bool  # its prompt's logprobs, if the job wants any, are still to be reported
+    page_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class PageCopy:
-    table: str
+    """One page is copied in every group of a pool, when a prompt forks into its choices."""
+
+    pool: str
     source: int
     destination: int
 
 
 @dataclass(frozen=True, slots=True)
+class DecodeItem:
+    """One request drafts tokens, and the target verifies them. Plain decoding has no drafts."""
+
+    slot: int
+    # While an earlier step is in flight, only the device knows the anchor's position.
+    # This is its upper bound.
+    max_start: int
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillChunk:
+    """One request computes KV for tokens that are already known."""
+
+    slot: int
+    start: int
+    token_ids: tuple[int, ...]
+    samples_first_token: bool  # the chunk ends a prompt
+    # If the job wants prompt logprobs, they have yet to be reported.
+    reports_prompt_logprobs: bool
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+@dataclass(frozen=True, slots=True)
 class DraftLength:
-    """How many drafts each block verifies."""
+    """Says how many draft tokens each decode item of a step verifies."""
 
-    most: int
-    # By the drafter's chance that a slot stands, where it gives one:
-    bar: float = 0.0  # the first slot below this is not verified
-    bar_to_go_on: float = 0.0  # and after one below this, no other is guessed
-    chosen_for: int = 1  # blocks. The step may have room for fewer.
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    joins: tuple[Join, ...] = ()
-    updates: tuple[TableUpdate, ...] = ()
-    blocks: tuple[Block, ...] = ()
-    chunks: tuple[Chunk, ...] = ()
-    width: DraftLength = DraftLength(0)
-    padding: int = 0  # blocks that only fill the batch to its bucket
-    copies: tuple[PageCopy, ...] = ()
+    max_tokens: int
+    # Some drafters give the probability that a draft is accepted. The first draft whose
+    # probability is below this threshold is not verified.
+    verify_threshold: float = 0.0
+    # After a draft whose probability is below this threshold, the drafter is not run again.
+    continue_threshold: float = 0.0
+    # The length was chosen for so many decoding requests. The step may have room for fewer.
+    batch_size: int = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Drafting:
-    """How it went, for all of a step's blocks, under a width that has bars."""
-
-    promised: float = 0.0  # the drafts of a block that the drafter expected to stand
-    guesses: int = 0
-    seconds: float = 0.0
-
-
-@dataclass(frozen=True, slots=True)
-class Sampled:
-    tokens: list[int]
-    logprobs: list[Logprob] = field(default_factory=list)
-    error: str = ""  # why its grammar cannot go on
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
-    siblings: list["Sampled"] = field(default_factory=list)  # their first tokens
-    drafts: int = 0  # that were verified
-    drafting: Drafting = Drafting()
-
-
-StepResult = list[Sampled]
-"""What each block, and then each chunk, yielded."""
+class StepPlan:
+    new_requests: tuple[NewRequest, ...] = ()
+    table_updates: tuple[BlockTableUpdate, ...] = ()
+    page_copies: tuple[PageCopy, ...] = ()
+    decodes: tuple[DecodeItem, ...] = ()
+    chunks: tuple[PrefillChunk, ...] = ()
+    draft_length: DraftLength = DraftLength(0)
+    num_padding: int = 0  # decode items that only fill the batch up to a padded size

@@ -1,97 +1,107 @@
-"""A request as the host sees it."""
+"""The scheduler's state for one request."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from splitflash.engine.cache.block_table import BlockTable
 from splitflash.messages import FinishReason, Job, Logprob
 
 
-class Stage(Enum):
-    WAITING = auto()  # for a slot and pages
-    FILLING = auto()  # it has them, and a peer's KV is on its way into them
+class RequestStatus(Enum):
+    WAITING = auto()  # for a request slot and pages
+    WAITING_FOR_REMOTE_KV = auto()  # it has them, and a prefill worker's KV is on its way
     RUNNING = auto()
     FINISHED = auto()
-
-
-@dataclass
-class PageTable:
-    """One request's pages in one pool, by position."""
-
-    pages: list[int] = field(default_factory=list)
-    first: int = 0  # earlier entries are the scratch page: behind the window, or never needed
-    on_device: int = 0  # how many entries the slot's line has been sent
-
-    @property
-    def held(self) -> list[int]:
-        return self.pages[self.first :]
 
 
 @dataclass(eq=False)
 class Request:
     job: Job
-    remote_prompt: bool = False  # it enters with filled pages, and not as a prompt to compute
-    decodes: bool = True  # otherwise it stops at its first token, and keeps its pages for a peer
-    context_start: int = 0  # the drafter does not see earlier positions: their KV never came
-    whole_draft: bool = False  # draft pages behind the window are wanted too, because they travel
 
-    stage: Stage = Stage.WAITING
-    tokens: list[int] = field(init=False)  # the prompt, then the answer so far
-    slot: int | None = None
-    tables: dict[str, PageTable] = field(default_factory=dict)
+    # The engine has no roles. These fields say how a request enters and leaves it.
+    remote_prefill: bool = False  # another worker computes its prompt
+    remote_decode: bool = False  # another worker reads its pages, and decodes
+    decodes: bool = True  # otherwise it stops at its first token, and keeps its pages until ended
+    # The drafter sees no position before this one, because that draft KV never came.
+    draft_context_start: int = 0
+
+    status: RequestStatus = RequestStatus.WAITING
+    token_ids: list[int] = field(init=False)  # the prompt, and then the answer so far
     prompt_logprobs: list[Logprob] = field(default_factory=list)
-    page_digests: list[bytes] = field(default_factory=list)
-    published: int = 0  # pages that the prefix cache has been told of
 
-    # In tokens. computed <= scheduled <= prefill_end, until decoding moves computed on.
-    cached: int = 0
-    computed: int = 0
-    scheduled: int = 0
-    prefill_end: int = 0
+    slot: int | None = None  # its request slot, which is its row of all state on the device
+    is_on_device: bool = False  # a plan has set up that slot
+    block_tables: dict[str, BlockTable] = field(default_factory=dict)  # by pool
+    page_hashes: list[bytes] = field(default_factory=list)
 
-    joined: bool = False  # whether a plan has set up its slot
-    steps_in_flight: int = 0
-    tokens_in_flight: int = 0  # the fewest that those steps will yield
-    last_step: int = 0
+    # During prefill, cached <= computed <= scheduled <= prefill. Decoding moves only computed on.
+    num_cached_tokens: int = 0
+    num_computed_tokens: int = 0
+    num_scheduled_tokens: int = 0
+    num_prefill_tokens: int = 0
 
-    arrival: int = 0  # order of seniority
+    num_steps_in_flight: int = 0
+    min_tokens_in_flight: int = 0  # those steps yield at least so many
+    last_step_number: int = 0
+
+    arrival_order: int = 0  # the lowest is served first, and preempted last
     arrived_at: float = 0.0
     admitted_at: float = 0.0
 
     def __post_init__(self) -> None:
-        self.tokens = self.job.prompt_token_ids + self.job.output_token_ids
+        self.token_ids = self.job.prompt_token_ids + self.job.output_token_ids
 
     @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.job.prompt_token_ids)
+    def output_token_ids(self) -> list[int]:
+        return self.token_ids[len(self.job.prompt_token_ids) :]
 
     @property
-    def held(self) -> dict[str, list[int]]:
-        return {name: table.held for name, table in self.tables.items()}
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - len(self.job.prompt_token_ids)
 
     @property
-    def wants_block(self) -> bool:
-        more = self.generated + self.tokens_in_flight < self.job.max_tokens
-        return self.decodes and more and self.scheduled == self.prefill_end
+    def num_unscheduled_prefill_tokens(self) -> int:
+        return self.num_prefill_tokens - self.num_scheduled_tokens
 
-    def sibling(self, job: Job) -> "Request":
-        """Another answer to this prompt, with its history. The scheduler has yet to place it."""
+    @property
+    def held_pages(self) -> dict[str, list[int]]:
+        return {pool: table.held_page_ids for pool, table in self.block_tables.items()}
+
+    @property
+    def is_ready_to_decode(self) -> bool:
+        """Whether its prompt is all scheduled, and the steps in flight may leave it unfinished."""
+        return (
+            self.decodes
+            and self.status is RequestStatus.RUNNING
+            and self.num_scheduled_tokens == self.num_prefill_tokens
+            and self.num_output_tokens + self.min_tokens_in_flight < self.job.max_tokens
+        )
+
+    def new_sibling(self, job: Job) -> "Request":
+        """Return the request for another choice of this prompt.
+
+        It is in none of the scheduler's lists, so it counts as finished until it is placed.
+        """
         return Request(
             job,
             decodes=self.decodes,
-            context_start=self.context_start,
-            stage=Stage.FINISHED,
-            cached=self.cached,
-            arrival=self.arrival,
+            draft_context_start=self.draft_context_start,
+            status=RequestStatus.FINISHED,
+            num_cached_tokens=self.num_cached_tokens,
+            arrival_order=self.arrival_order,
             arrived_at=self.arrived_at,
             admitted_at=self.admitted_at,
         )
 
-    def accept(self, tokens: list[int]) -> tuple[list[int], FinishReason | None]:
-        """Take tokens one at a time, up to the earliest stop. Every token enters here."""
-        for count, token in enumerate(tokens, start=1):
-            self.tokens.append(token)
-            if token in self.job.stop_token_ids:
-                return tokens[:count], "stop"
-            if self.generated == self.job.max_tokens:
-                return tokens[:count], "length"
-        return tokens, None
+    def append_tokens(self, token_ids: list[int]) -> tuple[int, FinishReason | None]:
+        """Append tokens up to the earliest stop, and return how many that was.
+
+        Every token of every answer enters here.
+        """
+        for num_appended, token_id in enumerate(token_ids, start=1):
+            self.token_ids.append(token_id)
+            if token_id in self.job.stop_token_ids:
+                return num_appended, "stop"
+            if self.num_output_tokens == self.job.max_tokens:
+                return num_appended, "length"
+        return len(token_ids), None

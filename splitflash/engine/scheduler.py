@@ -4,268 +4,384 @@ import bisect
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from splitflash.engine.cache.manager import PageManager, Pin
+from splitflash.engine.cache.kv_cache_manager import KVCacheManager, PagesByPool
+from splitflash.engine.cache.spec import CacheSpec
+from splitflash.engine.outputs import ChunkOutput, EngineOutput, SampledTokens, StepOutput
 from splitflash.engine.plan import (
-    Block,
-    Chunk,
+    BlockTableUpdate,
+    DecodeItem,
     DraftLength,
-    Join,
+    NewRequest,
     PageCopy,
-    Plan,
-    Sampled,
-    StepResult,
+    PrefillChunk,
+    StepPlan,
 )
-from splitflash.engine.request import Request, Stage
-from splitflash.engine.spec import Limits
-from splitflash.messages import FinishReason
+from splitflash.engine.request import Request, RequestStatus
+from splitflash.engine.spec import SchedulerLimits
 
-_SENIORITY = attrgetter("arrival")
-_HEAD_START = 1 << 60
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    plan: Plan
-    requests: tuple[Request, ...] = ()  # of its blocks, then of its chunks
-    pins: tuple[Pin, ...] = ()  # of its copies
+_ARRIVAL_ORDER = attrgetter("arrival_order")
+_HEAD_START = 1 << 60  # puts a request ahead of all that arrived in the usual way
 
 
 @dataclass(frozen=True, slots=True)
-class Emission:
-    request: Request
-    tokens: list[int]  # those of `sampled` that a stop did not cut off
-    finish_reason: FinishReason | None
-    sampled: Sampled
+class ScheduledStep:
+    """Holds a plan, and what the scheduler needs in order to commit its output."""
+
+    plan: StepPlan
+    decoding: tuple[Request, ...] = ()  # one for each of the plan's decode items
+    prefilling: tuple[Request, ...] = ()  # one for each of its chunks
+    pinned_pages: tuple[PagesByPool, ...] = ()  # that its page copies read and write
 
 
 class Scheduler:
-    """First come, first served. The oldest request can always grow, so none deadlocks."""
+    """Serves requests first come, first served. The oldest can always grow, so none deadlocks."""
 
-    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
-        self.limits, self.pages, self._clock = limits, PageManager(limits), clock
-        self.waiting: list[Request] = []  # both lists are oldest first
-        self.admitted: list[Request] = []
-        self.preemptions = 0
+    def __init__(
+        self,
+        limits: SchedulerLimits,
+        cache: CacheSpec,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.limits = limits
+        self.kv_cache = KVCacheManager(cache, limits)
+        # Both lists have the oldest request first. A running request has a slot and pages.
+        self.waiting: list[Request] = []
+        self.running: list[Request] = []
+        self.num_preemptions = 0
+        self._clock = clock
         self._free_slots = list(reversed(range(limits.max_running)))
-        self._short_of_pages = False  # then what is freed goes to running requests, not new ones
-        self._copies: list[PageCopy] = []
-        self._pins: list[Pin] = []
-        self._arrivals, self._steps = itertools.count(), itertools.count(1)
+        # While a running request lacks pages, what is freed goes to it and not to a new one.
+        self._is_short_of_pages = False
+        self._pending_copies: list[PageCopy] = []
+        self._pending_pins: list[PagesByPool] = []
+        self._arrival_counter = itertools.count()
+        self._step_counter = itertools.count(1)
 
-    def add(self, request: Request, *, senior: bool = False) -> None:
-        request.arrival = next(self._arrivals) - (_HEAD_START if senior else 0)
+    # Requests come and go.
+
+    def add_request(self, request: Request, *, at_front: bool = False) -> None:
+        request.arrival_order = next(self._arrival_counter)
+        if at_front:
+            request.arrival_order -= _HEAD_START
         request.arrived_at = self._clock()
-        bisect.insort(self.waiting, request, key=_SENIORITY)
+        self._enqueue(request)
 
-    def finish(self, request: Request) -> None:
-        """End a request at any stage. Steps in flight keep its slot and pages until they commit."""
-        if request.stage is not Stage.FINISHED:
-            (self.waiting if request.stage is Stage.WAITING else self.admitted).remove(request)
-            request.stage = Stage.FINISHED
-        if request.steps_in_flight == 0:
-            self._vacate(request)
-
-    def filled(self, request: Request, first: Sampled) -> list[Emission]:
-        """A peer's pages have arrived, with the token that it sampled."""
-        request.stage, request.remote_prompt, request.whole_draft = Stage.RUNNING, False, False
-        request.scheduled, request.prompt_logprobs = request.prefill_end, first.prompt_logprobs
-        return self._end_prompt(request, first)
+    def finish_request(self, request: Request) -> None:
+        """End a request in any state. Steps in flight keep its slot and pages until they commit."""
+        if request.status is RequestStatus.WAITING:
+            self.waiting.remove(request)
+        elif request.status is not RequestStatus.FINISHED:
+            self.running.remove(request)
+        request.status = RequestStatus.FINISHED
+        if request.num_steps_in_flight == 0:
+            self.kv_cache.free(request)
+            if request.slot is not None:
+                self._free_slots.append(request.slot)
+                request.slot = None
 
     def requeue(self, request: Request) -> None:
-        """Take back a request's pages. It keeps its seniority, and rebuilds its KV to resume."""
-        assert request.steps_in_flight == 0
-        self.finish(request)
-        request.stage, request.remote_prompt, request.whole_draft = Stage.WAITING, False, False
-        bisect.insort(self.waiting, request, key=_SENIORITY)
+        """Take back a request's pages. It keeps its place in line, and recomputes its KV here."""
+        assert request.num_steps_in_flight == 0
+        self.finish_request(request)
+        request.remote_prefill = False
+        self._enqueue(request)
+
+    def finish_remote_prefill(self, request: Request, output: ChunkOutput) -> list[EngineOutput]:
+        """Let a request decode, now that a prefill worker's pages and first tokens have come."""
+        request.status = RequestStatus.RUNNING
+        request.remote_prefill = False
+        request.num_scheduled_tokens = request.num_prefill_tokens
+        request.num_computed_tokens = request.num_prefill_tokens
+        request.prompt_logprobs = output.prompt_logprobs
+        self.kv_cache.commit(request)
+        return self._commit_first_tokens(request, output.first_tokens)
 
     def admit(self) -> None:
-        """Reserve a slot, the whole prompt and a first look-ahead, so that no chunk lacks pages."""
-        while self.waiting and self._free_slots and not self._short_of_pages:
+        """Give waiting requests a slot and their prompt's pages, so that no chunk lacks pages."""
+        while self.waiting and self._free_slots and not self._is_short_of_pages:
             request = self.waiting[0]
-            request.prefill_end = len(request.tokens) - bool(request.generated)
-            end = request.prefill_end + (self.limits.lookahead if request.decodes else 0)
-            # A pool filled to the brim would at once preempt what prefill has just computed.
-            spare = min(2 * len(self.admitted), self.limits.target.pages // 32)
-            if not self.pages.reserve(request, self._free_slots[-1], end, spare * request.decodes):
+            request.num_prefill_tokens = len(request.token_ids)
+            if request.num_output_tokens > 0:
+                request.num_prefill_tokens -= 1  # it resumes, and its last token is its anchor
+            end = request.num_prefill_tokens
+            if request.decodes:
+                end += self.limits.num_lookahead_tokens
+            if not self.kv_cache.reserve(request, self._free_slots[-1], end, len(self.running)):
                 return
-            self._free_slots.pop()
-            request.stage = Stage.FILLING if request.remote_prompt else Stage.RUNNING
-            request.computed = request.scheduled = request.cached
-            request.joined, request.admitted_at = False, self._clock()
-            bisect.insort(self.admitted, self.waiting.pop(0), key=_SENIORITY)
 
-    def plan(self, choose_width: Callable[[int], DraftLength]) -> Step | None:
-        """The next step, or None if nothing can run. `choose_width` is told how many blocks."""
-        if self._copies:  # at once, before a ring can overwrite their sources
-            step = Step(Plan(copies=tuple(self._copies)), pins=tuple(self._pins))
-            self._copies, self._pins = [], []
-            return step
-        if not self._grow():
+            self.waiting.pop(0)
+            request.admitted_at = self._clock()
+            self._start_running(request, request.num_cached_tokens)
+
+    def _enqueue(self, request: Request) -> None:
+        request.status = RequestStatus.WAITING
+        bisect.insort(self.waiting, request, key=_ARRIVAL_ORDER)
+
+    def _start_running(self, request: Request, num_computed_tokens: int) -> None:
+        """Take the free slot that the KV cache manager has just given the request."""
+        self._free_slots.pop()
+        request.status = RequestStatus.RUNNING
+        if request.remote_prefill:
+            request.status = RequestStatus.WAITING_FOR_REMOTE_KV
+        request.is_on_device = False
+        request.num_computed_tokens = num_computed_tokens
+        request.num_scheduled_tokens = num_computed_tokens
+        bisect.insort(self.running, request, key=_ARRIVAL_ORDER)
+
+    # Planning a step.
+
+    def plan(self, choose_draft_length: Callable[[int], DraftLength]) -> ScheduledStep | None:
+        """Return the next step, or None if nothing can run.
+
+        `choose_draft_length` is told how many requests are ready to decode.
+        """
+        if self._pending_copies:
+            return self._plan_page_copies()
+        if not self._make_room_to_decode():
             return None
         self.admit()
-        running = [request for request in self.admitted if request.stage is Stage.RUNNING]
-        decoding = [request for request in running if request.wants_block and self._cover(request)]
-        prefilling = [request for request in running if request.scheduled < request.prefill_end]
+        decoding = [
+            request
+            for request in self.running
+            if request.is_ready_to_decode and self._allocate_for_decode(request)
+        ]
+        prefilling = [
+            request
+            for request in self.running
+            if request.status is RequestStatus.RUNNING and request.num_unscheduled_prefill_tokens
+        ]
         if not decoding and not prefilling:
             return None
 
-        # Blocks go first, taking turns if they must, but leave a quarter of the step to prompts.
-        budget = self.limits.max_batch_tokens
-        width = choose_width(len(decoding)) if decoding else DraftLength(0)
-        backlog = sum(request.prefill_end - request.scheduled for request in prefilling)
-        room = self.limits.most_blocks(width.most, min(backlog, budget // 4))
-        decoding = sorted(decoding, key=attrgetter("last_step"))[:room]
-        sizes = self._chunk_sizes(prefilling, max(1, budget - len(decoding) * (width.most + 1)))
-        return self._step(decoding, sizes, width)
+        # Decodes go first, but leave a quarter of the token budget to prompts. If they do not all
+        # fit, those that have waited longest go.
+        draft_length = choose_draft_length(len(decoding)) if decoding else DraftLength(0)
+        token_budget = self.limits.max_batch_tokens
+        backlog = sum(request.num_unscheduled_prefill_tokens for request in prefilling)
+        kept_for_prompts = min(backlog, token_budget // 4)
+        max_decodes = self.limits.max_decodes(draft_length.max_tokens, kept_for_prompts)
+        decoding = sorted(decoding, key=attrgetter("last_step_number"))[:max_decodes]
 
-    def commit(self, step: Step, result: StepResult) -> list[Emission]:
-        for pin in step.pins:
-            self.pages.unpin(pin)
-        emissions = []
-        work: tuple[Block | Chunk, ...] = (*step.plan.blocks, *step.plan.chunks)
-        for request, item, sampled in zip(step.requests, work, result, strict=True):
-            request.steps_in_flight -= 1
-            request.tokens_in_flight -= bool(sampled.tokens)
-            if request.stage is Stage.FINISHED:
-                self.finish(request)
-            elif isinstance(item, Block):
-                emissions.append(self._emit(request, sampled))
-            else:
-                if item.scores:  # a preemption may have it scored again, from the start
-                    request.prompt_logprobs[item.start :] = sampled.prompt_logprobs
-                request.computed += len(item.tokens)
-                self.pages.settle(request)
-                emissions += self._end_prompt(request, sampled) if item.samples else []
-        return emissions
+        token_budget -= len(decoding) * (draft_length.max_tokens + 1)
+        chunk_sizes = self._choose_chunk_sizes(prefilling, max(1, token_budget))
+        return self._build_step(decoding, chunk_sizes, draft_length)
 
-    def _end_prompt(self, request: Request, first: Sampled) -> list[Emission]:
-        """Siblings branch off first, since this request's own token may be its last."""
-        request.computed = request.prefill_end
-        self.pages.settle(request)
-        siblings = []
-        for job, sampled in zip(request.job.choices()[1:], first.siblings, strict=True):
-            child = request.sibling(job)
-            siblings.append(emission := _accept(child, sampled))
-            if request.decodes and not emission.finish_reason:
-                self._fork(request, child)
-        return [self._emit(request, first), *siblings]
+    def _plan_page_copies(self) -> ScheduledStep:
+        """Give a fork's copies a step of their own, before a ring can overwrite their sources."""
+        plan = StepPlan(page_copies=tuple(self._pending_copies))
+        step = ScheduledStep(plan, pinned_pages=tuple(self._pending_pins))
+        self._pending_copies = []
+        self._pending_pins = []
+        return step
 
-    def _fork(self, parent: Request, child: Request) -> None:
-        """Without room, a sibling waits as if preempted. Nothing is held for it meanwhile."""
-        end, slots = parent.prefill_end + self.limits.lookahead, self._free_slots
-        copies = self.pages.fork(parent, child, slots[-1], end) if slots else None
-        if copies is None:
-            child.stage = Stage.WAITING
-            bisect.insort(self.waiting, child, key=_SENIORITY)
-            return
-        slots.pop()
-        child.stage = Stage.RUNNING
-        child.computed = child.scheduled = child.prefill_end = parent.prefill_end
-        bisect.insort(self.admitted, child, key=_SENIORITY)
-        self._copies += copies
-        self._pins += [self.pages.pin(parent.held), self.pages.pin(child.held)] if copies else []
+    def _make_room_to_decode(self) -> bool:
+        """Preempt the youngest requests for older ones that lack pages.
 
-    def _emit(self, request: Request, sampled: Sampled) -> Emission:
-        emission = _accept(request, sampled)
-        request.computed = len(request.tokens) - 1
-        self.pages.settle(request)
-        if emission.finish_reason and request.decodes:  # otherwise a peer may need its pages
-            self.finish(request)
-        return emission
+        Returns False if a victim has a step in flight, which has to commit first.
+        """
+        self._is_short_of_pages = True
+        while starved := self._find_starved_request():
+            younger = self.running[self.running.index(starved) + 1 :]
+            # A request that waits for remote KV is spared, or the prefill's work would be lost.
+            victims = [request for request in younger if request.status is RequestStatus.RUNNING]
+            if not victims:
+                return True
+            if victims[-1].num_steps_in_flight:
+                return False
+            self.requeue(victims[-1])
+            self.num_preemptions += 1
+        self._is_short_of_pages = False
+        return True
 
-    def _max_start(self, request: Request) -> int:
-        """Where a request's next block starts, if every draft in flight is accepted."""
-        if request.computed < request.prefill_end:
-            return request.prefill_end
-        return request.computed + request.steps_in_flight * (self.limits.max_draft_tokens + 1)
-
-    def _cover(self, request: Request) -> bool:
-        return self.pages.extend(request, self._max_start(request) + self.limits.max_decode_tokens)
-
-    def _starved(self) -> Request | None:
-        """Grow requests, oldest first. Returns the first whose next block finds no pages."""
-        for request in self.admitted:
-            if request.stage is Stage.RUNNING and request.wants_block and not self._cover(request):
+    def _find_starved_request(self) -> Request | None:
+        """Allocate for each decode, oldest first, and return the first that finds no pages."""
+        for request in self.running:
+            if request.is_ready_to_decode and not self._allocate_for_decode(request):
                 return request
         return None
 
-    def _grow(self) -> bool:
-        """Preempt the youngest for the oldest. False if a victim's step must commit first."""
-        self._short_of_pages = True
-        while starved := self._starved():
-            # Pages that a peer is filling are not taken: that would waste its work.
-            juniors = self.admitted[self.admitted.index(starved) + 1 :]
-            victims = [request for request in juniors if request.stage is Stage.RUNNING]
-            if not victims:
-                return True
-            if victims[-1].steps_in_flight:
-                return False
-            self.requeue(victims[-1])
-            self.preemptions += 1
-        self._short_of_pages = False
-        return True
+    def _allocate_for_decode(self, request: Request) -> bool:
+        end = self._max_decode_start(request) + self.limits.max_decode_tokens
+        return self.kv_cache.extend(request, end)
 
-    def _chunk_sizes(self, prefilling: list[Request], budget: int) -> dict[Request, int]:
-        sizes = {}
+    def _max_decode_start(self, request: Request) -> int:
+        """Return the position of the next step's anchor, if every draft in flight is accepted."""
+        if request.num_computed_tokens < request.num_prefill_tokens:
+            return request.num_prefill_tokens
+        max_tokens_in_flight = request.num_steps_in_flight * (self.limits.max_draft_tokens + 1)
+        return request.num_computed_tokens + max_tokens_in_flight
+
+    def _choose_chunk_sizes(
+        self, prefilling: list[Request], token_budget: int
+    ) -> dict[Request, int]:
+        chunk_sizes = {}
         for request in prefilling:
-            # The drafter's context starts with a chunk, so that none of its rows reads across.
-            blind = request.scheduled < request.context_start
-            end = request.context_start if blind else request.prefill_end
-            size = min(end - request.scheduled, self.limits.prefill_chunk, budget)
+            end = request.num_prefill_tokens
+            # The drafter's context begins at the start of a chunk. Otherwise its first entry
+            # could be made from the hidden token before it.
+            if request.num_scheduled_tokens < request.draft_context_start:
+                end = request.draft_context_start
+            size = min(end - request.num_scheduled_tokens, self.limits.prefill_chunk, token_budget)
             if size == 0:
                 break
-            sizes[request] = size
-            budget -= size
-        return sizes
+            chunk_sizes[request] = size
+            token_budget -= size
+        return chunk_sizes
 
-    def _step(self, decoding: list[Request], sizes: dict[Request, int], width: DraftLength) -> Step:
-        requests = (*decoding, *sizes)
-        bucket = self.limits.bucket(len(decoding))
-        plan = Plan(
-            joins=tuple(self._join(request) for request in requests if not request.joined),
-            updates=tuple(update for r in requests for update in self.pages.updates(r)),
-            blocks=tuple(self._block(request) for request in decoding),
-            chunks=tuple(self._chunk(request, size) for request, size in sizes.items()),
-            width=width,
-            padding=bucket - len(decoding) if decoding and self.limits.pad_batches else 0,
-        )
-        number = next(self._steps)
+    def _build_step(
+        self, decoding: list[Request], chunk_sizes: dict[Request, int], draft_length: DraftLength
+    ) -> ScheduledStep:
+        requests = [*decoding, *chunk_sizes]
+        new_requests = []
+        table_updates: list[BlockTableUpdate] = []
         for request in requests:
-            request.steps_in_flight += 1
-            request.last_step = number
-        return Step(plan, requests)
+            if not request.is_on_device:
+                new_requests.append(_new_request(request))
+                request.is_on_device = True
+            table_updates.extend(self.kv_cache.take_table_updates(request))
 
-    def _join(self, request: Request) -> Join:
+        num_padding = 0
+        if decoding and self.limits.pad_batches:
+            num_padding = self.limits.padded_batch_size(len(decoding)) - len(decoding)
+        plan = StepPlan(
+            new_requests=tuple(new_requests),
+            table_updates=tuple(table_updates),
+            decodes=tuple(self._schedule_decode(request) for request in decoding),
+            chunks=tuple(_schedule_chunk(request, size) for request, size in chunk_sizes.items()),
+            draft_length=draft_length,
+            num_padding=num_padding,
+        )
+
+        step_number = next(self._step_counter)
+        for request in requests:
+            request.num_steps_in_flight += 1
+            request.last_step_number = step_number
+        return ScheduledStep(plan, decoding=tuple(decoding), prefilling=tuple(chunk_sizes))
+
+    def _schedule_decode(self, request: Request) -> DecodeItem:
         assert request.slot is not None
-        request.joined = True
-        answer = tuple(request.tokens[len(request.job.prompt_token_ids) :])
-        return Join(request.slot, request.job, request.computed, request.context_start, answer)
+        request.min_tokens_in_flight += 1
+        return DecodeItem(request.slot, max_start=self._max_decode_start(request))
 
-    def _block(self, request: Request) -> Block:
-        assert request.slot is not None
-        request.tokens_in_flight += 1
-        return Block(request.slot, self._max_start(request))
+    # Committing a step.
 
-    def _chunk(self, request: Request, size: int) -> Chunk:
-        assert request.slot is not None
-        start, end = request.scheduled, request.scheduled + size
-        samples = end == len(request.tokens)  # a resumed request stops one short, at its anchor
-        request.scheduled = end
-        request.tokens_in_flight += samples
-        tokens = tuple(request.tokens[start:end])
-        return Chunk(request.slot, start, tokens, samples, scores=not request.generated)
+    def commit(self, step: ScheduledStep, output: StepOutput) -> list[EngineOutput]:
+        """Apply a step's output to its requests, like vLLM's `update_from_output`."""
+        for pages in step.pinned_pages:
+            self.kv_cache.unpin(pages)
+        outputs = []
+        for request, sampled in zip(step.decoding, output.decodes, strict=True):
+            outputs += self._commit_decode(request, sampled)
+        chunks = zip(step.prefilling, step.plan.chunks, output.chunks, strict=True)
+        for request, chunk, chunk_output in chunks:
+            outputs += self._commit_chunk(request, chunk, chunk_output)
+        return outputs
 
-    def _vacate(self, request: Request) -> None:
-        self.pages.release(request)
-        if request.slot is not None:
-            self._free_slots.append(request.slot)
-            request.slot = None
+    def _commit_decode(self, request: Request, sampled: SampledTokens) -> list[EngineOutput]:
+        request.num_steps_in_flight -= 1
+        request.min_tokens_in_flight -= 1
+        if request.status is RequestStatus.FINISHED:
+            self.finish_request(request)  # it ended meanwhile, and this step kept its pages
+            return []
+        return [self._commit_tokens(request, sampled)]
+
+    def _commit_chunk(
+        self, request: Request, chunk: PrefillChunk, output: ChunkOutput
+    ) -> list[EngineOutput]:
+        request.num_steps_in_flight -= 1
+        if chunk.samples_first_token:
+            request.min_tokens_in_flight -= 1
+        if request.status is RequestStatus.FINISHED:
+            self.finish_request(request)
+            return []
+        if chunk.reports_prompt_logprobs:
+            # After a preemption the prompt starts over, and replaces the logprobs that it had.
+            request.prompt_logprobs[chunk.start :] = output.prompt_logprobs
+        request.num_computed_tokens = chunk.end
+        self.kv_cache.commit(request)
+        if not chunk.samples_first_token:
+            return []
+        return self._commit_first_tokens(request, output.first_tokens)
+
+    def _commit_first_tokens(
+        self, request: Request, first_tokens: list[SampledTokens]
+    ) -> list[EngineOutput]:
+        # The other choices fork first, since this request's first token may be its last.
+        sibling_outputs = []
+        for job, sampled in zip(request.job.choices()[1:], first_tokens[1:], strict=True):
+            sibling = request.new_sibling(job)
+            output = _append_tokens(sibling, sampled)
+            sibling_outputs.append(output)
+            if request.decodes and not output.finish_reason:
+                self._fork(request, sibling)
+        return [self._commit_tokens(request, first_tokens[0]), *sibling_outputs]
+
+    def _commit_tokens(self, request: Request, sampled: SampledTokens) -> EngineOutput:
+        output = _append_tokens(request, sampled)
+        request.num_computed_tokens = len(request.token_ids) - 1  # the anchor has no KV yet
+        self.kv_cache.commit(request)
+        # A request that does not decode here is ended by its worker: a peer may need its pages.
+        if output.finish_reason and request.decodes:
+            self.finish_request(request)
+        return output
+
+    def _fork(self, parent: Request, child: Request) -> None:
+        """Start a choice on its parent's pages. Without room, it waits as if it were preempted."""
+        end = parent.num_prefill_tokens + self.limits.num_lookahead_tokens
+        copies = None
+        if self._free_slots:
+            copies = self.kv_cache.fork(parent, child, self._free_slots[-1], end)
+        if copies is None:
+            self._enqueue(child)
+            return
+
+        child.num_prefill_tokens = parent.num_prefill_tokens
+        self._start_running(child, parent.num_prefill_tokens)
+        if copies:
+            self._pending_copies += copies
+            self._pending_pins.append(self.kv_cache.pin(parent.held_pages))
+            self._pending_pins.append(self.kv_cache.pin(child.held_pages))
 
 
-def _accept(request: Request, sampled: Sampled) -> Emission:
+def _new_request(request: Request) -> NewRequest:
+    assert request.slot is not None
+    return NewRequest(
+        slot=request.slot,
+        job=request.job,
+        num_computed_tokens=request.num_computed_tokens,
+        draft_context_start=request.draft_context_start,
+        output_token_ids=tuple(request.output_token_ids),
+    )
+
+
+def _schedule_chunk(request: Request, size: int) -> PrefillChunk:
+    assert request.slot is not None
+    start = request.num_scheduled_tokens
+    end = start + size
+    request.num_scheduled_tokens = end
+    # A resumed request stops one token short, at its anchor, and so samples nothing.
+    samples_first_token = end == len(request.token_ids)
+    if samples_first_token:
+        request.min_tokens_in_flight += 1
+    return PrefillChunk(
+        slot=request.slot,
+        start=start,
+        token_ids=tuple(request.token_ids[start:end]),
+        samples_first_token=samples_first_token,
+        reports_prompt_logprobs=request.num_output_tokens == 0,
+    )
+
+
+def _append_tokens(request: Request, sampled: SampledTokens) -> EngineOutput:
+    """Add sampled tokens to an answer, and cut off those that come after a stop."""
     if sampled.error:
-        return Emission(request, [], "error", sampled)
-    return Emission(request, *request.accept(sampled.tokens), sampled)
+        return EngineOutput(request, replace(sampled, token_ids=[], logprobs=[]), "error")
+    num_kept, finish_reason = request.append_tokens(sampled.token_ids)
+    if num_kept < len(sampled.token_ids):
+        sampled = replace(
+            sampled, token_ids=sampled.token_ids[:num_kept], logprobs=sampled.logprobs[:num_kept]
+        )
+    return EngineOutput(request, sampled, finish_reason)

@@ -1,94 +1,101 @@
-"""Everything that an engine needs to start, with no `auto` left to resolve."""
+"""Everything that an engine needs in order to start, with no `auto` left to resolve."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from splitflash.config.schema import Layout
+import torch
+
 from splitflash.drafters.base import DrafterSpec
+from splitflash.engine.cache.spec import CacheSpec
 from splitflash.models.spec import ModelSpec
 
-TARGET, DRAFT = "target", "draft"
-
-
-def pages_for(tokens: int, page_size: int) -> int:
-    return -(-tokens // page_size)
-
 
 @dataclass(frozen=True)
-class Paging:
-    """How one cache group's rows are cut into pages."""
+class SchedulerLimits:
+    """The counts of tokens and requests that bound a step."""
 
-    page_size: int
-    pages: int  # besides the scratch page
-    window: int | None = None  # a query sees only keys that are less than this far back
-    lookback: int | None = 0  # how many earlier rows a row is made from. None is all of them.
-
-
-@dataclass(frozen=True)
-class Limits:
-    """All that the scheduler knows: counts of tokens and pages."""
-
-    max_batch_tokens: int
-    prefill_chunk: int
-    max_running: int
-    max_length: int
-    target: Paging
-    draft: Paging | None = None
-    layout: Layout = "paired"
+    max_batch_tokens: int  # vLLM's max_num_batched_tokens
+    prefill_chunk: int  # the most tokens of one prompt in one step
+    max_running: int  # vLLM's max_num_seqs
+    max_model_len: int
     max_draft_tokens: int = 0  # K
-    max_decode_tokens: int = 1  # rows that a decode step may write past a request's length
-    steps_in_flight: int = 1
-    prefix_reuse: bool = True
+    # A decode step may write so many positions past a request's length: the anchor and the drafts,
+    # or the drafter's whole block if that is longer. It is 0 on a worker that never decodes.
+    max_decode_tokens: int = 1
+    steps_in_flight: int = 1  # 2 with overlap, which vLLM calls async scheduling
     pad_batches: bool = False
 
     @property
-    def lookahead(self) -> int:
+    def num_lookahead_tokens(self) -> int:
+        """The decode steps in flight may write so many positions past a request's length."""
         return self.max_decode_tokens * self.steps_in_flight
 
     @property
-    def groups(self) -> dict[str, Paging]:
-        return {TARGET: self.target} | ({DRAFT: self.draft} if self.draft else {})
+    def max_positions(self) -> int:
+        """Block tables and RoPE tables have to reach this far."""
+        return self.max_model_len + self.num_lookahead_tokens
+
+    @property
+    def max_prefill_tokens_in_flight(self) -> int:
+        """One prompt has at most so many tokens in steps that have not been committed."""
+        return min(self.prefill_chunk, self.max_batch_tokens) * self.steps_in_flight
 
     @cached_property
-    def buckets(self) -> list[int]:
-        """The sizes of padded batches: powers of two, and from 12 on those halfway between."""
+    def padded_batch_sizes(self) -> list[int]:
+        """Batches are padded to powers of two, and from 12 on to the sizes halfway between."""
         powers = [1 << power for power in range(self.max_running.bit_length())]
-        sizes = {*powers, *(size * 3 // 2 for size in powers[3:]), self.max_running}
+        halfway = [size * 3 // 2 for size in powers if size >= 8]
+        sizes = {*powers, *halfway, self.max_running}
         return sorted(size for size in sizes if size <= self.max_running)
 
-    def bucket(self, blocks: int) -> int:
-        return next(size for size in self.buckets if size >= blocks)
+    def padded_batch_size(self, num_decodes: int) -> int:
+        return next(size for size in self.padded_batch_sizes if size >= num_decodes)
 
-    def most_blocks(self, width: int, reserved: int = 0) -> int:
-        """In one step, beside so many tokens of prompts."""
-        return min(max(1, (self.max_batch_tokens - reserved) // (width + 1)), self.max_running)
-
-    def table_of(self, group: str) -> str:
-        """The group whose page table addresses this one."""
-        return TARGET if self.layout == "paired" else group
+    def max_decodes(self, num_draft_tokens: int, num_prefill_tokens: int = 0) -> int:
+        """Return how many requests can decode in one step, beside so many tokens of prompts."""
+        num_fitting = (self.max_batch_tokens - num_prefill_tokens) // (num_draft_tokens + 1)
+        return min(max(1, num_fitting), self.max_running)
 
 
 @dataclass(frozen=True)
 class FastPaths:
-    """Each needs an accelerator, and changes no bit of a result."""
+    """Each of these needs an accelerator, and changes no bit of a result."""
 
-    graphs: bool = False  # a step of blocks alone is one launch
+    graphs: bool = False  # a step without prefill chunks is one CUDA graph
     side_store: bool = False  # draft KV is stored beside verification, and not after it
-    folded_commit: bool = False  # the launch that accepts drafts also advances their slots
+    folded_commit: bool = False  # the kernel that accepts drafts also advances their slots
 
 
 @dataclass(frozen=True)
 class EngineSpec:
     model: ModelSpec
     drafter: DrafterSpec | None
-    limits: Limits
+    limits: SchedulerLimits
+    cache: CacheSpec
     dtype: str
     device: str
-    adaptive: bool = False
-    fast: FastPaths = FastPaths()
-    ranks: int = 1
+    adaptive: bool = False  # the number of draft tokens follows measured speed and acceptance
+    fast_paths: FastPaths = FastPaths()
+    world_size: int = 1  # of tensor parallelism
+    # For training, the engine records the outputs of these layers. It then has no drafter.
+    recorded_layer_ids: tuple[int, ...] = ()
 
     @property
-    def shortcuts(self) -> bool:
-        """Whether drafting may lean on the host, which queued steps and ranks cannot wait for."""
-        return self.adaptive and self.device == "cpu" and not self.fast.graphs and self.ranks == 1
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    @property
+    def aux_layer_ids(self) -> tuple[int, ...]:
+        """The target's forward pass returns the outputs of these layers too."""
+        return self.drafter.aux_layer_ids if self.drafter else self.recorded_layer_ids
+
+    @property
+    def drafts_on_host(self) -> bool:
+        """Whether drafting may stop by confidence, and use coarse weights and a shortlist.
+
+        All of these make the host take part in the step. A queued step, a graph and other ranks
+        cannot wait for that.
+        """
+        is_one_cpu_rank = self.device == "cpu" and self.world_size == 1
+        return self.adaptive and is_one_cpu_rank and not self.fast_paths.graphs

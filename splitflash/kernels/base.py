@@ -8,7 +8,7 @@ A cache is one tensor, `[page, kv_head, layer, k/v, token, dim]`, seen as one sp
 position `p` of a sequence is row `table[p // page_size] * page_size + p % page_size`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -99,6 +99,16 @@ class SlotState:
     slots: Tensor  # [sequence]
 
 
+class CacheView(NamedTuple):
+    """One cache group's pages, and where the sequences of this step lie in them."""
+
+    pages: Tensor
+    metadata: AttentionMetadata
+
+
+Caches = Mapping[str, CacheView]
+"""The cache groups that a forward pass uses, by name. Groups of one pool may share metadata."""
+
 Forward = Callable[..., list[Tensor]]
 
 
@@ -183,7 +193,7 @@ class Kernels(Protocol):
     def store_hidden_states(
         self, states: Tensor, cache: Tensor, batch: AttentionMetadata
     ) -> Tensor:
-        """Store each token's state in its row, across the layers after the first.
+        """Store each token's state in a per-token cache, `[page, part, token, dim]`.
 
         Returns that of the position before each token, or zeros where that is hidden.
         """
@@ -197,10 +207,8 @@ class Kernels(Protocol):
     def peak_probability(self, scores: Tensor) -> Tensor:
         """The highest value in the softmax of each float32 row."""
 
-    def replay(
-        self, forward: Forward, cache: Tensor, batch: AttentionMetadata, *inputs: Tensor
-    ) -> list[Tensor]:
-        """`forward(cache, batch, *inputs)`, which a back end may record once for each shape.
+    def replay(self, forward: Forward, caches: Caches, *inputs: Tensor) -> list[Tensor]:
+        """`forward(caches, *inputs)`, which a back end may record once for each shape.
 
         So `forward` may only chain the ops above, and take views of their results. Its own last
         until it is next replayed. `add_norm`, `route` and `experts` cannot be recorded.
@@ -215,13 +223,13 @@ class Kernels(Protocol):
         the others keep their bits.
         """
 
-    def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    def apply_top_k_top_p(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         """Set to -inf the float32 `[row, vocab]` scores that top-k, and then top-p, leave out.
 
         `top_k` (0 for all) and `top_p` (float32) are per row. Ties with the last kept score stay.
         """
 
-    def draw(
+    def sample(
         self,
         scores: Tensor,
         seeds: Tensor,
@@ -235,7 +243,7 @@ class Kernels(Protocol):
         are per sequence, and `noise.by_slot` gives each slot its counter.
         """
 
-    def reject(
+    def rejection_sample(
         self,
         picks: Tensor,
         scores: Tensor,
@@ -251,13 +259,17 @@ class Kernels(Protocol):
         max(p - q, 0), and later picks mean nothing. There is one more slot than there are drafts.
         """
 
-    def accept(self, picks: Tensor, drafts: Tensor, slot_state: SlotState | None = None) -> Tensor:
+    def count_accepted(
+        self, picks: Tensor, drafts: Tensor, slot_state: SlotState | None = None
+    ) -> Tensor:
         """How many picks stand: those that equal their drafts, up to one that does not, and it.
 
-        Given a ledger, it also calls `advance`.
+        Given a ledger, it also calls `advance_slots`.
         """
 
-    def advance(self, slot_state: SlotState, counts: Tensor, picks: Tensor | None = None) -> None:
+    def advance_slots(
+        self, slot_state: SlotState, counts: Tensor, picks: Tensor | None = None
+    ) -> None:
         """Add to each length, and take the last pick that stands as the anchor.
 
         The padding slot stays empty. Left to grow, it would walk off the end of its table.

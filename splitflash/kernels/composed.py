@@ -29,7 +29,7 @@ class ComposedOps(ABC):
     ) -> Tensor: ...
 
     @abstractmethod
-    def draw(
+    def sample(
         self,
         scores: Tensor,
         seeds: Tensor,
@@ -75,7 +75,7 @@ class ComposedOps(ABC):
             floors = peaks * (temperatures == 1) + floors[:, None, None]
             scores.masked_fill_(scores < floors, -torch.inf)
 
-    def reject(
+    def rejection_sample(
         self,
         picks: Tensor,
         scores: Tensor,
@@ -95,18 +95,22 @@ class ComposedOps(ABC):
         first = kept.clamp(max=width - 1)
         p, q = (probs[torch.arange(len(kept), device=kept.device), first] for probs in (p, q))
         excess = torch.maximum(p - q, p * 1e-12).clamp_(min=1e-37).log_()
-        replacement = self.draw(excess[:, None], seeds, counters + first * STREAMS, rejecting)
+        replacement = self.sample(excess[:, None], seeds, counters + first * STREAMS, rejecting)
         past = torch.arange(width, device=kept.device) - kept[:, None]
         decided = torch.where(past < 0, drafts, replacement)
         picks[:, :width] = torch.where(rejecting[:, None] & (past <= 0), decided, picks[:, :width])
 
-    def accept(self, picks: Tensor, drafts: Tensor, slot_state: SlotState | None = None) -> Tensor:
+    def count_accepted(
+        self, picks: Tensor, drafts: Tensor, slot_state: SlotState | None = None
+    ) -> Tensor:
         counts = _leading(picks[:, :-1] == drafts) + 1
         if slot_state:
-            self.advance(slot_state, counts, picks)
+            self.advance_slots(slot_state, counts, picks)
         return counts
 
-    def advance(self, slot_state: SlotState, counts: Tensor, picks: Tensor | None = None) -> None:
+    def advance_slots(
+        self, slot_state: SlotState, counts: Tensor, picks: Tensor | None = None
+    ) -> None:
         slot_state.lengths.index_add_(0, slot_state.slots, counts)
         slot_state.lengths[-1].zero_()
         if picks is not None:

@@ -10,7 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import AttentionMetadata, Forward, Matrix, Norm, Rotary
+from splitflash.kernels.base import (
+    Caches,
+    Forward,
+    Matrix,
+    Norm,
+    Rotary,
+)
+from splitflash.models.cache_groups import (
+    CacheGroup,
+    locate_layer,
+)
 from splitflash.models.mlp import Experts, Mlp
 from splitflash.models.spec import Architecture, ModelSpec
 from splitflash.models.vocab_table import VocabTable
@@ -57,6 +67,7 @@ class Layer:
         index: int,
         arch: Architecture,
         rope: Tensor,
+        groups: Sequence[CacheGroup],
         attention_inputs: int | None = None,
     ) -> None:
         attn, mlp, hidden = f"{name}.self_attn", f"{name}.mlp", arch.hidden_size
@@ -65,7 +76,8 @@ class Layer:
         )
 
         self.kernels, self.tp_group = weights.kernels, weights.tp_group
-        self.index, self.sees = index, arch.layers[index]
+        self.sees = arch.layers[index]
+        self.group, self.index = locate_layer(groups, index)
         self.attention_norm = weights.norm(f"{name}.input_layernorm", hidden, arch.norm_eps)
         self.qkv = weights.matrix(
             {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv},
@@ -80,21 +92,19 @@ class Layer:
             else Mlp(weights, mlp, arch, arch.intermediate_size)
         )
 
-    def __call__(
-        self, x: Stream, cache: Tensor, batch: AttentionMetadata, next_norm: Norm
-    ) -> Stream:
-        x = self._add(x, partial(self.attend, x.operand, cache, batch, x.norm), self.mlp_norm)
+    def __call__(self, x: Stream, caches: Caches, next_norm: Norm) -> Stream:
+        x = self._add(x, partial(self.attend, x.operand, caches, x.norm), self.mlp_norm)
         return self._add(x, partial(self.feed, x.operand, x.norm), next_norm)
 
     def attend(
         self,
         x: Tensor,
-        cache: Tensor,
-        batch: AttentionMetadata,
+        caches: Caches,
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
         ops, sees = self.kernels, self.sees
+        cache, batch = caches[self.group]
         qkv = ops.linear(x, self.qkv, norm)
         q = ops.rope_store(qkv, self.rotary, cache, self.index, batch)  # [token, head, dim]
         mixed = ops.attention(q, cache, self.index, batch, sees.causal, sees.window)
@@ -114,20 +124,25 @@ class Layer:
 
 
 def pass_through(
-    layers: Sequence[Layer], final_norm: Norm, x: Tensor, cache: Tensor, batch: AttentionMetadata
+    layers: Sequence[Layer], final_norm: Norm, x: Tensor, caches: Caches
 ) -> Iterator[Tensor]:
     """Each layer's output, and then the last one's norm."""
     first, *norms = *(layer.attention_norm for layer in layers), final_norm
     stream = Stream(x, x, first)
     for layer, norm in zip(layers, norms, strict=True):
-        stream = layer(stream, cache, batch, norm)
+        stream = layer(stream, caches, norm)
         yield stream.value
     yield layer.kernels.norm(stream.operand, stream.norm) if stream.norm else stream.operand
 
 
 class Transformer:
     def __init__(
-        self, spec: ModelSpec, weights: Weights, positions: int, taps: Sequence[int] = ()
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        positions: int,
+        groups: Sequence[CacheGroup],
+        taps: Sequence[int] = (),
     ) -> None:
         arch = spec.architecture
         rope, shape = (
@@ -139,23 +154,24 @@ class Transformer:
             weights, "model.embed_tokens", *shape, exact=True
         )
         self.layers = [
-            Layer(weights, f"model.layers.{i}", i, arch, rope) for i in range(len(arch.layers))
+            Layer(weights, f"model.layers.{i}", i, arch, rope, groups)
+            for i in range(len(arch.layers))
         ]
         self.norm = weights.norm("model.norm", arch.hidden_size, arch.norm_eps)
         if not spec.tied_head:
             self.head = VocabTable.load(weights, "lm_head", *shape, exact=True)
         self._pass = replayed(self._forward, weights, arch)
 
-    def __call__(self, tokens: Tensor, cache: Tensor, batch: AttentionMetadata) -> list[Tensor]:
+    def __call__(self, tokens: Tensor, caches: Caches) -> list[Tensor]:
         """The final states, `[token, hidden]`, and then the outputs of the layers in `taps`.
 
         The embedding counts as layer -1, and the final norm as the layer after the last.
         """
-        return self._pass(cache, batch, tokens)
+        return self._pass(caches, tokens)
 
-    def _forward(self, cache: Tensor, batch: AttentionMetadata, tokens: Tensor) -> list[Tensor]:
+    def _forward(self, caches: Caches, tokens: Tensor) -> list[Tensor]:
         x = self.embedding.rows(tokens)
-        aux_hidden_states, outputs = {-1: x}, pass_through(self.layers, self.norm, x, cache, batch)
+        aux_hidden_states, outputs = {-1: x}, pass_through(self.layers, self.norm, x, caches)
         for index, x in enumerate(outputs):
             if index in self.taps:
                 aux_hidden_states[index] = x

@@ -1,4 +1,4 @@
-"""Computes prompts for decode workers, and lends them the pages."""
+"""Computes prompts for decode workers, and lends them the pages until they have been read."""
 
 import logging
 from collections import defaultdict
@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from splitflash.engine.cache.spec import pages_for
 from splitflash.engine.core import Engine
+from splitflash.engine.outputs import EngineOutput
 from splitflash.engine.request import Request
-from splitflash.engine.scheduler import Emission
-from splitflash.engine.spec import DRAFT, pages_for
 from splitflash.messages import (
     Cancel,
     Confirm,
@@ -34,18 +34,19 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Lease:
-    """While it stands, the pages that were offered keep their contents."""
+    """While a lease stands, the pages that were offered under it keep their contents."""
 
     id: LeaseId
-    holder: str
+    holder: str  # the decode worker's name
     request: Request
-    next_index: dict[str, int]  # by group: the first page not yet offered
+    next_page_index: dict[str, int]  # by cache group, of the first page not yet offered
     first_outputs: list[JobOutput] = field(default_factory=list)  # one for each choice
-    expires_at: float | None = None  # set by the last offer
+    expires_at: float | None = None  # the last offer sets it
 
 
 class PrefillWorker(Worker):
     route = "disaggregated"
+    transport: Transport
 
     def __init__(
         self,
@@ -53,112 +54,131 @@ class PrefillWorker(Worker):
         incarnation: str,
         engine: Engine,
         transport: Transport,
-        *,
-        whole_draft: bool,
-        timeout_s: float,
+        transfer_timeout_s: float,
     ) -> None:
-        super().__init__(name, incarnation, engine)
-        self._transport, self._whole_draft, self._timeout_s = transport, whole_draft, timeout_s
+        super().__init__(name, incarnation, engine, transport, transfer_timeout_s)
         self._leases: dict[LeaseId, Lease] = {}
-        self._lease_of: dict[str, Lease] = {}  # by the id of each choice
-        self._reassure_at = 0.0
+        self._lease_by_job: dict[str, Lease] = {}  # under the job id of each choice
+        self._heartbeat_s = min(HEARTBEAT_S, transfer_timeout_s / 4)
+        self._next_heartbeat_at = 0.0
 
     def receive(self, sender: str, message: Message) -> None:
         match message:
-            case Fetch(lease=id) if id.incarnation != self.incarnation:
-                self.outbox[sender].append(Confirmed(id, stood=False))
-            case Fetch(lease=id, job=job, wanted_from=wanted_from):
-                if earlier := self._lease_of.get(job.id):
-                    self._close(earlier.id)
-                request = Request(job, decodes=False, whole_draft=self._whole_draft)
-                lease = self._leases[id] = Lease(id, sender, request, dict(wanted_from))
-                self._lease_of |= dict.fromkeys([job.id, *job.siblings], lease)
-                self.scheduler.add(request)
-            case Confirm(lease=id):
-                self.outbox[sender].append(Confirmed(id, stood=id in self._leases))
-                self._close(id)
-            case Cancel(lease=id):
-                self._close(id)
+            case Fetch(lease=lease_id) if lease_id.incarnation != self.incarnation:
+                self.outbox[sender].append(Confirmed(lease_id, stood=False))
+            case Fetch():
+                self._open_lease(sender, message)
+            case Confirm(lease=lease_id):
+                self.outbox[sender].append(Confirmed(lease_id, stood=lease_id in self._leases))
+                self._close_lease(lease_id)
+            case Cancel(lease=lease_id):
+                self._close_lease(lease_id)
             case Ping():
-                self.outbox[sender].append(Heartbeat([]))
+                self.outbox[sender].append(Heartbeat(leases=[]))
             case RemovePeer(name=name):
-                for lease in [lease for lease in self._leases.values() if lease.holder == name]:
-                    self._close(lease.id)
+                for lease in list(self._leases.values()):
+                    if lease.holder == name:
+                        self._close_lease(lease.id)
             case _:
                 super().receive(sender, message)
 
-    def emit(self, emission: Emission, prefill_stats: PrefillStats | None = None) -> None:
-        if (lease := self._lease_of.get(emission.request.job.id)) is None:
-            super().emit(emission, prefill_stats)
+    def send_output(self, output: EngineOutput, prefill_stats: PrefillStats | None = None) -> None:
+        lease = self._lease_by_job.get(output.request.job.id)
+        if lease is None:
+            super().send_output(output, prefill_stats)
         else:
-            lease.first_outputs.append(self.output(emission))
+            lease.first_outputs.append(self.to_job_output(output))  # for the last offer
 
-    def tend(self) -> None:
-        for request in list(self.scheduler.admitted):
-            if (lease := self._lease_of.get(request.job.id)) is None:
+    def poll_handoffs(self) -> None:
+        for request in list(self.scheduler.running):
+            lease = self._lease_by_job.get(request.job.id)
+            if lease is None:
                 continue
             if lease.expires_at is None:
-                self._offer(lease)
+                self._offer_finished_pages(lease)
             elif self.clock() >= lease.expires_at:
-                log.warning("[%s] %s did not confirm in time", lease.id.request, lease.holder)
+                log.warning("[%s] %s did not confirm in time", request.job.id, lease.holder)
                 self.outbox[lease.holder].append(Confirmed(lease.id, stood=False))
-                self._close(lease.id)
-        self._reassure()
+                self._close_lease(lease.id)
+        self._send_heartbeats()
 
     def max_sleep_s(self) -> float:
-        return min(HEARTBEAT_S, self._timeout_s / 4) if self._leases else HEARTBEAT_S
+        return self._heartbeat_s if self._leases else HEARTBEAT_S
 
     def status(self) -> WorkerStatus:
         return replace(super().status(), open_transfers=len(self._leases))
 
-    def _offer(self, lease: Lease) -> None:
-        """Offer the pages that are finished: the full ones, and at the prompt's end its last."""
-        request, runs = lease.request, []
-        if lease.first_outputs and all(first.finish_reason for first in lease.first_outputs):
-            self.outbox[lease.holder].append(Offer(lease.id, [], lease.first_outputs))
-            self._close(lease.id)  # nothing is left to decode, so the rest need not travel
+    def _open_lease(self, holder: str, fetch: Fetch) -> None:
+        job = fetch.job
+        if job.id in self._lease_by_job:  # from an earlier attempt
+            self._close_lease(self._lease_by_job[job.id].id)
+        request = Request(job, remote_decode=True, decodes=False)
+        lease = Lease(fetch.lease, holder, request, dict(fetch.first_missing_pages))
+        self._leases[lease.id] = lease
+        for job_id in (job.id, *job.siblings):
+            self._lease_by_job[job_id] = lease
+        self.scheduler.add_request(request)
+
+    def _close_lease(self, lease_id: LeaseId) -> None:
+        lease = self._leases.pop(lease_id, None)
+        if lease is None:
             return
-        for group, start in lease.next_index.items():
-            if group == DRAFT and not self._whole_draft and not lease.first_outputs:
-                continue  # a window travels once the prompt is done
-            size = self.engine.limits.groups[group].page_size
-            end = (
-                pages_for(request.computed, size)
-                if lease.first_outputs
-                else request.computed // size
-            )
-            table = self.scheduler.pages.table(request, group)
-            start = max(start, table.first)
-            if start < end:
-                runs.append(PageRun(group, start, table.pages[start:end]))
-                self._transport.publish(group, runs[-1].pages)
-                lease.next_index[group] = end
-        if runs or lease.first_outputs:
+        job = lease.request.job
+        for job_id in (job.id, *job.siblings):
+            del self._lease_by_job[job_id]
+        self.scheduler.finish_request(lease.request)
+
+    def _offer_finished_pages(self, lease: Lease) -> None:
+        request = lease.request
+        is_prompt_done = bool(lease.first_outputs)
+        if is_prompt_done and all(output.finish_reason for output in lease.first_outputs):
+            # Nothing is left to decode, so the remaining pages need not travel.
+            self.outbox[lease.holder].append(Offer(lease.id, [], lease.first_outputs))
+            self._close_lease(lease.id)
+            return
+
+        runs = []
+        for group in lease.next_page_index:
+            if run := self._next_run(lease, group, is_prompt_done):
+                self.transport.stage_pages(group, run.page_ids)
+                lease.next_page_index[group] = run.first_index + len(run.page_ids)
+                runs.append(run)
+        if runs or is_prompt_done:
             self.outbox[lease.holder].append(Offer(lease.id, runs, lease.first_outputs))
-        if lease.first_outputs:
+        if is_prompt_done:
+            lease.expires_at = self.clock() + self.transfer_timeout_s
             log.info(
                 "[%s] %s has offered %d tokens to %s",
                 request.job.id,
                 self.name,
-                request.computed,
+                request.num_computed_tokens,
                 lease.holder,
             )
-            lease.expires_at = self.clock() + self._timeout_s
 
-    def _reassure(self) -> None:
-        """A long queue is no failure, so decode's deadline is on our silence."""
-        if self.clock() < self._reassure_at:
+    def _next_run(self, lease: Lease, group: str, is_prompt_done: bool) -> PageRun | None:
+        """Return the group's pages that are finished and have not been offered, if any."""
+        request = lease.request
+        pool = self.engine.spec.cache.pool_of[group]
+        if is_prompt_done:
+            end_index = pages_for(request.num_computed_tokens, pool.page_size)
+        elif pool.sends_chunk_by_chunk:
+            end_index = request.num_computed_tokens // pool.page_size  # only the full pages
+        else:
+            return None
+        table = request.block_tables[pool.name]
+        first_index = max(lease.next_page_index[group], table.first_held_index)
+        if first_index >= end_index:
+            return None
+        return PageRun(group, first_index, table.page_ids[first_index:end_index])
+
+    def _send_heartbeats(self) -> None:
+        """Vouch for the unfinished prompts. Decode times our silence, and not a long queue."""
+        if self.clock() < self._next_heartbeat_at:
             return
-        self._reassure_at = self.clock() + min(HEARTBEAT_S, self._timeout_s / 4)
+        self._next_heartbeat_at = self.clock() + self._heartbeat_s
         unfinished = defaultdict(list)
         for lease in self._leases.values():
             if lease.expires_at is None:
                 unfinished[lease.holder].append(lease.id)
-        for holder, ids in unfinished.items():
-            self.outbox[holder].append(Heartbeat(ids))
-
-    def _close(self, id: LeaseId) -> None:
-        if lease := self._leases.pop(id, None):
-            for choice in (lease.request.job.id, *lease.request.job.siblings):
-                del self._lease_of[choice]
-            self.scheduler.finish(lease.request)
+        for holder, lease_ids in unfinished.items():
+            self.outbox[holder].append(Heartbeat(lease_ids))

@@ -1,132 +1,139 @@
-"""Runs the engine to fill a corpus.
-
-The states to keep take the place of draft KV. So they are paged with the target's, and a prefix
-that many samples share is computed once.
-"""
+"""Runs the engine to fill a corpus with answers, and the hidden states that they came from."""
 
 import itertools
-import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Self
 
 import torch
-from torch import Tensor
 
-from splitflash.drafters.base import DrafterSpec, DraftKVWriter, Proposer
-from splitflash.drafters.config import DrafterConfig
+from splitflash.assembly.runner import RunnerBuilder
+from splitflash.engine.cache.block_table import BlockTable
+from splitflash.engine.cache.spec import CacheSpec, pages_for
 from splitflash.engine.core import Engine
-from splitflash.engine.request import PageTable, Request
-from splitflash.engine.runner.model_runner import ModelRunner
-from splitflash.engine.spec import DRAFT, TARGET, EngineSpec, Limits, Paging, pages_for
-from splitflash.kernels.base import AttentionMetadata, Kernels
+from splitflash.engine.request import Request
+from splitflash.engine.runner.recorder import HiddenStateRecorder
+from splitflash.engine.spec import EngineSpec, SchedulerLimits
+from splitflash.kernels.base import Kernels
 from splitflash.messages import Job
-from splitflash.models.spec import AttentionSpec, ModelSpec
-from splitflash.models.transformer import Transformer
-from splitflash.models.weights import Weights
+from splitflash.models.cache_groups import recorded_hidden_states_group, target_groups
+from splitflash.models.spec import ModelSpec
 from splitflash.training.corpus import Sample
-from splitflash.training.prompts import Curriculum
+from splitflash.training.prompts import PromptSource
 
 _PAGE_SIZE = 8
-_RUNNING = {"cpu": 48, "cuda": 128}  # enough for the products to outweigh reading the weights
-
-
-@dataclass(frozen=True)
-class _Recorder(DrafterSpec):
-    """Each tap is a layer of its cache, with half of the state as K and half as V."""
-
-    @classmethod
-    def describe(cls, config: DrafterConfig) -> Self:
-        raise TypeError("a recorder has no checkpoint")
-
-    def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter:
-        return self
-
-    def store(
-        self,
-        tokens: Tensor,
-        aux_hidden_states: list[Tensor],
-        cache: Tensor,
-        batch: AttentionMetadata,
-    ) -> None:
-        states = torch.stack(aux_hidden_states, dim=1).unflatten(2, (2, -1))
-        cache[batch.slot_mapping // _PAGE_SIZE, 0, :, :, batch.slot_mapping % _PAGE_SIZE] = states
-
-    def load_proposer(self, weights: Weights, slots: int) -> Proposer:
-        raise TypeError("a recorder drafts nothing")
+_BATCH_TOKENS = 512
+_MAX_RUNNING = {"cpu": 48, "cuda": 128}  # enough for the products to outweigh reading the weights
 
 
 class Generator:
+    """Keeps an engine full of samples. A job's id is its sample's id."""
+
     def __init__(
         self,
         model: ModelSpec,
-        taps: tuple[int, ...],
-        curriculum: Curriculum,
+        aux_layer_ids: tuple[int, ...],
+        prompts: PromptSource,
         kernels: Kernels,
         device: str,
     ) -> None:
-        """The last of `taps` is the last layer. It is recorded after the final norm."""
-        arch, length, running = model.architecture, curriculum.max_length, _RUNNING[device]
-        shape = replace(
-            arch,
-            num_kv_heads=1,
-            head_dim=arch.hidden_size // 2,
-            layers=(AttentionSpec(),) * len(taps),
-        )
-        recorder = _Recorder(model.checkpoint, shape, (*taps[:-1], len(arch.layers)), 0, None)
-        paging = Paging(_PAGE_SIZE, (running // 3 + 1) * pages_for(length + 1, _PAGE_SIZE))
-        limits = Limits(512, 512, running, length, paging, paging)
-        spec = EngineSpec(model, recorder, limits, model.dtype, device)
-        self._engine, self._curriculum = Engine(ModelRunner(spec, kernels)), curriculum
-        self._step_done = threading.Semaphore(0)
-        self._engine.on_step_done = self._step_done.release
+        spec = _engine_spec(model, aux_layer_ids, prompts.max_length, device)
+        self._engine = Engine(RunnerBuilder(spec, kernels).build(spec))
+        self._scheduler = self._engine.scheduler
+        self._prompts = prompts
+        # For some samples, the model first writes the question that it will then answer.
         self._questions: set[Request] = set()
-        self._tables: dict[Request, PageTable] = {}  # of the answers under way
+        # A finished request has given up its block table, so each one's is noted while it runs.
+        self._block_tables: dict[Request, BlockTable] = {}
+        self._engine.on_plan = lambda plan: self._note_block_tables()
 
     def steps(self, done: set[int]) -> Iterator[dict[int, Sample]]:
-        """After each step, the samples that it finished, by numbers that are not yet `done`."""
-        numbers = (n for n in itertools.count() if n not in done)
-        scheduler = self._engine.scheduler
-        while True:
-            while len(scheduler.admitted) + len(scheduler.waiting) < scheduler.limits.max_running:
-                n = next(numbers)
-                if question := self._curriculum.question(n):
-                    self._questions.add(self._start(question))
-                else:
-                    self._start(self._curriculum.answer(n))
-            yield self._step()
+        """After each step, yield the samples that it finished, by ids that are not yet `done`."""
+        sample_ids = (sample_id for sample_id in itertools.count() if sample_id not in done)
+        self._fill(sample_ids)
+        for outputs in self._engine.run_until_idle():
+            samples = {}
+            for output in outputs:
+                if output.finish_reason and (sample := self._finish(output.request)):
+                    samples[int(output.request.job.id)] = sample
+            yield samples
+            self._fill(sample_ids)
 
     def unfinished(self) -> dict[int, Sample]:
-        """The answers under way, as far as they have come."""
-        running = [r for r in self._tables if r.tables and r.computed == len(r.tokens) - 1]
-        return {int(r.job.id): self._sample(r) for r in running if r.generated > 1}
+        """Return the answers under way, as far as they have come."""
+        return {
+            int(request.job.id): self._to_sample(request)
+            for request in self._block_tables
+            if request.block_tables  # otherwise it has been preempted
+            and request.num_computed_tokens == len(request.token_ids) - 1
+            and request.num_output_tokens > 1
+        }
+
+    def _fill(self, sample_ids: Iterator[int]) -> None:
+        scheduler = self._scheduler
+        while len(scheduler.running) + len(scheduler.waiting) < scheduler.limits.max_running:
+            sample_id = next(sample_ids)
+            if question := self._prompts.question(sample_id):
+                self._questions.add(self._start(question))
+            else:
+                self._start(self._prompts.answer(sample_id))
 
     def _start(self, job: Job) -> Request:
-        self._engine.scheduler.add(request := Request(job))
+        request = Request(job)
+        self._scheduler.add_request(request)
         return request
 
-    def _step(self) -> dict[int, Sample]:
-        self._engine.launch()
-        for request in self._engine.scheduler.admitted:
+    def _note_block_tables(self) -> None:
+        for request in self._scheduler.running:
             if request not in self._questions:
-                self._tables[request] = request.tables[TARGET]
-        self._step_done.acquire()
-        finished = {}
-        for request in (e.request for e in self._engine.commit() if e.finish_reason):
-            n = int(request.job.id)
-            if request in self._questions:
-                self._questions.remove(request)
-                self._start(
-                    self._curriculum.answer(n, request.tokens[len(request.job.prompt_token_ids) :])
-                )
-                continue
-            if request.generated > 1:
-                finished[n] = self._sample(request)  # freed pages last until the next launch
-            del self._tables[request]
-        return finished
+                (self._block_tables[request],) = request.block_tables.values()
 
-    def _sample(self, request: Request) -> Sample:
-        pages = self._engine.runner.caches[DRAFT][self._tables[request].pages, 0]
-        states = pages.permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(2)[: len(request.tokens) - 1]
-        kept = states.to("cpu", torch.bfloat16)
-        return Sample(torch.tensor(request.tokens), kept, len(request.job.prompt_token_ids))
+    def _finish(self, request: Request) -> Sample | None:
+        if request in self._questions:
+            self._questions.remove(request)
+            self._start(self._prompts.answer(int(request.job.id), request.output_token_ids))
+            return None
+        # The request's pages are free by now, but keep their contents until the next step.
+        sample = self._to_sample(request) if request.num_output_tokens > 1 else None
+        self._block_tables.pop(request, None)
+        return sample
+
+    def _to_sample(self, request: Request) -> Sample:
+        hidden_states = HiddenStateRecorder.read(
+            self._engine.runner.caches,
+            page_ids=self._block_tables[request].page_ids,
+            num_tokens=len(request.token_ids) - 1,  # the last token has not been through the model
+        )
+        return Sample(
+            token_ids=torch.tensor(request.token_ids),
+            aux_hidden_states=hidden_states.to("cpu", torch.bfloat16),
+            num_prompt_tokens=len(request.job.prompt_token_ids),
+        )
+
+
+def _engine_spec(
+    model: ModelSpec, aux_layer_ids: tuple[int, ...], max_length: int, device: str
+) -> EngineSpec:
+    architecture = model.architecture
+    # The last of the ids is the last layer, which is recorded after the final norm.
+    recorded_layer_ids = (*aux_layer_ids[:-1], len(architecture.layers))
+    groups = (
+        *target_groups(architecture),
+        recorded_hidden_states_group(architecture, len(recorded_layer_ids)),
+    )
+    max_running = _MAX_RUNNING[device]
+    # Most samples are far shorter than the longest, so the cache has room for a third as many.
+    num_pages = (max_running // 3 + 1) * pages_for(max_length + 1, _PAGE_SIZE)
+    limits = SchedulerLimits(
+        max_batch_tokens=_BATCH_TOKENS,
+        prefill_chunk=_BATCH_TOKENS,
+        max_running=max_running,
+        max_model_len=max_length,
+    )
+    return EngineSpec(
+        model=model,
+        drafter=None,
+        limits=limits,
+        cache=CacheSpec.with_one_pool(groups, _PAGE_SIZE, num_pages),
+        dtype=model.dtype,
+        device=device,
+        recorded_layer_ids=recorded_layer_ids,
+    )

@@ -123,9 +123,6 @@ class PromptSource:
         )
 
 
-Curriculum = PromptSource  # generate.py still imports this name
-
-
 def has_greedy_answer(sample_id: int) -> bool:
     """Return whether the sample with this id is answered at temperature 0."""
     return _answer_options(sample_id).is_greedy

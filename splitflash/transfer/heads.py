@@ -1,4 +1,4 @@
-"""Which of a peer's ranks hold the heads that we want."""
+"""Finds which of a peer's ranks hold the KV heads that we want. Its sharding may differ."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,14 +6,19 @@ from splitflash.messages import MemoryRegion
 from splitflash.transfer.transport import TransferError
 
 
-def sources(
-    ours: MemoryRegion, theirs: Sequence[MemoryRegion], rank: int
+def find_source_ranks(
+    local: MemoryRegion, remote: Sequence[MemoryRegion], local_rank: int
 ) -> Iterator[tuple[int, range]]:
-    """Each of our heads once, with a rank that has it. Our own `rank` picks among copies."""
-    head = ours.held.start
-    while head < ours.held.stop:
-        holders = [index for index, region in enumerate(theirs) if head in region.held]
+    """Yield each run of our heads once, with a remote rank that holds it.
+
+    Where several remote ranks hold copies of a head, our own rank picks one, to spread the reads.
+    """
+    head = local.heads.start
+    while head < local.heads.stop:
+        holders = [rank for rank, region in enumerate(remote) if head in region.heads]
         if not holders:
             raise TransferError(f"no rank of the peer holds KV head {head}")
-        source = holders[rank % len(holders)]
-        yield source, range(head, head := min(ours.held.stop, theirs[source].held.stop))
+        source_rank = holders[local_rank % len(holders)]
+        end = min(local.heads.stop, remote[source_rank].heads.stop)
+        yield source_rank, range(head, end)
+        head = end

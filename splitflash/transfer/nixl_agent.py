@@ -15,7 +15,7 @@ from torch import Tensor
 
 from splitflash.errors import SetupError
 from splitflash.messages import AgentMetadata, MemoryRegion, PeerMetadata
-from splitflash.transfer.heads import sources
+from splitflash.transfer.heads import find_source_ranks
 from splitflash.transfer.staging import StagedTransport
 from splitflash.transfer.transport import (
     JointRead,
@@ -35,149 +35,177 @@ _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 class _NoDeviceMemoryError(SetupError):
-    """NIXL refuses a GPU's pool if UCX takes it for host memory, as one without CUDA does."""
+    """NIXL refuses a GPU's pool if UCX takes it for host memory, as a UCX without CUDA does."""
 
 
-def open_transport(name: str, pools: RankCaches) -> Transport:
-    """Registers the pools, once for the worker's life."""
-    caches = pools.caches
+def open_transport(name: str, caches: RankCaches) -> Transport:
+    """Register the caches with NIXL, once for the worker's life."""
     try:
-        transport = NixlTransport(name, pools)
+        transport = NixlTransport(name, caches)
     except _NoDeviceMemoryError as error:
+        size_gib = sum(cache.nbytes for cache in caches.tensors.values()) / 2**30
         log.warning(
             "%s: %s All its pages are staged through %.1f GiB of host memory, which is slower.",
-            *(name, error, sum(cache.nbytes for cache in caches.values()) / 2**30),
+            name,
+            error,
+            size_gib,
         )
-        return StagedTransport(pools, partial(NixlTransport, name))
-    on_gpu = any(cache.is_cuda for cache in caches.values())
-    for key in _ALLOCATOR_SETTINGS if on_gpu else ():
-        if "expandable_segments:True" in os.environ.get(key, ""):
-            log.warning("%s has expandable segments, which UCX cannot read over NVLink.", key)
+        return StagedTransport(caches, partial(NixlTransport, name))
+    if any(cache.is_cuda for cache in caches.tensors.values()):
+        for key in _ALLOCATOR_SETTINGS:
+            if "expandable_segments:True" in os.environ.get(key, ""):
+                log.warning("%s has expandable segments, which UCX cannot read over NVLink.", key)
     return transport
 
 
-class _Span(NamedTuple):
+class _PageHeads(NamedTuple):
+    """Names a run of heads in each of some pages."""
+
     region: MemoryRegion
-    pages: list[int]
+    page_ids: list[int]
     heads: range
 
 
 @dataclass
-class _Source:
-    """A peer's rank that NIXL has loaded. Unloading waits for open reads, which it would orphan."""
+class _RemoteAgent:
+    """Stands for a peer's rank whose metadata NIXL has loaded."""
 
-    agent: Any
+    local_agent: Any
     name: bytes
-    open_reads: int = 0
-    retired: bool = False  # after a failure its connection is of no use, and a new one is made
+    num_open_reads: int = 0
+    is_retired: bool = False  # after a failure its connection is of no use, and a new one is made
 
-    def settle(self) -> None:
-        if self.retired and not self.open_reads:
+    def unload_if_unused(self) -> None:
+        # Unloading it would orphan its open reads, so that waits until they have ended.
+        if self.is_retired and self.num_open_reads == 0:
             with suppress(Exception):  # after some failures NIXL has unloaded it already
-                self.agent.invalidateRemoteMD(self.name)
+                self.local_agent.invalidateRemoteMD(self.name)
 
 
 class NixlTransport:
-    """One thread may call it. `name` must be new for every start of a worker."""
+    """Only one thread may call it. Its `name` must be new for every start of a worker."""
 
-    stages = False
+    needs_staging = False
 
-    def __init__(self, name: str, pools: RankCaches) -> None:
-        self._pools = pools  # registered memory must outlive the agent
+    def __init__(self, name: str, caches: RankCaches) -> None:
+        self._caches = caches  # registered memory must outlive the agent
         self._regions = {
-            group: _region(cache, pools.first_heads.get(group, 0))
-            for group, cache in pools.caches.items()
+            group: _describe_region(cache, caches.first_heads.get(group, 0))
+            for group, cache in caches.tensors.items()
         }
-        self._sources: defaultdict[str, dict[int, _Source]] = defaultdict(dict)  # by incarnation
+        # These are by the peer's incarnation, and then by its rank.
+        self._remote_agents: defaultdict[str, dict[int, _RemoteAgent]] = defaultdict(dict)
         config = nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, _IDLE_DELAY_US
+        config.useProgThread = True
+        config.pthrDelay = _IDLE_DELAY_US
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
-        registering = None
         try:
-            with _translated():
+            with _as_transfer_error():
                 self._agent = nixl.nixlAgent(name, config)
                 self._backends = [self._agent.createBackend("UCX", {})]
-                for region in self._regions.values():
-                    registering = region
-                    span = (region.address, region.pages * region.page_bytes, region.gpu or 0, "")
-                    memory = nixl.nixlRegDList(_memory_type(region), [span])
-                    self._agent.registerMem(memory, self._backends)
-                self.addresses = [AgentMetadata(self._agent.getLocalMD(), self._regions)]
+            for region in self._regions.values():
+                self._register(region)
+            with _as_transfer_error():
+                self.agents = [AgentMetadata(self._agent.getLocalMD(), self._regions)]
         except TransferError as error:
-            if registering and registering.gpu is not None:
-                raise _NoDeviceMemoryError(f"UCX cannot register GPU memory ({error}).") from None
             raise SetupError(f"NIXL cannot start UCX ({error}). {ucx_advice()}") from None
 
-    def publish(self, group: str, pages: list[int]) -> None:
-        """Peers read the pools themselves."""
+    def stage_pages(self, group: str, page_ids: list[int]) -> None:
+        """Do nothing, since peers read the caches themselves."""
 
-    def read(self, peer: PeerMetadata, copies: list[PageRead]) -> Read:
-        spans: defaultdict[int, tuple[list[_Span], list[_Span]]] = defaultdict(lambda: ([], []))
-        for copy in copies:
-            ours = self._regions[copy.group]
-            theirs = [address.regions[copy.group] for address in peer.addresses]
-            for rank, heads in sources(ours, theirs, self._pools.rank):
-                spans[rank][0].append(_Span(ours, copy.ours, heads))
-                spans[rank][1].append(_Span(theirs[rank], copy.theirs, heads))
-        return JointRead(partial(self._start, peer, rank, *own) for rank, own in spans.items())
-
-    def forget(self, peer: PeerMetadata) -> None:
-        for source in self._sources.pop(peer.incarnation, {}).values():
-            if not source.retired:
-                source.retired = True
-                source.settle()
-
-    def _start(self, peer: PeerMetadata, rank: int, ours: list[_Span], theirs: list[_Span]) -> Read:
-        lists, source = (_descriptors(ours), _descriptors(theirs)), self._source(peer, rank)
-        create = self._agent.createXferReq
-        return _NixlRead(
-            source, partial(create, nixl.NIXL_READ, *lists, source.name, "", self._backends)
+    def read(self, peer: PeerMetadata, page_reads: list[PageRead]) -> Read:
+        # Each remote rank that holds some of our heads gets one NIXL transfer.
+        local_parts: defaultdict[int, list[_PageHeads]] = defaultdict(list)
+        remote_parts: defaultdict[int, list[_PageHeads]] = defaultdict(list)
+        for group, remote_page_ids, local_page_ids in page_reads:
+            local = self._regions[group]
+            remote = [agent.regions[group] for agent in peer.agents]
+            for rank, heads in find_source_ranks(local, remote, self._caches.rank):
+                local_parts[rank].append(_PageHeads(local, local_page_ids, heads))
+                remote_parts[rank].append(_PageHeads(remote[rank], remote_page_ids, heads))
+        return JointRead(
+            partial(self._start_read, peer, rank, local_parts[rank], remote_parts[rank])
+            for rank in local_parts
         )
 
-    def _source(self, peer: PeerMetadata, rank: int) -> _Source:
-        source = self._sources[peer.incarnation].get(rank)
-        if source and source.retired and source.open_reads:
+    def remove_peer(self, peer: PeerMetadata) -> None:
+        for remote in self._remote_agents.pop(peer.incarnation, {}).values():
+            if not remote.is_retired:
+                remote.is_retired = True
+                remote.unload_if_unused()
+
+    def _register(self, region: MemoryRegion) -> None:
+        descriptor = (region.address, region.num_pages * region.page_bytes, region.gpu or 0, "")
+        try:
+            with _as_transfer_error():
+                memory = nixl.nixlRegDList(_memory_type(region), [descriptor])
+                self._agent.registerMem(memory, self._backends)
+        except TransferError as error:
+            if region.gpu is None:
+                raise
+            raise _NoDeviceMemoryError(f"UCX cannot register GPU memory ({error}).") from None
+
+    def _start_read(
+        self, peer: PeerMetadata, rank: int, local: list[_PageHeads], remote: list[_PageHeads]
+    ) -> Read:
+        local_list = _descriptor_list(local)
+        remote_list = _descriptor_list(remote)
+        remote_agent = self._connect(peer, rank)
+
+        def create_request() -> Any:
+            return self._agent.createXferReq(
+                nixl.NIXL_READ, local_list, remote_list, remote_agent.name, "", self._backends
+            )
+
+        return _NixlRead(remote_agent, create_request)
+
+    def _connect(self, peer: PeerMetadata, rank: int) -> _RemoteAgent:
+        remote = self._remote_agents[peer.incarnation].get(rank)
+        if remote and not remote.is_retired:
+            return remote
+        if remote and remote.num_open_reads:
             raise TransferError("its connection has failed, and earlier reads have yet to end")
-        if source is None or source.retired:
-            with _translated():
-                name = self._agent.loadRemoteMD(peer.addresses[rank].metadata)
-            source = self._sources[peer.incarnation][rank] = _Source(self._agent, name)
-        return source
+        with _as_transfer_error():
+            name = self._agent.loadRemoteMD(peer.agents[rank].nixl_metadata)
+        remote = _RemoteAgent(self._agent, name)
+        self._remote_agents[peer.incarnation][rank] = remote
+        return remote
 
 
 class _NixlRead:
-    def __init__(self, source: _Source, create: Callable[[], int]) -> None:
-        self._source, self._handle, self._ended = source, 0, False
-        source.open_reads += 1
-        with self._watched():
-            self._handle = create()
-            self._note(source.agent.postXferReq(self._handle, ""))
+    def __init__(self, remote: _RemoteAgent, create_request: Callable[[], Any]) -> None:
+        self._remote = remote
+        self._agent = remote.local_agent
+        self._handle = 0
+        self._has_ended = False
+        remote.num_open_reads += 1
+        with self._ending_on_failure():
+            self._handle = create_request()
+            if self._agent.postXferReq(self._handle, "") == nixl.NIXL_SUCCESS:
+                self._end()
 
     def done(self) -> bool:
-        if not self._ended:
-            with self._watched():
-                self._note(self._source.agent.getXferStatus(self._handle))
-        return self._ended
-
-    def _note(self, status: Any) -> None:
-        if status == nixl.NIXL_SUCCESS:
-            self._end()
+        if not self._has_ended:
+            with self._ending_on_failure():
+                if self._agent.getXferStatus(self._handle) == nixl.NIXL_SUCCESS:
+                    self._end()
+        return self._has_ended
 
     def _end(self) -> None:
-        self._ended = True
+        self._has_ended = True
         if self._handle:
             with suppress(Exception):  # a failed request may be gone already
-                self._source.agent.releaseXferReq(self._handle)
-        self._source.open_reads -= 1
-        self._source.settle()
+                self._agent.releaseXferReq(self._handle)
+        self._remote.num_open_reads -= 1
+        self._remote.unload_if_unused()
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
+    def _ending_on_failure(self) -> Iterator[None]:
         try:
-            with _translated():
+            with _as_transfer_error():
                 yield
         except TransferError:
-            self._source.retired = True
+            self._remote.is_retired = True
             self._end()
             raise
 
@@ -187,6 +215,7 @@ def available_backends() -> list[str]:
 
 
 def ucx_advice() -> str:
+    """Return what an operator should look at when UCX fails."""
     settings = [f"{key}={value}" for key, value in os.environ.items() if key.startswith("UCX_")]
     if not settings:
         return "Check that the workers' hosts can reach each other."
@@ -194,17 +223,21 @@ def ucx_advice() -> str:
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _as_transfer_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # NIXL's errors have no common base
         raise TransferError(f"{type(error).__name__}: {error}") from error
 
 
-def _region(cache: Tensor, first_head: int) -> MemoryRegion:
-    gpu = cache.get_device() if cache.is_cuda else None
+def _describe_region(cache: Tensor, first_head: int) -> MemoryRegion:
     return MemoryRegion(
-        cache.data_ptr(), cache[0].nbytes, len(cache), gpu, first_head, cache.shape[1]
+        address=cache.data_ptr(),
+        page_bytes=cache[0].nbytes,
+        num_pages=len(cache),
+        gpu=cache.get_device() if cache.is_cuda else None,
+        first_head=first_head,
+        num_heads=cache.shape[1],
     )
 
 
@@ -212,14 +245,15 @@ def _memory_type(region: MemoryRegion) -> Any:
     return nixl.DRAM_SEG if region.gpu is None else nixl.VRAM_SEG
 
 
-def _descriptors(parts: list[_Span]) -> Any:
-    """One (address, length, device) for these heads of each page. NIXL merges neighbours."""
-    spans = []
-    for region, pages, heads in parts:
-        if not all(0 <= page < region.pages for page in pages):
-            raise TransferError("a page lies outside its pool")
-        head_bytes = region.page_bytes // region.heads
-        start = region.address + (heads.start - region.first_head) * head_bytes
-        size = len(heads) * head_bytes
-        spans += [(start + page * region.page_bytes, size, region.gpu or 0) for page in pages]
-    return nixl.nixlXferDList(_memory_type(parts[0][0]), np.array(spans, dtype=np.uint64))
+def _descriptor_list(parts: list[_PageHeads]) -> Any:
+    """Return one (address, length, device) for each page's heads. NIXL merges neighbours."""
+    descriptors = []
+    for region, page_ids, heads in parts:
+        head_bytes = region.page_bytes // region.num_heads
+        offset = (heads.start - region.first_head) * head_bytes
+        for page_id in page_ids:
+            if not 0 <= page_id < region.num_pages:
+                raise TransferError("a page lies outside its pool")
+            address = region.address + page_id * region.page_bytes + offset
+            descriptors.append((address, len(heads) * head_bytes, region.gpu or 0))
+    return nixl.nixlXferDList(_memory_type(parts[0].region), np.array(descriptors, dtype=np.uint64))

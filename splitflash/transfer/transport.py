@@ -1,4 +1,4 @@
-"""The seam between the hand-off and whatever moves its bytes."""
+"""The seam between the hand-off and whatever moves its bytes, like vLLM's KV connector."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
@@ -13,19 +13,19 @@ class TransferError(Exception):
 
 
 class RankCaches(NamedTuple):
-    """One rank's, of the groups that may travel."""
+    """Holds one rank's tensors of the cache groups that travel."""
 
-    caches: Mapping[str, Tensor]
-    first_heads: Mapping[str, int] = {}
+    tensors: Mapping[str, Tensor]
+    first_heads: Mapping[str, int] = {}  # the first of each group's heads that this rank holds
     rank: int = 0
 
 
 class PageRead(NamedTuple):
-    """Pages of one group: each of the peer's goes to ours at the same place in the list."""
+    """Each remote page of this group is read into the local page at the same place in the list."""
 
     group: str
-    theirs: list[int]
-    ours: list[int]
+    remote_page_ids: list[int]
+    local_page_ids: list[int]
 
 
 class Read(Protocol):
@@ -33,14 +33,28 @@ class Read(Protocol):
         """Until this returns True or raises `TransferError`, our pages may still be written."""
 
 
-class JointRead:
-    """Several reads as one. A failure counts only once all of them have ended."""
+class Transport(Protocol):
+    agents: list[AgentMetadata]  # one for each rank that it reads for
+    needs_staging: bool  # otherwise `stage_pages` does nothing
 
-    def __init__(self, starts: Iterable[Callable[[], Read]]) -> None:
+    def stage_pages(self, group: str, page_ids: list[int]) -> None:
+        """Make finished pages readable, before a peer is told of them."""
+
+    def read(self, peer: PeerMetadata, page_reads: list[PageRead]) -> Read:
+        """Start one read of the heads that we hold, or raise `TransferError` if it cannot start."""
+
+    def remove_peer(self, peer: PeerMetadata) -> None:
+        """Drop what is held for a peer from which nothing more will be read."""
+
+
+class JointRead:
+    """Joins several reads into one. A failure counts only once all of them have ended."""
+
+    def __init__(self, starters: Iterable[Callable[[], Read]]) -> None:
         self._reads: list[Read] = []
         self._error: TransferError | None = None
         try:
-            for start in starts:
+            for start in starters:
                 self._reads.append(start())
         except TransferError as error:
             if not self._reads:
@@ -49,9 +63,11 @@ class JointRead:
 
     def done(self) -> bool:
         self._reads = [read for read in self._reads if not self._has_ended(read)]
-        if self._error and not self._reads:
+        if self._reads:
+            return False
+        if self._error:
             raise self._error
-        return not self._reads
+        return True
 
     def _has_ended(self, read: Read) -> bool:
         try:
@@ -59,17 +75,3 @@ class JointRead:
         except TransferError as error:
             self._error = error
             return True
-
-
-class Transport(Protocol):
-    addresses: list[AgentMetadata]  # of each rank that it reads for
-    stages: bool  # whether `publish` does anything
-
-    def publish(self, group: str, pages: list[int]) -> None:
-        """Our steps have finished these pages, and a peer is about to be told of them."""
-
-    def read(self, peer: PeerMetadata, copies: list[PageRead]) -> Read:
-        """Start one read, of the heads that we hold. Raises `TransferError` if it cannot start."""
-
-    def forget(self, peer: PeerMetadata) -> None:
-        """Nothing more will be read from this peer."""

@@ -1,1 +1,1 @@
-"""What both roles share: jobs on an engine (`base`), sockets (`loop`) and ranks (`crew`)."""
+"""What both roles share: jobs on an engine (`base`), sockets (`loop`), and several `ranks`."""

@@ -5,13 +5,11 @@ import logging
 from collections import defaultdict
 
 from splitflash.engine.core import Engine
+from splitflash.engine.outputs import EngineOutput
 from splitflash.engine.request import Request
-from splitflash.engine.scheduler import Emission
-from splitflash.engine.spec import DRAFT, TARGET
 from splitflash.messages import (
     PROTOCOL_VERSION,
     Abort,
-    AgentMetadata,
     GroupMetadata,
     Hello,
     JobOutput,
@@ -22,135 +20,170 @@ from splitflash.messages import (
     Submit,
     WorkerStatus,
 )
+from splitflash.models.cache_groups import CacheGroup
+from splitflash.transfer.transport import Transport
 
 log = logging.getLogger(__name__)
 
-ROUTER = "router"
+ROUTER = "router"  # its name as a sender, and as a key of the outbox
 HEARTBEAT_S = 1.0
 
 
 class Worker:
-    """Computes the jobs that it is given whole. Each role adds its half of the hand-off."""
+    """Runs the jobs that it is given whole. Each role adds its half of the hand-off."""
 
-    route: Route
+    route: Route  # what the router is told of a prompt that was computed here
 
-    def __init__(self, name: str, incarnation: str, engine: Engine) -> None:
-        self.name, self.incarnation = name, incarnation
-        self.engine, self.scheduler, self.clock = engine, engine.scheduler, engine.clock
+    def __init__(
+        self,
+        name: str,
+        incarnation: str,
+        engine: Engine,
+        transport: Transport | None,
+        transfer_timeout_s: float,
+    ) -> None:
+        self.name = name
+        self.incarnation = incarnation
+        self.engine = engine
+        self.scheduler = engine.scheduler
+        self.clock = engine.clock
+        self.transport = transport  # an aggregated server has none
+        self.transfer_timeout_s = transfer_timeout_s
         self.outbox: defaultdict[str, list[Message]] = defaultdict(list)  # by addressee
-        self.requests: dict[str, Request] = {}  # those whose tokens go to the router
-        self._reported: WorkerStatus | None = None
-        self._report_at = 0.0
+        self.requests: dict[str, Request] = {}  # by job id, those whose tokens go to the router
+        self._last_status: WorkerStatus | None = None
+        self._next_status_at = 0.0
 
     def receive(self, sender: str, message: Message) -> None:
         match message:
             case Hello():
-                self._reported = None
+                self._last_status = None
             case Submit(job=job, moved=moved):
-                self.start(Request(job, decodes=job.max_tokens > 1), senior=moved)
-            case Abort(id=id):
-                if request := self.requests.get(id):
-                    self.end(request, "aborted")
+                self.add_request(Request(job, decodes=job.max_tokens > 1), at_front=moved)
+            case Abort(id=job_id):
+                if job_id in self.requests:
+                    self.end_request(self.requests[job_id], "aborted")
             case _:
                 log.warning("%s ignores a %s from %s", self.name, type(message).__name__, sender)
 
     def poll(self) -> None:
         """Do all that can be done now, without waiting."""
-        for emission in self.engine.commit():
-            self.emit(emission)
-        self.tend()
+        for output in self.engine.commit():
+            self.send_output(output)
+        self.poll_handoffs()
         self.engine.launch()
-        self.launched()
-        self._report()
+        self.after_launch()
+        self._send_status()
 
-    def tend(self) -> None:
-        """Move hand-offs on, between a commit and the next plan."""
+    def poll_handoffs(self) -> None:
+        """Move hand-offs on. This runs between a commit and the next plan."""
 
-    def launched(self) -> None:
-        """Act on what that plan admitted."""
+    def after_launch(self) -> None:
+        """Act on the requests that the last plan has admitted."""
 
     def max_sleep_s(self) -> float:
-        """How long the next turn can wait, if no message comes and no step ends."""
+        """Return how long the next `poll` can wait, if no message comes and no step ends."""
         return HEARTBEAT_S
 
-    def start(self, request: Request, *, senior: bool) -> None:
+    def add_request(self, request: Request, *, at_front: bool) -> None:
         self.requests[request.job.id] = request
-        self.scheduler.add(request, senior=senior)
+        self.scheduler.add_request(request, at_front=at_front)
 
-    def end(self, request: Request, reason: str) -> None:
+    def end_request(self, request: Request, reason: str) -> None:
         log.info(
             "[%s] %s ends it: %s, after %d tokens",
             request.job.id,
             self.name,
             reason,
-            request.generated,
+            request.num_output_tokens,
         )
         self.requests.pop(request.job.id, None)
-        self.scheduler.finish(request)
+        self.scheduler.finish_request(request)
 
-    def emit(self, emission: Emission, prefill_stats: PrefillStats | None = None) -> None:
-        request = emission.request
-        self.outbox[ROUTER].append(self.output(emission, prefill_stats))
-        if emission.finish_reason:
-            self.end(request, emission.finish_reason)
+    def send_output(self, output: EngineOutput, prefill_stats: PrefillStats | None = None) -> None:
+        request = output.request
+        self.outbox[ROUTER].append(self.to_job_output(output, prefill_stats))
+        if output.finish_reason:
+            self.end_request(request, output.finish_reason)
         else:
-            self.requests[request.job.id] = request  # a sibling is new here
+            self.requests[request.job.id] = request  # a choice that has just forked is new here
 
-    def output(self, emission: Emission, prefill_stats: PrefillStats | None = None) -> JobOutput:
-        request, sampled = emission.request, emission.sampled
-        if prefill_stats is None and request.generated == len(emission.tokens):
-            queue_s = request.admitted_at - request.arrived_at
+    def to_job_output(
+        self, output: EngineOutput, prefill_stats: PrefillStats | None = None
+    ) -> JobOutput:
+        request = output.request
+        sampled = output.sampled
+        is_first_output = request.num_output_tokens == len(sampled.token_ids)
+        if prefill_stats is None and is_first_output:
             prefill_stats = PrefillStats(
-                self.route, request.cached, queue_s, self.clock() - request.admitted_at
+                route=self.route,
+                cached_tokens=request.num_cached_tokens,
+                queue_s=request.admitted_at - request.arrived_at,
+                prefill_s=self.clock() - request.admitted_at,
             )
         return JobOutput(
             id=request.job.id,
-            token_ids=emission.tokens,
-            finish_reason=emission.finish_reason,
+            token_ids=sampled.token_ids,
+            finish_reason=output.finish_reason,
             prefill_stats=prefill_stats,
-            num_draft_tokens=sampled.drafts,
-            logprobs=sampled.logprobs[: len(emission.tokens)],
+            num_draft_tokens=sampled.num_draft_tokens,
+            logprobs=sampled.logprobs,
             prompt_logprobs=request.prompt_logprobs if prefill_stats else [],
             error=sampled.error,
         )
 
     def status(self) -> WorkerStatus:
-        pools = self.scheduler.pages.pools.values()
         return WorkerStatus(
-            running=len(self.scheduler.admitted),
+            running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
-            pages_in_use=sum(pool.in_use for pool in pools),
-            pages_total=sum(pool.total for pool in pools),
-            preemptions=self.scheduler.preemptions,
-            eager_steps=self.engine.runner.eager_steps,
+            pages_in_use=self.scheduler.kv_cache.num_pages_in_use,
+            pages_total=self.scheduler.kv_cache.num_pages,
+            preemptions=self.scheduler.num_preemptions,
+            eager_steps=self.engine.runner.num_eager_steps,
             step_s=int(self.engine.busy_s),
         )
 
-    def peer_metadata(self, addresses: list[AgentMetadata]) -> PeerMetadata:
-        """Describes the groups that were registered with the transport."""
-        groups = {group: self._describe(group) for group in addresses[0].regions}
-        return PeerMetadata(self.name, self.incarnation, PROTOCOL_VERSION, groups, addresses)
-
-    def _describe(self, group: str) -> GroupMetadata:
-        runner = self.engine.runner
-        spec, paging = runner.spec, runner.spec.limits.groups[group]
-        drafter = spec.drafter if group == DRAFT else None
-        arch = drafter.architecture if drafter else spec.model.architecture
-        maths = repr((arch, drafter.context_maths if drafter else ()))
-        return GroupMetadata(
-            dtype=spec.dtype,
-            page_size=paging.page_size,
-            layers=runner.caches[group].shape[2],
-            num_kv_heads=arch.num_kv_heads,
-            head_dim=arch.head_dim,
-            window=paging.window,
-            layout="paged" if group == TARGET else spec.limits.layout,
-            weights=runner.fingerprints[group],
-            config=hashlib.sha256(maths.encode()).hexdigest()[:16],
+    def peer_metadata(self) -> PeerMetadata:
+        """Return what a peer needs in order to check, and then to read, this worker's pages."""
+        assert self.transport
+        cache = self.engine.spec.cache
+        return PeerMetadata(
+            name=self.name,
+            incarnation=self.incarnation,
+            protocol_version=PROTOCOL_VERSION,
+            groups={name: self._describe(cache.groups[name]) for name in cache.transferred_groups},
+            agents=self.transport.agents,
         )
 
-    def _report(self) -> None:
+    def _describe(self, group: CacheGroup) -> GroupMetadata:
+        spec = self.engine.spec
+        models = self.engine.runner.loaded_models
+        layout = "paged"
+        weights = models.target_fingerprint
+        maths: object = spec.model.architecture
+        if group.for_drafter:
+            assert spec.drafter
+            layout = spec.cache.draft_layout
+            weights = models.draft_fingerprint
+            maths = (spec.drafter.architecture, spec.drafter.context_maths)
+        return GroupMetadata(
+            kind=group.kind,
+            for_drafter=group.for_drafter,
+            dtype=spec.dtype,
+            page_size=spec.cache.pool_of[group.name].page_size,
+            num_layers=len(group.layer_ids),
+            num_heads=group.num_heads,
+            head_dim=group.head_dim,
+            window=group.window,
+            layout=layout,
+            weights=weights,
+            config=hashlib.sha256(repr(maths).encode()).hexdigest()[:16],
+        )
+
+    def _send_status(self) -> None:
+        """Tell the router of every change, and of no change once a heartbeat."""
         status = self.status()
-        if status != self._reported or self.clock() >= self._report_at:
-            self._reported, self._report_at = status, self.clock() + HEARTBEAT_S
+        if status != self._last_status or self.clock() >= self._next_status_at:
+            self._last_status = status
+            self._next_status_at = self.clock() + HEARTBEAT_S
             self.outbox[ROUTER].append(status)

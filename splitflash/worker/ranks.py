@@ -1,4 +1,4 @@
-"""A worker of several ranks. The first has the scheduler and the sockets, and the others follow it.
+"""A worker of several ranks. The first has the scheduler and the sockets, and the others follow.
 
 They are on one host, and talk in msgpack over Unix sockets, so each sees another's death at once.
 """
@@ -8,190 +8,229 @@ import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing.connection import Connection
 
 import msgspec
 
-from splitflash.engine.plan import Plan
+from splitflash.engine.plan import StepPlan
 from splitflash.engine.runner.model_runner import ModelRunner
-from splitflash.messages import AgentMetadata, PeerMetadata, Tagged
+from splitflash.messages import AgentMetadata, PeerMetadata, Record, Tagged
 from splitflash.transfer.transport import JointRead, PageRead, Read, TransferError, Transport
 
-_READ_POLL_S, _IDLE_POLL_S = 0.001, 1.0
+_READ_POLL_S = 0.001
+_IDLE_POLL_S = 1.0
 
 
-class _Run(Tagged, frozen=True):
-    plan: Plan
+# The leader sends these commands. Those that have a `task_id` are answered with `_TaskDone`.
 
 
-class _Read(Tagged, frozen=True):
-    number: int
+class _RunStep(Tagged, frozen=True):
+    plan: StepPlan
+
+
+class _ReadPages(Tagged, frozen=True):
+    task_id: int
     incarnation: str
     peer: PeerMetadata | None  # only the first time, since it is large
-    copies: list[PageRead]
+    page_reads: list[PageRead]
 
 
-class _Publish(Tagged, frozen=True):
-    number: int
+class _StagePages(Tagged, frozen=True):
+    task_id: int
     group: str
-    pages: list[int]
+    page_ids: list[int]
 
 
-class _Forget(Tagged, frozen=True):
+class _RemovePeer(Tagged, frozen=True):
     incarnation: str
 
 
-class _Ended(Tagged, frozen=True):
-    """From a follower, of a read or of publishing."""
+_Command = _RunStep | _ReadPages | _StagePages | _RemovePeer
+_command_decoder: "msgspec.msgpack.Decoder[_Command]" = msgspec.msgpack.Decoder(_Command)
 
-    number: int
+
+# A follower sends these.
+
+
+class _FollowerReady(Record, frozen=True):
+    agents: list[AgentMetadata]
+    needs_staging: bool
+
+
+class _TaskDone(Record, frozen=True):
+    task_id: int
     error: str = ""
-
-
-_Order = _Run | _Read | _Publish | _Forget
-_orders: "msgspec.msgpack.Decoder[_Order]" = msgspec.msgpack.Decoder(_Order)
 
 
 @dataclass
 class _Task:
-    """One that every follower was given."""
+    """Tracks a command that every follower has to answer. It is a `Read`."""
 
-    crew: "Crew"
-    left: int
+    leader: "LeaderRank"
+    num_unanswered: int
     errors: list[str] = field(default_factory=list)
 
     def done(self) -> bool:
-        self.crew.listen()
-        if not self.left and self.errors:
+        self.leader.poll()
+        if self.num_unanswered:
+            return False
+        if self.errors:
             raise TransferError(self.errors[0])
-        return not self.left
+        return True
 
 
-class Crew:
-    """The first rank's side. It is also the whole worker's transport, if that has one."""
+class LeaderRank:
+    """Commands the followers. It is also the whole worker's `Transport`, if that has one."""
 
-    def __init__(self, links: list[Connection], own: Transport | None, timeout_s: float) -> None:
-        """`links` are in order of rank."""
-        self.links, self._own, self._timeout_s = links, own, timeout_s
+    def __init__(
+        self, connections: list[Connection], transport: Transport | None, timeout_s: float
+    ) -> None:
+        """`connections` are in order of rank, and `transport` is this rank's own."""
+        self.connections = connections
+        self._transport = transport
+        self._timeout_s = timeout_s
         self._tasks: dict[int, _Task] = {}
-        self._numbers, self._known = itertools.count(), set[str]()
-        greetings = [
-            msgspec.msgpack.decode(link.recv_bytes(), type=tuple[list[AgentMetadata], bool])
-            for link in links
-        ]
-        self.addresses = [*(own.addresses if own else []), *(a for g, _ in greetings for a in g)]
-        self.stages = any(stages for _, stages in greetings) or bool(own and own.stages)
+        self._task_ids = itertools.count()
+        self._known_incarnations: set[str] = set()  # of the peers that the followers know
 
-    def run(self, plan: Plan) -> None:
-        self._tell(_Run(plan))
+        self.agents = list(transport.agents) if transport else []
+        self.needs_staging = transport.needs_staging if transport else False
+        for connection in connections:
+            follower = msgspec.msgpack.decode(connection.recv_bytes(), type=_FollowerReady)
+            self.agents += follower.agents
+            self.needs_staging |= follower.needs_staging
 
-    def listen(self) -> None:
-        """Never waits."""
-        for rank, link in enumerate(self.links, start=1):
-            while link.poll():
+    def broadcast_plan(self, plan: StepPlan) -> None:
+        self._broadcast(_RunStep(plan))
+
+    def poll(self) -> None:
+        """Take the followers' answers, without waiting. It raises if a follower is gone."""
+        for rank, connection in enumerate(self.connections, start=1):
+            while connection.poll():
                 try:
-                    ended = msgspec.msgpack.decode(link.recv_bytes(), type=_Ended)
+                    answer = msgspec.msgpack.decode(connection.recv_bytes(), type=_TaskDone)
                 except (EOFError, OSError):
                     raise RuntimeError(f"rank {rank} is gone") from None
-                task = self._tasks[ended.number]
-                task.left -= 1
-                task.errors += [f"rank {rank}: {ended.error}"] * bool(ended.error)
-                if not task.left:
-                    del self._tasks[ended.number]
+                task = self._tasks[answer.task_id]
+                task.num_unanswered -= 1
+                if answer.error:
+                    task.errors.append(f"rank {rank}: {answer.error}")
+                if task.num_unanswered == 0:
+                    del self._tasks[answer.task_id]
 
-    def read(self, peer: PeerMetadata, copies: list[PageRead]) -> Read:
-        assert self._own
-        peer_metadata = None if peer.incarnation in self._known else peer
-        self._known.add(peer.incarnation)
-        theirs = partial(
-            self._give, _Read(next(self._numbers), peer.incarnation, peer_metadata, copies)
+    def read(self, peer: PeerMetadata, page_reads: list[PageRead]) -> Read:
+        transport = self._transport
+        assert transport
+        is_known = peer.incarnation in self._known_incarnations
+        self._known_incarnations.add(peer.incarnation)
+        command = _ReadPages(
+            task_id=next(self._task_ids),
+            incarnation=peer.incarnation,
+            peer=None if is_known else peer,
+            page_reads=page_reads,
         )
-        return JointRead([theirs, partial(self._own.read, peer, copies)])
+        return JointRead(
+            [lambda: self._start_task(command), lambda: transport.read(peer, page_reads)]
+        )
 
-    def publish(self, group: str, pages: list[int]) -> None:
-        assert self._own
-        if not self.stages:
+    def stage_pages(self, group: str, page_ids: list[int]) -> None:
+        assert self._transport
+        if not self.needs_staging:
             return
-        task = self._give(_Publish(next(self._numbers), group, pages))
-        self._own.publish(group, pages)
+        task = self._start_task(_StagePages(next(self._task_ids), group, page_ids))
+        self._transport.stage_pages(group, page_ids)
         deadline = time.monotonic() + self._timeout_s
         while not task.done():
             if time.monotonic() > deadline:
                 raise RuntimeError("a rank does not stage its pages")
             time.sleep(_READ_POLL_S)
 
-    def forget(self, peer: PeerMetadata) -> None:
-        assert self._own
-        self._own.forget(peer)
-        if peer.incarnation in self._known:
-            self._known.remove(peer.incarnation)
-            self._tell(_Forget(peer.incarnation))
+    def remove_peer(self, peer: PeerMetadata) -> None:
+        assert self._transport
+        self._transport.remove_peer(peer)
+        if peer.incarnation in self._known_incarnations:
+            self._known_incarnations.remove(peer.incarnation)
+            self._broadcast(_RemovePeer(peer.incarnation))
 
-    def _give(self, order: _Read | _Publish) -> _Task:
-        task = self._tasks[order.number] = _Task(self, len(self.links))
-        self._tell(order)
+    def _start_task(self, command: _ReadPages | _StagePages) -> _Task:
+        task = _Task(self, num_unanswered=len(self.connections))
+        self._tasks[command.task_id] = task
+        self._broadcast(command)
         return task
 
-    def _tell(self, order: _Order) -> None:
-        self.listen()  # a follower whose answers are not taken would stop taking orders
-        frame = msgspec.msgpack.encode(order)
-        for link in self.links:
-            link.send_bytes(frame)
+    def _broadcast(self, command: _Command) -> None:
+        self.poll()  # a follower whose answers are not taken would stop taking commands
+        frame = msgspec.msgpack.encode(command)
+        for connection in self.connections:
+            connection.send_bytes(frame)
 
 
-class Follower:
-    """It samples too. Its logits are the first rank's to the bit, so its slots keep in step."""
+class FollowerRank:
+    """Runs the leader's plans and reads on its own part of the model.
 
-    def __init__(self, link: Connection, runner: ModelRunner, transport: Transport | None) -> None:
-        self._link, self._runner, self._transport = link, runner, transport
-        self._stream = ThreadPoolExecutor(1, thread_name_prefix="steps")
+    It samples too. Its logits are the leader's to the bit, so its request slots keep in step and no
+    token has to be broadcast.
+    """
+
+    def __init__(
+        self, connection: Connection, runner: ModelRunner, transport: Transport | None
+    ) -> None:
+        self._connection = connection
+        self._runner = runner
+        self._transport = transport
+        self._step_thread = ThreadPoolExecutor(1, thread_name_prefix="steps")
         self._steps: deque[Future[object]] = deque()
-        self._reads: dict[int, Read] = {}
-        self._peers: dict[str, PeerMetadata] = {}
-        self._say((transport.addresses, transport.stages) if transport else ([], False))
+        self._reads: dict[int, Read] = {}  # by task id
+        self._peers: dict[str, PeerMetadata] = {}  # by incarnation
+        if transport:
+            self._send(_FollowerReady(transport.agents, transport.needs_staging))
+        else:
+            self._send(_FollowerReady(agents=[], needs_staging=False))
 
     def run(self) -> None:
-        """Until the first rank is gone, or a step fails. The link closes then, which tells it."""
-        with self._link:
+        """Run until the leader is gone or a step fails. The connection's closing tells of that."""
+        with self._connection:
             while True:
-                if self._link.poll(_READ_POLL_S if self._reads else _IDLE_POLL_S):
+                if self._connection.poll(_READ_POLL_S if self._reads else _IDLE_POLL_S):
                     try:
-                        frame = self._link.recv_bytes()
+                        frame = self._connection.recv_bytes()
                     except (EOFError, OSError):
                         return
-                    self._obey(_orders.decode(frame))
+                    self._execute(_command_decoder.decode(frame))
                 while self._steps and self._steps[0].done():
-                    self._steps.popleft().result()
-                self._tend_reads()
+                    self._steps.popleft().result()  # raises a failed step's error
+                self._poll_reads()
 
-    def _obey(self, order: _Order) -> None:
-        if isinstance(order, _Run):
-            self._steps.append(self._stream.submit(self._runner.run, order.plan))
+    def _execute(self, command: _Command) -> None:
+        if isinstance(command, _RunStep):
+            self._steps.append(self._step_thread.submit(self._runner.run, command.plan))
             return
         assert self._transport
-        match order:
-            case _Read(number=number, incarnation=incarnation, peer=peer, copies=copies):
-                peer = self._peers[incarnation] = peer or self._peers[incarnation]
+        match command:
+            case _ReadPages():
+                if command.peer:
+                    self._peers[command.incarnation] = command.peer
+                peer = self._peers[command.incarnation]
                 try:
-                    self._reads[number] = self._transport.read(peer, copies)
+                    self._reads[command.task_id] = self._transport.read(peer, command.page_reads)
                 except TransferError as error:
-                    self._say(_Ended(number, str(error)))
-            case _Publish(number=number, group=group, pages=pages):
-                self._transport.publish(group, pages)
-                self._say(_Ended(number))
-            case _Forget(incarnation=incarnation):
-                self._transport.forget(self._peers.pop(incarnation))
+                    self._send(_TaskDone(command.task_id, str(error)))
+            case _StagePages():
+                self._transport.stage_pages(command.group, command.page_ids)
+                self._send(_TaskDone(command.task_id))
+            case _RemovePeer():
+                self._transport.remove_peer(self._peers.pop(command.incarnation))
 
-    def _tend_reads(self) -> None:
-        for number, read in list(self._reads.items()):
+    def _poll_reads(self) -> None:
+        for task_id, read in list(self._reads.items()):
+            error = ""
             try:
-                ended = _Ended(number) if read.done() else None
-            except TransferError as error:
-                ended = _Ended(number, str(error))
-            if ended:
-                del self._reads[number]
-                self._say(ended)
+                if not read.done():
+                    continue
+            except TransferError as failure:
+                error = str(failure)
+            del self._reads[task_id]
+            self._send(_TaskDone(task_id, error))
 
-    def _say(self, message: object) -> None:
-        self._link.send_bytes(msgspec.msgpack.encode(message))
+    def _send(self, message: _FollowerReady | _TaskDone) -> None:
+        self._connection.send_bytes(msgspec.msgpack.encode(message))

@@ -7,27 +7,35 @@ from multiprocessing.connection import Client, Connection, Listener
 
 
 @dataclass(frozen=True)
-class Meeting:
-    store: str  # a file, for torch's rendezvous
-    socket: str
-    key: bytes = field(repr=False)
+class Rendezvous:
+    """Tells the other ranks where the first one awaits them."""
 
-    def attend(self, rank: int) -> Connection:
-        link = Client(self.socket, authkey=self.key)
-        link.send_bytes(str(rank).encode())
-        return link
+    store_path: str  # of the file for torch's `FileStore`
+    socket_path: str
+    auth_key: bytes = field(repr=False)
+
+    def connect(self, rank: int) -> Connection:
+        connection = Client(self.socket_path, authkey=self.auth_key)
+        connection.send_bytes(str(rank).encode())
+        return connection
 
 
-class Venue:
-    """The first rank's."""
+class RendezvousHost:
+    """Listens, in the first rank, for the others."""
 
     def __init__(self) -> None:
-        store = f"/proc/{os.getpid()}/fd/{os.memfd_create('splitflash-ranks')}"
-        self.meeting = Meeting(store, f"\0splitflash-{uuid.uuid4().hex}", os.urandom(32))
-        self._listener = Listener(self.meeting.socket, backlog=64, authkey=self.meeting.key)
+        # A file in memory and a socket in the abstract namespace both vanish with this process.
+        self.address = Rendezvous(
+            store_path=f"/proc/{os.getpid()}/fd/{os.memfd_create('splitflash-ranks')}",
+            socket_path=f"\0splitflash-{uuid.uuid4().hex}",
+            auth_key=os.urandom(32),
+        )
+        self._listener = Listener(
+            self.address.socket_path, backlog=64, authkey=self.address.auth_key
+        )
 
-    def admit(self, followers: int) -> list[Connection]:
-        """In order of rank."""
+    def accept(self, num_followers: int) -> list[Connection]:
+        """Wait for the other ranks, and return their connections in order of rank."""
         with self._listener:
-            links = [self._listener.accept() for _ in range(followers)]
-        return sorted(links, key=lambda link: int(link.recv_bytes()))
+            connections = [self._listener.accept() for _ in range(num_followers)]
+        return sorted(connections, key=lambda connection: int(connection.recv_bytes()))

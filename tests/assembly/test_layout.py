@@ -33,14 +33,14 @@ def test_auto_never_picks_what_would_be_refused(tiny):
     ):
         base = {"kv_cache.page_size": size, "transfer.draft_kv": transfer, "speculative.window": 32}
         chosen = deploy(tiny, base, prefill=prefill, decode=decode)
-        limits = chosen.engines["decode"].limits
+        cache = chosen.engines["decode"].cache
         usable = decode if transfer == "off" else set(prefill) & set(decode)
-        assert limits.draft.page_size in usable
-        assert (limits.layout == "paired") == (size in usable and transfer != "window")
+        assert cache.pool_of["draft"].page_size in usable
+        assert (cache.draft_layout == "paired") == (size in usable and transfer != "window")
         assert (size not in usable) == any("not verified" in note for note in chosen.notes)
         spelled_out = {
-            "speculative.kv_layout": limits.layout,
-            "speculative.page_size": limits.draft.page_size,
+            "speculative.kv_layout": cache.draft_layout,
+            "speculative.page_size": cache.pool_of["draft"].page_size,
             "transfer.draft_kv": chosen.draft_transfer,
         }
         assert (

@@ -61,9 +61,11 @@ def test_siblings_and_steering_leave_answers_exact(tiny, settings_for, family):
 @pytest.mark.parametrize("family", ["dspark", "eagle3", "draft_model"])
 def test_confidence_ends_blocks_early_and_changes_no_answer(tiny, settings_for, family):
     rig, widths = Rig(settings_for(family) | {"speculative.adaptive": True}), set()
-    assert any(rig.decode.engine._choose_width(1).bar for _ in range(2))
+    assert any(rig.decode.engine.draft_length_policy.choose(1).verify_threshold for _ in range(2))
     for tenths in range(1, 8):
-        rig.decode.engine._choose_width = lambda blocks, bar=tenths / 10: DraftLength(3, bar)
+        rig.decode.engine.draft_length_policy.choose = lambda blocks, bar=tenths / 10: DraftLength(
+            3, bar
+        )
         prompt = random_prompt(7 + tenths)
         result = rig.generate(prompt, 32)
         assert result.tokens == tiny.ref(prompt, 32)
@@ -103,7 +105,10 @@ def test_shortcuts_apply_only_when_adaptive_and_barely_change_the_drafts(
     settings = settings | {"speculative.model": drafter, "scheduler.pad_batches": True}
     for adaptive in (False, True):
         rig = Rig(settings | {"speculative.adaptive": adaptive})
-        rig.decode.engine._choose_width, spy = lambda blocks: DraftLength(3), DraftSpy(rig)
+        rig.decode.engine.draft_length_policy.choose, spy = (
+            lambda blocks: DraftLength(3),
+            DraftSpy(rig),
+        )
         assert isinstance(rig.decode.engine.runner.proposer.head, ShortHead) == adaptive
         results = rig.finish(*(rig.submit(random_prompt(n), 30) for n in (9, 20, 31)))
         assert all(result.tokens == tiny.ref(result.job.prompt_token_ids, 30) for result in results)

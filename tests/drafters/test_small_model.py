@@ -40,7 +40,7 @@ def test_a_blind_request_resumes_without_the_rows_of_one_that_saw_the_prompt(set
 
         def preempt(choose_width):
             worker.scheduler.plan = plan
-            worker.scheduler.requeue(worker.scheduler.admitted[0])
+            worker.scheduler.requeue(worker.scheduler.running[0])
             return plan(choose_width)
 
         worker.scheduler.plan = preempt

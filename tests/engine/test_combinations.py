@@ -2,24 +2,31 @@
 
 import functools
 import random
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
-from splitflash.engine.spec import pages_for
+from splitflash.engine.cache.spec import pages_for
+from splitflash.engine.draft_length.base import FixedPolicy
+from splitflash.engine.plan import DraftLength
 from splitflash.errors import SetupError
 from splitflash.messages import Fetch, Offer
+from tests.support.checkpoints import sliding_copy
 from tests.support.families import ALL_FAMILIES
 from tests.support.rig import Rig, random_prompt
-from tests.support.spies import DraftSpy
+from tests.support.spies import DraftSpy, on_each_plan
 
-DRAWS, COUNT = 48, 28
-# Prompts share prefixes that end on, before and after the edges of pages.
+NUM_DRAWS = 48  # for each drafter family
+MAX_TOKENS = 28
+MAX_RUNNING = 7
+K = 3
+TARGET_WINDOW = 24
+# The prompts share prefixes that end on, before and after the edges of pages.
 PROMPTS = [
-    random_prompt(330)[:shared] + random_prompt(own, seed=shared)
-    for shared, own in [
+    random_prompt(330)[:num_shared] + random_prompt(num_own, seed=num_shared)
+    for num_shared, num_own in [
         *[(0, 1), (0, 15), (16, 0), (32, 1), (48, 0), (50, 13), (64, 0), (64, 30)],
         *[(100, 27), (130, 3), (256, 0), (270, 9)],
     ]
@@ -27,8 +34,10 @@ PROMPTS = [
 
 
 @dataclass
-class Draw:
+class Combination:
     family: str
+    target: str  # which of its layers slide: "none", "some" or "all"
+    adaptive: bool
     disaggregated: bool
     layout: str
     draft_kv: str
@@ -63,159 +72,262 @@ class Draw:
             padding=rng.random() < 0.5,
             requests_in_pool=rng.choice([1, 1, 1.3, 2.5, 12]),
             reuse=rng.random() < 0.6,
+            adaptive=rng.random() < 0.4,
+            # MTP comes with a target of its own, which has no sliding layers.
+            target="none" if family == "mtp" else rng.choice(["none", "none", "some", "all"]),
         )
 
-    def settings(self, longest):
-        tokens = int(self.requests_in_pool * (longest + COUNT + 8))
-        return {
+    def settings(self, longest_prompt):
+        num_tokens = int(self.requests_in_pool * (longest_prompt + MAX_TOKENS + 8))
+        settings = {
             "prefill.replicas": int(self.disaggregated),
+            "speculative.adaptive": self.adaptive,
             "speculative.kv_layout": self.layout,
+            "speculative.page_size": self.draft_page_size,
+            "speculative.window": self.window,
             "transfer.draft_kv": self.draft_kv,
             "kv_cache.page_size": self.page_size,
             "prefill.kv_cache.page_size": self.prefill_page_size,
-            "speculative.page_size": self.draft_page_size,
+            "kv_cache.max_tokens": pages_for(num_tokens, self.page_size) * self.page_size,
+            "kv_cache.prefix_reuse": self.reuse,
             "scheduler.prefill_chunk": self.chunk,
             "scheduler.max_batch_tokens": self.batch_tokens,
-            "speculative.window": self.window,
             "scheduler.overlap": self.overlap,
             "scheduler.pad_batches": self.padding,
-            "scheduler.max_running": 7,
-            "kv_cache.max_tokens": pages_for(tokens, self.page_size) * self.page_size,
-            "kv_cache.prefix_reuse": self.reuse,
-        } | ({"prefill.speculative.model": "none"} if self.generation_only else {})
+            "scheduler.max_running": MAX_RUNNING,
+        }
+        if self.generation_only:
+            settings["prefill.speculative.model"] = "none"
+        return settings
 
-    def refusals(self):
-        """The rules as the manual gives them, and not as the code does."""
+    def refusal_rules(self):
+        """Say whether each refusal applies, by the manual's rules and not by the code's."""
         sent = self.draft_kv if self.disaggregated else None
-        other_size = self.draft_page_size not in (None, self.page_size)
-        rules = {
+        is_dense = self.layout == "dense"
+        is_paired = self.layout == "paired"
+        has_other_size = self.draft_page_size not in (None, self.page_size)
+        return {
             "disagree on kv_cache.page_size": sent and self.prefill_page_size != self.page_size,
-            "dense clashes with transfer.draft_kv": self.layout == "dense"
-            and sent in ("full", "window"),
-            "paired clashes with transfer.draft_kv=window": (self.layout, sent)
-            == ("paired", "window"),
-            "paired clashes with speculative.page_size": self.layout == "paired" and other_size,
+            "dense clashes with transfer.draft_kv": is_dense and sent in ("full", "window"),
+            "paired clashes with transfer.draft_kv=window": is_paired and sent == "window",
+            "paired clashes with speculative.page_size": is_paired and has_other_size,
             "speculative.window clashes": self.family == "draft_model" and self.window,
             "window needs a window": sent == "window" and self.window is None,
         }
-        return [named for named, applies in rules.items() if applies]
 
     @property
-    def draft_travels(self):
-        kept = self.draft_kv == "off" or self.layout == "dense" or self.generation_only
-        return self.disaggregated and not kept
+    def draft_kv_travels(self):
+        stays = self.draft_kv == "off" or self.layout == "dense" or self.generation_only
+        return self.disaggregated and not stays
+
+
+class SoloRun:
+    """Runs one request alone, in the simplest deployment that shows its drafter the same context.
+
+    An adaptive run has other steps, but an anchor's first draft logits do not depend on the steps
+    that led there. So it is compared with a solo run that has an anchor at every position.
+    """
+
+    def __init__(self, settings, prompt):
+        self._settings = settings
+        self._prompt = prompt
+        rig = Rig(settings)
+        spy = DraftSpy(rig)
+        self.result = rig.generate(prompt, MAX_TOKENS)
+        self.logits = torch.cat(spy.of(self.result))
+
+    @functools.cached_property
+    def logits_by_anchor(self):
+        """Map each anchor's position to the logits of its first draft, under `adaptive`."""
+        rig = Rig(self._settings | {"speculative.adaptive": True})
+        # The drafter runs at every position, and none of its drafts reaches this threshold.
+        rig.decode.engine.draft_length_policy = OneTokenAtATime()
+        spy = DraftSpy(rig, always_unsure=True)
+        result = rig.generate(self._prompt, MAX_TOKENS)
+        assert set(result.trace) == {1}
+        return {position: logits[0] for (_, position), logits in spy.logits.items()}
+
+
+class OneTokenAtATime(FixedPolicy):
+    def __init__(self):
+        self._length = DraftLength(K, verify_threshold=0.5)
 
 
 @pytest.fixture(scope="module")
-def solo(tiny, glm, settings_for):
+def models(tiny, glm, settings_for, tmp_path_factory):
+    """Give the settings for a drafter family and a target, and transformers' greedy answers."""
+    folder = tmp_path_factory.mktemp("sliding")
+    targets = {"none": tiny} | {
+        which: sliding_copy(tiny.target, folder / which, TARGET_WINDOW, layer_ids)
+        for which, layer_ids in (("some", [0, 2]), ("all", [0, 1, 2]))
+    }
+
+    def lookup(family, target):
+        served = glm if family == "mtp" else targets[target]
+        return settings_for(family) | {"model": served.model}, served.ref
+
+    return lookup
+
+
+@pytest.fixture(scope="module")
+def solo(models):
     @functools.cache
-    def run(family, prompt, window, has_prompt_draft):
-        plain = {"prefill.replicas": 0} if has_prompt_draft else {"transfer.draft_kv": "off"}
-        rig = Rig(settings_for(family) | plain | {"speculative.window": window})
-        spy = DraftSpy(rig)
-        result = rig.generate(prompt, COUNT)
-        assert result.tokens == (glm if family == "mtp" else tiny).ref(prompt, COUNT)
-        return result.tokens, result.trace, torch.cat(spy.of(result))
+    def run(family, target, window, prompt, has_prompt_draft_kv):
+        settings, reference = models(family, target)
+        settings |= {"speculative.window": window}
+        settings |= {"prefill.replicas": 0} if has_prompt_draft_kv else {"transfer.draft_kv": "off"}
+        solo_run = SoloRun(settings, prompt)
+        assert solo_run.result.tokens == reference(prompt, MAX_TOKENS)
+        return solo_run
 
     return run
 
 
-def watch_padding(rig, draw, seen):
-    runner = rig.decode.engine.runner
-    run = runner.run
+def watch_plans(rig, combination, rng, seen):
+    slots = rig.decode.engine.runner.slots
 
-    def checked(plan):
-        result = run(plan)
-        assert runner.slots.lengths[runner.slots.padding] == 0
-        buckets = (0, 1, 2, 4, 7)
-        assert len(plan.blocks) + plan.padding in buckets if draw.padding else not plan.padding
-        seen["padded steps"] += plan.padding > 0
-        return result
+    def check(plan):
+        assert slots.num_computed_tokens[slots.padding_slot] == 0
+        if combination.padding:
+            assert len(plan.decodes) + plan.num_padding in (0, 1, 2, 4, MAX_RUNNING)
+        else:
+            assert plan.num_padding == 0
+        seen["padded steps"] += plan.num_padding > 0
 
-    runner.run = checked
+    on_each_plan(rig.decode, check)
+    # The real policy runs, on step times from the seed, so that a failure can be repeated.
+    policy = rig.decode.engine.draft_length_policy
+    record = policy.record
+
+    def record_seeded_time(length, output, seconds):
+        drafter_s = 0.05 * output.draft_stats.num_passes
+        stats = replace(output.draft_stats, seconds=drafter_s)
+        step_s = drafter_s + rng.uniform(1, 1.2) + 0.1 * output.decodes[0].num_draft_tokens
+        record(length, replace(output, draft_stats=stats), seconds and step_s)
+
+    policy.record = record_seeded_time
 
 
-def check_pages_sent(rig, draw, result):
-    """Exactly the prompt's pages that decode lacks: none twice, and none past its end."""
-    ours = [
-        m for m in rig.sent if isinstance(m, Fetch | Offer) and m.lease.request == result.job.id
-    ]
-    (fetch,), length = [m for m in ours if isinstance(m, Fetch)], len(result.job.prompt_token_ids)
-    limits, offered = rig.decode.engine.limits, {"target": [], "draft": []}
-    for run in (run for m in ours if isinstance(m, Offer) for run in m.runs):
-        offered[run.group] += range(run.first_index, run.first_index + len(run.pages))
-
-    lacking = fetch.wanted_from["target"] if draw.reuse else 0
-    expected = {"target": range(lacking, pages_for(length, draw.page_size)), "draft": range(0)}
-    if draw.draft_travels and limits.layout == "paired":
-        expected["draft"] = expected["target"]
-    elif draw.draft_travels:
-        size, windowed = limits.draft.page_size, draw.window and draw.draft_kv != "full"
+def expected_pages(combination, cache, group, result, fetch):
+    """Return the indices of a group's pages that have to travel, by the manual's rules."""
+    length = len(result.job.prompt_token_ids)
+    page_size = cache.pool_of[group.name].page_size
+    end = pages_for(length, page_size)
+    if group.for_drafter and not combination.draft_kv_travels:
+        return range(0)
+    if group.for_drafter and cache.draft_layout != "paired":
         start = result.prefill_stats.cached_tokens
-        if windowed:  # a chain makes a row from the one before
-            start = max(0, length - draw.window + 1 - (draw.family in ("eagle3", "mtp")))
-        expected["draft"] = range(start // size, pages_for(length, size))
-    assert offered == {group: list(pages) for group, pages in expected.items()}
-    caches = rig.decode.engine.runner.caches
-    assert result.prefill_stats.target_bytes == len(expected["target"]) * caches["target"][0].nbytes
-    assert result.prefill_stats.draft_bytes == len(expected["draft"]) * caches["draft"][0].nbytes
+        if combination.window and combination.draft_kv != "full":
+            # EAGLE-3 and MTP make a token's KV from the hidden state of the token before.
+            lookback = int(combination.family in ("eagle3", "mtp"))
+            start = max(0, length - combination.window + 1 - lookback)
+        return range(start // page_size, end)
+    first = 0
+    if group.window and not group.for_drafter:
+        first = max(0, length - TARGET_WINDOW + 1) // page_size
+    if combination.reuse:  # decode may have had some of them
+        first = max(first, fetch.first_missing_pages[group.name])
+    return range(first, end)
 
 
-def check_draw(seed, family, settings_for, solo, seen):
+def check_pages_sent(rig, combination, result):
+    """Check that exactly the pages that decode lacks were sent: none twice, none past the end."""
+    handoff = [m for m in rig.sent if isinstance(m, Fetch | Offer)]
+    fetch, *offers = (m for m in handoff if m.lease.job_id == result.job.id)
+    offered = defaultdict(list)
+    for run in (run for offer in offers for run in offer.runs):
+        offered[run.group] += range(run.first_index, run.first_index + len(run.page_ids))
+
+    cache = rig.decode.engine.spec.cache
+    num_bytes = Counter()
+    for group in cache.groups.values():
+        expected = expected_pages(combination, cache, group, result, fetch)
+        assert offered[group.name] == list(expected), group.name
+        page_bytes = rig.decode.engine.runner.caches[group.name][0].nbytes
+        num_bytes[group.for_drafter] += len(expected) * page_bytes
+    assert result.prefill_stats.target_bytes == num_bytes[False]
+    assert result.prefill_stats.draft_bytes == num_bytes[True]
+
+
+def check_drafts(combination, result, spy, solo_run, seen):
+    if not combination.adaptive:
+        assert result.trace == solo_run.result.trace
+        assert torch.equal(torch.cat(spy.of(result)), solo_run.logits)
+        seen.update(f"accepted {count}" for count in result.trace)
+        return
+    seen.update(f"adaptive, {output.num_draft_tokens} drafts" for output in result.outputs[1:])
+    for (job_id, position), logits in spy.logits.items():
+        # With overlap, a step may have started past the answer's end.
+        if job_id == result.job.id and position in solo_run.logits_by_anchor:
+            assert torch.equal(logits[0], solo_run.logits_by_anchor[position])
+            seen["adaptive draft logits"] += 1
+
+
+def check_combination(seed, family, models, solo, seen):
     rng = random.Random(seed)
-    draw = Draw.at_random(rng, family)
-    candidates = PROMPTS if draw.page_size > 64 else PROMPTS[:-2]
-    prompts = rng.choices(candidates, k=6)
-    settings = settings_for(family) | draw.settings(max(map(len, prompts)))
-    print(seed, draw)
-    if refusals := draw.refusals():
+    combination = Combination.at_random(rng, family)
+    prompts = rng.choices(PROMPTS if combination.page_size > 64 else PROMPTS[:-2], k=6)
+    settings, _ = models(family, combination.target)
+    settings |= combination.settings(max(map(len, prompts)))
+    print(seed, combination)
+    refusals = [message for message, applies in combination.refusal_rules().items() if applies]
+    if refusals:
         with pytest.raises(SetupError, match="|".join(refusals)) as refused:
             Rig(settings)
-        seen.update(named for named in refusals if named in str(refused.value))
+        seen.update(message for message in refusals if message in str(refused.value))
         return
 
-    rig, results = Rig(settings, seed=seed), {}
+    rig = Rig(settings, seed=seed)
     spy = DraftSpy(rig)
-    watch_padding(rig, draw, seen)
+    watch_plans(rig, combination, random.Random(seed), seen)
+    is_local = {}  # by job id
     for prompt in prompts:
         # Decode also computes some prompts itself, over pages that hand-offs have left cached.
-        local = not draw.disaggregated or rng.random() < 0.25
-        results[rig.submit(prompt, COUNT, local=local).job.id] = local
+        local = not combination.disaggregated or rng.random() < 0.25
+        is_local[rig.submit(prompt, MAX_TOKENS, local=local).job.id] = local
         for _ in range(rng.choice([0, 0, 2, 10, 60])):
             rig.tick()
-    longest = max(
-        rig.finish(*rig.results.values()), key=lambda result: len(result.job.prompt_token_ids)
-    )
+    rig.finish(*rig.results.values())
     # The longest prompt comes again, and goes both ways over whatever is still cached of it.
-    for local in (False, True) if draw.disaggregated else (True,):
-        results[rig.generate(longest.job.prompt_token_ids, COUNT, local=local).job.id] = local
+    for local in (False, True) if combination.disaggregated else (True,):
+        is_local[rig.generate(max(prompts, key=len), MAX_TOKENS, local=local).job.id] = local
     rig.assert_clean()
 
-    for id, local in results.items():
-        result = rig.results[id]
-        tokens, trace, logits = solo(
-            family, tuple(result.job.prompt_token_ids), draw.window, local or draw.draft_travels
-        )
-        assert (result.tokens, result.trace) == (tokens, trace)
-        seen.update(f"accepted {count}" for count in trace)
-        assert torch.equal(torch.cat(spy.of(result)), logits)
+    layout = rig.decode.engine.spec.cache.draft_layout
+    for job_id, local in is_local.items():
+        result = rig.results[job_id]
+        prompt = tuple(result.job.prompt_token_ids)
+        has_prompt_draft_kv = local or combination.draft_kv_travels
+        solo_run = solo(family, combination.target, combination.window, prompt, has_prompt_draft_kv)
+        assert result.tokens == solo_run.result.tokens
+        check_drafts(combination, result, spy, solo_run, seen)
         assert result.prefill_stats.route == ("local" if local else "disaggregated")
         if not local:
-            check_pages_sent(rig, draw, result)
-        seen[f"reuse, {rig.decode.engine.limits.layout}"] += result.prefill_stats.cached_tokens > 0
-    seen[f"preemption, {rig.decode.engine.limits.layout}"] += rig.decode.status().preemptions
+            check_pages_sent(rig, combination, result)
+        if result.prefill_stats.cached_tokens:
+            seen.update([f"reuse, {layout}", f"reuse, {combination.target} slide"])
+    if rig.decode.status().preemptions:
+        seen.update(["preemption", f"preemption, {layout}"])
+        seen[f"preemption, {combination.target} slide"] += 1
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("draws", [DRAWS, pytest.param(10 * DRAWS, marks=pytest.mark.slow)])
-def test_every_draw_is_exact_or_refused(settings_for, solo, draws):
+@pytest.mark.parametrize(
+    "num_draws", [NUM_DRAWS, pytest.param(10 * NUM_DRAWS, marks=pytest.mark.slow)]
+)
+def test_every_combination_is_exact_or_refused(models, solo, num_draws):
     seen = {family: Counter() for family in ALL_FAMILIES}
-    for seed, family in enumerate(ALL_FAMILIES * draws):
-        check_draw(seed, family, settings_for, solo, seen[family])
-    print(seen)
-    for counts in seen.values():
-        each = [f"accepted {count}" for count in (1, 2, 3, 4)] + ["padded steps", "reuse, paired"]
-        assert all(counts[event] for event in each)
-        assert any(count for event, count in counts.items() if "preemption" in event)
-    # Also six refusals, and reuse and preemption under three layouts, all came up.
-    assert len(sum(seen.values(), Counter())) == 4 + 1 + 6 + 6
+    for seed, family in enumerate(ALL_FAMILIES * num_draws):
+        check_combination(seed, family, models, solo, seen[family])
+
+    # The draws have to reach the cases that this test is for.
+    for_each_family = {f"accepted {count}" for count in range(1, K + 2)}
+    for_each_family |= {"padded steps", "reuse, paired", "preemption", "adaptive draft logits"}
+    for family, events in seen.items():
+        assert not for_each_family - set(+events), family
+    for_any_family = set(Combination.at_random(random.Random(0), "dflash").refusal_rules())
+    for_any_family |= {f"adaptive, {count} drafts" for count in range(K + 1)}
+    for event in ("reuse", "preemption"):
+        for_any_family |= {f"{event}, {layout}" for layout in ("paired", "unpaired", "dense")}
+        for_any_family |= {f"{event}, {which} slide" for which in ("some", "all")}
+    assert not for_any_family - set(sum(seen.values(), Counter()))

@@ -33,7 +33,7 @@ def run_all(settings, prompts, count=32):
     return results, torch.cat([torch.cat(spy.of(result)) for result in results])
 
 
-def test_a1_the_hand_off_loses_nothing(tiny):
+def test_the_hand_off_loses_nothing(tiny):
     prompts = [random_prompt(length) for length in (1, 5, 12, 16, 17, 40, 75, 200)]
     local, local_logits = run_all(tiny.settings | AGGREGATED, prompts)
     remote, remote_logits = run_all(tiny.settings, prompts)
@@ -52,7 +52,7 @@ def test_a1_the_hand_off_loses_nothing(tiny):
 @pytest.mark.parametrize(
     "name", ["aggregated", "1P1D", "unpaired", "window-transfer", "dense-ring"]
 )
-def test_a2_chunk_size_changes_nothing(tiny, name):
+def test_chunk_size_changes_nothing(tiny, name):
     settings, prompt = tiny.settings | DEPLOYMENTS[name], random_prompt(3 * PAGE + 5)
     (whole,), logits = run_all(settings, [prompt])
     for chunk in (1, 7, PAGE):
@@ -62,7 +62,7 @@ def test_a2_chunk_size_changes_nothing(tiny, name):
 
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)
-def test_b1_every_prompt_length_on_a_dirty_pool(tiny, name):
+def test_every_prompt_length_on_a_dirty_pool(tiny, name):
     """The pool starts as NaN, and is so small that it is soon all old data."""
     rig = Rig(tiny.settings | DEPLOYMENTS[name] | {"kv_cache.max_tokens": 12 * PAGE})
     prompts = [random_prompt(length) for length in range(1, 3 * PAGE + BLOCK + 1)]
@@ -73,7 +73,7 @@ def test_b1_every_prompt_length_on_a_dirty_pool(tiny, name):
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)
 @pytest.mark.parametrize("limit", [{"max_model_len": 64}, {"kv_cache.max_tokens": 64}])
-def test_b5_generating_to_the_very_end(tiny, name, limit):
+def test_generating_to_the_very_end(tiny, name, limit):
     rig = Rig(tiny.settings | DEPLOYMENTS[name] | limit)
     longest = rig.deployment.max_length
     for length in (1, *range(longest - BLOCK - 1, longest)):
@@ -87,7 +87,7 @@ def test_b5_generating_to_the_very_end(tiny, name, limit):
 
 
 @pytest.mark.parametrize("name", DEPLOYMENTS)
-def test_d1_aborts_at_every_stage_leave_nothing(tiny, name):
+def test_aborts_at_every_stage_leave_nothing(tiny, name):
     small = {"kv_cache.max_tokens": 16 * PAGE, "scheduler.prefill_chunk": 12}
     rig, rng = Rig(tiny.settings | DEPLOYMENTS[name] | small, seed=1), random.Random(0)
     for seed in range(12):
@@ -102,7 +102,7 @@ def test_d1_aborts_at_every_stage_leave_nothing(tiny, name):
 
 
 @pytest.mark.parametrize("name", ["aggregated", "1P1D", "overlap-padded"])
-def test_e4_an_answer_that_ends_at_its_first_token(tiny, name):
+def test_an_answer_that_ends_at_its_first_token(tiny, name):
     rig, prompt = Rig(tiny.settings | DEPLOYMENTS[name]), random_prompt(20)
     first = tiny.ref(prompt, 1)
     stopped = rig.generate(prompt, 9, stop_token_ids=frozenset(first))

@@ -55,7 +55,7 @@ def among_others(tiny, **fields):
     return result
 
 
-def test_f1_penalties_bias_and_min_tokens(tiny):
+def test_penalties_bias_and_min_tokens(tiny):
     plain = tiny.ref(PROMPT, COUNT)
     bias, stop = {plain[0]: -100.0, 77: 2.5}, torch.tensor([plain[0]])
     cases = [
@@ -90,7 +90,7 @@ def test_min_tokens_ends_at_exactly_its_count(tiny):
 @pytest.mark.parametrize(
     "sampling", [SamplingOptions(), SamplingOptions(1.0, seed=3, coupled=True)]
 )
-def test_f1_a_grammar(tiny, sampling):
+def test_a_grammar(tiny, sampling):
     pattern = r"id: [0-9]{3}, name: [a-z]{5,20}, (yes|no)"
     rules = Constraints(grammar=f"start: /{pattern}/", min_tokens=COUNT)
     fields = {"constraints": rules, "sampling": sampling, "stop_token_ids": frozenset([EOS])}
@@ -132,7 +132,7 @@ def test_min_p_keeps_what_transformers_keeps(tiny, temperature):
     assert len(ranks) > 3
 
 
-def test_f3_logprobs_of_the_prompt_and_of_every_token(tiny):
+def test_logprobs_of_the_prompt_and_of_every_token(tiny):
     sampling, rules = SamplingOptions(0.7, top_k=5, seed=1), Constraints(repetition_penalty=1.2)
     rig = Rig(tiny.settings | BUSY, seed=0)
     rig.generate(PROMPT, 2)  # a cached prefix must not cost the prompt its logprobs
@@ -165,7 +165,7 @@ FORKS = {
 
 @pytest.mark.parametrize("length", [32, 45])
 @pytest.mark.parametrize("name", FORKS)
-def test_d4_choices_share_one_prefill_and_equal_solo_runs(tiny, name, length):
+def test_choices_share_one_prefill_and_equal_solo_runs(tiny, name, length):
     settings = tiny.settings | FORKS[name] | {"kv_cache.prefix_reuse": False}
     rig, solo, prompt = Rig(settings, seed=length), Rig(settings), random_prompt(length)
     spies, computed = (DraftSpy(rig), DraftSpy(solo)), []
@@ -186,4 +186,4 @@ def test_d4_choices_share_one_prefill_and_equal_solo_runs(tiny, name, length):
         assert all(map(torch.equal, spies[0].of(result), spies[1].of(alone)))
     assert sum(isinstance(message, Fetch) for message in rig.sent) == bool(rig.prefill)
     if "few" not in name and name != "dense-ring":
-        assert sum(len(chunk.tokens) for chunk in computed) == length
+        assert sum(len(chunk.token_ids) for chunk in computed) == length

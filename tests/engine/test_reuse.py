@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from splitflash.engine.plan import Block, DraftLength
+from splitflash.engine.plan import DecodeItem, DraftLength
 from tests.support.checkpoints import BLOCK
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
@@ -35,7 +35,7 @@ def outcome(result):
         ("dense-ring", 80),
     ],
 )
-def test_a3_a_reused_prefix_drafts_as_a_new_one(tiny, name, cached):
+def test_a_reused_prefix_drafts_as_a_new_one(tiny, name, cached):
     settings, prefix = tiny.settings | LAYOUTS[name], random_prompt(100)
     cold, warm = Rig(settings), Rig(settings)
     spies = DraftSpy(cold), DraftSpy(warm)
@@ -47,7 +47,7 @@ def test_a3_a_reused_prefix_drafts_as_a_new_one(tiny, name, cached):
     assert (fresh.prefill_stats.cached_tokens, reused.prefill_stats.cached_tokens) == (0, cached)
 
 
-def test_g1_transferred_is_not_cached_and_decode_pulls_only_what_it_lacks(tiny):
+def test_transferred_is_not_cached_and_decode_pulls_only_what_it_lacks(tiny):
     rig, prompt = Rig(tiny.settings), random_prompt(4 * PAGE)
     first, second = rig.generate(prompt, 5).prefill_stats, rig.generate(prompt, 5).prefill_stats
     salted = [rig.generate(prompt, 5, cache_salt="tenant").prefill_stats for _ in range(2)]
@@ -69,7 +69,7 @@ def test_the_next_turn_reuses_the_answer_where_it_was_decoded(tiny):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a4_short_pools_preempt_and_never_fall_back(tiny, name, overlap):
+def test_short_pools_preempt_and_never_fall_back(tiny, name, overlap):
     settings = tiny.settings | LAYOUTS[name] | {"scheduler.overlap": overlap}
     prompts = [random_prompt(40, seed) for seed in range(8)]
     roomy, rig = Rig(settings), Rig(settings | {"kv_cache.max_tokens": int(2.5 * 128)})
@@ -80,14 +80,14 @@ def test_a4_short_pools_preempt_and_never_fall_back(tiny, name, overlap):
 
 
 @pytest.mark.parametrize("name", ["paired", "paired-aggregated"])
-def test_b2_shared_pages_are_never_written(tiny, name):
+def test_shared_pages_are_never_written(tiny, name):
     settings = {"scheduler.overlap": True, "scheduler.pad_batches": True}
     rig, prefix = Rig(tiny.settings | LAYOUTS[name] | settings, seed=0), random_prompt(3 * PAGE)
     rig.generate([*prefix, 9], 2)
     shared = [
-        (cache, entry.page, cache[entry.page].clone())
+        (cache, entry.page_id, cache[entry.page_id].clone())
         for worker in rig.workers.values()
-        for entry in worker.scheduler.pages.cache.entries.values()
+        for entry in worker.scheduler.kv_cache.managers["full"].prefix_cache.entries.values()
         for cache in worker.engine.runner.caches.values()
     ]
     assert len(shared) == 3 * 2 * len(rig.workers)
@@ -100,35 +100,35 @@ def test_b2_shared_pages_are_never_written(tiny, name):
 
 
 @pytest.mark.parametrize("name", ["paired-aggregated", "unpaired-window", "dense-ring"])
-def test_b3_padding_writes_only_the_scratch_page(tiny, name):
+def test_padding_writes_only_the_scratch_page(tiny, name):
     """A twin without padding must end with the same bytes everywhere else."""
     rigs = [
         Rig(tiny.settings | LAYOUTS[name] | {"scheduler.pad_batches": pad}) for pad in (True, False)
     ]
     runner, padded = rigs[0].decode.engine.runner, []
     run = runner.run
-    runner.run = lambda plan: padded.append(plan.padding > 0) or run(plan)
+    runner.run = lambda plan: padded.append(plan.num_padding > 0) or run(plan)
     for tick in range(500):
         for rig in rigs:
             if tick % 7 == 0:
                 rig.submit(random_prompt(3 + tick % 30, tick), 30 + tick % 70)
             rig.tick()
-        assert runner.slots.lengths[runner.slots.padding] == 0
+        assert runner.slots.num_computed_tokens[runner.slots.padding_slot] == 0
     assert sum(padded) > 200
     for group, cache in runner.caches.items():
         twin = rigs[1].decode.engine.runner.caches[group]
         assert torch.equal(cache[1:].view(torch.int32), twin[1:].view(torch.int32))
 
 
-def test_b4_arrivals_running_requests_and_padding_in_one_overlapped_batch(tiny):
+def test_arrivals_running_requests_and_padding_in_one_overlapped_batch(tiny):
     rig = Rig(tiny.settings | {"scheduler.overlap": True, "scheduler.pad_batches": True})
     plain, engine, mixed = Rig(tiny.settings), rig.decode.engine, []
     run = engine.runner.run
 
     def watched(plan):
-        arrivals = {join.slot for join in plan.joins}
-        running = {block.slot for block in plan.blocks} - arrivals
-        mixed.append(arrivals and running and plan.padding and len(engine._in_flight) == 2)
+        arrivals = {join.slot for join in plan.new_requests}
+        running = {block.slot for block in plan.decodes} - arrivals
+        mixed.append(arrivals and running and plan.num_padding and len(engine._in_flight) == 2)
         return run(plan)
 
     engine.runner.run = watched
@@ -144,10 +144,11 @@ def test_b4_arrivals_running_requests_and_padding_in_one_overlapped_batch(tiny):
 @pytest.mark.parametrize("name", ["unpaired-window", "dense-ring"])
 def test_a_window_bounds_draft_memory(tiny, name):
     rig, held = Rig(tiny.settings | LAYOUTS[name]), []
+    pool = rig.decode.engine.spec.cache.pool_of["draft"].name
     result = rig.submit(random_prompt(200), 300)
     while not result.finish_reason:
         rig.tick()
-        held += [request.tables["draft"].held for request in rig.decode.scheduler.admitted]
+        held += [request.held_pages[pool] for request in rig.decode.scheduler.running]
     assert max(map(len, held)) <= 3
     assert len({page for pages in held for page in pages}) <= 3
 
@@ -160,8 +161,8 @@ def test_a_block_without_its_pages_is_an_error_and_writes_nothing(tiny, name):
     before = {group: cache.clone() for group, cache in runner.caches.items()}
     step = rig.decode.scheduler.plan(lambda blocks: DraftLength(1))
     # The two verified rows would fit the page. The drafter's whole block would not.
-    too_far = Block(step.plan.blocks[0].slot, max_start=PAGE - 2)
+    too_far = DecodeItem(step.plan.decodes[0].slot, max_start=PAGE - 2)
     with pytest.raises(RuntimeError, match="would write 18 positions"):
-        runner.run(dataclasses.replace(step.plan, blocks=(too_far,)))
+        runner.run(dataclasses.replace(step.plan, decodes=(too_far,)))
     for group, cache in runner.caches.items():
         assert torch.equal(cache.view(torch.int32), before[group].view(torch.int32))

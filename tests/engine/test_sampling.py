@@ -8,7 +8,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from splitflash.engine.core import Engine
+from splitflash.engine.draft_length.base import FixedPolicy
 from splitflash.engine.plan import DraftLength
 from splitflash.kernels import composed
 from splitflash.messages import SamplingOptions
@@ -52,9 +52,19 @@ def exact_distribution(target, temperature=1.0, top_k=0, top_p=1.0):
     return dict(zip(map(tuple, answers.tolist()), probs.tolist(), strict=True))
 
 
-def p_value(five, coupled=False, family="dflash", draws=DRAWS, **options):
+class CyclingPolicy(FixedPolicy):
+    def __init__(self, lengths):
+        self._lengths = itertools.cycle(lengths)
+
+    def choose(self, batch_size):
+        return next(self._lengths)
+
+
+def p_value(five, coupled=False, family="dflash", draws=DRAWS, lengths=None, **options):
     target, folder, settings = five
     rig = Rig(settings | {"speculative.model": str(folder / family)}, checked=False)
+    if lengths:
+        rig.decode.engine.draft_length_policy = CyclingPolicy(lengths)
     results = [
         rig.submit(PROMPT, LENGTH, sampling=SamplingOptions(seed=seed, coupled=coupled, **options))
         for seed in range(draws)
@@ -75,30 +85,29 @@ def p_value(five, coupled=False, family="dflash", draws=DRAWS, **options):
 @pytest.mark.parametrize(
     "options", [{"temperature": 1.0}, {"temperature": 1.4, "top_k": 4, "top_p": 0.85}]
 )
-def test_f4_answers_follow_the_targets_distribution(five, coupled, options):
+def test_answers_follow_the_targets_distribution(five, coupled, options):
     assert p_value(five, coupled, **options) > 0.001
 
 
 @pytest.mark.parametrize("family", families.FAMILIES[1:])
-def test_f4_for_the_other_families(five, family):
+def test_the_distribution_holds_for_the_other_drafter_families(five, family):
     assert p_value(five, family=family, temperature=1.0) > 0.001
 
 
-def test_f4_where_confidence_ends_the_blocks(five, monkeypatch):
+def test_the_distribution_holds_where_confidence_ends_the_drafts(five):
     """One request a step, so that its own drafts decide how many are verified."""
-    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: DraftLength(3, 0.2, 0.3))
     target, folder, settings = five
     alone = target, folder, settings | {"scheduler.max_running": 1}
-    assert p_value(alone, family="eagle3", draws=1000, temperature=1.0) > 0.001
+    lengths = [DraftLength(3, verify_threshold=0.2, continue_threshold=0.3)]
+    assert p_value(alone, family="eagle3", draws=1000, lengths=lengths, temperature=1.0) > 0.001
 
 
-def test_f4_at_a_width_that_changes_every_step(five, monkeypatch):
-    widths = itertools.cycle([1, 3, 0, 2, 3])
-    monkeypatch.setattr(Engine, "_choose_width", lambda self, blocks: DraftLength(next(widths)))
-    assert p_value(five, temperature=1.0) > 0.001
+def test_the_distribution_holds_at_a_draft_length_that_changes_every_step(five):
+    lengths = [DraftLength(k) for k in (1, 3, 0, 2, 3)]
+    assert p_value(five, lengths=lengths, temperature=1.0) > 0.001
 
 
-def test_f4_fails_for_a_verifier_that_accepts_too_readily(five, monkeypatch):
+def test_the_chi_squared_test_fails_for_a_verifier_that_accepts_too_readily(five, monkeypatch):
     fair = composed.uniform
     monkeypatch.setattr(composed, "uniform", lambda *keys: fair(*keys) * 0.7)
     assert p_value(five, temperature=1.0) < 1e-6
@@ -136,7 +145,7 @@ def test_at_fixed_k_a_seed_gives_one_answer_in_any_batch_and_topology(tiny):
         {"scheduler.overlap": True, "scheduler.pad_batches": True, "kv_cache.max_tokens": 160},
     ],
 )
-def test_f2_a_coupled_seed_does_not_depend_on_the_drafter(tiny, settings):
+def test_a_coupled_seed_does_not_depend_on_the_drafter(tiny, settings):
     plain = tiny.settings | {"prefill.replicas": 0, "speculative.model": "none"}
     tokens, traces = sampled(tiny.settings | settings, coupled=True, company=9)
     assert tokens == sampled(plain, coupled=True)[0]

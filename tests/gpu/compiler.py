@@ -61,7 +61,7 @@ class EmptyWeights(RandomWeights):
 
 
 class EmptyDevice:
-    asynchronous = True
+    is_asynchronous = True
 
     def upload(self, values, dtype=np.int64):
         return torch.from_numpy(np.asarray(values, dtype=dtype)).to("meta")
@@ -69,7 +69,7 @@ class EmptyDevice:
     def download(self, tensors):
         return lambda: [np.ones(x.shape, dtype=int).tolist() for x in tensors]
 
-    def aside(self, work):
+    def run_on_side_stream(self, work):
         return work
 
     def capture(self, steps):

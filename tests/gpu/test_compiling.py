@@ -14,7 +14,7 @@ from splitflash.bench.gpu.ops import KINDS, random_weight
 from splitflash.bench.gpu.stand import QWEN3_8B, Shape, Stand
 from splitflash.engine.plan import DraftLength
 from splitflash.engine.request import Request
-from splitflash.engine.runner.loader import load_networks
+from splitflash.engine.runner.loader import load_models
 from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.runner.warmup import warm_up
 from splitflash.engine.scheduler import Scheduler
@@ -48,12 +48,12 @@ CASES = [
 
 
 def traffic(runner, steps):
-    rng, scheduler = random.Random(0), Scheduler(runner.spec.limits)
+    rng, scheduler = random.Random(0), Scheduler(runner.spec.limits, runner.spec.cache)
     for number in range(steps):
         for _ in range(rng.choice([0, 0, 1, 9])):
             prompt = [1] * rng.choice([1, 3, 16, 17, 100, 900])
             sampling = SamplingOptions(rng.choice([0, 0.7]), top_k=rng.choice([0, 20]))
-            scheduler.add(Request(Job(str(number), prompt, rng.randint(1, 30), sampling)))
+            scheduler.add_request(Request(Job(str(number), prompt, rng.randint(1, 30), sampling)))
         if step := scheduler.plan(
             lambda _: DraftLength(rng.randint(0, runner.spec.limits.max_draft_tokens))
         ):
@@ -66,11 +66,11 @@ def test_every_variant_compiles(architecture, dtype, shape, tmp_path, monkeypatc
     gpu = GPUS[architecture]
     stand = Stand(TritonKernels(gpu), EmptyDevice, "meta", getattr(torch, dtype), SHAPES[shape])
     spec = stand.spec(tokens=1 << 17, length=4096, running=24, batch_tokens=2048)
-    networks = load_networks(spec, stand.kernels, EmptyWeights)
+    networks = load_models(spec, stand.kernels, EmptyWeights)
     with Compiler(architecture) as compiler:
-        for fast in (spec.fast, FastPaths()):
-            own = replace(spec, fast=fast, adaptive=True)
-            runner = ModelRunner(own, stand.kernels, None, networks, EmptyDevice())
+        for fast in (spec.fast_paths, FastPaths()):
+            own = replace(spec, fast_paths=fast, adaptive=True)
+            runner = ModelRunner(own, stand.kernels, networks, EmptyDevice())
             warm_up(runner)
             warmed = set(compiler.variants)
             traffic(runner, 25)

@@ -12,8 +12,8 @@ from splitflash.bench.gpu.stand import ALL_FAST
 from splitflash.config.load import load_config
 from splitflash.engine.plan import DraftLength
 from splitflash.engine.request import Request
-from splitflash.engine.runner.graphs import graph_shapes
-from splitflash.engine.runner.loader import load_networks
+from splitflash.engine.runner.graphs import GraphShape, graph_shapes
+from splitflash.engine.runner.loader import load_models
 from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.scheduler import Scheduler
 from splitflash.engine.spec import FastPaths
@@ -77,7 +77,7 @@ def test_each_alone_leaves_the_same_kv_and_slots(tiny, path, layout):
     ours, plain = (rig.decode.engine.runner for rig in rigs)
     for group, cache in ours.caches.items():
         assert torch.equal(cache[1:].view(torch.int32), plain.caches[group][1:].view(torch.int32))
-    assert torch.equal(ours.slots.lengths, plain.slots.lengths)
+    assert torch.equal(ours.slots.num_computed_tokens, plain.slots.num_computed_tokens)
 
 
 def test_a_slots_next_request_samples_in_its_own_way(tiny):
@@ -135,14 +135,14 @@ class Echo:
 def test_a_rank_of_several_can_be_captured(settings_for, family):
     own = {"decode.tensor_parallel": 2, "speculative.adaptive": False}
     config = load_config(flags=settings_for(family) | own)
-    spec = replace(resolve(config, find_models(config)).engines["decode"], fast=ALL_FAST)
+    spec = replace(resolve(config, find_models(config)).engines["decode"], fast_paths=ALL_FAST)
     kernels = select_kernels("auto", "cpu", torch.float32, 1)
-    networks = load_networks(spec, kernels, tp_group=TensorParallelGroup(1, 2, Echo()))
-    runner = ModelRunner(spec, kernels, None, networks, Replayer())
-    runner.capture([(1, 3)])
-    scheduler = Scheduler(spec.limits)
-    scheduler.add(request := Request(Job("", random_prompt(9), 8)))
+    networks = load_models(spec, kernels, tp_group=TensorParallelGroup(1, 2, Echo()))
+    runner = ModelRunner(spec, kernels, networks, Replayer())
+    runner.capture_graphs([GraphShape(1, 3)])
+    scheduler = Scheduler(spec.limits, spec.cache)
+    scheduler.add_request(request := Request(Job("", random_prompt(9), 8)))
     while step := scheduler.plan(lambda _: DraftLength(3)):
         scheduler.commit(step, never_waiting()(runner.run)(step.plan)())
-    assert request.generated == 8
-    assert runner.eager_steps == 0
+    assert request.num_output_tokens == 8
+    assert runner.num_eager_steps == 0

@@ -76,8 +76,8 @@ def test_the_whole_engine_equals_the_reference(request, family):
         rig.assert_clean()
     assert runs[1] == runs[0]
     assert {1, 2} < {count for _, trace in runs[0] for count in trace}
-    assert any(plan.padding for plan in plans)
-    assert runner.eager_steps == 0
+    assert any(plan.num_padding for plan in plans)
+    assert runner.num_eager_steps == 0
     return None
 
 
@@ -122,9 +122,17 @@ def test_every_check_of_the_rehearsal_can_fail(tmp_path):
         ("kernels/triton/experts.py", "scores * scale", "scores"),
         ("kernels/triton/scores.py", "peak, p * total, True", "peak, p, True"),
         ("kernels/triton/sampling.py", "counter + _ACCEPT", "counter"),
-        ("engine/graphs.py", "if (slots, samplings) != self._batch:", "if False:"),
-        ("engine/runner.py", "ledger if fast.folded_commit else None", "None"),
-        ("engine/steering.py", "+= self._bias", "-= self._bias"),
+        (
+            "engine/runner/graphs.py",
+            "if slots != self._slots or options != self._options:",
+            "if False:",
+        ),
+        (
+            "engine/runner/model_runner.py",
+            "verify(logits, drafts, slot_state)",
+            "verify(logits, drafts)",
+        ),
+        ("engine/sampling/logits_processor.py", "+= self._biases", "-= self._biases"),
     ]
     done = rehearse("--only=kernels", "--only=steps", cwd=broken_copy(tmp_path, faults))
     assert done.returncode == 1

@@ -38,7 +38,7 @@ def test_a_changed_address_shape_number_or_path_fails(change):
 
 def test_a_step_must_join_its_side_stream():
     device, x = Replayer(), torch.zeros(1)
-    join = device.aside(lambda: x.add_(1))
+    join = device.run_on_side_stream(lambda: x.add_(1))
     with pytest.raises(ReplayError, match="side stream"):
         device.download([x])
     join()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from splitflash.kernels.base import Shortlist
+from splitflash.kernels.base import CacheView, Shortlist
 from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, lay_out, random, sequence
 
 
@@ -18,7 +18,8 @@ def test_join(cpu, dtype):
 def test_keep_and_recall_match_the_reference(cpu, dtype, width):
     shapes = [(3, 35, 0), (1, 17, 16), (20, 20, 0), (1, 9, 7)]
     _, cache, batch = lay_out([sequence(dtype, *shape) for shape in shapes])
-    ours, states = cache.normal_().clone(), random(dtype, 25, width)
+    cache = random(dtype, len(cache), 2, cache.shape[4], 64)
+    ours, states = cache.clone(), random(dtype, 25, width)
     assert_same_bits(
         cpu.load_hidden_states(width, ours, batch),
         REFERENCE.load_hidden_states(width, cache, batch),
@@ -27,13 +28,15 @@ def test_keep_and_recall_match_the_reference(cpu, dtype, width):
         cpu.store_hidden_states(states, ours, batch),
         REFERENCE.store_hidden_states(states, cache, batch),
     )
-    assert_same_bits(ours[:, :, 0], cache[:, :, 0])
+    # What follows a state in its last part is padding, which may hold anything.
+    assert_same_bits(*(x.transpose(1, 2).flatten(2)[..., :width].clone() for x in (ours, cache)))
     after = replace(batch, positions=batch.positions + 1)
     assert_same_bits(cpu.load_hidden_states(width, ours, after), states[batch.query_start_loc[:-1]])
 
 
 def test_keep_refuses_what_does_not_fit(cpu):
     _, cache, batch = lay_out([sequence(torch.float32, 3, 35)])
+    cache = torch.zeros(len(cache), 2, cache.shape[4], 64)
     with pytest.raises(IndexError, match="width"):
         cpu.load_hidden_states(129, cache, batch)
     for field in ("block_table", "slot_mapping", "request_slots", "positions"):
@@ -67,16 +70,16 @@ def test_a_replay_takes_new_inputs_and_still_checks_them(cpu):
     weight, calls = torch.randn(50, 8), []
     matrix = cpu.pack(weight)
 
-    def forward(cache, batch, tokens, x):
+    def forward(caches, tokens, x):
         calls.append(tokens)
         return [cpu.join([cpu.embed(tokens, matrix), x])]
 
     for _ in range(3):
         tokens, x = torch.randint(50, (3,)), torch.randn(3, 2)
-        (joined,) = cpu.replay(forward, cache, batch, tokens, x)
+        (joined,) = cpu.replay(forward, {"kv": CacheView(cache, batch)}, tokens, x)
         assert_same_bits(joined, torch.cat([weight[tokens], x], dim=1))
     assert len(calls) == 1
     with pytest.raises(IndexError, match="token"):
-        cpu.replay(forward, cache, batch, tokens + 50, x)
+        cpu.replay(forward, {"kv": CacheView(cache, batch)}, tokens + 50, x)
     with pytest.raises(ValueError, match="shape"):
-        cpu.replay(forward, cache, batch, tokens, x[:2])
+        cpu.replay(forward, {"kv": CacheView(cache, batch)}, tokens, x[:2])

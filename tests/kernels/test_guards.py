@@ -98,7 +98,7 @@ def test_tensors_that_do_not_fit(cpu, paged):
         lambda: cpu.attention(
             q, cache, LAYER, replace(batch, request_slots=batch.request_slots[:1]), True, None
         ),
-        lambda: cpu.truncate(x, torch.ones(2, dtype=torch.int64), torch.ones(3)),
+        lambda: cpu.apply_top_k_top_p(x, torch.ones(2, dtype=torch.int64), torch.ones(3)),
         lambda: CpuKernels(0),
         lambda: CpuKernels(1, "sse9"),
     ]

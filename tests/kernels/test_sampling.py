@@ -18,18 +18,18 @@ def test_draw_matches_the_reference(cpu, vocab_size, spread):
     scores = torch.randn(8, 3, vocab_size) * spread
     scores[::3, :, 1::2] = -torch.inf
     arguments = (scores, *keys(8), torch.arange(8) % 4 > 0, 2)
-    assert_same_bits(cpu.draw(*arguments), REFERENCE.draw(*arguments))
+    assert_same_bits(cpu.sample(*arguments), REFERENCE.sample(*arguments))
 
 
 def test_draw_adds_the_shared_noise_for_small_seeds_too(cpu):
     scores, seeds, counters = torch.zeros(64, 97), torch.arange(64) // 8, torch.arange(64) % 8
-    drawn = cpu.draw(scores[:, None], seeds, counters, torch.ones(64, dtype=torch.bool))[:, 0]
+    drawn = cpu.sample(scores[:, None], seeds, counters, torch.ones(64, dtype=torch.bool))[:, 0]
     assert_same_bits(drawn, gumbel(seeds, counters, 97).argmax(dim=1))
 
 
 def test_draw_samples_the_softmax(cpu):
     scores, rows = torch.randn(19), 20_000
-    drawn = cpu.draw(scores.repeat(rows, 1, 1), *keys(rows), torch.ones(rows).bool())[:, 0]
+    drawn = cpu.sample(scores.repeat(rows, 1, 1), *keys(rows), torch.ones(rows).bool())[:, 0]
     assert chisquare(drawn.bincount(minlength=19), scores.double().softmax(0) * rows).pvalue > 1e-3
 
 
@@ -38,9 +38,9 @@ def test_draw_samples_the_softmax(cpu):
 def test_hopeless_rows_give_an_index_in_range(cpu, vocab_size, value):
     scores = torch.full((4, vocab_size), value)
     scores[2:, -1] = 0
-    cpu.truncate(scores, torch.tensor([0, 3, 0, 3]), torch.full((4,), 0.5))
+    cpu.apply_top_k_top_p(scores, torch.tensor([0, 3, 0, 3]), torch.full((4,), 0.5))
     for noisy in (False, True):
-        drawn = cpu.draw(scores[:, None], *keys(4), torch.full((4,), noisy))
+        drawn = cpu.sample(scores[:, None], *keys(4), torch.full((4,), noisy))
         assert ((drawn >= 0) & (drawn < vocab_size)).all()
 
 
@@ -63,17 +63,17 @@ def test_truncate_matches_the_reference(cpu, vocab_size, kind):
     # Sums round differently, so the cut may lie anywhere between those of two very near top_p.
     actual, narrow, wide = scores.clone(), scores.clone(), scores.clone()
     margin = 1e-5 * (top_p < 1)
-    cpu.truncate(actual, top_k, top_p)
-    REFERENCE.truncate(narrow, top_k, top_p - margin)
-    REFERENCE.truncate(wide, top_k, top_p + margin)
+    cpu.apply_top_k_top_p(actual, top_k, top_p)
+    REFERENCE.apply_top_k_top_p(narrow, top_k, top_p - margin)
+    REFERENCE.apply_top_k_top_p(wide, top_k, top_p + margin)
     assert ((actual == narrow) | (actual == wide)).all()
 
     alone = scores[-2:-1].clone()
-    cpu.truncate(alone, top_k[-2:-1], top_p[-2:-1])
+    cpu.apply_top_k_top_p(alone, top_k[-2:-1], top_p[-2:-1])
     assert_same_bits(alone, actual[-2:-1])
 
 
 def test_no_rows(cpu):
     scores, (seeds, counters) = torch.empty(0, 97), keys(0)
-    cpu.truncate(scores, seeds, torch.empty(0))
-    assert cpu.draw(scores[:, None], seeds, counters, seeds.bool()).shape == (0, 1)
+    cpu.apply_top_k_top_p(scores, seeds, torch.empty(0))
+    assert cpu.sample(scores[:, None], seeds, counters, seeds.bool()).shape == (0, 1)

@@ -1,13 +1,17 @@
 """Small checkpoints, saved by the oracles themselves."""
 
+import functools
 import json
 import shutil
+from types import SimpleNamespace
 
 import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_feature
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+
+from tests.support import oracles
 
 EOS, MASK = 2, 3
 SPECIALS = ["<|pad|>", "<|im_start|>", "<|im_end|>", "<|mask|>"]
@@ -53,6 +57,21 @@ def save_target(folder, family="llama", *, seed=0, shard_size="1GB", **overrides
     model.save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)
     return model
+
+
+def sliding_copy(llama, folder, window, layer_ids):
+    """Save a Llama's weights as a Qwen2 in which these layers slide, so that its drafters fit."""
+    depth = llama.config.num_hidden_layers
+    kinds = ["sliding_attention" if i in layer_ids else "full_attention" for i in range(depth)]
+    options = {"use_sliding_window": True, "sliding_window": window, "layer_types": kinds}
+    model = save_target(folder, "qwen2", num_hidden_layers=depth, **options)
+    biases = {name: x * 0 for name, x in model.state_dict().items() if name.endswith("bias")}
+    model.load_state_dict(llama.state_dict() | biases)
+    model.save_pretrained(folder)
+    reference = functools.cache(functools.partial(oracles.greedy, model))
+    return SimpleNamespace(
+        target=model, model=str(folder), ref=lambda prompt, count: reference(tuple(prompt), count)
+    )
 
 
 def make_drafter(target, *, seed=0, dflash=None, **overrides):

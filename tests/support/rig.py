@@ -1,4 +1,4 @@
-"""A deployment in one process: the real workers, with time, steps and reads under a test's hand.
+"""A deployment in one process: the real workers, with time, steps and reads under a test's control.
 
 Messages are encoded as on the wire. Pages move by plain copies, unless a test passes NIXL.
 """
@@ -11,39 +11,29 @@ import traceback
 from collections import deque
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import torch
 
 from splitflash import messages
 from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import find_models
+from splitflash.assembly.worker import WorkerBuilder
 from splitflash.bench.gpu.replayer import Replayer
 from splitflash.config.load import load_config
-from splitflash.decode_worker.worker import DecodeWorker
-from splitflash.engine.core import Engine
-from splitflash.engine.runner.graphs import graph_shapes
-from splitflash.engine.runner.loader import load_networks
-from splitflash.engine.runner.model_runner import ModelRunner
-from splitflash.engine.spec import TARGET
-from splitflash.kernels.select import select_kernels
 from splitflash.messages import Abort, AddPeer, AgentMetadata, Job, JobOutput, MemoryRegion, Submit
-from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
-from splitflash.prefill_worker.worker import PrefillWorker
-from splitflash.transfer.transport import RankCaches, TransferError
-from splitflash.worker.ranks import Crew, Follower
-from splitflash.worker.rendezvous import Venue
+from splitflash.transfer.transport import TransferError
 from tests.support.invariants import check_pages
 
 
-class HeldStream(Executor):
-    """Runs a step only when told to."""
+class ManualExecutor(Executor):
+    """Runs a step only when it is told to."""
 
     def __init__(self):
         self.queue = deque()
 
     def submit(self, function, *args):
-        self.queue.append((future := Future(), function, args))
+        future = Future()
+        self.queue.append((future, function, args))
         return future
 
     def run_one(self):
@@ -53,18 +43,19 @@ class HeldStream(Executor):
 
 
 @dataclass
-class HeldRead:
-    """Copies as it ends, the worst moment for a page that was reused too early."""
+class ManualRead:
+    """Copies its pages only as it ends, the worst moment for a page that was reused too early."""
 
-    source: dict
-    sink: dict
-    copies: list
+    remote_caches: dict
+    local_caches: dict
+    page_reads: list
     ended: bool = False
     failed: bool = False
 
     def finish(self):
-        for group, theirs, ours in self.copies:
-            self.sink[group][ours] = torch.nan if self.failed else self.source[group][theirs]
+        for group, remote_ids, local_ids in self.page_reads:
+            values = torch.nan if self.failed else self.remote_caches[group][remote_ids]
+            self.local_caches[group][local_ids] = values
         self.ended = True
 
     def done(self):
@@ -74,37 +65,51 @@ class HeldRead:
 
 
 class CopyTransport:
-    stages = False
+    """Its "NIXL metadata" is the tensors themselves."""
 
-    def __init__(self, name, pools):
-        caches = pools.caches
-        regions = {group: MemoryRegion(0, c[0].nbytes, len(c), None) for group, c in caches.items()}
-        self.addresses = [AgentMetadata(metadata=caches, regions=regions)]
-        self.pending, self.holding = [], False
+    needs_staging = False
 
-    def forget(self, peer):
+    def __init__(self, name, caches):
+        self._tensors = caches.tensors
+        regions = {
+            group: MemoryRegion(
+                address=0, page_bytes=cache[0].nbytes, num_pages=len(cache), gpu=None
+            )
+            for group, cache in caches.tensors.items()
+        }
+        self.agents = [AgentMetadata(nixl_metadata=caches.tensors, regions=regions)]
+        self.pending_reads = []
+        self.holds_reads = False
+
+    def remove_peer(self, peer):
         pass
 
-    def publish(self, group, pages):
+    def stage_pages(self, group, page_ids):
         pass
 
-    def read(self, peer, copies):
-        read = HeldRead(peer.addresses[0].metadata, self.addresses[0].metadata, copies)
-        self.pending.append(read) if self.holding else read.finish()
+    def read(self, peer, page_reads):
+        read = ManualRead(peer.agents[0].nixl_metadata, self._tensors, page_reads)
+        if self.holds_reads:
+            self.pending_reads.append(read)
+        else:
+            read.finish()
         return read
 
 
 @dataclass
 class Result:
+    """Gathers what the router would get for one job."""
+
     job: Job
     outputs: list = field(default_factory=list)
 
     @property
     def tokens(self):
-        return [token for output in self.outputs for token in output.token_ids]
+        return [token_id for output in self.outputs for token_id in output.token_ids]
 
     @property
     def trace(self):
+        """Lists how many tokens each decode step yielded: its accepted drafts, and one more."""
         return [len(output.token_ids) for output in self.outputs[1:]]
 
     @property
@@ -117,10 +122,10 @@ class Result:
 
 
 class Rig:
-    """With a `seed`, steps, reads and messages each lag at random.
+    """Plays the router and the network for a prefill and a decode worker, or for decode alone.
 
-    With `fast` paths, it runs as on a GPU, on the replayer. Further ranks are threads, with
-    real gloo. Their pages need a real transport.
+    With a `seed`, steps, reads and messages each lag at random. With `fast` paths, it runs as on a
+    GPU, on the replayer. Further ranks are threads with real gloo, and need a real transport.
     """
 
     def __init__(
@@ -135,100 +140,98 @@ class Rig:
         kernels=None,
         fast=None,
     ):
-        config = load_config(flags={"speculative.adaptive": False} | settings)
-        self.models = find_models(config)
-        self.deployment = resolve(config, self.models)
-        self._vocabulary = self.models.vocabulary if grammars else None
-        self.now, self.results, self.sent = 0.0, {}, []
-        self.paused = set()  # workers that neither hear nor turn
-        self.tamper = lambda message: [message]
+        defaults = {
+            "speculative.adaptive": False,
+            "prefill.threads": threads,
+            "decode.threads": threads,
+        }
+        self._config = load_config(flags=defaults | settings)
+        self.models = find_models(self._config)
+        self.deployment = resolve(self._config, self.models)
+        self._open_transport = transport
         self._random = None if seed is None else random.Random(seed)
-        self._check = check_pages if checked else lambda worker: None
-        self._ids, self._kernels, self._fast = itertools.count(), kernels, fast
-        self.workers, self.streams, self.transports, self.inboxes = {}, {}, {}, {}
-        self.ranks, self._crews = {}, []  # by role: each one's runner and transport
+        self._checked = checked
+        self._vocabulary = self.models.vocabulary if grammars else None
+        self._kernels = kernels
+        self._fast_paths = fast
+        self._job_counter = itertools.count()
+
+        self.now = 0.0
+        self.results = {}  # by job id
+        self.sent = []  # every message of every worker
+        self.paused = set()  # the roles that neither receive nor poll
+        self.tamper = lambda message: [message]  # applied to messages between workers
+        # These are all by role.
+        self.workers = {}
+        self.executors = {}
+        self.inboxes = {}
+        self.ranks = {}  # each rank's `WorkerBuilder`, which has its runner and its transport
+
         for role, spec in self.deployment.engines.items():
-            self._start(role, spec, config, transport, threads)
-        self.decode, self.prefill = self.workers["decode"], self.workers.get("prefill")
+            self._start_worker(role, spec)
+        self.decode = self.workers["decode"]
+        self.prefill = self.workers.get("prefill")
         if self.prefill:
-            peer_metadata = self.prefill.peer_metadata(self.transports["prefill"].addresses)
-            self.decode.probe(peer_metadata)
-            self.decode.receive("router", AddPeer(peer_metadata, endpoint=""))
-            self.transports["decode"].holding = True
+            peer = self.prefill.peer_metadata()
+            self.decode.probe(peer)
+            self.decode.receive("router", AddPeer(peer, endpoint=""))
+            self.decode.transport.holds_reads = True
 
-    def _start(self, role, spec, config, transport_class, threads):
-        if self._fast:
-            fast = replace(self._fast, graphs=self._fast.graphs and role == "decode")
-            limits = replace(spec.limits, pad_batches=spec.limits.pad_batches or fast.graphs)
-            spec = replace(spec, limits=limits, fast=fast)
-        venue = Venue() if spec.ranks > 1 else None
-        start = partial(self._rank, role, spec, config, transport_class, threads, venue)
-        with ThreadPoolExecutor(spec.ranks) as pool:
-            self.ranks[role] = list((pool.map if venue else map)(start, range(spec.ranks)))
-        (runner, transport), *followers = self.ranks[role]
-        self.streams[role], self.inboxes[role] = HeldStream(), deque()
-        engine = Engine(runner, lambda: self.now, self.streams[role])
+    def _start_worker(self, role, spec):
+        if self._fast_paths:
+            graphs = self._fast_paths.graphs and role == "decode"
+            limits = replace(spec.limits, pad_batches=spec.limits.pad_batches or graphs)
+            spec = replace(spec, limits=limits, fast_paths=replace(self._fast_paths, graphs=graphs))
+        builders = [
+            WorkerBuilder(role, role, self._config, rank) for rank in range(spec.world_size)
+        ]
+        first, *followers = builders
+        if followers:  # they wait for each other as they load
+            with ThreadPoolExecutor(len(builders)) as pool:
+                list(pool.map(lambda rank: self._load(rank, spec, first.rendezvous), builders))
+        else:
+            self._load(first, spec, None)
+        for follower in followers:
+            threading.Thread(target=_follow, args=(follower,), daemon=True).start()
+        self.ranks[role] = builders
+        self.executors[role] = ManualExecutor()
+        self.inboxes[role] = deque()
+        self.workers[role] = first.build_worker(lambda: self.now, self.executors[role])
 
-        def follow(rank, own):
-            try:
-                Follower(venue.meeting.attend(rank), *own).run()
-            except Exception:  # the first rank then fails the test, unless it expects this
-                traceback.print_exc()
-
-        for rank, own in enumerate(followers, start=1):
-            threading.Thread(target=follow, args=(rank, own), daemon=True).start()
-        if venue:
-            self._crews.append(crew := Crew(venue.admit(len(followers)), transport, 30))
-            engine.on_plan, transport = crew.run, transport and crew
-        if transport:
-            self.transports[role] = transport
-        whole = self.deployment.draft_transfer == "full"
-        worker = PrefillWorker if role == "prefill" else DecodeWorker
-        self.workers[role] = worker(
-            role, "first", engine, transport, whole_draft=whole, timeout_s=config.transfer.timeout_s
-        )
-
-    def _rank(self, role, spec, config, transport_class, threads, venue, rank):
-        dtype = getattr(torch, spec.dtype)
-        kernels = self._kernels or select_kernels(config.kernels.backend, "cpu", dtype, threads)
-        ranks = (
-            TensorParallelGroup.join(rank, spec.ranks, venue.meeting.store, "cpu", 60)
-            if venue
-            else SINGLE_RANK
-        )
-        networks = load_networks(spec, kernels, tp_group=ranks)
-        runner = ModelRunner(spec, kernels, self._vocabulary, networks, self._fast and Replayer())
-        if spec.fast.graphs:
-            runner.capture(graph_shapes(spec))
-        for cache in runner.caches.values():
+    def _load(self, builder, spec, rendezvous):
+        builder.choose_kernels("cpu", spec.dtype)
+        builder.kernels = self._kernels or builder.kernels
+        builder.load(spec, rendezvous, device=Replayer() if self._fast_paths else None)
+        builder.allocate(spec, self._vocabulary, self._open_transport)
+        for cache in builder.runner.caches.values():
             if cache.nbytes < 64 << 20:
-                cache[1:] = torch.nan  # any row that is read before it is written shows
-        if "prefill" not in config.roles:
-            return runner, None
-        off = self.deployment.draft_transfer == "off"
-        caches = {TARGET: runner.caches[TARGET]} if off else runner.caches
-        return runner, transport_class(
-            f"{role}-{rank}", RankCaches(caches, runner.first_heads, rank)
-        )
+                cache[1:] = torch.nan  # any token that is read before it is written shows
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for link in (link for crew in self._crews for link in crew.links):
-            link.close()
+        for leader in self.leaders:
+            for connection in leader.connections:
+                connection.close()
+
+    @property
+    def leaders(self):
+        return [first.leader for first, *_ in self.ranks.values() if first.leader]
 
     @property
     def pending_reads(self):
-        return getattr(self.transports.get("decode"), "pending", [])
+        return getattr(self.decode.transport, "pending_reads", [])
 
     def submit(self, prompt, max_tokens, *, local=False, **fields):
-        job = Job(f"r{next(self._ids)}", list(prompt), max_tokens, **fields)
+        """Send a job to decode. With `local`, decode computes the prompt itself."""
+        job = Job(f"r{next(self._job_counter)}", list(prompt), max_tokens, **fields)
         assert len(prompt) <= self.deployment.max_prompt
         assert len(prompt) + max_tokens <= self.deployment.max_length
-        peer = "prefill" if self.prefill and not local else None
-        self.inboxes["decode"].append(("router", Submit(job, peer)))
-        self.results |= {choice.id: Result(choice) for choice in job.choices()}
+        prefill_worker = "prefill" if self.prefill and not local else None
+        self.inboxes["decode"].append(("router", Submit(job, prefill_worker)))
+        for choice in job.choices():
+            self.results[choice.id] = Result(choice)
         return self.results[job.id]
 
     def abort(self, result):
@@ -246,37 +249,45 @@ class Rig:
             if condition():
                 return
             self.tick(reads=reads)
-            if self._crews:
+            if self.leaders:
                 time.sleep(0.0005)  # for the other ranks' reads
         raise AssertionError(f"stuck: {[worker.status() for worker in self.workers.values()]}")
 
     def tick(self, *, reads=True):
+        """Let each worker receive, poll and run one step, and then let the reads end."""
         for role, worker in self.workers.items():
             if role in self.paused:
                 continue
-            while self.inboxes[role] and self._ready():
+            while self.inboxes[role] and self._is_due():
                 worker.receive(*self.inboxes[role].popleft())
                 self._check(worker)
             worker.poll()
             self._check(worker)
             self._deliver(role, worker)
-            if self._ready():
-                self.streams[role].run_one()
-        for read in list(self.pending_reads) if reads else []:
-            if self._ready():
-                self.pending_reads.remove(read)
-                read.finish()
+            if self._is_due():
+                self.executors[role].run_one()
+        if reads:
+            for read in list(self.pending_reads):
+                if self._is_due():
+                    self.pending_reads.remove(read)
+                    read.finish()
 
     def assert_clean(self, fallbacks=0):
-        def idle():
-            statuses = [worker.status() for worker in self.workers.values()]
-            busy = (s.running + s.waiting + s.pages_in_use + s.open_transfers for s in statuses)
-            return not any(busy) and not any(self.inboxes.values())
+        """Run until nothing is held, and check how many hand-offs ended in a recompute."""
 
-        self.until(idle)
+        def is_idle():
+            statuses = [worker.status() for worker in self.workers.values()]
+            held = (s.running + s.waiting + s.pages_in_use + s.open_transfers for s in statuses)
+            return not any(held) and not any(self.inboxes.values())
+
+        self.until(is_idle)
         assert self.decode.status().fallbacks == fallbacks
 
-    def _ready(self):
+    def _check(self, worker):
+        if self._checked:
+            check_pages(worker)
+
+    def _is_due(self):
         return self._random is None or self._random.random() < 0.6
 
     def _deliver(self, sender, worker):
@@ -288,6 +299,13 @@ class Rig:
                 elif isinstance(message, JobOutput):
                     self.results[message.id].outputs.append(message)
         worker.outbox.clear()
+
+
+def _follow(builder):
+    try:
+        builder.build_follower().run()
+    except Exception:  # the first rank then fails the test, unless the test expects this
+        traceback.print_exc()
 
 
 def random_prompt(length, seed=0):

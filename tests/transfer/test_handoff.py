@@ -26,14 +26,14 @@ def assert_recomputed(rig, tiny, result):
 def test_finished_chunks_travel_while_later_ones_compute(rig):
     result = rig.submit(PROMPT, 5)
     rig.until(lambda: rig.pending_reads, reads=False)
-    (computing,) = rig.prefill.scheduler.admitted
-    assert computing.computed < len(PROMPT) / 2
+    (computing,) = rig.prefill.scheduler.running
+    assert computing.num_computed_tokens < len(PROMPT) / 2
     rig.finish(result)
     offers = [message for message in rig.sent if isinstance(message, Offer)]
-    assert [[len(run.pages) for run in offer.runs] for offer in offers] == [[1, 1]] * 5
+    assert [[len(run.page_ids) for run in offer.runs] for offer in offers] == [[1, 1]] * 5
 
 
-def test_c1_pages_under_a_cancelled_read_are_not_reused(tiny):
+def test_pages_under_a_cancelled_read_are_not_reused(tiny):
     rig = Rig(tiny.settings | {"kv_cache.max_tokens": 8 * 16, "kv_cache.prefix_reuse": False})
     for seed in range(6):
         cancelled = rig.submit(random_prompt(40, seed), 20)
@@ -50,7 +50,7 @@ def test_c1_pages_under_a_cancelled_read_are_not_reused(tiny):
         rig.assert_clean()
 
 
-def test_c2_a_lease_that_ran_out_is_not_trusted(tiny):
+def test_a_lease_that_ran_out_is_not_trusted(tiny):
     """Prefill's pool holds one prompt, so each lease's pages are overwritten by the next."""
     rig = Rig(tiny.settings | {"prefill.kv_cache.max_tokens": 48})
     results = [rig.submit(random_prompt(40, seed), 20) for seed in range(4)]
@@ -81,7 +81,7 @@ def test_a_long_queue_at_prefill_is_no_failure(rig):
     rig.assert_clean(fallbacks=0)
 
 
-def test_c3_a_failed_read(rig, tiny):
+def test_a_failed_read(rig, tiny):
     result = rig.submit(PROMPT, 20)
     rig.until(lambda: len(rig.pending_reads) == 2, reads=False)
     rig.pending_reads[0].failed = True
@@ -89,7 +89,7 @@ def test_c3_a_failed_read(rig, tiny):
     rig.assert_clean(fallbacks=1)
 
 
-def test_c3_offers_replayed_from_an_earlier_incarnation(rig, tiny):
+def test_offers_replayed_from_an_earlier_incarnation(rig, tiny):
     def stale(message):
         if isinstance(message, Offer):
             return [replace(message, lease=replace(message.lease, incarnation="earlier"))]
@@ -104,7 +104,7 @@ def test_c3_offers_replayed_from_an_earlier_incarnation(rig, tiny):
     rig.assert_clean(fallbacks=1)
 
 
-def test_c3_a_prefill_worker_that_has_restarted(rig, tiny):
+def test_a_prefill_worker_that_has_restarted(rig, tiny):
     rig.prefill.incarnation = "second"
     assert_recomputed(rig, tiny, rig.submit(PROMPT, 20))
     rig.assert_clean(fallbacks=1)
@@ -202,7 +202,7 @@ def test_a_read_that_never_ends_holds_only_its_own_pages(tiny):
     result = rig.submit(PROMPT, 20)
     rig.until(lambda: rig.pending_reads, reads=False)
     rig.pending_reads.clear()
-    rig.until(lambda: rig.prefill.status().running and not rig.prefill.engine.busy)
+    rig.until(lambda: rig.prefill.status().running and not rig.prefill.engine.is_busy)
     rig.tick()
     rig.now += 31
     assert_recomputed(rig, tiny, result)

@@ -11,7 +11,7 @@ from tests.support.rig import Rig
 
 def peer_metadata(settings, role):
     rig = Rig(settings)
-    return rig.workers[role].peer_metadata(rig.transports[role].addresses)
+    return rig.workers[role].peer_metadata()
 
 
 def with_one_weight_changed(source, folder):
@@ -22,7 +22,7 @@ def with_one_weight_changed(source, folder):
     return str(folder)
 
 
-def test_g2_peers_that_differ_are_refused_by_field(tiny, tmp_path):
+def test_peers_that_differ_are_refused_by_field(tiny, tmp_path):
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}
     differences = {
         "target's dtype": {"dtype": "float16"},
@@ -57,5 +57,5 @@ def test_the_groups_that_both_have_travel(tiny):
     ours = peer_metadata(tiny.settings, "decode")
     bare = peer_metadata(tiny.settings | {"prefill.speculative.model": "none"}, "prefill")
     assert common_groups(bare, ours) == ["target"]
-    with pytest.raises(SetupError, match="no cache group in common"):
+    with pytest.raises(SetupError, match="the model's cache groups"):
         common_groups(bare, replace(ours, groups={"draft": ours.groups["draft"]}))

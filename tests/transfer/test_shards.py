@@ -10,11 +10,11 @@ import torch
 from splitflash.errors import SetupError
 from splitflash.messages import Constraints, MemoryRegion, Offer, SamplingOptions
 from splitflash.transfer import nixl_agent
-from splitflash.transfer.heads import sources
+from splitflash.transfer.heads import find_source_ranks
 from splitflash.transfer.staging import StagedTransport
 from splitflash.transfer.transport import JointRead, TransferError
 from tests.support import checkpoints, oracles
-from tests.support.rig import HeldRead, Rig, random_prompt
+from tests.support.rig import ManualRead, Rig, random_prompt
 from tests.support.spies import DraftSpy
 
 SHARDINGS = [(1, 2), (2, 1), (2, 2), (2, 4)]
@@ -94,7 +94,7 @@ def test_ranks_keep_in_step_under_options_forks_and_preemption(tiny):
     with sharded(settings, 2, 2, grammars=True) as rig:
         assert run(rig) == run(Rig(settings, grammars=True))
         assert rig.decode.status().preemptions
-        first, second = (runner.slots for runner, _ in rig.ranks["decode"])
+        first, second = (rank.runner.slots for rank in rig.ranks["decode"])
         assert torch.equal(first.anchors[:-1], second.anchors[:-1])
 
 
@@ -109,8 +109,8 @@ def test_a_rank_reads_exactly_the_bytes_of_its_own_heads(glm, monkeypatch, prefi
         result = rig.generate(PROMPTS[1], 2)
 
     def heads_at(role, address, size):
-        for rank, (runner, _) in enumerate(rig.ranks[role]):
-            for group, cache in runner.caches.items():
+        for rank, builder in enumerate(rig.ranks[role]):
+            for group, cache in builder.runner.caches.items():
                 if 0 <= (offset := address - cache.data_ptr()) < cache.nbytes:
                     head_bytes, ranks = cache[0, 0].nbytes, len(rig.ranks[role])
                     start, rest = divmod(offset % cache[0].nbytes, head_bytes)
@@ -125,7 +125,7 @@ def test_a_rank_reads_exactly_the_bytes_of_its_own_heads(glm, monkeypatch, prefi
         [h for span in spans for h in heads_at(role, *span)] for role in ("decode", "prefill")
     )
     held = [(r, h) for r in range(decode) for h in ([0, 1] if decode == 1 else [r * 2 // decode])]
-    pages = itertools.product(held, ("target", "draft"), range(3))
+    pages = itertools.product(held, ("target", "draft", "draft_hidden_states"), range(3))
     assert sorted(into) == sorted((rank, group, head) for (rank, head), group, _ in pages)
     assert sorted(head[1:] for head in out_of) == sorted(head[1:] for head in into)
     prefill_stats = result.prefill_stats
@@ -139,13 +139,18 @@ def test_copies_of_a_head_share_the_readers():
         return MemoryRegion(0, 0, 0, None, first, count)
 
     theirs = [region(rank // 2, 1) for rank in range(4)]
-    assert [next(sources(own, theirs, rank))[0] for rank, own in enumerate(theirs)] == [0, 1, 2, 3]
+    assert [next(find_source_ranks(own, theirs, rank))[0] for rank, own in enumerate(theirs)] == [
+        0,
+        1,
+        2,
+        3,
+    ]
     thirds = [region(first, 2) for first in (0, 2, 4)]
-    assert list(sources(region(3, 3), thirds, 1)) == [(1, range(3, 4)), (2, range(4, 6))]
+    assert list(find_source_ranks(region(3, 3), thirds, 1)) == [(1, range(3, 4)), (2, range(4, 6))]
 
 
 def test_a_failure_waits_for_the_other_reads():
-    failed, slow = HeldRead({}, {}, [], ended=True, failed=True), HeldRead({}, {}, [])
+    failed, slow = ManualRead({}, {}, [], ended=True, failed=True), ManualRead({}, {}, [])
     read = JointRead([lambda: failed, lambda: slow])
     assert not read.done()
     slow.finish()
@@ -158,7 +163,7 @@ def test_a_followers_failed_read_ends_in_a_recompute(tiny):
         raise TransferError("no route")
 
     with sharded(tiny.settings, 1, 2) as rig:
-        rig.ranks["decode"][1][1].read = refuse
+        rig.ranks["decode"][1].transport.read = refuse
         result = rig.generate(PROMPTS[1], 12)
         assert (result.tokens, result.prefill_stats.route) == (tiny.ref(PROMPTS[1], 12), "local")
         rig.assert_clean(fallbacks=1)
@@ -168,24 +173,24 @@ def test_a_follower_runs_no_step_after_one_that_failed(tiny):
     """The next one has the same shape, so its collectives would fit the first rank's."""
     settings = {"prefill.replicas": 0, "scheduler.overlap": True, "scheduler.max_batch_tokens": 16}
     with sharded(tiny.settings | settings, 1, 2) as rig:
-        follower, prepared = rig.ranks["decode"][1][0], []
+        follower, prepared = rig.ranks["decode"][1].runner, []
         follower._prepare = lambda plan: prepared.append(plan) or time.sleep(0.1) or 1 / 0
         for seed in (0, 1):
             rig.submit(random_prompt(16, seed), 1)
-        rig.streams["decode"].run_one = lambda: None
+        rig.executors["decode"].run_one = lambda: None
         rig.tick()
         assert len(rig.decode.engine._in_flight) == 2
-        (crew,) = rig._crews
-        assert crew.links[0].poll(10)
+        (leader,) = rig.leaders
+        assert leader.connections[0].poll(10)
         with pytest.raises(RuntimeError, match="rank 1 is gone"):
-            crew.listen()
+            leader.poll()
         assert len(prepared) == 1
 
 
 def test_no_page_is_offered_before_every_rank_has_written_it(tiny):
     """The drafter's context is stored after the last collective of a chunk's pass."""
     with sharded(tiny.settings, 2, 1) as rig:
-        follower, stored, at_offers = rig.ranks["prefill"][1][0], [], []
+        follower, stored, at_offers = rig.ranks["prefill"][1].runner, [], []
         store = follower._store
         follower._store = lambda *rows: time.sleep(0.3) or stored.append(store(*rows))
 
@@ -216,7 +221,7 @@ def test_each_rank_holds_its_share_of_the_weights(glm):
 
     settings = glm.settings | {"kernels.backend": "reference", "prefill.replicas": 0}
     with sharded(settings, 1, 2) as rig:
-        first, second = (sizes(runner) for runner, _ in rig.ranks["decode"])
+        first, second = (sizes(rank.runner) for rank in rig.ranks["decode"])
     whole = sizes(Rig(settings).decode.engine.runner)
     assert [a + b for a, b in zip(first, second, strict=True)] == whole
 

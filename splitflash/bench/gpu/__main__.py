@@ -17,7 +17,7 @@ from splitflash.bench.gpu import ops, serving, speed
 from splitflash.bench.gpu.replayer import Replayer
 from splitflash.bench.gpu.stand import QWEN3_8B, TINY, CheckError, SkippedError, Stand
 from splitflash.bench.gpu.steps import Steps
-from splitflash.engine.runner.device import Cuda
+from splitflash.engine.runner.device import CudaDevice
 from splitflash.errors import SetupError
 
 Check = Callable[[], str | Iterable[str]]
@@ -61,7 +61,7 @@ def _stands(rehearse: bool) -> list[Stand]:
 
     if not rehearse:
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-        return [Stand(TritonKernels(), Cuda, "cuda", torch.bfloat16, QWEN3_8B)]
+        return [Stand(TritonKernels(), CudaDevice, "cuda", torch.bfloat16, QWEN3_8B)]
     print("A rehearsal in Triton's interpreter. Its times say nothing about a GPU.")
     np.seterr(all="ignore")  # it also computes the lanes and rows that nothing reads
     kernels = TritonKernels(Gpu(multiprocessors=4, shared_bytes=227 << 10))

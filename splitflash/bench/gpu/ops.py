@@ -204,7 +204,7 @@ def shaping(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
             top_p = torch.tensor([1, 0.95, 1, 0.31, 1, 0, 0.9, 0.6])
         ops.apply_temperature(scores, temperatures, floors)
         yield scores
-        ops.truncate(scores.flatten(0, 1), top_k, top_p)
+        ops.apply_top_k_top_p(scores.flatten(0, 1), top_k, top_p)
         yield scores
 
 
@@ -224,14 +224,16 @@ def verification(stand: Stand, ops: Kernels) -> Iterator[Tensor]:
             noisy, rejecting = torch.arange(count) > 0, torch.arange(count) > 1
             slots = torch.cat([torch.randperm(count - 1)[1:], torch.full((2,), count - 1)])
             slot_state = SlotState(torch.arange(count).flip(0), torch.zeros_like(slots), slots)
-        yield (drafts := ops.draw(guesses, seeds, counters + rejecting - 3, noisy, 1))
-        yield (picks := ops.draw(scores, seeds, counters, noisy))
-        ops.reject(picks, scores, drafts, guesses, seeds, counters, rejecting)
-        yield (counts := ops.accept(picks, drafts, slot_state))
+        yield (drafts := ops.sample(guesses, seeds, counters + rejecting - 3, noisy, 1))
+        yield (picks := ops.sample(scores, seeds, counters, noisy))
+        ops.rejection_sample(picks, scores, drafts, guesses, seeds, counters, rejecting)
+        yield (counts := ops.count_accepted(picks, drafts, slot_state))
         yield picks * (torch.arange(width + 1, device=stand.device) < counts[:, None])
         yield from (slot_state.lengths, slot_state.anchors[:-1])
-        ops.advance(slot_state, ops.accept(picks[:, :1].contiguous(), drafts[:, :0]), picks)
-        ops.advance(slot_state, counts)
+        ops.advance_slots(
+            slot_state, ops.count_accepted(picks[:, :1].contiguous(), drafts[:, :0]), picks
+        )
+        ops.advance_slots(slot_state, counts)
         yield from (slot_state.lengths, slot_state.anchors[:-1])
 
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from splitflash.engine.runner.device import Host
+from splitflash.engine.runner.device import CpuDevice
 
 T = TypeVar("T")
 
@@ -22,10 +22,10 @@ class ReplayError(Exception):
     """A step did what a graph cannot."""
 
 
-class Replayer(Host):
+class Replayer(CpuDevice):
     """A replay runs the step again. Every op must have the arguments that it had at capture."""
 
-    asynchronous = True
+    is_asynchronous = True
 
     def __init__(self) -> None:
         self._unjoined: set[object] = set()
@@ -42,7 +42,7 @@ class Replayer(Host):
         with _unwatched():
             return super().download(tensors)
 
-    def aside(self, work: Callable[[], object]) -> Callable[[], object]:
+    def run_on_side_stream(self, work: Callable[[], object]) -> Callable[[], object]:
         """As early as it may run. The plain path has it as late."""
         work()
         self._unjoined.add(work)

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from splitflash.bench.gpu.stand import CheckError, RandomWeights, Shape, SkippedError, Stand
-from splitflash.engine.runner.loader import load_networks
+from splitflash.engine.runner.loader import load_models
 from splitflash.kernels.reference import ReferenceKernels
 
 _SHAPE = Shape(256, 128, 256, 4, 2, 64, 2, 1, 4)
@@ -63,7 +63,7 @@ def _save_checkpoints(stand: Stand, folder: Path) -> None:
             return files[-1].setdefault(name, super()._read(name, shape))
 
     spec, shape = stand.spec(tokens=32, length=2048, running=1, batch_tokens=1), stand.shape
-    load_networks(spec, ReferenceKernels(), Kept)
+    load_models(spec, ReferenceKernels(), Kept)
     target = {
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
@@ -75,7 +75,7 @@ def _save_checkpoints(stand: Stand, folder: Path) -> None:
         "num_key_value_heads": shape.num_kv_heads,
         "head_dim": shape.head_dim,
         "num_hidden_layers": shape.layers,
-        "max_position_embeddings": spec.limits.max_length,
+        "max_position_embeddings": spec.limits.max_model_len,
     }
     drafter = target | {
         "architectures": ["DFlashDraftModel"],

@@ -13,7 +13,6 @@ from splitflash.bench.gpu.stand import Stand
 from splitflash.bench.gpu.steps import drive
 from splitflash.engine.cache.memory import cache_bytes
 from splitflash.engine.runner.model_runner import ModelRunner
-from splitflash.engine.runner.warmup import Trial, warm_up
 from splitflash.messages import Job, SamplingOptions
 
 _STEP_TARGET, _ATTENTION_TARGET = 1.35, 1.2
@@ -31,13 +30,11 @@ def step_times(stand: Stand) -> Iterator[str]:
     rate = max(rate, 2 * memory.nbytes / _seconds(stand, memory.clone))
     yield f"memory moves {rate / 1e9:.0f} GB/s"
 
-    networks, token_bytes = stand.load(spec), cache_bytes(spec) / tokens
+    builder, token_bytes = stand.load(spec), cache_bytes(spec) / tokens
     if not stand.rehearsing:
-        trial = Trial(spec, stand.kernels, networks)
-        yield f"the default pools would hold {trial.room(0.9) / token_bytes:.0f} tokens"
-        trial.end()
-    runner = ModelRunner(spec, stand.kernels, None, networks, stand.open_device())
-    warm_up(runner)
+        trial = builder.profile_memory()
+        yield f"the default pools would hold {trial.available_bytes(0.9) / token_bytes:.0f} tokens"
+    runner = builder.build(spec)
     for batch, sampling in [*((size, SamplingOptions()) for size in batches), (1, _USUAL_SAMPLING)]:
         seconds = _step_seconds(runner, batch, context, steps, sampling)
         floor = (_weight_bytes(stand) + batch * context * token_bytes) / rate
@@ -63,7 +60,7 @@ def _step_seconds(
     runner: ModelRunner, batch: int, context: int, steps: int, how: SamplingOptions
 ) -> float:
     """From commit to commit, once every request decodes. So the host's share counts."""
-    room = runner.spec.limits.max_length - context
+    room = runner.spec.limits.max_model_len - context
     jobs = [Job(str(i), [5] * context, room, how, cache_salt=str(i)) for i in range(batch)]
     started, done, first = 0.0, 0, 0
     for emissions in drive(runner, jobs):

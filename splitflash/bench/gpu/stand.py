@@ -8,11 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from splitflash.assembly.runner import RunnerBuilder
 from splitflash.drafters.dflash import DFlashSpec
+from splitflash.engine.cache.spec import CacheSpec
 from splitflash.engine.runner.device import Accelerator
-from splitflash.engine.runner.loader import Networks, load_networks
-from splitflash.engine.spec import EngineSpec, FastPaths, Limits, Paging
+from splitflash.engine.spec import EngineSpec, FastPaths, SchedulerLimits
 from splitflash.kernels.base import Kernels
+from splitflash.models.cache_groups import target_groups
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import Architecture, AttentionSpec, ModelSpec
 from splitflash.models.weights import Weights
@@ -92,18 +94,24 @@ class Stand:
             logit_scale=1,
             logit_cap=None,
         )
-        paging = Paging(32, tokens // 32)
-        limits = Limits(
-            *(batch_tokens, batch_tokens, running, length, paging, paging),
+        limits = SchedulerLimits(
+            max_batch_tokens=batch_tokens,
+            prefill_chunk=batch_tokens,
+            max_running=running,
+            max_model_len=length,
             max_draft_tokens=drafter.num_draft_tokens,
             max_decode_tokens=drafter.block_size,
             steps_in_flight=2,
             pad_batches=True,
         )
-        return EngineSpec(model, drafter, limits, dtype, self.device, fast=ALL_FAST)
+        groups = (*target_groups(target), *drafter.cache_groups)
+        cache = CacheSpec.with_one_pool(groups, page_size=32, num_pages=tokens // 32)
+        return EngineSpec(model, drafter, limits, cache, dtype, self.device, fast_paths=ALL_FAST)
 
-    def load(self, spec: EngineSpec) -> Networks:
-        return load_networks(spec, self.kernels, RandomWeights)
+    def load(self, spec: EngineSpec) -> RunnerBuilder:
+        return RunnerBuilder(
+            spec, self.kernels, open_weights=RandomWeights, device=self.open_device()
+        )
 
 
 class RandomWeights(Weights):

@@ -1,10 +1,9 @@
 """The whole engine: its fast paths and overlap must change no bit."""
 
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -14,12 +13,11 @@ import torch
 from splitflash.bench.gpu.replayer import never_waiting
 from splitflash.bench.gpu.stand import CheckError, Stand
 from splitflash.engine.core import Engine
-from splitflash.engine.plan import Plan, StepResult
+from splitflash.engine.outputs import EngineOutput, StepOutput
+from splitflash.engine.plan import StepPlan
 from splitflash.engine.request import Request
 from splitflash.engine.runner.graphs import graph_shapes
 from splitflash.engine.runner.model_runner import ModelRunner
-from splitflash.engine.runner.warmup import warm_up
-from splitflash.engine.scheduler import Emission
 from splitflash.engine.spec import EngineSpec, FastPaths
 from splitflash.messages import Constraints, Job, SamplingOptions
 
@@ -30,22 +28,13 @@ _SAMPLINGS = [
 ]
 
 
-def drive(runner: ModelRunner, jobs: list[Job]) -> Iterator[list[Emission]]:
+def drive(runner: ModelRunner, jobs: list[Job]) -> Iterator[list[EngineOutput]]:
     """What each step yields, on the engine's real threads. Closing it waits for those in flight."""
-    engine, step_done = Engine(runner), threading.Semaphore(0)
-    engine.on_step_done = step_done.release
+    engine = Engine(runner)
     for job in jobs:
-        engine.scheduler.add(Request(job))
-    try:
-        while engine.scheduler.waiting or engine.scheduler.admitted:
-            engine.launch()
-            step_done.acquire()
-            if emissions := engine.commit():
-                yield emissions
-    finally:
-        while engine.busy:
-            step_done.acquire()
-            engine.commit()
+        engine.scheduler.add_request(Request(job))
+    with closing(engine.run_until_idle()) as steps:
+        yield from filter(None, steps)
 
 
 class Steps:
@@ -60,7 +49,7 @@ class Steps:
         self._stand, self._steps = stand, 5 if stand.rehearsing else 40
         prompt = 4 if stand.rehearsing else 300
         self._spec = stand.spec(tokens=8192, length=2048, running=4, batch_tokens=2 * prompt + 4)
-        self._networks = stand.load(self._spec)
+        self._builder = stand.load(self._spec)
         self._jobs = [
             Job(str(i), [(7 * i + j) % 64 for j in range(prompt + i)], 1024, sampling)
             for i, sampling in enumerate(_SAMPLINGS)
@@ -83,8 +72,7 @@ class Steps:
         running, prompts, tokens = (2, 2, 4) if stand.rehearsing else (64, 70, 200)
         spec = stand.spec(tokens=32768, length=2048, running=running, batch_tokens=64 * running)
         spec, started = replace(spec, adaptive=True), time.perf_counter()
-        runner = ModelRunner(spec, stand.kernels, None, self._networks, stand.open_device())
-        runner.capture(graph_shapes(spec)) if stand.rehearsing else warm_up(runner)
+        runner = self._builder.build(spec)
         seconds, steered = time.perf_counter() - started, Constraints(1.0, logit_bias={5: 100})
         jobs = [
             Job(str(i), [i % 64] * (1 + i), 2 + (i * 37 + 2) % tokens, _SAMPLINGS[i % 3])
@@ -93,14 +81,14 @@ class Steps:
         jobs.append(Job("steered", [1], 3, constraints=steered, logprobs=1))
         answers = defaultdict[str, list[int]](list)
         for emission in chain.from_iterable(drive(runner, jobs)):
-            answers[emission.request.job.id] += emission.tokens
+            answers[emission.request.job.id] += emission.sampled.token_ids
         if answers["steered"] != [5] * 3 or any(len(answers[j.id]) != j.max_tokens for j in jobs):
             raise CheckError("an answer is cut short, or ignores its bias")
         return f"{len(graph_shapes(spec))} graphs, ready in {seconds:.0f} s"
 
     def _variant(self, fast: FastPaths, steps_in_flight: int) -> EngineSpec:
         limits = replace(self._spec.limits, steps_in_flight=steps_in_flight)
-        return replace(self._spec, limits=limits, fast=fast)
+        return replace(self._spec, limits=limits, fast_paths=fast)
 
     @cached_property
     def _plain(self) -> tuple[dict[str, list[list[int]]], ModelRunner]:
@@ -121,14 +109,13 @@ class Steps:
 
     def _run(self, spec: EngineSpec) -> tuple[dict[str, list[list[int]]], ModelRunner]:
         stand = self._stand
-        runner = ModelRunner(spec, stand.kernels, None, self._networks, stand.open_device())
-        if not stand.rehearsing:
-            warm_up(runner)
-        elif spec.fast.graphs:  # the interpreter is slow, so only the graph that these jobs reach
-            runner.capture(graph_shapes(spec)[:1])
+        runner = self._builder.build(spec, warm=not stand.rehearsing)
+        # The interpreter is slow, so a rehearsal captures only the graph that these jobs reach.
+        if stand.rehearsing and spec.fast_paths.graphs:
+            runner.capture_graphs(graph_shapes(spec)[:1])
         run = runner.run
 
-        def watched(plan: Plan) -> Callable[[], StepResult]:
+        def watched(plan: StepPlan) -> Callable[[], StepOutput]:
             with never_waiting() if stand.rehearsing else _never_synchronizing():
                 return run(plan)
 
@@ -136,7 +123,7 @@ class Steps:
         answers = defaultdict(list)
         for emissions in drive(runner, self._jobs):
             for emission in emissions:
-                answers[emission.request.job.id].append(emission.tokens)
+                answers[emission.request.job.id].append(emission.sampled.token_ids)
             if len(answers[self._jobs[-1].id]) >= self._steps:
                 break
         return {id: answer[: self._steps] for id, answer in answers.items()}, runner

@@ -1,4 +1,4 @@
-"""The KV cache's memory: one tensor for each group."""
+"""The KV cache's memory: one tensor for each cache group."""
 
 import contextlib
 import math
@@ -8,30 +8,30 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
+from splitflash.engine.spec import EngineSpec
 from splitflash.errors import SetupError
+
+_ARENA_ADVICE = "(for a dense arena: max_model_len or scheduler.max_running)."
 
 
 def cache_shapes(spec: EngineSpec) -> dict[str, tuple[int, ...]]:
-    """Of one rank: `[page, kv_head, layer, k/v, token, dim]`, so that heads are runs of bytes."""
-    contents = {TARGET: (spec.model.architecture, len(spec.model.architecture.layers))}
-    if spec.drafter:
-        contents[DRAFT] = spec.drafter.architecture, spec.drafter.cache_layers
-    shapes: dict[str, tuple[int, ...]] = {}
-    for group, paging in spec.limits.groups.items():
-        arch, layers = contents[group]
-        page = (arch.heads_of_a_rank(spec.ranks)[1], layers, 2, paging.page_size, arch.head_dim)
-        shapes[group] = (paging.pages + 1, *page)
-    return shapes
+    """Return the shape of each group's tensor on one rank. The first page is the scratch page."""
+    return {
+        group.name: (pool.num_pages + 1, *group.page_shape(pool.page_size, spec.world_size))
+        for pool in spec.cache.pools
+        for group in pool.groups
+    }
 
 
 def cache_bytes(spec: EngineSpec) -> int:
-    itemsize: int = getattr(torch, spec.dtype).itemsize
-    return sum(map(math.prod, cache_shapes(spec).values())) * itemsize
+    """Return how much memory the cache takes on one rank."""
+    num_values = sum(math.prod(shape) for shape in cache_shapes(spec).values())
+    return num_values * spec.torch_dtype.itemsize
 
 
 @contextlib.contextmanager
 def out_of_memory(what: str, advice: str) -> Iterator[None]:
+    """Turn a GPU's running out of memory into a start-up error that says what to change."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -39,20 +39,21 @@ def out_of_memory(what: str, advice: str) -> Iterator[None]:
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
-    """On a CPU, memory is taken as it is first written, in huge pages: they transfer faster."""
-    size = math.prod(shape) * dtype.itemsize
-    what = f"a KV cache of {size / 2**30:.1f} GiB"
-    dense = "(for a dense arena: max_model_len or scheduler.max_running)."
+    """Return a tensor of zeros. On a CPU, its memory is taken only as it is first written."""
+    num_bytes = math.prod(shape) * dtype.itemsize
+    what = f"a KV cache of {num_bytes / 2**30:.1f} GiB"
     if device != "cpu":
-        advice = f"Lower kv_cache.max_tokens or kv_cache.gpu_memory_fraction {dense}"
+        advice = f"Lower kv_cache.max_tokens or kv_cache.gpu_memory_fraction {_ARENA_ADVICE}"
         with out_of_memory(what, advice):
             return torch.zeros(shape, dtype=dtype, device=device)
+
     try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError):
         raise SetupError(
-            f"there is no room for {what}. Lower kv_cache.max_tokens {dense}"
+            f"there is no room for {what}. Lower kv_cache.max_tokens {_ARENA_ADVICE}"
         ) from None
-    with contextlib.suppress(OSError):  # the kernel may have no huge pages
+    # Huge pages transfer faster, but the kernel may have none.
+    with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -1,77 +1,97 @@
-"""Where page ids come from: a shared pool, or a private arena for each slot."""
+"""Where page ids come from: a pool that all requests share, or an arena for each request slot."""
 
 from collections import OrderedDict
 from collections.abc import Callable
 
-SCRATCH = 0
-"""The page that takes every write that nothing will read. No request owns it."""
+SCRATCH_PAGE = 0
+"""This page takes every write that nothing will read, like vLLM's null block. Nobody owns it."""
 
 
 class PagePool:
-    """Reference-counted pages. A cached page that nobody holds stays until its room is needed."""
+    """Hands out reference-counted pages.
 
-    def __init__(self, pages: int) -> None:
-        self.total = pages
-        self.holders = [0] * (pages + 1)
-        self._free = list(range(pages, SCRATCH, -1))  # a stack, so that warm memory is reused
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._on_eviction: dict[int, Callable[[], object]] = {}  # by cached page
+    A page in the prefix cache keeps its contents after its last release, until its room is needed.
+    """
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self.ref_counts = [0] * (num_pages + 1)
+        # The free pages are a stack, so that warm memory is used again first.
+        self._free = list(range(num_pages, SCRATCH_PAGE, -1))
+        # These are the cached pages that nobody holds, the least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._on_eviction: dict[int, Callable[[], object]] = {}  # for every cached page
 
     @property
-    def available(self) -> int:
-        return len(self._free) + len(self._idle)
+    def num_available(self) -> int:
+        return len(self._free) + len(self._evictable)
 
     @property
-    def in_use(self) -> int:
-        return self.total - self.available
+    def num_in_use(self) -> int:
+        return self.num_pages - self.num_available
 
-    def take(self, slot: int, index: int) -> int:
+    def allocate(self, request_slot: int, page_index: int) -> int:
+        """Return a page with one reference. The caller has checked `num_available`."""
         if not self._free:
-            oldest = next(iter(self._idle))
+            oldest = next(iter(self._evictable))
             self._on_eviction[oldest]()
             self.uncache(oldest)
-        page = self._free.pop()
-        self.holders[page] = 1
-        return page
+        page_id = self._free.pop()
+        self.ref_counts[page_id] = 1
+        return page_id
 
-    def hold(self, page: int) -> None:
-        self._idle.pop(page, None)
-        self.holders[page] += 1
+    def count_evictable(self, page_ids: list[int]) -> int:
+        """Count those of the pages that would cease to be available if they were held."""
+        return sum(page_id in self._evictable for page_id in page_ids)
 
-    def release(self, page: int) -> None:
-        if self.holders[page] == 0:
-            raise RuntimeError(f"page {page} was released more often than it was held")
-        self.holders[page] -= 1
-        if self.holders[page] == 0:
-            if page in self._on_eviction:
-                self._idle[page] = None
-            else:
-                self._free.append(page)
+    def hold(self, page_id: int) -> None:
+        self._evictable.pop(page_id, None)
+        self.ref_counts[page_id] += 1
 
-    def cache(self, page: int, on_eviction: Callable[[], object]) -> None:
-        self._on_eviction[page] = on_eviction
+    def release(self, page_id: int) -> None:
+        if self.ref_counts[page_id] == 0:
+            raise RuntimeError(f"page {page_id} was released more often than it was held")
+        self.ref_counts[page_id] -= 1
+        if self.ref_counts[page_id] > 0:
+            return
+        if page_id in self._on_eviction:
+            self._evictable[page_id] = None
+        else:
+            self._free.append(page_id)
 
-    def uncache(self, page: int) -> None:
-        del self._on_eviction[page]
-        if self.holders[page] == 0:
-            del self._idle[page]
-            self._free.append(page)
+    def cache(self, page_id: int, on_eviction: Callable[[], object]) -> None:
+        """Keep a page's contents after its last release, and tell the caller when they go."""
+        self._on_eviction[page_id] = on_eviction
+
+    def uncache(self, page_id: int) -> None:
+        del self._on_eviction[page_id]
+        if self.ref_counts[page_id] == 0:
+            del self._evictable[page_id]
+            self._free.append(page_id)
 
 
 class Arena:
-    """Consecutive pages that belong to a slot. If a sequence needs more, they are a ring."""
+    """Gives each request slot its own consecutive pages. A longer sequence uses them as a ring.
 
-    in_use = total = 0  # there is nothing to run out of, and nothing to leak
+    The slot owns its pages for good, so there is nothing to count, run out of or leak.
+    """
 
-    def __init__(self, pages: int, slots: int) -> None:
-        self.available = pages
-        self._per_slot = pages // slots
+    num_pages = 0
+    num_in_use = 0
 
-    def take(self, slot: int, index: int) -> int:
-        return SCRATCH + 1 + slot * self._per_slot + index % self._per_slot
+    def __init__(self, num_pages: int, num_slots: int) -> None:
+        self.num_available = num_pages
+        self._pages_per_slot = num_pages // num_slots
 
-    def hold(self, page: int) -> None:
-        """The slot holds it."""
+    def allocate(self, request_slot: int, page_index: int) -> int:
+        first_page = SCRATCH_PAGE + 1 + request_slot * self._pages_per_slot
+        return first_page + page_index % self._pages_per_slot
 
-    def release(self, page: int) -> None:
-        """The slot keeps it."""
+    def count_evictable(self, page_ids: list[int]) -> int:
+        return 0
+
+    def hold(self, page_id: int) -> None:
+        """Do nothing, since the slot holds the page."""
+
+    def release(self, page_id: int) -> None:
+        """Do nothing, since the slot keeps the page."""

@@ -2,7 +2,6 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from splitflash.engine.cache.pool import PagePool
@@ -10,39 +9,42 @@ from splitflash.engine.request import Request
 
 
 class CachedPage(NamedTuple):
-    page: int
-    has_draft: bool  # whether the paired draft page holds every row
+    page_id: int
+    # The pool's draft groups, if it has any, are filled for every token of the page.
+    has_draft_kv: bool
 
 
 class PrefixCache:
-    """Full pages, by a digest of the salt and of every token up to their end."""
+    """Maps a hash of the cache salt and of all tokens up to a full page's end to that page."""
 
     def __init__(self, pool: PagePool, page_size: int) -> None:
-        self._pool, self._page_size = pool, page_size
+        self._pool = pool
+        self._page_size = page_size
         self.entries: dict[bytes, CachedPage] = {}
 
-    def match(self, request: Request, pages: int) -> Iterator[CachedPage]:
-        for index in range(pages):
-            if (entry := self.entries.get(self._digest(request, index))) is None:
-                return
-            yield entry
+    def lookup(self, request: Request, page_index: int) -> CachedPage | None:
+        return self.entries.get(self._page_hash(request, page_index))
 
-    def publish(self, request: Request, index: int, entry: CachedPage) -> None:
-        digest = self._digest(request, index)
-        if (known := self.entries.get(digest)) is not None:
-            if known.has_draft or not entry.has_draft:
+    def insert(self, request: Request, page_index: int, page: CachedPage) -> None:
+        """Cache a page. It replaces one with the same tokens only if it adds draft KV."""
+        page_hash = self._page_hash(request, page_index)
+        known = self.entries.get(page_hash)
+        if known is not None:
+            if known.has_draft_kv or not page.has_draft_kv:
                 return
-            self._pool.uncache(known.page)
-        self.entries[digest] = entry
-        self._pool.cache(entry.page, on_eviction=lambda: self.entries.pop(digest))
+            self._pool.uncache(known.page_id)
+        self.entries[page_hash] = page
+        self._pool.cache(page.page_id, on_eviction=lambda: self.entries.pop(page_hash))
 
-    def _digest(self, request: Request, index: int) -> bytes:
-        digests, size = request.page_digests, self._page_size
-        while (known := len(digests)) <= index:
-            parent = digests[-1] if known else _sha256(b"salt" + request.job.cache_salt.encode())
-            tokens = array("i", request.tokens[known * size : (known + 1) * size])
-            digests.append(_sha256(parent + tokens.tobytes()))
-        return digests[index]
+    def _page_hash(self, request: Request, page_index: int) -> bytes:
+        # All pools that cache prefixes have one page size, so they share the request's hashes.
+        hashes = request.page_hashes
+        while len(hashes) <= page_index:
+            start = len(hashes) * self._page_size
+            token_ids = array("i", request.token_ids[start : start + self._page_size])
+            parent = hashes[-1] if hashes else _sha256(b"salt" + request.job.cache_salt.encode())
+            hashes.append(_sha256(parent + token_ids.tobytes()))
+        return hashes[page_index]
 
 
 def _sha256(data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""The seam between a step and the device: inputs, results, a side stream, and graphs."""
+"""The seam between a step and the device: inputs, results, a side stream, and CUDA graphs."""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -13,32 +13,38 @@ T = TypeVar("T")
 
 
 class Device(Protocol):
-    asynchronous: bool  # work is queued, and ends later
+    is_asynchronous: bool  # work is queued, and ends later
 
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
-        """Never waits, and shares no buffer with a step in flight."""
+        """Copy values to the device. It never waits, and shares no buffer with a step in flight."""
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
-        """Their values as of now. The call returned waits for all work so far, on any thread."""
+        """Start to copy the tensors, as they are now, to the host.
+
+        The function returned waits for all work so far, and gives each tensor as a list. Any thread
+        may call it.
+        """
 
 
 class Accelerator(Device, Protocol):
-    def aside(self, work: Callable[[], object]) -> Callable[[], object]:
-        """Start work that may run beside what follows, up to the call returned.
+    """A device that can take the fast paths."""
+
+    def run_on_side_stream(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Start work that may run beside what follows. The function returned joins the streams.
 
         Until then, the caller keeps every tensor that the work reads alive and unchanged.
         """
 
     def capture(self, steps: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
-        """Each step as a graph. Give the largest first. Capturing may run them.
+        """Capture each step as a graph, which may run it. The largest step has to come first.
 
         A replay does the same work on the same addresses, whatever the host's state is by then.
         Its result lasts until any of these graphs is replayed.
         """
 
 
-class Host:
-    asynchronous = False
+class CpuDevice:
+    is_asynchronous = False
 
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype=dtype))
@@ -48,51 +54,57 @@ class Host:
         return lambda: values
 
 
-class Cuda:
-    """Each copy has a pinned buffer of its own, which torch reuses only once the copy has ended."""
+class CudaDevice:
+    """Gives each copy a pinned buffer of its own, which torch reuses once the copy has ended."""
 
-    asynchronous = True
+    is_asynchronous = True
 
     def __init__(self) -> None:
-        self._side, self._capturing = torch.cuda.Stream(), torch.cuda.Stream()
+        self._side_stream = torch.cuda.Stream()
+        self._capture_stream = torch.cuda.Stream()
 
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
-        return Host().upload(values, dtype).pin_memory().to("cuda", non_blocking=True)
+        pinned = CpuDevice().upload(values, dtype).pin_memory()
+        return pinned.to("cuda", non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
-        copies = [torch.empty(x.shape, dtype=x.dtype, pin_memory=True) for x in tensors]
-        for copy, tensor in zip(copies, tensors, strict=True):
-            copy.copy_(tensor, non_blocking=True)
-        done = torch.cuda.Event(blocking=True)
-        done.record()
+        buffers = []
+        for tensor in tensors:
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            buffers.append(buffer.copy_(tensor, non_blocking=True))
+        # Waiting for a blocking event sleeps, where the default kind would spin.
+        copied = torch.cuda.Event(blocking=True)
+        copied.record()
 
         def wait() -> list[Any]:
-            done.synchronize()  # a blocking event sleeps, where the default kind would spin
-            return [copy.tolist() for copy in copies]
+            copied.synchronize()
+            return [buffer.tolist() for buffer in buffers]
 
         return wait
 
-    def aside(self, work: Callable[[], object]) -> Callable[[], object]:
-        main = torch.cuda.current_stream()
-        self._side.wait_stream(main)
-        with torch.cuda.stream(self._side):
+    def run_on_side_stream(self, work: Callable[[], object]) -> Callable[[], object]:
+        main_stream = torch.cuda.current_stream()
+        self._side_stream.wait_stream(main_stream)
+        with torch.cuda.stream(self._side_stream):
             work()
-        return lambda: main.wait_stream(self._side)
+        return lambda: main_stream.wait_stream(self._side_stream)
 
     def capture(self, steps: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
         gc.collect()  # freeing an older graph during a capture would spoil it
-        # Drop these graphs only all together: with one may go the cuBLAS workspace that they share.
-        pool = torch.cuda.graph_pool_handle()
-        return [self._capture(step, pool) for step in steps]
+        # These graphs may be dropped only all together. They share a cuBLAS workspace, which could
+        # go with any one of them.
+        memory_pool = torch.cuda.graph_pool_handle()
+        return [self._capture_one(step, memory_pool) for step in steps]
 
-    def _capture(self, step: Callable[[], T], pool: Any) -> Callable[[], T]:
+    def _capture_one(self, step: Callable[[], T], memory_pool: Any) -> Callable[[], T]:
         # A first run compiles the kernels, and gives cuBLAS its workspace for this very stream.
-        self._capturing.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._capturing):
+        stream = self._capture_stream
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
             step()
         graph = torch.cuda.CUDAGraph()
         # By default, a CUDA call on any thread ends a capture, and UCX and NCCL have threads.
-        with torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, memory_pool, stream, capture_error_mode="thread_local"):
             result = step()
 
         def replay() -> T:
@@ -103,4 +115,4 @@ class Cuda:
 
 
 def open_device(name: str) -> Device:
-    return Cuda() if name == "cuda" else Host()
+    return CudaDevice() if name == "cuda" else CpuDevice()

@@ -1,69 +1,73 @@
-"""Steps of blocks alone, each as one graph: draft, verify, accept and commit."""
+"""CUDA graphs. A step without prefill chunks is one graph: draft, forward, verify and commit."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from splitflash.engine.runner.device import Accelerator
-from splitflash.engine.sampling.sampler import Options
+from splitflash.engine.sampling.tensors import SamplingTensors
 from splitflash.engine.spec import EngineSpec
 from splitflash.messages import SamplingOptions
 
 T = TypeVar("T")
-Shape = tuple[int, int]
-"""Blocks, padding included, and the drafts of each."""
 
 
-def graph_shapes(spec: EngineSpec) -> list[Shape]:
-    """All that the scheduler can plan, the largest first."""
+class GraphShape(NamedTuple):
+    batch_size: int  # padding included
+    num_draft_tokens: int
+
+    @property
+    def num_tokens(self) -> int:
+        return self.batch_size * (self.num_draft_tokens + 1)
+
+
+def graph_shapes(spec: EngineSpec) -> list[GraphShape]:
+    """Return every shape that the scheduler can plan, the largest first."""
     limits = spec.limits
-    shapes = [
-        (bucket, width)
-        for width in range(
-            0 if spec.adaptive else limits.max_draft_tokens, limits.max_draft_tokens + 1
-        )
-        for bucket in limits.buckets
-        if bucket <= limits.bucket(limits.most_blocks(width))
-    ]
-    return sorted(shapes, key=lambda shape: shape[0] * (shape[1] + 1), reverse=True)
+    min_draft_tokens = 0 if spec.adaptive else limits.max_draft_tokens
+    shapes = []
+    for num_draft_tokens in range(min_draft_tokens, limits.max_draft_tokens + 1):
+        max_batch_size = limits.padded_batch_size(limits.max_decodes(num_draft_tokens))
+        for batch_size in limits.padded_batch_sizes:
+            if batch_size <= max_batch_size:
+                shapes.append(GraphShape(batch_size, num_draft_tokens))
+    return sorted(shapes, key=lambda shape: shape.num_tokens, reverse=True)
 
 
-class Graphs(Generic[T]):
-    """All read their slots and options from one set of tensors. They are captured on padding."""
+class DecodeGraphs(Generic[T]):
+    """Holds a graph for each shape. All read their inputs from one set of tensors."""
 
     def __init__(
         self,
         device: Accelerator,
-        step: Callable[[Tensor, Options, int], T],
-        shapes: Sequence[Shape],
+        run_step: Callable[[Tensor, SamplingTensors, int], T],
+        shapes: Sequence[GraphShape],
         padding_slot: int,
     ) -> None:
-        most, self._device = max(blocks for blocks, _ in shapes), device
-        self._batch: tuple[list[int], list[SamplingOptions]] = (
-            [padding_slot] * most,
-            [SamplingOptions()] * most,
-        )
-        self._inputs = self._upload()
+        """Capture `run_step(slots, options, num_draft_tokens)` on batches of padding alone."""
+        self._device = device
+        max_batch_size = max(shape.batch_size for shape in shapes)
+        self._slots = [padding_slot] * max_batch_size
+        self._options = [SamplingOptions()] * max_batch_size
+        self._inputs = self._upload_inputs()
         steps = []
-        for blocks, width in shapes:
-            slots, *options = (tensor[:blocks] for tensor in self._inputs)
-            steps.append(partial(step, slots, Options(*options), width))
+        for batch_size, num_draft_tokens in shapes:
+            slots, *options = (tensor[:batch_size] for tensor in self._inputs)
+            steps.append(partial(run_step, slots, SamplingTensors(*options), num_draft_tokens))
         self._replays = dict(zip(shapes, device.capture(steps), strict=True))
 
-    def __len__(self) -> int:
-        return len(self._replays)
+    def replay(self, slots: list[int], options: list[SamplingOptions], num_draft_tokens: int) -> T:
+        # Most steps have the batch of the step before, and then nothing is uploaded.
+        if slots != self._slots or options != self._options:
+            self._slots = slots
+            self._options = options
+            # The copies are in stream order, so the step in flight has read its inputs by then.
+            for graph_input, values in zip(self._inputs, self._upload_inputs(), strict=True):
+                graph_input[: len(slots)].copy_(values)
+        return self._replays[GraphShape(len(slots), num_draft_tokens)]()
 
-    def replay(self, slots: list[int], samplings: list[SamplingOptions], width: int) -> T:
-        if (slots, samplings) != self._batch:  # most steps have the batch of the one before
-            self._batch = slots, samplings
-            # In the stream's order, so the step in flight has read them by then.
-            for fixed, new in zip(self._inputs, self._upload(), strict=True):
-                fixed[: len(slots)].copy_(new)
-        return self._replays[len(slots), width]()
-
-    def _upload(self) -> list[Tensor]:
-        slots, samplings = self._batch
-        options = Options.of(samplings, self._device)
-        return [self._device.upload(slots), *(column for column in options if column is not None)]
+    def _upload_inputs(self) -> list[Tensor]:
+        options = SamplingTensors.upload(self._options, self._device)
+        return [self._device.upload(self._slots), *(x for x in options if x is not None)]

@@ -1,50 +1,71 @@
-"""The target and its drafter, loaded. A GPU's pools are sized by the room that they leave."""
+"""Loads the target and its drafter. A GPU's pools are sized by the memory that they leave."""
 
 import ctypes
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import torch
-
 from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.engine.cache.memory import out_of_memory
-from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
+from splitflash.engine.runner.recorder import HiddenStateRecorder
+from splitflash.engine.spec import EngineSpec
 from splitflash.kernels.base import Kernels
+from splitflash.models.cache_groups import target_groups
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
 
 
 @dataclass(frozen=True)
-class Networks:
-    model: Transformer
-    encoder: DraftKVWriter | None
-    proposer: Proposer | None
-    fingerprints: dict[str, str]  # by cache group
+class LoadedModels:
+    """Holds one rank's weights."""
+
+    target: Transformer
+    draft_kv_writer: DraftKVWriter | None
+    proposer: Proposer | None  # a worker that never decodes has none
+    recorder: HiddenStateRecorder | None
+    # Peers compare these hashes of the checkpoints' tensors before any page moves.
+    target_fingerprint: str
+    draft_fingerprint: str
     tp_group: TensorParallelGroup
 
 
 @out_of_memory("the weights", "Raise tensor_parallel for this role, or free the GPU of other work.")
-def load_networks(
+def load_models(
     spec: EngineSpec,
     kernels: Kernels,
     open_weights: Callable[..., Weights] = Weights,
     tp_group: TensorParallelGroup = SINGLE_RANK,
-) -> Networks:
-    limits, dtype, drafter = spec.limits, getattr(torch, spec.dtype), spec.drafter
-    positions = limits.max_length + limits.lookahead
-    weights = open_weights(spec.model.checkpoint, kernels, dtype, spec.device, tp_group)
-    model = Transformer(spec.model, weights, positions, drafter.aux_layer_ids if drafter else ())
-    fingerprints, encoder, proposer = {TARGET: weights.fingerprint()}, None, None
-    if drafter:
-        weights = open_weights(drafter.checkpoint, kernels, dtype, spec.device, tp_group)
-        within = drafter.checkpoint == spec.model.checkpoint
-        fingerprints[DRAFT] = fingerprints[TARGET] if within else weights.fingerprint()
-        encoder = drafter.load(weights, model, positions)
-        if limits.max_draft_tokens:
-            weights.exact = not spec.shortcuts  # draft KV is exact, since peers share it
-            proposer = encoder.load_proposer(weights, limits.max_running + 1)
-    with suppress(AttributeError):  # glibc would keep the room of the copies that packing makes
+) -> LoadedModels:
+    max_positions = spec.limits.max_positions
+    weights = open_weights(spec.model.checkpoint, kernels, spec.torch_dtype, spec.device, tp_group)
+    groups = target_groups(spec.model.architecture)
+    target = Transformer(spec.model, weights, max_positions, groups, spec.aux_layer_ids)
+    target_fingerprint = weights.fingerprint()
+
+    draft_kv_writer = None
+    proposer = None
+    draft_fingerprint = target_fingerprint  # an MTP layer is in the target's checkpoint
+    if spec.drafter:
+        checkpoint = spec.drafter.checkpoint
+        weights = open_weights(checkpoint, kernels, spec.torch_dtype, spec.device, tp_group)
+        if checkpoint != spec.model.checkpoint:
+            draft_fingerprint = weights.fingerprint()
+        draft_kv_writer = spec.drafter.load(weights, target, max_positions)
+        if spec.limits.max_draft_tokens:
+            # Only the proposer may have coarse weights. Draft KV is exact, since peers share it.
+            weights.exact = not spec.drafts_on_host
+            proposer = draft_kv_writer.load_proposer(weights, spec.limits.max_running + 1)
+
+    # glibc would keep the memory of the copies that packing the weights has made.
+    with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-    return Networks(model, encoder, proposer, fingerprints, tp_group)
+    return LoadedModels(
+        target=target,
+        draft_kv_writer=draft_kv_writer,
+        proposer=proposer,
+        recorder=HiddenStateRecorder() if spec.recorded_layer_ids else None,
+        target_fingerprint=target_fingerprint,
+        draft_fingerprint=draft_fingerprint,
+        tp_group=tp_group,
+    )

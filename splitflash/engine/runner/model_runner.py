@@ -1,220 +1,362 @@
-"""Runs a plan on the device: draft, one target pass, verify, and commit."""
+"""Runs a plan on the device, in five stages: prepare, draft, forward, verify and commit."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from splitflash.engine.cache.memory import allocate, cache_shapes
-from splitflash.engine.plan import Block, Chunk, DraftLength, Plan, Sampled, StepResult
-from splitflash.engine.runner.device import Accelerator, Device, open_device
-from splitflash.engine.runner.graphs import Graphs, Shape
-from splitflash.engine.runner.loader import Networks, load_networks
-from splitflash.engine.runner.slots import Slots
+from splitflash.engine.outputs import DraftStats, StepOutput
+from splitflash.engine.plan import DraftLength, NewRequest, PageCopy, PrefillChunk, StepPlan
+from splitflash.engine.runner.device import Accelerator, Device
+from splitflash.engine.runner.device_outputs import (
+    DeviceChunkOutput,
+    DeviceStepOutput,
+    DeviceTokens,
+    RequestState,
+)
+from splitflash.engine.runner.graphs import DecodeGraphs, GraphShape
+from splitflash.engine.runner.loader import LoadedModels
+from splitflash.engine.runner.slots import RequestSlots
 from splitflash.engine.sampling.grammar import Vocabulary
-from splitflash.engine.sampling.logits_processor import Steering
-from splitflash.engine.sampling.logprobs import score_prompt
-from splitflash.engine.sampling.sampler import Drafts, Options, Sampler
-from splitflash.engine.seats import Drawn, Seat, raw_logits, read
-from splitflash.engine.spec import DRAFT, TARGET, EngineSpec
-from splitflash.kernels.base import AttentionMetadata, Kernels
+from splitflash.engine.sampling.logits_processor import LogitsProcessor
+from splitflash.engine.sampling.logprobs import compute_prompt_logprobs
+from splitflash.engine.sampling.sampler import Drafts, Sampler
+from splitflash.engine.sampling.tensors import SamplingTensors
+from splitflash.engine.spec import EngineSpec
+from splitflash.kernels.base import AttentionMetadata, Caches, CacheView, Kernels
 from splitflash.messages import Job, SamplingOptions
+from splitflash.models.cache_groups import CacheGroup, target_groups
 
 
-class _Blocks(NamedTuple):
-    slots: Tensor  # the requests', and then the padding's
-    options: Options
-    width: DraftLength
-    seats: Sequence[Seat] = ()  # the requests'. A graph knows none.
+class _DecodeBatch(NamedTuple):
+    """Holds a step's decode items. In each tensor, the padding follows the requests."""
+
+    requests: Sequence[RequestState]  # a graph is captured with none
+    slots: Tensor
+    anchors: Tensor
+    sampler: Sampler
+    draft_length: DraftLength
+
+
+class _ForwardOutput(NamedTuple):
+    """Holds the target's pass. Its tokens are the decodes', the padding's, then the chunks'."""
+
+    token_ids: Tensor
+    metadata: dict[str, AttentionMetadata]  # by cache group
+    aux_hidden_states: list[Tensor]
+    decode_states: Tensor  # [token, hidden]
+    chunk_states: list[Tensor]  # each [token, hidden]
 
 
 class ModelRunner:
-    """Owns the weights, the caches and the slots. One thread calls `run`, in plan order."""
+    """Owns the weights, the KV cache's tensors and the request slots of one rank.
+
+    One thread calls `run`, in the order of the plans.
+    """
 
     def __init__(
         self,
         spec: EngineSpec,
         kernels: Kernels,
+        models: LoadedModels,
+        device: Device,
         vocabulary: Vocabulary | None = None,
-        networks: Networks | None = None,
-        device: Device | None = None,
     ) -> None:
-        self.spec, self.kernels, self._vocabulary = spec, kernels, vocabulary
-        self.device, dtype = device or open_device(spec.device), getattr(torch, spec.dtype)
-        shapes = cache_shapes(spec)
-        self.caches = {group: allocate(shapes[group], dtype, spec.device) for group in shapes}
-        self.slots = Slots(spec.limits, self.device)
-        self._seats = [Seat(Job("padding", [], 0))] * (spec.limits.max_running + 1)
-        networks = networks or load_networks(spec, kernels)
-        self.model, self.fingerprints = networks.model, networks.fingerprints
-        self.draft_kv_writer, self.proposer = networks.encoder, networks.proposer
-        self._ranks, self._unfinished = networks.tp_group, False
-        self.graphs: Graphs[list[Drawn]] | None = None
-        self.eager_steps = 0  # that had blocks, and that no graph could serve
+        self.spec = spec
+        self.kernels = kernels
+        self.device = device
+        self.model = models.target
+        self.draft_kv_writer = models.draft_kv_writer
+        self.proposer = models.proposer
+        self.loaded_models = models
+        self.caches = {
+            group: allocate(shape, spec.torch_dtype, spec.device)
+            for group, shape in cache_shapes(spec).items()
+        }
+        self.slots = RequestSlots(spec, device)
+        self.graphs: DecodeGraphs[DeviceStepOutput] | None = None
+        self.num_eager_steps = 0  # that had decodes, and that none of the graphs could serve
 
-    @property
-    def first_heads(self) -> dict[str, int]:
-        """Of this rank's KV heads, by cache group."""
-        owners = {TARGET: self.spec.model, DRAFT: self.spec.drafter}
-        counts = {group: own.architecture.num_kv_heads for group, own in owners.items() if own}
-        return {group: self._ranks.part(count).start for group, count in counts.items()}
-
-    @torch.inference_mode()
-    def capture(self, shapes: Sequence[Shape]) -> None:
-        def step(slots: Tensor, options: Options, width: int) -> list[Drawn]:
-            return self._step(_Blocks(slots, options, DraftLength(width)), ())
-
-        self.graphs = Graphs(cast(Accelerator, self.device), step, shapes, self.slots.padding)
+        self._vocabulary = vocabulary
+        self._target_groups = target_groups(spec.model.architecture)
+        # The other groups are written after the target's pass, from its hidden states.
+        self._aux_groups = [
+            group for group in spec.cache.groups.values() if group not in self._target_groups
+        ]
+        padding = RequestState(Job("padding", prompt_token_ids=[], max_tokens=0))
+        self._requests = [padding] * (spec.limits.max_running + 1)  # by slot
+        self._is_in_step = False
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> Callable[[], StepResult]:
-        """Launch a step. The call returned waits until its last kernel has ended, on every rank."""
-        if self._unfinished:  # its collectives would pair with those of the other ranks' last step
+    def run(self, plan: StepPlan) -> Callable[[], StepOutput]:
+        """Launch a step. The function returned waits until it has ended, on every rank."""
+        if self._is_in_step:
+            # This step's collectives would pair with those of the other ranks' last step.
             raise RuntimeError("the step before this one has failed")
-        self._unfinished = True
+        self._is_in_step = True
         self._prepare(plan)
-        seats = [self._seats[block.slot] for block in plan.blocks]
-        choices = [self._choices(chunk) for chunk in plan.chunks]
-        drawn = self._launch(plan, seats) if plan.blocks or plan.chunks else []
-        self._ranks.barrier(self.spec.device)
-        wait = self.device.download([tensor for own in drawn for tensor in own.verdict or ()])
-        self._unfinished = False
-        collect = partial(self._collect, plan, [seats] * bool(seats) + choices, drawn, wait)
-        if any(seat.needs_host for own in (seats, *choices) for seat in own):
-            result = collect()  # the next step is steered by these tokens
-            return lambda: result
-        return collect
+        on_device = self._launch(plan)
+        # No page may be offered or reused while a slower rank still writes it.
+        self.loaded_models.tp_group.barrier(self.spec.device)
+        read = on_device.download(self.device)
+        self._is_in_step = False
 
-    def _prepare(self, plan: Plan) -> None:
-        for copy in plan.copies:
-            for group, cache in self.caches.items():
-                if self.spec.limits.table_of(group) == copy.table:
-                    cache[copy.destination] = cache[copy.source]
-        self.slots.prepare(plan)
-        for join in plan.joins:
-            steering = None
-            if join.job.constraints:
-                steering = Steering(join.job, join.answer, self._vocabulary, self.spec.device)
-            self._seats[join.slot] = Seat(join.job, steering)
-            if self.proposer:
-                text = (*join.job.prompt_token_ids, *join.answer)
-                self.proposer.head.note_tokens(join.slot, text, new_request=True)
+        @torch.inference_mode()
+        def get_output() -> StepOutput:
+            output = read()
+            self._note_sampled_tokens(plan, output)
+            return output
 
-    def _launch(self, plan: Plan, seats: list[Seat]) -> list[Drawn]:
-        if not seats:
-            return self._step(None, plan.chunks)
-        slots = [block.slot for block in plan.blocks] + [self.slots.padding] * plan.padding
-        samplings = [seat.job.sampling for seat in seats] + [SamplingOptions()] * plan.padding
-        if self.graphs and not plan.chunks and not any(seat.needs_host for seat in seats):
-            return self.graphs.replay(slots, samplings, plan.width.most)
-        self.eager_steps += bool(self.graphs)
-        options = Options.of(samplings, self.device)
-        return self._step(
-            _Blocks(self.device.upload(slots), options, plan.width, seats), plan.chunks
-        )
-
-    def _step(self, blocks: _Blocks | None, chunks: Sequence[Chunk]) -> list[Drawn]:
-        """The target's rows are the blocks, then the padding, then the chunks."""
-        state, fast, sizes = self.slots, self.spec.fast, [len(chunk.tokens) for chunk in chunks]
-        slots, tokens, block_sizes = [], [], []
-        if blocks:
-            steering = [seat.steering for seat in blocks.seats]
-            positions, anchors = state.lengths[blocks.slots] + 1, state.anchors[blocks.slots]
-            sampler = Sampler(self.kernels, blocks.options, steering, positions)
-            drafts = self._draft(blocks, anchors, sampler)
-            slots.append(blocks.slots)
-            tokens.append(torch.cat([anchors[:, None], drafts.tokens], dim=1).flatten())
-            block_sizes = [drafts.tokens.shape[1] + 1] * len(anchors)
-        if chunks:
-            slots.append(self.device.upload([chunk.slot for chunk in chunks]))
-            tokens.append(self.device.upload([token for c in chunks for token in c.tokens]))
-
-        batch, *context = state.batches(_joined(slots), block_sizes + sizes, *self.caches)
-        states, *aux_hidden_states = self.model(
-            all_tokens := _joined(tokens), self.caches[TARGET], batch
-        )
-        block_states, *chunk_states = states.split([sum(block_sizes), *sizes])
-
-        # The commit has two stages, `store` and `advance`. A fast path only moves one of them.
-        store = partial(self._store, all_tokens, aux_hidden_states, context)
-        stored = cast(Accelerator, self.device).aside(store) if fast.side_store else store
-        drawn = []
-        if blocks:
-            slot_state = state.slot_state(blocks.slots)
-            logits = self.model.logits(block_states).unflatten(0, (len(block_sizes), -1))
-            raw = raw_logits(blocks.seats, logits)
-            verdict = sampler.verify(logits, drafts, slot_state if fast.folded_commit else None)
-            if not fast.folded_commit:
-                self.kernels.advance(slot_state, verdict.counts, verdict.tokens)
-            drawn.append(Drawn(verdict, raw, drafts.drafting))
-        if chunks:
-            drawn += map(self._finish_chunk, chunks, chunk_states)
-            self.kernels.advance(state.slot_state(slots[-1]), self.device.upload(sizes))
-        stored()
-        return drawn
-
-    def _draft(self, blocks: _Blocks, anchors: Tensor, sampler: Sampler) -> Drafts:
-        if (width := blocks.width).most == 0:
-            return sampler.no_drafts()
-        assert self.proposer and self.spec.drafter
-        rows = self.spec.drafter.rows(width.most)
-        (batch,) = self.slots.batches(blocks.slots, [rows] * len(anchors), DRAFT)
-        proposal = self.proposer.propose(anchors, self.caches[DRAFT], batch, width.most)
-        return sampler.draft(proposal, width, len(blocks.seats))
-
-    def _store(
-        self, tokens: Tensor, aux_hidden_states: list[Tensor], context: list[AttentionMetadata]
-    ) -> None:
-        """The one place where the drafter's context grows, for chunks and blocks alike.
-
-        Rejected rows are stored too. They lie past the new length, where nothing reads them.
-        """
-        if self.draft_kv_writer:
-            self.draft_kv_writer.store(tokens, aux_hidden_states, self.caches[DRAFT], *context)
-
-    def _choices(self, chunk: Chunk) -> list[Seat]:
-        job, steering = self._seats[chunk.slot]
-        return [Seat(choice, steering) for choice in job.choices()] if chunk.samples else []
-
-    def _finish_chunk(self, chunk: Chunk, states: Tensor) -> Drawn:
-        """Score the prompt if asked. At its end, sample the first token of every choice."""
-        job, end, scores = self._seats[chunk.slot].job, chunk.start + len(chunk.tokens), []
-        if chunk.scores and job.prompt_logprobs is not None:
-            following = job.prompt_token_ids[chunk.start + 1 : end + 1]
-            scores = score_prompt(self.model, states, following, job.prompt_logprobs)
-        if not (seats := self._choices(chunk)):
-            return Drawn(prompt_logprobs=scores)
-        options = Options.of([seat.job.sampling for seat in seats], self.device)
-        positions = self.device.upload([end] * len(seats))
-        sampler = Sampler(self.kernels, options, [seat.steering for seat in seats], positions)
-        logits = self.model.logits(states[-1:]).repeat(len(seats), 1)[:, None]
-        raw, verdict = raw_logits(seats, logits), sampler.verify(logits, sampler.no_drafts())
-        self.slots.anchors[chunk.slot] = verdict.tokens[0, 0]
-        return Drawn(verdict, raw, prompt_logprobs=scores)
+        if on_device.needs_host:
+            output = get_output()
+            return lambda: output
+        return get_output
 
     @torch.inference_mode()
-    def _collect(
-        self, plan: Plan, seats: list[list[Seat]], drawn: list[Drawn], wait: Callable[[], list[Any]]
-    ) -> StepResult:
-        """Later steps may have been launched, and may have reseated the slots."""
-        values, result = iter(wait()), StepResult()
-        for own_seats, own in zip(seats, drawn, strict=True):
-            if len(result) < len(plan.blocks):
-                result += read(own_seats, own, next(values), next(values), len(own_seats))
-                continue
-            first, *siblings = (
-                read(own_seats, own, next(values), next(values), 1) if own_seats else [Sampled([])]
+    def capture_graphs(self, shapes: Sequence[GraphShape]) -> None:
+        def run_step(slots: Tensor, options: SamplingTensors, length: int) -> DeviceStepOutput:
+            decodes = self._prepare_decodes([], slots, options, DraftLength(length))
+            return self._run_stages(decodes, chunks=())
+
+        accelerator = cast(Accelerator, self.device)
+        self.graphs = DecodeGraphs(accelerator, run_step, shapes, self.slots.padding_slot)
+
+    def _launch(self, plan: StepPlan) -> DeviceStepOutput:
+        """Run the stages, as a graph if there is one for this step."""
+        if not plan.decodes:
+            return self._run_stages(None, plan.chunks) if plan.chunks else DeviceStepOutput()
+        requests = [self._requests[item.slot] for item in plan.decodes]
+        slots = [item.slot for item in plan.decodes]
+        slots += [self.slots.padding_slot] * plan.num_padding
+        options = [request.job.sampling for request in requests]
+        options += [SamplingOptions()] * plan.num_padding
+
+        if self.graphs:
+            if not plan.chunks and not any(request.needs_host for request in requests):
+                output = self.graphs.replay(slots, options, plan.draft_length.max_tokens)
+                assert output.decodes
+                return replace(output, decodes=replace(output.decodes, requests=requests))
+            self.num_eager_steps += 1
+        tensors = SamplingTensors.upload(options, self.device)
+        uploaded_slots = self.device.upload(slots)
+        decodes = self._prepare_decodes(requests, uploaded_slots, tensors, plan.draft_length)
+        return self._run_stages(decodes, plan.chunks)
+
+    def _run_stages(
+        self, decodes: _DecodeBatch | None, chunks: Sequence[PrefillChunk]
+    ) -> DeviceStepOutput:
+        """Draft, forward, verify and commit. Graphs are captured from this very function."""
+        drafts = self._draft(decodes) if decodes else None
+        forward = self._forward(decodes, drafts, chunks)
+        finish_store = self._start_store(forward)
+        output = self._verify(decodes, drafts, chunks, forward)
+        self._commit(decodes, chunks, output, finish_store)
+        return output
+
+    # Stage 1: prepare.
+
+    def _prepare(self, plan: StepPlan) -> None:
+        for page_copy in plan.page_copies:
+            self._copy_page(page_copy)
+        self.slots.apply(plan)
+        for request in plan.new_requests:
+            self._add_request(request)
+
+    def _copy_page(self, page_copy: PageCopy) -> None:
+        for group, cache in self.caches.items():
+            if self.spec.cache.pool_of[group].name == page_copy.pool:
+                cache[page_copy.destination] = cache[page_copy.source]
+
+    def _add_request(self, request: NewRequest) -> None:
+        job = request.job
+        processor = None
+        if job.constraints:
+            processor = LogitsProcessor(
+                job, request.output_token_ids, self._vocabulary, self.spec.device
             )
-            result.append(replace(first, prompt_logprobs=[*own.prompt_logprobs], siblings=siblings))
+        self._requests[request.slot] = RequestState(job, processor)
         if self.proposer:
-            work: tuple[Block | Chunk, ...] = (*plan.blocks, *plan.chunks)
-            for item, sampled in zip(work, result, strict=True):
-                self.proposer.head.note_tokens(item.slot, sampled.tokens)
-        return result
+            token_ids = (*job.prompt_token_ids, *request.output_token_ids)
+            self.proposer.head.note_tokens(request.slot, token_ids, new_request=True)
+
+    def _prepare_decodes(
+        self,
+        requests: Sequence[RequestState],
+        slots: Tensor,
+        options: SamplingTensors,
+        draft_length: DraftLength,
+    ) -> _DecodeBatch:
+        # These are read on the device, since a step in flight may still be changing them.
+        anchors = self.slots.anchors[slots]
+        first_new_positions = self.slots.num_computed_tokens[slots] + 1
+        processors = [request.processor for request in requests]
+        sampler = Sampler(self.kernels, options, processors, first_new_positions)
+        return _DecodeBatch(requests, slots, anchors, sampler, draft_length)
+
+    # Stage 2: draft.
+
+    def _draft(self, decodes: _DecodeBatch) -> Drafts:
+        num_draft_tokens = decodes.draft_length.max_tokens
+        if num_draft_tokens == 0:
+            return decodes.sampler.no_drafts()
+        assert self.proposer and self.spec.drafter
+        query_lens = [self.spec.drafter.num_query_tokens(num_draft_tokens)] * len(decodes.slots)
+        metadata = self.slots.build_metadata(decodes.slots, query_lens, self._aux_groups)
+        caches = self._cache_views(self._aux_groups, metadata)
+        proposal = self.proposer.propose(decodes.anchors, caches, num_draft_tokens)
+        return decodes.sampler.draft(proposal, decodes.draft_length, len(decodes.requests))
+
+    # Stage 3: forward.
+
+    def _forward(
+        self, decodes: _DecodeBatch | None, drafts: Drafts | None, chunks: Sequence[PrefillChunk]
+    ) -> _ForwardOutput:
+        """Run the target once, over each decode's anchor and drafts and each chunk's tokens."""
+        slots = []
+        token_ids = []
+        decode_lens = []
+        chunk_lens = [len(chunk.token_ids) for chunk in chunks]
+        if decodes and drafts:
+            anchors_and_drafts = torch.cat([decodes.anchors[:, None], drafts.token_ids], dim=1)
+            slots.append(decodes.slots)
+            token_ids.append(anchors_and_drafts.flatten())
+            decode_lens = [anchors_and_drafts.shape[1]] * len(decodes.slots)
+        if chunks:
+            prompt_token_ids = [token_id for chunk in chunks for token_id in chunk.token_ids]
+            slots.append(self.device.upload([chunk.slot for chunk in chunks]))
+            token_ids.append(self.device.upload(prompt_token_ids))
+
+        all_token_ids = _concat(token_ids)
+        groups = self.spec.cache.groups.values()
+        metadata = self.slots.build_metadata(_concat(slots), decode_lens + chunk_lens, groups)
+        caches = self._cache_views(self._target_groups, metadata)
+        hidden_states, *aux_hidden_states = self.model(all_token_ids, caches)
+        decode_states, *chunk_states = hidden_states.split([sum(decode_lens), *chunk_lens])
+        return _ForwardOutput(
+            all_token_ids, metadata, aux_hidden_states, decode_states, chunk_states
+        )
+
+    # Stage 4: verify.
+
+    def _verify(
+        self,
+        decodes: _DecodeBatch | None,
+        drafts: Drafts | None,
+        chunks: Sequence[PrefillChunk],
+        forward: _ForwardOutput,
+    ) -> DeviceStepOutput:
+        decode_tokens = None
+        if decodes and drafts:
+            decode_tokens = self._verify_drafts(decodes, drafts, forward.decode_states)
+        chunk_outputs = [
+            self._finish_chunk(chunk, hidden_states)
+            for chunk, hidden_states in zip(chunks, forward.chunk_states, strict=True)
+        ]
+        draft_stats = drafts.stats if drafts else DraftStats()
+        return DeviceStepOutput(decode_tokens, chunk_outputs, draft_stats)
+
+    def _verify_drafts(
+        self, decodes: _DecodeBatch, drafts: Drafts, hidden_states: Tensor
+    ) -> DeviceTokens:
+        logits = self.model.logits(hidden_states).unflatten(0, (len(decodes.slots), -1))
+        raw_logits = _copy_logits_for_logprobs(decodes.requests, logits)
+        slot_state = None
+        if self.spec.fast_paths.folded_commit:
+            slot_state = self.slots.state_of(decodes.slots)
+        sampled = decodes.sampler.verify(logits, drafts, slot_state)
+        return DeviceTokens(decodes.requests, sampled, raw_logits)
+
+    def _finish_chunk(self, chunk: PrefillChunk, hidden_states: Tensor) -> DeviceChunkOutput:
+        """Compute the prompt's logprobs if asked, and at its end each choice's first token."""
+        job, processor = self._requests[chunk.slot]
+        prompt_logprobs = []
+        if chunk.reports_prompt_logprobs and job.prompt_logprobs is not None:
+            next_token_ids = job.prompt_token_ids[chunk.start + 1 : chunk.end + 1]
+            prompt_logprobs = compute_prompt_logprobs(
+                self.model, hidden_states, next_token_ids, job.prompt_logprobs
+            )
+        if not chunk.samples_first_token:
+            return DeviceChunkOutput(prompt_logprobs, first_tokens=None)
+
+        choices = [RequestState(choice, processor) for choice in job.choices()]
+        options = SamplingTensors.upload([choice.job.sampling for choice in choices], self.device)
+        positions = self.device.upload([chunk.end] * len(choices))
+        sampler = Sampler(self.kernels, options, [processor] * len(choices), positions)
+        logits = self.model.logits(hidden_states[-1:]).repeat(len(choices), 1)[:, None]
+        raw_logits = _copy_logits_for_logprobs(choices, logits)
+        sampled = sampler.verify(logits, sampler.no_drafts())
+        first_tokens = DeviceTokens(choices, sampled, raw_logits, are_choices=True)
+        return DeviceChunkOutput(prompt_logprobs, first_tokens)
+
+    # Stage 5: commit. It advances the slots and stores draft KV. A fast path moves one of the two
+    # earlier, and never has a copy of its rules.
+
+    def _commit(
+        self,
+        decodes: _DecodeBatch | None,
+        chunks: Sequence[PrefillChunk],
+        output: DeviceStepOutput,
+        finish_store: Callable[[], object],
+    ) -> None:
+        if decodes and output.decodes and not self.spec.fast_paths.folded_commit:
+            token_ids, num_tokens = output.decodes.sampled
+            self.kernels.advance_slots(self.slots.state_of(decodes.slots), num_tokens, token_ids)
+        if chunks:
+            slots = self.device.upload([chunk.slot for chunk in chunks])
+            num_tokens = self.device.upload([len(chunk.token_ids) for chunk in chunks])
+            self.kernels.advance_slots(self.slots.state_of(slots), num_tokens)
+        for chunk, chunk_output in zip(chunks, output.chunks, strict=True):
+            if chunk_output.first_tokens:
+                self.slots.anchors[chunk.slot] = chunk_output.first_tokens.sampled.token_ids[0, 0]
+        finish_store()
+
+    def _start_store(self, forward: _ForwardOutput) -> Callable[[], object]:
+        """Return the function that completes the store. On a side stream, it starts right now."""
+        if self.spec.fast_paths.side_store:
+            accelerator = cast(Accelerator, self.device)
+            return accelerator.run_on_side_stream(lambda: self._store(forward))
+        return lambda: self._store(forward)
+
+    def _store(self, forward: _ForwardOutput) -> None:
+        """Write draft KV for every token of the pass. This is the one place where it grows.
+
+        Rejected drafts are stored too. They lie past the new length, where nothing reads them.
+        """
+        writer = self.draft_kv_writer or self.loaded_models.recorder
+        if writer:
+            caches = self._cache_views(self._aux_groups, forward.metadata)
+            writer.store(forward.token_ids, forward.aux_hidden_states, caches)
+
+    def _note_sampled_tokens(self, plan: StepPlan, output: StepOutput) -> None:
+        """Tell the drafter's head of the new tokens, since its shortlist follows each request."""
+        if self.proposer is None:
+            return
+        for item, sampled in zip(plan.decodes, output.decodes, strict=True):
+            self.proposer.head.note_tokens(item.slot, sampled.token_ids)
+        for chunk, chunk_output in zip(plan.chunks, output.chunks, strict=True):
+            if chunk_output.first_tokens:
+                self.proposer.head.note_tokens(chunk.slot, chunk_output.first_tokens[0].token_ids)
+
+    def _cache_views(
+        self, groups: Sequence[CacheGroup], metadata: dict[str, AttentionMetadata]
+    ) -> Caches:
+        return {g.name: CacheView(self.caches[g.name], metadata[g.name]) for g in groups}
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def _copy_logits_for_logprobs(
+    requests: Sequence[RequestState], logits: Tensor
+) -> dict[int, Tensor]:
+    """Copy the logits of the requests that want logprobs, before the sampler overwrites them."""
+    return {
+        index: logits[index].clone()
+        for index, request in enumerate(requests)
+        if request.job.logprobs is not None
+    }
+
+
+def _concat(parts: list[Tensor]) -> Tensor:
+    """Join tensors. Most steps have only one, and are spared a kernel."""
     return parts[0] if len(parts) == 1 else torch.cat(parts)

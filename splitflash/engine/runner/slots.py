@@ -1,107 +1,160 @@
-"""Per-request device state. It lives in a fixed slot, so a batch may list requests in any order."""
+"""Each request's state on the device, and the attention metadata that is built from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from splitflash.engine.cache.pool import SCRATCH
-from splitflash.engine.plan import Join, Plan
+from splitflash.engine.cache.pool import SCRATCH_PAGE
+from splitflash.engine.cache.spec import pages_for
+from splitflash.engine.plan import BlockTableUpdate, NewRequest, StepPlan
 from splitflash.engine.runner.device import Device
-from splitflash.engine.spec import DRAFT, Limits, pages_for
+from splitflash.engine.spec import EngineSpec
 from splitflash.kernels.base import AttentionMetadata, SlotState
+from splitflash.models.cache_groups import CacheGroup
 
 
-class Slots:
-    """One more slot than there are requests: the last is for padding, and owns only scratch.
+class _BatchLayout(NamedTuple):
+    """Holds the index tensors that depend only on how many query tokens each sequence has."""
 
-    Values go in by `fill_`. Assigning a number would copy it from the host, and wait for a GPU.
+    query_lens: Tensor  # [sequence]
+    zeros: Tensor  # [sequence]
+    query_start_loc: Tensor  # [sequence + 1]
+    sequence_of_token: Tensor  # [token]
+    offset_of_token: Tensor  # [token], within its sequence's query
+
+
+class RequestSlots:
+    """Keeps a row of device state for each running request, like vLLM's `InputBatch`.
+
+    A request stays in its slot, so a batch may list requests in any order. The last slot is for
+    padding, and its block tables hold only the scratch page.
+
+    Numbers are written with `fill_`. Assigning one would copy it from the host, and wait for a GPU.
     """
 
-    def __init__(self, limits: Limits, device: Device) -> None:
-        self._limits, self._upload = limits, device.upload
-        self.padding = limits.max_running
-        count, reach = limits.max_running + 1, limits.max_length + limits.lookahead
+    def __init__(self, spec: EngineSpec, device: Device) -> None:
+        limits = spec.limits
+        self._limits = limits
+        self._pool_of = spec.cache.pool_of
+        self._page_sizes = {pool.name: pool.page_size for pool in spec.cache.pools}
+        self._device = device
+        self.padding_slot = limits.max_running
+        num_slots = limits.max_running + 1
 
-        self.lengths, self.anchors = self._zeros(count), self._zeros(count)  # see `SlotState`
-        self.context_starts = self._zeros(count)
-        self.tables = {
-            name: self._zeros(count, pages_for(reach, paging.page_size))
-            for name, paging in limits.groups.items()
-            if limits.table_of(name) == name
+        self.num_computed_tokens = self._zeros(num_slots)
+        self.anchors = self._zeros(num_slots)  # the last sampled token, which has no KV yet
+        self.draft_context_starts = self._zeros(num_slots)
+        self.block_tables = {
+            pool: self._zeros(num_slots, pages_for(limits.max_positions, page_size))
+            for pool, page_size in self._page_sizes.items()
         }
-        # Positions, known to the host.
-        self._covered = {name: [0] * self.padding + [math.inf] for name in self.tables}
-        # Graphs hold on to the addresses of the shapes of blocks.
-        self._block_shape, self._shape = cache(self._upload_shape), lru_cache(8)(self._upload_shape)
+        # The host knows, for each pool and slot, how many positions the block table covers.
+        self._num_covered_tokens = {
+            pool: [0] * limits.max_running + [math.inf] for pool in self.block_tables
+        }
+        # Graphs hold on to the addresses of decode layouts, so those are never dropped.
+        self._decode_layout = cache(self._upload_layout)
+        self._mixed_layout = lru_cache(8)(self._upload_layout)
 
-    def prepare(self, plan: Plan) -> None:
-        """Set up the plan's new requests and pages, and check that no write will miss them."""
-        for join in plan.joins:
-            self._join(join)
-        for update in plan.updates:
-            end = update.first_index + len(update.pages)
-            line = self.tables[update.table][update.slot]
-            line[update.first_index : end] = self._upload(update.pages)
-            page_size = self._limits.groups[update.table].page_size
-            self._covered[update.table][update.slot] = end * page_size
-        for block in plan.blocks:
-            self._require(block.slot, block.max_start + self._limits.max_decode_tokens)
+    def apply(self, plan: StepPlan) -> None:
+        """Set up the plan's new requests and pages, and check that no write will miss its page."""
+        for request in plan.new_requests:
+            self._add_request(request)
+        for update in plan.table_updates:
+            self._update_block_table(update)
+        for item in plan.decodes:
+            self._check_covered(item.slot, item.max_start + self._limits.max_decode_tokens)
         for chunk in plan.chunks:
-            self._require(chunk.slot, chunk.start + len(chunk.tokens))
+            self._check_covered(chunk.slot, chunk.end)
 
-    def batches(self, slots: Tensor, queries: list[int], *groups: str) -> list[AttentionMetadata]:
-        """For each group: these slots, each with so many new positions after its length."""
-        blocks = min(queries) == max(queries) <= self._limits.max_decode_tokens
-        shape = (self._block_shape if blocks else self._shape)(tuple(queries))
-        counts, nothing_hidden, query_start_loc, token_sequences, token_offsets = shape
-        before, token_slots = self.lengths[slots], slots[token_sequences]
-        lengths, positions = before + counts, before[token_sequences] + token_offsets
+    def state_of(self, slots: Tensor) -> SlotState:
+        """Return what a kernel needs in order to advance these slots."""
+        return SlotState(self.num_computed_tokens, self.anchors, slots)
 
-        batches: list[AttentionMetadata] = []
+    def build_metadata(
+        self, slots: Tensor, query_lens: list[int], groups: Iterable[CacheGroup]
+    ) -> dict[str, AttentionMetadata]:
+        """Describe, for each group, a batch that adds so many tokens to each of these slots."""
+        max_query_len = max(query_lens)
+        if min(query_lens) == max_query_len <= self._limits.max_decode_tokens:
+            layout = self._decode_layout(tuple(query_lens))
+        else:
+            layout = self._mixed_layout(tuple(query_lens))
+        context_lens = self.num_computed_tokens[slots]
+        seq_lens = context_lens + layout.query_lens
+        slot_of_token = slots[layout.sequence_of_token]
+        positions = context_lens[layout.sequence_of_token] + layout.offset_of_token
+
+        # Groups of one pool share their slot mapping, and those of one model all their metadata.
+        slot_mappings: dict[str, Tensor] = {}
+        shared: dict[tuple[str, bool], AttentionMetadata] = {}
+        metadata = {}
         for group in groups:
-            table = self.tables[self._limits.table_of(group)]
-            if (
-                not batches or table is not batches[-1].block_table
-            ):  # paired groups share their rows
-                size = self._limits.groups[group].page_size
-                rows = table[token_slots, positions // size] * size + positions % size
-            hidden = nothing_hidden
-            if group == DRAFT:  # a resumed request also passes over what its drafter never sees
-                hidden = torch.minimum(self.context_starts[slots], before)
-            fields = (query_start_loc, lengths, hidden, slots, table, positions, rows)
-            batches.append(AttentionMetadata(*fields, max(queries)))
-        return batches
+            pool = self._pool_of[group.name].name
+            if pool not in slot_mappings:
+                slot_mappings[pool] = self._slot_mapping(pool, slot_of_token, positions)
+            key = (pool, group.for_drafter)
+            if key not in shared:
+                first_visible = layout.zeros
+                if group.for_drafter:
+                    # A resumed request also computes tokens from before its drafter's context.
+                    first_visible = torch.minimum(self.draft_context_starts[slots], context_lens)
+                shared[key] = AttentionMetadata(
+                    query_start_loc=layout.query_start_loc,
+                    seq_lens=seq_lens,
+                    first_visible=first_visible,
+                    request_slots=slots,
+                    block_table=self.block_tables[pool],
+                    positions=positions,
+                    slot_mapping=slot_mappings[pool],
+                    max_query_len=max_query_len,
+                )
+            metadata[group.name] = shared[key]
+        return metadata
 
-    def slot_state(self, slots: Tensor) -> SlotState:
-        return SlotState(self.lengths, self.anchors, slots)
+    def _slot_mapping(self, pool: str, slot_of_token: Tensor, positions: Tensor) -> Tensor:
+        page_size = self._page_sizes[pool]
+        page_ids = self.block_tables[pool][slot_of_token, positions // page_size]
+        return page_ids * page_size + positions % page_size
 
-    def _upload_shape(self, queries: tuple[int, ...]) -> Sequence[Tensor]:
-        starts = np.concatenate([[0], np.cumsum(queries)])
-        sequences = np.repeat(np.arange(len(queries)), queries)
-        offsets = np.arange(starts[-1]) - starts[sequences]
-        parts = (queries, [0] * len(queries), starts, sequences, offsets)
-        return self._upload(np.concatenate(parts)).split([len(part) for part in parts])
+    def _upload_layout(self, query_lens: tuple[int, ...]) -> _BatchLayout:
+        query_start_loc = np.concatenate([[0], np.cumsum(query_lens)])
+        sequence_of_token = np.repeat(np.arange(len(query_lens)), query_lens)
+        offset_of_token = np.arange(query_start_loc[-1]) - query_start_loc[sequence_of_token]
+        zeros = [0] * len(query_lens)
+        parts = (query_lens, zeros, query_start_loc, sequence_of_token, offset_of_token)
+        uploaded = self._device.upload(np.concatenate(parts))
+        return _BatchLayout(*uploaded.split([len(part) for part in parts]))
 
-    def _join(self, join: Join) -> None:
-        self.lengths[join.slot].fill_(join.length)
-        self.context_starts[join.slot].fill_(join.context_start)
-        if join.answer:
-            self.anchors[join.slot].fill_(join.answer[-1])
-        for name, table in self.tables.items():
-            table[join.slot].fill_(SCRATCH)
-            self._covered[name][join.slot] = 0
+    def _add_request(self, request: NewRequest) -> None:
+        slot = request.slot
+        self.num_computed_tokens[slot].fill_(request.num_computed_tokens)
+        self.draft_context_starts[slot].fill_(request.draft_context_start)
+        if request.output_token_ids:
+            self.anchors[slot].fill_(request.output_token_ids[-1])
+        for pool, block_table in self.block_tables.items():
+            block_table[slot].fill_(SCRATCH_PAGE)
+            self._num_covered_tokens[pool][slot] = 0
 
-    def _require(self, slot: int, end: int) -> None:
-        for name, covered in self._covered.items():
-            if covered[slot] < end:
+    def _update_block_table(self, update: BlockTableUpdate) -> None:
+        end_index = update.first_index + len(update.page_ids)
+        row = self.block_tables[update.pool][update.slot]
+        row[update.first_index : end_index] = self._device.upload(update.page_ids)
+        num_covered = end_index * self._page_sizes[update.pool]
+        self._num_covered_tokens[update.pool][update.slot] = num_covered
+
+    def _check_covered(self, slot: int, end: int) -> None:
+        for pool, num_covered in self._num_covered_tokens.items():
+            if num_covered[slot] < end:
                 raise RuntimeError(
-                    f"slot {slot} would write {end} positions, and its {name} pages hold "
-                    f"{covered[slot]}"
+                    f"slot {slot} would write {end} positions, and its pages in the {pool} pool "
+                    f"hold {num_covered[slot]}"
                 )
 
     def _zeros(self, *shape: int) -> Tensor:
-        return self._upload(np.zeros(shape))
+        return self._device.upload(np.zeros(shape))

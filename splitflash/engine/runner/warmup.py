@@ -1,17 +1,17 @@
-"""Steps on the padding slot, before an accelerator serves: to compile, capture and measure."""
+"""Runs dummy steps before an accelerator serves, to compile, capture graphs and measure memory."""
 
 import gc
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from splitflash.engine.cache.memory import out_of_memory
-from splitflash.engine.plan import Block, Chunk, DraftLength, Plan
-from splitflash.engine.runner.graphs import graph_shapes
-from splitflash.engine.runner.loader import Networks
+from splitflash.engine.plan import DecodeItem, DraftLength, PrefillChunk, StepPlan
+from splitflash.engine.runner.device import Device
+from splitflash.engine.runner.graphs import GraphShape, graph_shapes
+from splitflash.engine.runner.loader import LoadedModels
 from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.spec import EngineSpec
 from splitflash.errors import SetupError
@@ -20,75 +20,92 @@ from splitflash.kernels.base import Kernels
 log = logging.getLogger(__name__)
 
 _SMALLER_STEPS = "Lower scheduler.max_batch_tokens or scheduler.max_running"
+_NO_DECODES = GraphShape(batch_size=0, num_draft_tokens=0)
 
 
 @out_of_memory("a step beside the KV cache", f"{_SMALLER_STEPS}, or kv_cache.gpu_memory_fraction.")
 def warm_up(runner: ModelRunner) -> None:
-    """Launch every kernel variant once, so that no stream waits for the compiler."""
-    spec, most = runner.spec, runner.spec.limits.max_batch_tokens
-    sizes = [min(1 << power, most) for power in range(most.bit_length() + 1)]
-    plans = [_plan(spec, 0, 0, size) for size in sizes]
+    """Launch every kernel variant once, so that no request waits for the compiler."""
+    spec = runner.spec
+    max_batch_tokens = spec.limits.max_batch_tokens
+    for power in range(max_batch_tokens.bit_length() + 1):
+        num_prefill_tokens = min(1 << power, max_batch_tokens)
+        runner.run(_dummy_plan(spec, _NO_DECODES, num_prefill_tokens))()
     if spec.limits.max_decode_tokens:
-        plans += [_plan(spec, 1, width, 0) for width in sorted({w for _, w in graph_shapes(spec)})]
-    for plan in plans:
-        runner.run(plan)()
-    if spec.fast.graphs:
-        with _capturing():
-            runner.capture(graph_shapes(spec))
-    # A capture empties the allocator's cache. Later steps reuse these blocks, and take no others.
+        for num_draft_tokens in sorted({shape.num_draft_tokens for shape in graph_shapes(spec)}):
+            runner.run(_dummy_plan(spec, GraphShape(1, num_draft_tokens), 0))()
+    if spec.fast_paths.graphs:
+        _capture_graphs(runner, graph_shapes(spec))
+    # A capture empties the allocator's cache. Later steps reuse the memory of this one.
     runner.run(_largest_plan(spec))()
 
 
-class Trial:
-    """The largest step, on pools of one page. It holds on to the memory that this took."""
+class MemoryProfile:
+    """Runs the largest step on pools of one page, like vLLM's `profile_run`.
+
+    It holds on to the memory that this took until it is released.
+    """
 
     @out_of_memory("the largest step", f"{_SMALLER_STEPS}.")
-    def __init__(self, spec: EngineSpec, kernels: Kernels, networks: Networks) -> None:
-        limits, draft = spec.limits, spec.limits.draft
-        small = replace(
-            limits, target=replace(limits.target, pages=1), draft=draft and replace(draft, pages=1)
-        )
-        self._runner = runner = ModelRunner(replace(spec, limits=small), kernels, networks=networks)
-        runner.run(_largest_plan(spec))()
-        if spec.fast.graphs:
-            with _capturing():
-                runner.capture(graph_shapes(spec)[:1])
-            runner.run(_largest_plan(spec))()  # since the capture has emptied the allocator's cache
+    def __init__(
+        self, spec: EngineSpec, kernels: Kernels, models: LoadedModels, device: Device
+    ) -> None:
+        pools = tuple(replace(pool, num_pages=1) for pool in spec.cache.pools)
+        small_spec = replace(spec, cache=replace(spec.cache, pools=pools))
+        self._runner = ModelRunner(small_spec, kernels, models, device)
+        self._runner.run(_largest_plan(spec))()
+        if spec.fast_paths.graphs:
+            _capture_graphs(self._runner, graph_shapes(spec)[:1])
+            # The capture has emptied the allocator's cache, so the step takes its memory again.
+            self._runner.run(_largest_plan(spec))()
 
-    def room(self, memory_fraction: float) -> int:
-        """Bytes for all pools on this GPU. Ask once all workers there have had their trial."""
+    def available_bytes(self, memory_fraction: float) -> int:
+        """Return the bytes left for all pools on this GPU, once all its workers have profiled."""
         free, total = torch.cuda.mem_get_info()
         return int(free - (1 - memory_fraction) * total)
 
-    def end(self) -> None:
+    def release(self) -> None:
         del self._runner
         gc.collect()
         torch.cuda.empty_cache()
 
 
-def _largest_plan(spec: EngineSpec) -> Plan:
-    blocks, width = graph_shapes(spec)[0] if spec.limits.max_decode_tokens else (0, 0)
-    return _plan(spec, blocks, width, spec.limits.max_batch_tokens)
+def _largest_plan(spec: EngineSpec) -> StepPlan:
+    decodes = graph_shapes(spec)[0] if spec.limits.max_decode_tokens else _NO_DECODES
+    return _dummy_plan(spec, decodes, spec.limits.max_batch_tokens)
 
 
-def _plan(spec: EngineSpec, blocks: int, width: int, prompt_tokens: int) -> Plan:
-    limits, padding = spec.limits, spec.limits.max_running
-    longest = min(limits.prefill_chunk, limits.max_length)
-    sizes = [min(longest, left) for left in range(prompt_tokens, 0, -longest)][:padding]
-    chunks = (Chunk(padding, 0, (0,) * size, samples=True, scores=False) for size in sizes)
-    return Plan(blocks=(Block(padding, 0),) * blocks, chunks=(*chunks,), width=DraftLength(width))
+def _dummy_plan(spec: EngineSpec, decodes: GraphShape, num_prefill_tokens: int) -> StepPlan:
+    """Return a plan that is all on the padding slot, and so writes only the scratch page."""
+    limits = spec.limits
+    padding_slot = limits.max_running
+    max_chunk = min(limits.prefill_chunk, limits.max_model_len)
+    chunks = [
+        PrefillChunk(
+            slot=padding_slot,
+            start=0,
+            token_ids=(0,) * min(max_chunk, num_left),
+            samples_first_token=True,
+            reports_prompt_logprobs=False,
+        )
+        for num_left in range(num_prefill_tokens, 0, -max_chunk)
+    ]
+    return StepPlan(
+        decodes=(DecodeItem(padding_slot, max_start=0),) * decodes.batch_size,
+        chunks=tuple(chunks[: limits.max_running]),
+        draft_length=DraftLength(decodes.num_draft_tokens),
+    )
 
 
-@contextmanager
-def _capturing() -> Iterator[None]:
+def _capture_graphs(runner: ModelRunner, shapes: Sequence[GraphShape]) -> None:
     try:
-        yield
+        runner.capture_graphs(shapes)
     except RuntimeError as error:
-        first = error.__context__ or error  # ending a spoiled capture raises an error of its own
-        if isinstance(first, torch.OutOfMemoryError):
-            raise first from None
+        cause = error.__context__ or error  # ending a spoiled capture raises an error of its own
+        if isinstance(cause, torch.OutOfMemoryError):
+            raise cause from None
         log.exception("A capture has failed")
-        problem = str(first).partition("\n")[0]
+        problem = str(cause).partition("\n")[0]
         raise SetupError(
             f"a step cannot be captured as a graph ({problem}). Set kernels.graphs=false."
         ) from None

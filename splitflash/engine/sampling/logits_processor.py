@@ -1,4 +1,4 @@
-"""The options that change a token's logits by what came before it."""
+"""Applies a request's constraints to its logits: bias, penalties, a grammar and `min_tokens`."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,71 +10,83 @@ from splitflash.engine.sampling.grammar import Grammar, Vocabulary
 from splitflash.messages import Job
 
 
-class Steering:
-    """One request's. Each slot of a block is steered as if the drafts before it were the answer.
+class LogitsProcessor:
+    """Follows one request's answer, and changes the logits of the tokens that come next.
 
-    They are, wherever that slot's token is kept. So speculation changes no option's meaning.
+    Each draft position is processed as if the drafts before it were already part of the answer.
+    Wherever that position's token is kept, they are. So speculation changes no option's meaning.
     """
 
     def __init__(
-        self, job: Job, answer: Sequence[int], vocabulary: Vocabulary | None, device: str
+        self, job: Job, output_token_ids: Sequence[int], vocabulary: Vocabulary | None, device: str
     ) -> None:
         assert job.constraints
-        self._rules, self._device = job.constraints, device
-        self._prompt = self._ids(
-            set(job.prompt_token_ids) if job.constraints.repetition_penalty != 1 else []
-        )
-        self._stops = self._ids(job.stop_token_ids)
-        self._biased = self._ids(job.constraints.logit_bias)
-        self._bias = self._floats(job.constraints.logit_bias.values())
-        self._counts: Counter[int] = Counter()
-        self._length = 0
+        constraints = job.constraints
+        self._constraints = constraints
+        self._device = device
+        penalizes_prompt = constraints.repetition_penalty != 1
+        self._prompt_ids = self._to_ids(set(job.prompt_token_ids) if penalizes_prompt else [])
+        self._stop_ids = self._to_ids(job.stop_token_ids)
+        self._biased_ids = self._to_ids(constraints.logit_bias)
+        self._biases = self._to_floats(constraints.logit_bias.values())
+        self._output_counts: Counter[int] = Counter()
+        self._num_output_tokens = 0
         self._grammar = None
-        if job.constraints.grammar:
+        if constraints.grammar:
             assert vocabulary
-            self._grammar = Grammar(vocabulary, job.constraints.grammar)
-        self.accept(list(answer))
+            self._grammar = Grammar(vocabulary, constraints.grammar)
+        self.accept_tokens(list(output_token_ids))
 
     @property
     def error(self) -> str:
+        """Says why the grammar cannot go on, and is empty while it can."""
         return self._grammar.error if self._grammar else ""
 
-    def accept(self, tokens: list[int]) -> None:
-        self._counts.update(tokens)
-        self._length += len(tokens)
+    def accept_tokens(self, token_ids: list[int]) -> None:
+        self._output_counts.update(token_ids)
+        self._num_output_tokens += len(token_ids)
         if self._grammar:
-            self._grammar.accept(tokens)
+            self._grammar.accept_tokens(token_ids)
 
-    def apply(self, logits: Tensor, drafts: Sequence[int]) -> None:
-        """Change the `[vocab]` logits of the token that follows the answer and these drafts."""
-        rules = self._rules
-        if rules.logit_bias:
-            logits[self._biased] += self._bias
-        if rules.repetition_penalty != 1 or rules.frequency_penalty or rules.presence_penalty:
-            self._penalize(logits, drafts)
-        forbidden = self._grammar.forbidden(tuple(drafts)) if self._grammar else None
-        if forbidden is not None:
-            logits.masked_fill_(forbidden.to(self._device), -torch.inf)
-        if self._length + len(drafts) < rules.min_tokens:
-            stops = logits[self._stops]
-            logits[self._stops] = -torch.inf
-            if logits.amax() == -torch.inf:  # the grammar is complete, and that prevails
-                logits[self._stops] = stops
+    def apply(self, logits: Tensor, draft_token_ids: Sequence[int]) -> None:
+        """Change in place the `[vocab]` logits of the token after the answer and these drafts."""
+        constraints = self._constraints
+        if constraints.logit_bias:
+            logits[self._biased_ids] += self._biases
+        if constraints.has_penalties:
+            self._apply_penalties(logits, draft_token_ids)
+        if self._grammar:
+            forbidden = self._grammar.forbidden_mask(tuple(draft_token_ids))
+            if forbidden is not None:
+                logits.masked_fill_(forbidden.to(self._device), -torch.inf)
+        if self._num_output_tokens + len(draft_token_ids) < constraints.min_tokens:
+            self._forbid_stop_tokens(logits)
 
-    def _penalize(self, logits: Tensor, drafts: Sequence[int]) -> None:
-        """Repetition counts the prompt too. Frequency and presence count only the answer."""
-        rules, counts = self._rules, self._counts.copy()
-        counts.update(drafts)
-        said = self._ids(counts)
-        if (factor := rules.repetition_penalty) != 1:
-            seen = torch.cat([self._prompt, said])
-            values = logits[seen]
-            logits[seen] = torch.where(values > 0, values / factor, values * factor)
-        times = self._floats(counts.values())
-        logits[said] -= times * rules.frequency_penalty + rules.presence_penalty
+    def _apply_penalties(self, logits: Tensor, draft_token_ids: Sequence[int]) -> None:
+        """The repetition penalty counts the prompt too. The other two count only the answer."""
+        constraints = self._constraints
+        counts = self._output_counts.copy()
+        counts.update(draft_token_ids)
+        output_ids = self._to_ids(counts)
 
-    def _ids(self, tokens: Iterable[int]) -> Tensor:
-        return torch.tensor(list(tokens), dtype=torch.int64, device=self._device)
+        factor = constraints.repetition_penalty
+        if factor != 1:
+            seen_ids = torch.cat([self._prompt_ids, output_ids])
+            seen = logits[seen_ids]
+            logits[seen_ids] = torch.where(seen > 0, seen / factor, seen * factor)
 
-    def _floats(self, values: Iterable[float]) -> Tensor:
+        frequency_penalties = self._to_floats(counts.values()) * constraints.frequency_penalty
+        logits[output_ids] -= frequency_penalties + constraints.presence_penalty
+
+    def _forbid_stop_tokens(self, logits: Tensor) -> None:
+        stop_logits = logits[self._stop_ids]
+        logits[self._stop_ids] = -torch.inf
+        # A grammar that is complete allows nothing but a stop. It then prevails over `min_tokens`.
+        if logits.amax() == -torch.inf:
+            logits[self._stop_ids] = stop_logits
+
+    def _to_ids(self, token_ids: Iterable[int]) -> Tensor:
+        return torch.tensor(list(token_ids), dtype=torch.int64, device=self._device)
+
+    def _to_floats(self, values: Iterable[float]) -> Tensor:
         return torch.tensor(list(values), dtype=torch.float32, device=self._device)

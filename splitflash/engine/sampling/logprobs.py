@@ -1,4 +1,4 @@
-"""Log-probabilities are the model's own: before any penalty, temperature or mask."""
+"""Computes logprobs. They are the model's own, from before any penalty, temperature or mask."""
 
 from collections.abc import Sequence
 
@@ -8,24 +8,27 @@ from torch import Tensor
 from splitflash.messages import Logprob
 from splitflash.models.transformer import Transformer
 
-_ROWS_AT_A_TIME = 64  # of a prompt's logits, which are a whole vocabulary each
+# Each token's logits are a whole vocabulary, so a prompt's are computed a few tokens at a time.
+_PROMPT_TOKENS_AT_A_TIME = 64
 
 
-def read_logprobs(logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprob]:
-    """Each token's, from its row of `logits`, with the `top` likeliest of that row."""
-    rows = logits[: len(tokens)].log_softmax(dim=1)
-    index = torch.tensor(tokens, device=rows.device)[:, None]
-    values, ids = rows.topk(min(top, rows.shape[1]), dim=1)
-    chosen = rows.gather(1, index)[:, 0].tolist()
-    return list(map(Logprob, chosen, ids.tolist(), values.tolist()))
+def gather_logprobs(logits: Tensor, token_ids: Sequence[int], num_top: int) -> list[Logprob]:
+    """Return each token's logprob from its row of `logits`, with that row's likeliest tokens."""
+    logprobs = logits[: len(token_ids)].log_softmax(dim=1)
+    index = torch.tensor(token_ids, device=logprobs.device)[:, None]
+    chosen = logprobs.gather(1, index)[:, 0]
+    top_values, top_ids = logprobs.topk(min(num_top, logprobs.shape[1]), dim=1)
+    rows = zip(chosen.tolist(), top_ids.tolist(), top_values.tolist(), strict=True)
+    return [Logprob(*row) for row in rows]
 
 
-def score_prompt(
-    model: Transformer, states: Tensor, following: Sequence[int], top: int
+def compute_prompt_logprobs(
+    model: Transformer, hidden_states: Tensor, next_token_ids: Sequence[int], num_top: int
 ) -> list[Logprob]:
-    """Of the token that follows each state. A prompt's last state has none."""
+    """Return the logprob of the token after each hidden state. A prompt's last state has none."""
     logprobs = []
-    for start in range(0, len(following), _ROWS_AT_A_TIME):
-        rows = slice(start, start + _ROWS_AT_A_TIME)
-        logprobs += read_logprobs(model.logits(states[rows]), following[rows], top)
+    for start in range(0, len(next_token_ids), _PROMPT_TOKENS_AT_A_TIME):
+        rows = slice(start, start + _PROMPT_TOKENS_AT_A_TIME)
+        logits = model.logits(hidden_states[rows])
+        logprobs += gather_logprobs(logits, next_token_ids[rows], num_top)
     return logprobs

@@ -1,152 +1,177 @@
-"""Draws drafts and verifies them. A first token is the verification of no drafts.
+"""Samples draft tokens, and verifies them. A first token is the verification of no drafts.
 
-Randomness is a function of the request's seed and the token's position, so no result depends on
+Randomness is a function of the request's seed and the token's position. So no result depends on
 the batch, or on which worker runs the step.
 """
 
-import math
 import time
 from collections.abc import Sequence
-from operator import mul
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from splitflash.drafters.base import Proposal
-from splitflash.engine.plan import Drafting, DraftLength
-from splitflash.engine.runner.device import Device
-from splitflash.engine.sampling.logits_processor import Steering
+from splitflash.engine.outputs import DraftStats
+from splitflash.engine.plan import DraftLength
+from splitflash.engine.sampling.logits_processor import LogitsProcessor
+from splitflash.engine.sampling.tensors import SamplingTensors
 from splitflash.kernels.base import Kernels, SlotState
 from splitflash.kernels.noise import STREAMS, NoiseStream
-from splitflash.messages import SamplingOptions
-
-
-class Options(NamedTuple):
-    """Each `[sequence]`. On the host, one that no sequence asks for is None, and costs nothing."""
-
-    seeds: Tensor
-    noisy: Tensor
-    rejecting: Tensor | None
-    temperatures: Tensor | None
-    floors: Tensor | None  # the log of min-p
-    top_k: Tensor | None
-    top_p: Tensor | None
-
-    @classmethod
-    def of(cls, options: Sequence[SamplingOptions], device: Device) -> "Options":
-        def column(values: Sequence[float], dtype: type, wanted: bool) -> Tensor | None:
-            return device.upload(values, dtype) if wanted or device.asynchronous else None
-
-        rejecting = [o.temperature > 0 and not o.coupled for o in options]
-        temperatures = [o.temperature or 1 for o in options]
-        floors = [math.log(o.min_p) if o.min_p else -math.inf for o in options]
-        floored, cut = any(o.min_p for o in options), any(o.top_k or o.top_p < 1 for o in options)
-        return cls(
-            seeds=device.upload([o.seed for o in options]),
-            noisy=device.upload([o.temperature > 0 for o in options], bool),
-            rejecting=column(rejecting, bool, any(rejecting)),
-            temperatures=column(temperatures, np.float32, floored or set(temperatures) != {1}),
-            floors=column(floors, np.float32, floored),
-            top_k=column([o.top_k for o in options], np.int64, cut),
-            top_p=column([o.top_p for o in options], np.float32, cut),
-        )
 
 
 class Drafts(NamedTuple):
-    tokens: Tensor  # [sequence, width]
-    scores: Tensor | None = None  # [sequence, width, vocab]: what rejection needs of their draw
-    drafting: Drafting = Drafting()
+    token_ids: Tensor  # [sequence, draft position]
+    # These are the scores that the drafts were sampled from. Only rejection sampling needs them.
+    scores: Tensor | None = None  # [sequence, draft position, vocab]
+    stats: DraftStats = DraftStats()
 
 
-class Verdict(NamedTuple):
-    tokens: Tensor  # [sequence, width + 1], of which the first `counts` stand
-    counts: Tensor  # [sequence]: the accepted drafts, and the target's own token after them
+class SamplerOutput(NamedTuple):
+    token_ids: Tensor  # [sequence, drafts + 1], of which only the first `num_tokens` count
+    num_tokens: Tensor  # [sequence]: the accepted drafts, and the target's own token after them
 
 
 class Sampler:
-    """For one step of some sequences. `positions` is where each one's first new token goes."""
+    """Samples for one batch of sequences in one step."""
 
     def __init__(
         self,
         kernels: Kernels,
-        options: Options,
-        steering: Sequence[Steering | None],
+        options: SamplingTensors,
+        processors: Sequence[LogitsProcessor | None],
         positions: Tensor,
     ) -> None:
-        self._kernels, self._options = kernels, options
-        self._steered = [(index, own) for index, own in enumerate(steering) if own]
-        self._counters = positions * STREAMS  # of the target's stream
+        """`positions` says where each sequence's first new token goes."""
+        self._kernels = kernels
+        self._options = options
+        self._processors = {
+            index: processor for index, processor in enumerate(processors) if processor
+        }
+        # Each position has several streams of noise. These counters select the target's.
+        self._counters = positions * STREAMS
 
     def no_drafts(self) -> Drafts:
         return Drafts(self._counters.new_empty(len(self._counters), 0))
 
-    def draft(self, proposal: Proposal, width: DraftLength, requests: int) -> Drafts:
-        """Whether a slot is drafted never rests on its own token, which would bias rejection.
+    def draft(self, proposal: Proposal, length: DraftLength, num_requests: int) -> Drafts:
+        """Sample drafts from the drafter's logits. Sequences after `num_requests` are padding.
 
-        The sequences after the first `requests` are padding.
+        Whether a position is drafted never rests on its own token, which would bias the result.
         """
-        # Coupled drafts share the target's noise. Rejection needs them independent of it.
-        counters, rejecting = self._counters, self._options.rejecting
-        if rejecting is not None:
-            counters = counters + rejecting * NoiseStream.DRAFT
-        tokens, scores = [self.no_drafts().tokens], list[Tensor]()
-        chances, chance, promised = [1.0] * requests, 1.0, 0.0
-        started, guesses, drawn = time.perf_counter(), 0, 0
-        while drawn < width.most and chance >= width.bar_to_go_on:
-            guess = proposal.send(tokens[-1][:, -1].contiguous()) if drawn else next(proposal)
-            guesses += 1
-            if width.bar and guess.confidence is not None:
-                chances = list(map(mul, chances, guess.confidence.tolist()))
-                if not (chance := sum(chances) / requests) >= width.bar:  # or is NaN
+        started_at = time.perf_counter()
+        # Coupled drafts share the target's noise. Rejection sampling needs them independent of it.
+        counters = self._counters
+        uses_rejection = self._options.uses_rejection
+        if uses_rejection is not None:
+            counters = counters + uses_rejection * NoiseStream.DRAFT
+
+        token_ids = [self.no_drafts().token_ids]
+        kept_scores: list[Tensor] = []
+        acceptance = _AcceptanceEstimate(num_requests)
+        expected_accepted = 0.0
+        num_drafted = 0
+        num_passes = 0
+        while num_drafted < length.max_tokens and acceptance.mean >= length.continue_threshold:
+            if num_drafted == 0:
+                logits, confidence = next(proposal)
+            else:
+                logits, confidence = proposal.send(token_ids[-1][:, -1].contiguous())
+            num_passes += 1
+            if length.verify_threshold and confidence is not None:
+                acceptance.add_draft(confidence)
+                if not acceptance.mean >= length.verify_threshold:  # NaN stops drafting too
                     break
-                promised += chance
-            # Steered drafts are drawn in turn, and so obey the rules that the target will.
-            for logits in guess.logits.split(1, dim=1) if self._steered else [guess.logits]:
-                if self._steered:
-                    self._steer(logits[:, 0], torch.cat(tokens, dim=1))
-                own = self._scores(logits.contiguous())
-                tokens.append(self._draw(own, counters, drawn))
-                drawn += own.shape[1]
-                if rejecting is not None:  # the next guess may overwrite them
-                    scores.append(own if drawn == width.most else own.clone())
-        kept = torch.cat(scores, dim=1) if len(scores) > 1 else next(iter(scores), None)
-        drafting = Drafting(promised, guesses, time.perf_counter() - started)
-        return Drafts(torch.cat(tokens, dim=1), kept, drafting)
+                expected_accepted += acceptance.mean
+
+            # Drafts obey the constraints that the target will. Those depend on the drafts before,
+            # so the positions of a draft block are then sampled one by one.
+            parts = logits.split(1, dim=1) if self._processors else [logits]
+            for part in parts:
+                if self._processors:
+                    self._apply_processors(part[:, 0], torch.cat(token_ids, dim=1))
+                scores = self._to_scores(part.contiguous())
+                token_ids.append(self._sample(scores, counters, num_drafted))
+                num_drafted += scores.shape[1]
+                if uses_rejection is not None:
+                    # The drafter's next pass may overwrite its logits.
+                    is_last = num_drafted == length.max_tokens
+                    kept_scores.append(scores if is_last else scores.clone())
+
+        all_scores = _concat_positions(kept_scores) if kept_scores else None
+        stats = DraftStats(expected_accepted, num_passes, time.perf_counter() - started_at)
+        return Drafts(torch.cat(token_ids, dim=1), all_scores, stats)
 
     def verify(
         self, logits: Tensor, drafts: Drafts, slot_state: SlotState | None = None
-    ) -> Verdict:
-        """`logits` is `[sequence, width + 1, vocab]`, and is overwritten. A ledger is advanced."""
-        for slot in range(logits.shape[1]) if self._steered else ():
-            self._steer(logits[:, slot], drafts.tokens[:, :slot])
-        scores, (seeds, _, rejecting, *_) = self._scores(logits), self._options
-        picks = self._draw(scores, self._counters)
-        if rejecting is not None and drafts.scores is not None:
-            self._kernels.reject(
-                picks, scores, drafts.tokens, drafts.scores, seeds, self._counters, rejecting
+    ) -> SamplerOutput:
+        """Decide which drafts are accepted, and sample the token after them.
+
+        `logits` is the target's, `[sequence, drafts + 1, vocab]`, and is overwritten. If there is
+        a `slot_state`, the kernel that counts the accepted tokens also advances it.
+        """
+        if self._processors:
+            for position in range(logits.shape[1]):
+                self._apply_processors(logits[:, position], drafts.token_ids[:, :position])
+        scores = self._to_scores(logits)
+        token_ids = self._sample(scores, self._counters)
+
+        options = self._options
+        if options.uses_rejection is not None and drafts.scores is not None:
+            self._kernels.rejection_sample(
+                token_ids,
+                scores,
+                drafts.token_ids,
+                drafts.scores,
+                options.seeds,
+                self._counters,
+                options.uses_rejection,
             )
-        return Verdict(picks, self._kernels.accept(picks, drafts.tokens, slot_state))
+        num_tokens = self._kernels.count_accepted(token_ids, drafts.token_ids, slot_state)
+        return SamplerOutput(token_ids, num_tokens)
 
-    def _steer(self, logits: Tensor, drafts: Tensor) -> None:
-        """The host waits for the drafts here, in batches that have a steered request."""
-        before = drafts.tolist()
-        for index, steering in self._steered:
-            steering.apply(logits[index], before[index])
+    def _apply_processors(self, logits: Tensor, draft_token_ids: Tensor) -> None:
+        # The host waits for the drafts here, so such a step can be neither a graph nor overlapped.
+        earlier_drafts = draft_token_ids.tolist()
+        for index, processor in self._processors.items():
+            processor.apply(logits[index], earlier_drafts[index])
 
-    def _scores(self, logits: Tensor) -> Tensor:
-        """Log-probabilities up to a constant, after temperature, min-p, top-k and top-p."""
-        options, width = self._options, logits.shape[1]
+    def _to_scores(self, logits: Tensor) -> Tensor:
+        """Apply temperature, min-p, top-k and top-p in place.
+
+        The results are called scores: they are log-probabilities, up to a constant.
+        """
+        options = self._options
         if options.temperatures is not None:
-            self._kernels.apply_temperature(logits, options.temperatures, options.floors)
+            self._kernels.apply_temperature(logits, options.temperatures, options.log_min_p)
         if options.top_k is not None and options.top_p is not None:
-            top_k, top_p = (cut.repeat_interleave(width) for cut in (options.top_k, options.top_p))
-            self._kernels.truncate(logits.flatten(0, 1), top_k, top_p)
+            num_positions = logits.shape[1]
+            top_k = options.top_k.repeat_interleave(num_positions)
+            top_p = options.top_p.repeat_interleave(num_positions)
+            self._kernels.apply_top_k_top_p(logits.flatten(0, 1), top_k, top_p)
         return logits
 
-    def _draw(self, scores: Tensor, counters: Tensor, first_draft_position: int = 0) -> Tensor:
+    def _sample(self, scores: Tensor, counters: Tensor, first_draft_position: int = 0) -> Tensor:
         options = self._options
-        return self._kernels.draw(
-            scores, options.seeds, counters, options.noisy, first_draft_position
+        return self._kernels.sample(
+            scores, options.seeds, counters, options.is_random, first_draft_position
         )
+
+
+class _AcceptanceEstimate:
+    """Tracks the probability, by the drafter's confidence, that all drafts so far are accepted."""
+
+    def __init__(self, num_requests: int) -> None:
+        self._probabilities = [1.0] * num_requests
+        self.mean = 1.0
+
+    def add_draft(self, confidence: Tensor) -> None:
+        # The padding's confidence comes last, and is left out.
+        pairs = zip(self._probabilities, confidence.tolist(), strict=False)
+        self._probabilities = [so_far * next_draft for so_far, next_draft in pairs]
+        self.mean = sum(self._probabilities) / len(self._probabilities)
+
+
+def _concat_positions(parts: list[Tensor]) -> Tensor:
+    """Join `[sequence, position, vocab]` tensors. A single one is large, so it is not copied."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)

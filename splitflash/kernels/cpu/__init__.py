@@ -8,6 +8,7 @@ from torch import Tensor
 from splitflash.kernels.base import (
     UNLISTED,
     AttentionMetadata,
+    Caches,
     ExpertChoices,
     Forward,
     Matrix,
@@ -236,12 +237,10 @@ class CpuKernels(ComposedOps):
         fields = address(scores, torch.float32, rows, vocab_size), rows, vocab_size, out.data_ptr()
         return self._recorder.launch(native.peak, out, _DTYPES[torch.float32], *fields)
 
-    def replay(
-        self, forward: Forward, cache: Tensor, batch: AttentionMetadata, *inputs: Tensor
-    ) -> list[Tensor]:
-        return self._recorder.run(forward, cache, batch, inputs)
+    def replay(self, forward: Forward, caches: Caches, *inputs: Tensor) -> list[Tensor]:
+        return self._recorder.run(forward, caches, inputs)
 
-    def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    def apply_top_k_top_p(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         rows, vocab_size = scores.shape
         self._recorder.launch(
             native.truncate,
@@ -254,7 +253,7 @@ class CpuKernels(ComposedOps):
             address(top_p, torch.float32, rows),
         )
 
-    def draw(
+    def sample(
         self,
         scores: Tensor,
         seeds: Tensor,

@@ -38,15 +38,19 @@ class Paging:
 
     def __init__(self, cache: Tensor, batch: AttentionMetadata) -> None:
         self.cache, self.batch, self.dtype = cache, batch, cache.dtype
-        pages, self.num_kv_heads, layers, _, page_size, self.head_dim = cache.shape
-        if not cache.numel() or self.head_dim % 2:
-            raise ValueError("a cache must not be empty, and its head_dim must be even")
+        if cache.dim() == 4:  # a per-token cache has neither layers nor K and V
+            layers = 0
+            pages, self.num_kv_heads, page_size, self.head_dim = cache.shape
+        else:
+            pages, self.num_kv_heads, layers, two, page_size, self.head_dim = cache.shape
+            if two != 2 or self.head_dim % 2:
+                raise ValueError("a cache must have K and V, and its head_dim must be even")
+        if not cache.numel():
+            raise ValueError("a cache must not be empty")
         sequences, self.tokens = batch.seq_lens.numel(), batch.positions.numel()
         slots, width = batch.block_table.shape
         self.fields = (
-            address(
-                cache, self.dtype, pages, self.num_kv_heads, layers, 2, page_size, self.head_dim
-            ),
+            address(cache, self.dtype, *cache.shape),
             *(pages, self.num_kv_heads, layers, page_size, self.head_dim),
             address(batch.query_start_loc, torch.int64, sequences + 1),
             address(batch.seq_lens, torch.int64, sequences),

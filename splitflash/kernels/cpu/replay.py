@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from splitflash.kernels.base import AttentionMetadata, Forward
+from splitflash.kernels.base import AttentionMetadata, Caches, CacheView, Forward
 from splitflash.kernels.cpu.fields import address, native
 
 _MAX_TOKENS = 32  # beyond this the gain is slight, and the intermediate results kept are large
@@ -34,7 +34,7 @@ class _Tape:
     """The ops hold bare addresses, so the tape keeps every tensor that they name."""
 
     inputs: list[Tensor]
-    paging: tuple[Tensor, Tensor]
+    caches: Caches
     kept: list[Tensor] = field(default_factory=list)
     bytes: int = 0  # of those
     ops: object = field(default_factory=lambda: native.new_tape())
@@ -55,35 +55,36 @@ class Recorder(threading.local):
             tape.bytes += out.nbytes
         return out
 
-    def run(
-        self, forward: Forward, cache: Tensor, batch: AttentionMetadata, inputs: Sequence[Tensor]
-    ) -> list[Tensor]:
-        tokens = batch.positions.numel()
+    def run(self, forward: Forward, caches: Caches, inputs: Sequence[Tensor]) -> list[Tensor]:
+        batches = _distinct_metadata(caches)
+        tokens = batches[0].positions.numel()
         if tokens > _MAX_TOKENS or self._recording:
-            return forward(cache, batch, *inputs)
-        key = (forward, tokens, batch.request_slots.numel(), id(cache), id(batch.block_table))
+            return forward(caches, *inputs)
+        addresses = [(id(view.pages), id(view.metadata.block_table)) for view in caches.values()]
+        key = (forward, tokens, batches[0].request_slots.numel(), *addresses)
         if (tape := self._tapes.get(key)) is None:
-            return self._record(key, forward, cache, batch, inputs)
+            return self._record(key, forward, caches, inputs)
         self._tapes.move_to_end(key)
         copies: list[int] = []
-        for own, given in zip(tape.inputs, (*inputs, *_batch_inputs(batch)), strict=True):
+        for own, given in zip(tape.inputs, _step_inputs(inputs, batches), strict=True):
             copies += own.data_ptr(), address(given, own.dtype, *own.shape), own.nbytes
         native.replay(self._runtime, tape.ops, *copies)
         return tape.outputs
 
     def _record(
-        self,
-        key: Hashable,
-        forward: Forward,
-        cache: Tensor,
-        batch: AttentionMetadata,
-        inputs: Sequence[Tensor],
+        self, key: Hashable, forward: Forward, caches: Caches, inputs: Sequence[Tensor]
     ) -> list[Tensor]:
         inputs = [x.clone() for x in inputs]
-        batch = replace(batch, **{name: getattr(batch, name).clone() for name in _BATCH_INPUTS})
-        tape = self._recording = _Tape([*inputs, *_batch_inputs(batch)], (cache, batch.block_table))
+        clones = {
+            id(batch): replace(batch, **{n: getattr(batch, n).clone() for n in _BATCH_INPUTS})
+            for batch in _distinct_metadata(caches)
+        }
+        caches = {
+            name: CacheView(view.pages, clones[id(view.metadata)]) for name, view in caches.items()
+        }
+        tape = self._recording = _Tape(_step_inputs(inputs, [*clones.values()]), caches)
         try:
-            tape.outputs = forward(cache, batch, *inputs)
+            tape.outputs = forward(caches, *inputs)
         finally:
             self._recording = None
         self._tapes[key] = tape
@@ -91,3 +92,11 @@ class Recorder(threading.local):
         while len(tapes) > _MAX_TAPES or sum(t.bytes for t in tapes.values()) > _MAX_BYTES:
             tapes.popitem(last=False)
         return tape.outputs
+
+
+def _distinct_metadata(caches: Caches) -> list[AttentionMetadata]:
+    return list({id(view.metadata): view.metadata for view in caches.values()}.values())
+
+
+def _step_inputs(inputs: Sequence[Tensor], batches: list[AttentionMetadata]) -> list[Tensor]:
+    return [*inputs, *(tensor for batch in batches for tensor in _batch_inputs(batch))]

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from splitflash.kernels.base import (
     UNLISTED,
     AttentionMetadata,
+    Caches,
     ExpertChoices,
     Forward,
     Matrix,
@@ -132,21 +133,18 @@ class ReferenceKernels(ComposedOps):
     def store_hidden_states(
         self, states: Tensor, cache: Tensor, batch: AttentionMetadata
     ) -> Tensor:
-        _, num_kv_heads, layers, _, page_size, head_dim = cache.shape
+        _, parts, page_size, dim = cache.shape
         # Read before the write: under a ring, that may take the place of the row before the first.
         earlier = states.roll(1, dims=0)
         earlier[batch.query_start_loc[:-1]] = self.load_hidden_states(states.shape[1], cache, batch)
-        room = num_kv_heads * (layers - 1) * 2 * head_dim
-        kept = F.pad(states, (0, room - states.shape[1])).unflatten(
-            1, (num_kv_heads, -1, 2, head_dim)
-        )
-        cache[batch.slot_mapping // page_size, :, 1:, :, batch.slot_mapping % page_size] = kept
+        kept = F.pad(states, (0, parts * dim - states.shape[1])).unflatten(1, (parts, dim))
+        cache[batch.slot_mapping // page_size, :, batch.slot_mapping % page_size] = kept
         return earlier
 
     def load_hidden_states(self, width: int, cache: Tensor, batch: AttentionMetadata) -> Tensor:
-        page_size, before = cache.shape[4], batch.positions[batch.query_start_loc[:-1]] - 1
+        page_size, before = cache.shape[2], batch.positions[batch.query_start_loc[:-1]] - 1
         pages = batch.block_table[batch.request_slots, before // page_size]
-        states = cache[pages, :, 1:, :, before % page_size].flatten(1)[:, :width]
+        states = cache[pages, :, before % page_size].flatten(1)[:, :width]
         return states.masked_fill((before < batch.first_visible)[:, None], 0).contiguous()
 
     def shortlist_logits(self, x: Tensor, shortlist: Shortlist, slots: Tensor) -> Tensor:
@@ -159,12 +157,10 @@ class ReferenceKernels(ComposedOps):
     def peak_probability(self, scores: Tensor) -> Tensor:
         return scores.softmax(dim=1).amax(dim=1)
 
-    def replay(
-        self, forward: Forward, cache: Tensor, batch: AttentionMetadata, *inputs: Tensor
-    ) -> list[Tensor]:
-        return forward(cache, batch, *inputs)
+    def replay(self, forward: Forward, caches: Caches, *inputs: Tensor) -> list[Tensor]:
+        return forward(caches, *inputs)
 
-    def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    def apply_top_k_top_p(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         vocab_size = scores.shape[1]
         ranked = scores.sort(dim=1, descending=True).values
         last = torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size)[:, None] - 1
@@ -173,7 +169,7 @@ class ReferenceKernels(ComposedOps):
         last = torch.where(top_p[:, None] < 1, last.minimum(nucleus), last)
         scores.masked_fill_(scores < ranked.gather(1, last), -torch.inf)
 
-    def draw(
+    def sample(
         self,
         scores: Tensor,
         seeds: Tensor,

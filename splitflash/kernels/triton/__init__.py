@@ -78,10 +78,10 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         shaping.apply_temperature(scores, temperatures, floors)
 
-    def truncate(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    def apply_top_k_top_p(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         shaping.truncate(scores, top_k, top_p)
 
-    def draw(
+    def sample(
         self,
         scores: Tensor,
         seeds: Tensor,
@@ -91,7 +91,7 @@ class TritonKernels(ReferenceKernels):
     ) -> Tensor:
         return sampling.draw(scores, seeds, counters, noisy, first_draft_position)
 
-    def reject(
+    def rejection_sample(
         self,
         picks: Tensor,
         scores: Tensor,
@@ -103,10 +103,14 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         sampling.reject(picks, scores, drafts, draft_scores, seeds, counters, rejecting)
 
-    def accept(self, picks: Tensor, drafts: Tensor, slot_state: SlotState | None = None) -> Tensor:
+    def count_accepted(
+        self, picks: Tensor, drafts: Tensor, slot_state: SlotState | None = None
+    ) -> Tensor:
         return sampling.accept(picks, drafts, slot_state)
 
-    def advance(self, slot_state: SlotState, counts: Tensor, picks: Tensor | None = None) -> None:
+    def advance_slots(
+        self, slot_state: SlotState, counts: Tensor, picks: Tensor | None = None
+    ) -> None:
         sampling.advance(slot_state, counts, picks)
 
 

@@ -58,7 +58,8 @@ inline void check_queries(const Batch& batch, Index least) {
 inline void check(const Keep& op) {
   const Batch& batch = op.batch;
   const Cache& cache = op.cache;
-  check_range("width", op.width, 0, cache.kv_heads * (cache.layers - 1) * 2 * cache.head_dim + 1);
+  check_range("layers", cache.layers, 0, 1);  // a per-token cache has none
+  check_range("width", op.width, 0, cache.kv_heads * cache.head_dim + 1);
   check_queries(batch, 1);
   for (Index i = 0; i < batch.tokens; ++i)
     check_range("row", batch.rows[i], 0, cache.pages * cache.page_size);

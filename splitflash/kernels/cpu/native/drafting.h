@@ -19,9 +19,10 @@ void place(const Place& op, Pool& pool) {
 template <class T, class Body>
 INLINE void each_piece(const Cache& cache, Index row, Index width, const Body& body) {
   for (Index piece = 0, at = 0; at < width; ++piece, at += cache.head_dim) {
-    const Index kv_head = piece / 2 / (cache.layers - 1), layer = 1 + piece / 2 % (cache.layers - 1);
-    T* key = key_at<T>(cache, row / cache.page_size, kv_head, layer, row % cache.page_size);
-    body(key + piece % 2 * value_offset(cache), at, min(cache.head_dim, width - at) * sizeof(T));
+    const Index part = row / cache.page_size * cache.kv_heads + piece;
+    const Index token = part * cache.page_size + row % cache.page_size;
+    T* cached = static_cast<T*>(cache.data) + token * cache.head_dim;
+    body(cached, at, min(cache.head_dim, width - at) * sizeof(T));
   }
 }
 

@@ -1,0 +1,200 @@
+"""Assembles a worker from the settings, for the Ray actors, `LLM` and the tests alike."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Executor
+
+import torch
+
+from splitflash.assembly.deployment import Deployment, page_size_candidates, resolve, resolve_dtype
+from splitflash.assembly.models import Models
+from splitflash.assembly.runner import RunnerBuilder
+from splitflash.config.schema import Config, RoleName
+from splitflash.decode_worker.worker import DecodeWorker
+from splitflash.engine.core import Engine
+from splitflash.engine.runner.device import Device
+from splitflash.engine.sampling.grammar import Vocabulary
+from splitflash.engine.spec import EngineSpec
+from splitflash.kernels.base import Kernels
+from splitflash.kernels.select import select_kernels, verified_page_sizes
+from splitflash.models.spec import Architecture
+from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
+from splitflash.prefill_worker.worker import PrefillWorker
+from splitflash.transfer.transport import RankCaches, Transport
+from splitflash.worker.base import Worker
+from splitflash.worker.ranks import FollowerRank, LeaderRank
+from splitflash.worker.rendezvous import Rendezvous, RendezvousHost
+
+log = logging.getLogger(__name__)
+
+_MAX_DEFAULT_THREADS = 16
+
+
+class WorkerBuilder:
+    """Builds one rank of a worker. Its methods are the stages of a start, in order.
+
+    The stages are separate because the deployment is resolved again between them, from what all
+    workers have found out. A worker's ranks take each stage together.
+    """
+
+    def __init__(self, name: str, role: RoleName, config: Config, rank: int = 0) -> None:
+        self.name = name
+        self.role = role
+        self.rank = rank
+        self.world_size = config.role(role).tensor_parallel
+        self.transport: Transport | None = None
+        self.leader: LeaderRank | None = None
+        self._config = config
+        self._incarnation = uuid.uuid4().hex[:12]
+        self._rendezvous_host = None
+        if self.world_size > 1 and rank == 0:
+            self._rendezvous_host = RendezvousHost()
+
+    @property
+    def rendezvous(self) -> Rendezvous | None:
+        """The first of several ranks has the address at which it awaits the others."""
+        return self._rendezvous_host.address if self._rendezvous_host else None
+
+    def choose_kernels(self, device: str, dtype: str, num_ranks_on_host: int = 1) -> Kernels:
+        self._device_name = device
+        self._dtype = getattr(torch, dtype)
+        num_threads = self._config.role(self.role).threads
+        self._num_threads = num_threads or _default_threads(self.world_size, num_ranks_on_host)
+        backend = self._config.kernels.backend
+        self.kernels = select_kernels(backend, device, self._dtype, self._num_threads)
+        return self.kernels
+
+    def verify_page_sizes(
+        self, architectures: dict[str, Architecture]
+    ) -> dict[str, frozenset[int]]:
+        """Return, for each model, the page sizes at which this device's attention is right."""
+        candidates = page_size_candidates(self._config)
+        verified = {}
+        for model, architecture in architectures.items():
+            # A model that these ranks cannot divide is refused or left out later, by name.
+            world_size = 1 if architecture.obstacle(self.world_size) else self.world_size
+            geometry = (*architecture.heads_of_a_rank(world_size), architecture.head_dim)
+            verified[model] = verified_page_sizes(
+                self.kernels, candidates, geometry, self._dtype, self._device_name
+            )
+        return verified
+
+    def load(
+        self, spec: EngineSpec, rendezvous: Rendezvous | None = None, device: Device | None = None
+    ) -> None:
+        """Join the other ranks, and load the weights. The sizes of the pools are not yet final."""
+        self._rendezvous = rendezvous
+        # The group outlives an error here. Its end would fail the other ranks, and hide the cause.
+        self._tp_group = SINGLE_RANK
+        if rendezvous:
+            timeout_s = self._config.cluster.start_timeout_s
+            self._tp_group = TensorParallelGroup.join(
+                self.rank, self.world_size, rendezvous.store_path, spec.device, timeout_s
+            )
+        self._runner_builder = RunnerBuilder(
+            spec, self.kernels, tp_group=self._tp_group, device=device
+        )
+        if spec.device == "cuda":
+            self._runner_builder.profile_memory()
+
+    def available_gpu_bytes(self) -> int:
+        """Return what this GPU has left for pools. Ask once all workers on it have loaded."""
+        memory_fraction = self._config.role(self.role).kv_cache.gpu_memory_fraction
+        return self._runner_builder.profile_memory().available_bytes(memory_fraction)
+
+    def allocate(
+        self,
+        spec: EngineSpec,
+        vocabulary: Vocabulary | None,
+        open_transport: Callable[[str, RankCaches], Transport] | None = None,
+    ) -> None:
+        """Allocate the KV cache, and register the groups that travel with a transport."""
+        self.runner = self._runner_builder.build(spec, vocabulary)
+        if vocabulary:
+            _ = vocabulary.compiled  # now, and not in the middle of other requests' streams
+        groups = [spec.cache.groups[name] for name in spec.cache.transferred_groups]
+        if groups:
+            assert open_transport
+            caches = RankCaches(
+                tensors={group.name: self.runner.caches[group.name] for group in groups},
+                first_heads={g.name: self._tp_group.part(g.num_heads).start for g in groups},
+                rank=self.rank,
+            )
+            self.transport = open_transport(f"{self.name}-{self._incarnation}-{self.rank}", caches)
+
+    def build_follower(self) -> FollowerRank:
+        """Finish a rank other than the first."""
+        assert self._rendezvous
+        return FollowerRank(self._rendezvous.connect(self.rank), self.runner, self.transport)
+
+    def build_worker(
+        self, clock: Callable[[], float] = time.monotonic, executor: Executor | None = None
+    ) -> Worker:
+        """Finish the first rank, which has the scheduler. It waits for the others to connect."""
+        engine = Engine(self.runner, clock, executor)
+        timeout_s = self._config.transfer.timeout_s
+        transport = self.transport
+        if self._rendezvous_host:
+            connections = self._rendezvous_host.accept(self.world_size - 1)
+            self.leader = LeaderRank(connections, transport, timeout_s)
+            engine.on_plan = self.leader.broadcast_plan
+            if transport:
+                transport = self.leader  # it reads on every rank
+        self._log_summary(engine.spec)
+        if self.role == "prefill":
+            assert transport
+            return PrefillWorker(self.name, self._incarnation, engine, transport, timeout_s)
+        return DecodeWorker(self.name, self._incarnation, engine, transport, timeout_s)
+
+    def _log_summary(self, spec: EngineSpec) -> None:
+        threads = f"{self._num_threads} threads"
+        if self.world_size > 1:
+            threads = f"{self.world_size} ranks of {threads}"
+        drafter = "none"
+        if spec.drafter:
+            drafter = f"{spec.drafter.checkpoint.name}, {spec.cache.draft_layout}"
+        log.info(
+            "%s: %s on %s, %s kernels, %s, a KV cache of %d tokens. Drafter: %s",
+            self.name,
+            spec.dtype,
+            spec.device,
+            getattr(self.kernels, "level", self.kernels.name),
+            threads,
+            spec.cache.num_target_tokens,
+            drafter,
+        )
+
+
+def build_local_worker(config: Config, models: Models) -> tuple[Deployment, DecodeWorker]:
+    """Build an aggregated worker of one rank in the caller's process. It has no sockets."""
+    assert config.roles == ("decode",) and config.decode.tensor_parallel == 1
+    device: str = config.device
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    resolve(config, models, device)  # most refusals need no weights
+    models.download()
+
+    builder = WorkerBuilder("decode", "decode", config)
+    builder.choose_kernels(device, resolve_dtype(config, models))
+    page_sizes = builder.verify_page_sizes(models.architectures("decode"))
+    deployment = resolve(config, models, device, {"decode": page_sizes})
+    builder.load(deployment.engines["decode"])
+    if device == "cuda":
+        available = builder.available_gpu_bytes()
+        deployment = resolve(config, models, device, {"decode": page_sizes}, {"decode": available})
+    for note in deployment.notes:
+        log.warning(note)
+    builder.allocate(deployment.engines["decode"], models.vocabulary)
+    worker = builder.build_worker()
+    assert isinstance(worker, DecodeWorker)
+    return deployment, worker
+
+
+def _default_threads(world_size: int, num_ranks_on_host: int) -> int:
+    """Give each rank its share of a large host. On a small one, the busy worker needs it all."""
+    num_cores = len(os.sched_getaffinity(0))
+    at_least = max(1, min(num_cores, 2) // world_size)
+    return min(max(at_least, num_cores // num_ranks_on_host), _MAX_DEFAULT_THREADS)

@@ -1,0 +1,171 @@
+"""Decides which pages each request holds, in every pool. It counts ids, and touches no tensor."""
+
+from collections.abc import Iterator
+
+from splitflash.engine.cache.block_table import BlockTable
+from splitflash.engine.cache.pool_managers import PoolManager, make_pool_manager
+from splitflash.engine.cache.spec import CacheSpec, pages_for
+from splitflash.engine.plan import BlockTableUpdate, PageCopy
+from splitflash.engine.request import Request
+from splitflash.engine.spec import SchedulerLimits
+
+PagesByPool = dict[str, list[int]]
+
+
+class KVCacheManager:
+    """Asks each pool's manager, and changes either all pools or none."""
+
+    def __init__(self, spec: CacheSpec, limits: SchedulerLimits) -> None:
+        self.spec = spec
+        self.managers = {pool.name: make_pool_manager(pool, limits) for pool in spec.pools}
+
+    @property
+    def num_pages(self) -> int:
+        return sum(manager.pool.num_pages for manager in self.managers.values())
+
+    @property
+    def num_pages_in_use(self) -> int:
+        return sum(manager.pool.num_in_use for manager in self.managers.values())
+
+    def manager_of(self, group_name: str) -> PoolManager:
+        return self.managers[self.spec.pool_of[group_name].name]
+
+    def reserve(self, request: Request, slot: int, end: int, num_running: int) -> bool:
+        """Give a new request its pages for the positions below `end`, if they fit.
+
+        It reuses what it can of the prefix cache, and sets `request.num_cached_tokens`.
+        """
+        # The last token is always computed, for its logits, or is the anchor of a resumed request.
+        max_reused_tokens = len(request.token_ids) - 1
+        num_cached_tokens = 0
+        # With a remote prefill, each pool reuses what it has, and the rest is pulled. Otherwise
+        # all pools have to agree on one position from which prefill goes on.
+        if not request.remote_prefill:
+            num_cached_tokens = self._longest_hit(request, max_reused_tokens)
+            max_reused_tokens = num_cached_tokens
+
+        tables = {}
+        ends = {}
+        for name, manager in self.managers.items():
+            tables[name] = manager.new_table(request, max_reused_tokens)
+            ends[name] = manager.end_at_admission(request, num_cached_tokens, end)
+            num_needed = manager.count_missing_pages(tables[name], ends[name])
+            num_needed += manager.pool.count_evictable(tables[name].held_page_ids)
+            if request.decodes:
+                num_needed += _watermark(manager, num_running)
+            if num_needed > manager.pool.num_available:
+                return False
+
+        request.slot = slot
+        request.block_tables = tables
+        request.num_cached_tokens = num_cached_tokens
+        self.pin(request.held_pages)
+        for name, manager in self.managers.items():
+            manager.extend(request, ends[name])
+        return True
+
+    def extend(self, request: Request, end: int) -> bool:
+        """Give a running request pages for the positions below `end`, if they fit."""
+        if not self._fits(request.block_tables, end):
+            return False
+        for manager in self.managers.values():
+            manager.extend(request, end)
+        return True
+
+    def fork(self, parent: Request, child: Request, slot: int, end: int) -> list[PageCopy] | None:
+        """Let another choice share the full pages of a prompt that has just been computed.
+
+        Returns the copies that give it the prompt's other pages, or None if there is no room.
+        """
+        num_prompt_tokens = parent.num_prefill_tokens
+        tables = {}
+        for name, manager in self.managers.items():
+            parent_table = parent.block_tables[name]
+            num_shared = num_prompt_tokens // manager.page_size
+            if manager.spec.is_arena:  # its pages belong to the parent's slot
+                num_shared = parent_table.first_held_index
+            tables[name] = BlockTable(
+                page_ids=parent_table.page_ids[:num_shared],
+                first_held_index=parent_table.first_held_index,
+                first_new_index=num_shared,
+                first_uncached_index=parent_table.first_uncached_index,
+            )
+        if not self._fits(tables, end):
+            return None
+
+        child.slot = slot
+        child.block_tables = tables
+        self.pin(child.held_pages)
+        self.extend(child, end)
+        copies = []
+        for name, table in tables.items():
+            num_prompt_pages = pages_for(num_prompt_tokens, self.managers[name].page_size)
+            for index in range(table.first_new_index, num_prompt_pages):
+                source = parent.block_tables[name].page_ids[index]
+                copies.append(PageCopy(name, source, destination=table.page_ids[index]))
+        return copies
+
+    def commit(self, request: Request) -> None:
+        """After a step, cache the request's full pages, and free those behind a window."""
+        for manager in self.managers.values():
+            manager.commit(request)
+
+    def free(self, request: Request) -> None:
+        """Release all of a request's pages. Calling it again does nothing."""
+        self.unpin(request.held_pages)
+        request.block_tables = {}
+
+    def pin(self, pages: PagesByPool) -> PagesByPool:
+        """Take a reference to each page, so that none is reused whatever becomes of its request."""
+        for name, page_ids in pages.items():
+            for page_id in page_ids:
+                self.managers[name].pool.hold(page_id)
+        return pages
+
+    def unpin(self, pages: PagesByPool) -> None:
+        """Release the pages, and empty the lists."""
+        for name, page_ids in pages.items():
+            # The last page goes first, so that a cached prefix is evicted after what follows it.
+            while page_ids:
+                self.managers[name].pool.release(page_ids.pop())
+
+    def take_table_updates(self, request: Request) -> Iterator[BlockTableUpdate]:
+        """Yield the entries that the device's block tables lack, and count them as sent."""
+        assert request.slot is not None
+        for name, table in request.block_tables.items():
+            first_index = table.first_unsent_index
+            if first_index < len(table.page_ids):
+                page_ids = tuple(table.page_ids[first_index:])
+                table.first_unsent_index = len(table.page_ids)
+                yield BlockTableUpdate(name, request.slot, first_index, page_ids)
+
+    def _longest_hit(self, request: Request, max_tokens: int) -> int:
+        """Return the last position, up to `max_tokens`, that every pool can serve."""
+        if request.job.prompt_logprobs is not None and request.num_output_tokens == 0:
+            return 0  # the cache keeps no logits
+        if not any(manager.prefix_cache for manager in self.managers.values()):
+            return 0
+        # A window that serves one length need not serve a shorter one, so ask until all agree.
+        while True:
+            num_tokens = max_tokens
+            for manager in self.managers.values():
+                num_tokens = manager.longest_hit(request, num_tokens)
+            if num_tokens == max_tokens:
+                return num_tokens
+            max_tokens = num_tokens
+
+    def _fits(self, tables: dict[str, BlockTable], end: int) -> bool:
+        return all(
+            manager.count_missing_pages(tables[name], end) <= manager.pool.num_available
+            for name, manager in self.managers.items()
+        )
+
+
+def _watermark(manager: PoolManager, num_running: int) -> int:
+    """Return how many pages an admission leaves free, for the running requests to grow into.
+
+    A pool that is filled to the brim would at once preempt what prefill has just computed.
+    """
+    if manager.spec.for_drafter:
+        return 0  # it is sized to go with the target's pools, which run short first
+    return min(2 * num_running, manager.spec.num_pages // 32)

@@ -1,0 +1,224 @@
+"""One manager for each way of keeping pages: all of them, or those of a sliding window.
+
+A manager answers three questions for its pool: which prefix it can serve, which pages a request
+needs, and which it can give back. A per-token group lives as long as the attention that reads it,
+so it is in that attention's pool and needs no manager of its own.
+"""
+
+from abc import ABC, abstractmethod
+
+from splitflash.engine.cache.block_table import BlockTable
+from splitflash.engine.cache.pool import SCRATCH_PAGE, Arena, PagePool
+from splitflash.engine.cache.prefix_cache import CachedPage, PrefixCache
+from splitflash.engine.cache.spec import PoolSpec, pages_for
+from splitflash.engine.request import Request
+from splitflash.engine.spec import SchedulerLimits
+
+
+class PoolManager(ABC):
+    """Keeps the block tables that requests have in one pool."""
+
+    def __init__(self, spec: PoolSpec, limits: SchedulerLimits) -> None:
+        self.spec = spec
+        self.page_size = spec.page_size
+        self._limits = limits
+        self._draft_groups = [group for group in spec.groups if group.for_drafter]
+        self.pool: PagePool | Arena
+        self.prefix_cache: PrefixCache | None = None
+        if spec.is_arena:
+            self.pool = Arena(spec.num_pages, limits.max_running)
+        else:
+            self.pool = PagePool(spec.num_pages)
+            if spec.caches_prefixes:
+                self.prefix_cache = PrefixCache(self.pool, spec.page_size)
+
+    @abstractmethod
+    def first_needed_position(self, request: Request, num_computed_tokens: int) -> int:
+        """Return the first position that is still read once so many tokens are computed."""
+
+    @abstractmethod
+    def commit(self, request: Request) -> None:
+        """After a step, cache the request's full pages and free those that it no longer needs."""
+
+    @abstractmethod
+    def _count_hit_pages(self, request: Request, max_pages: int) -> int:
+        """Return the length in pages of the longest prefix that the prefix cache can serve."""
+
+    def longest_hit(self, request: Request, max_tokens: int) -> int:
+        """Return the most tokens, up to `max_tokens`, that prefill can skip for this pool."""
+        if self.prefix_cache is None:
+            # Whatever is read later has to be computed again.
+            return min(max_tokens, self.first_needed_position(request, 0))
+        return self._count_hit_pages(request, max_tokens // self.page_size) * self.page_size
+
+    def new_table(self, request: Request, max_reused_tokens: int) -> BlockTable:
+        """Return a table with the request's prefix cache hits, which it does not yet hold."""
+        first_index = self._first_held_position(request, max_reused_tokens) // self.page_size
+        hits = self._find_hits(request, first_index, max_reused_tokens // self.page_size)
+        return BlockTable(
+            page_ids=[SCRATCH_PAGE] * first_index + hits,
+            first_held_index=first_index,
+            first_new_index=first_index + len(hits),
+            first_uncached_index=first_index + len(hits),
+        )
+
+    def end_at_admission(self, request: Request, num_cached_tokens: int, end: int) -> int:
+        """Return the position up to which a request needs pages in order to be admitted."""
+        return end
+
+    def count_missing_pages(self, table: BlockTable, end: int) -> int:
+        return pages_for(end, self.page_size) - len(table.page_ids)
+
+    def extend(self, request: Request, end: int) -> None:
+        """Allocate pages for the positions below `end`. The caller has checked that they fit."""
+        table = request.block_tables[self.spec.name]
+        for _ in range(self.count_missing_pages(table, end)):
+            self._append_page(request, table)
+
+    def _append_page(self, request: Request, table: BlockTable) -> None:
+        assert request.slot is not None
+        table.page_ids.append(self.pool.allocate(request.slot, len(table.page_ids)))
+
+    def _first_held_position(self, request: Request, num_cached_tokens: int) -> int:
+        if self.spec.sends_all_pages and request.remote_prefill:
+            return 0
+        if self.spec.sends_all_pages and request.remote_decode:
+            return num_cached_tokens
+        return self.first_needed_position(request, num_cached_tokens)
+
+    def _context_start(self, request: Request) -> int:
+        """Return the first position that has anything in this pool."""
+        return request.draft_context_start if self.spec.for_drafter else 0
+
+    def _find_hits(self, request: Request, first_index: int, end_index: int) -> list[int]:
+        """Return the run of reusable cached pages that starts at `first_index`."""
+        hits = []
+        for page_index in range(first_index, end_index):
+            page_id = self._lookup(request, page_index)
+            if page_id is None:
+                break
+            hits.append(page_id)
+        return hits
+
+    def _lookup(self, request: Request, page_index: int) -> int | None:
+        """Return the cached page at this index, if it has all that this request needs of it."""
+        cached = self.prefix_cache.lookup(request, page_index) if self.prefix_cache else None
+        if cached is None:
+            return None
+        page_end = (page_index + 1) * self.page_size
+        if page_end <= request.draft_context_start:
+            return cached.page_id  # this request's drafter sees none of the page
+        # Cached draft KV was made with the whole prompt in view. A request whose drafter sees less
+        # would have made other values, unless they depend only on what it does see.
+        if cached.has_draft_kv and self._draft_kv_is_whole(request, page_end):
+            return cached.page_id
+        return None
+
+    def _cache_pages(self, request: Request, end_index: int) -> None:
+        """Put the request's pages below `end_index` in the prefix cache."""
+        if self.prefix_cache is None:
+            return
+        table = request.block_tables[self.spec.name]
+        for page_index in range(table.first_uncached_index, end_index):
+            has_draft_kv = self._draft_kv_is_whole(request, page_index * self.page_size)
+            page = CachedPage(table.page_ids[page_index], has_draft_kv)
+            self.prefix_cache.insert(request, page_index, page)
+            table.first_uncached_index = page_index + 1
+
+    def _draft_kv_is_whole(self, request: Request, position: int) -> bool:
+        """Return whether the request's drafter sees all that draft KV here is made from."""
+        for group in self._draft_groups:
+            first_input = 0 if group.lookback is None else max(0, position - group.lookback)
+            if first_input < request.draft_context_start:
+                return False
+        return True
+
+
+class FullAttentionManager(PoolManager):
+    """A request keeps every page until it ends, and a prefix hit needs every page."""
+
+    def first_needed_position(self, request: Request, num_computed_tokens: int) -> int:
+        return self._context_start(request)
+
+    def commit(self, request: Request) -> None:
+        self._cache_pages(request, request.num_computed_tokens // self.page_size)
+
+    def _count_hit_pages(self, request: Request, max_pages: int) -> int:
+        first_index = min(self._context_start(request) // self.page_size, max_pages)
+        return first_index + len(self._find_hits(request, first_index, max_pages))
+
+
+class SlidingWindowManager(PoolManager):
+    """A request keeps only its window's pages, and a prefix hit needs only the window at its end.
+
+    A long prompt is admitted with pages for one window and the chunks in flight. Each page that it
+    frees behind the window is replaced by one ahead, so a chunk never runs short of pages.
+    """
+
+    def __init__(self, spec: PoolSpec, limits: SchedulerLimits) -> None:
+        super().__init__(spec, limits)
+        assert spec.window is not None
+        self._window = spec.window
+
+    def first_needed_position(self, request: Request, num_computed_tokens: int) -> int:
+        next_query = num_computed_tokens
+        if not self._is_read_by_prefill(request):
+            next_query = max(next_query, request.num_prefill_tokens)
+        return max(self._context_start(request), next_query - self._window + 1)
+
+    def end_at_admission(self, request: Request, num_cached_tokens: int, end: int) -> int:
+        if not self._is_read_by_prefill(request):
+            return end
+        # A window may begin anywhere in a page, which takes up to one page more.
+        span = self._window + self.page_size + self._limits.max_prefill_tokens_in_flight
+        return min(end, num_cached_tokens + span)
+
+    def commit(self, request: Request) -> None:
+        if self.spec.sends_all_pages and request.remote_decode:
+            return  # the decode worker has yet to read the pages behind the window
+        table = request.block_tables[self.spec.name]
+        first_needed = self.first_needed_position(request, request.num_computed_tokens)
+        while table.first_held_index < first_needed // self.page_size:
+            self._slide_by_one_page(request, table)
+        # While a prompt still slides, its pages are cached only as it frees them. Otherwise
+        # another request could share one, and freeing that page would yield none to go on with.
+        if self._covers_prompt(request, table):
+            self._cache_pages(request, request.num_computed_tokens // self.page_size)
+
+    def _slide_by_one_page(self, request: Request, table: BlockTable) -> None:
+        page_index = table.first_held_index
+        self._cache_pages(request, page_index + 1)
+        self.pool.release(table.page_ids[page_index])
+        table.page_ids[page_index] = SCRATCH_PAGE
+        table.first_held_index += 1
+        # A prefix cache hit may be shared, so releasing one need not make any page available.
+        was_own_page = page_index >= table.first_new_index
+        if was_own_page and not self._covers_prompt(request, table):
+            self._append_page(request, table)
+
+    def _count_hit_pages(self, request: Request, max_pages: int) -> int:
+        # Walk backwards. Each miss moves the end of the hit to the start of the missing page.
+        num_pages = max_pages
+        for page_index in reversed(range(max_pages)):
+            first_needed = self.first_needed_position(request, num_pages * self.page_size)
+            if page_index < first_needed // self.page_size:
+                break
+            if self._lookup(request, page_index) is None:
+                num_pages = page_index
+        return num_pages
+
+    def _covers_prompt(self, request: Request, table: BlockTable) -> bool:
+        return self.count_missing_pages(table, request.num_prefill_tokens) <= 0
+
+    def _is_read_by_prefill(self, request: Request) -> bool:
+        """Return whether this worker attends to the pool while it computes the prompt.
+
+        The target does. A drafter's KV is only written then, and is first read by a decode step.
+        """
+        return not self.spec.for_drafter and not request.remote_prefill
+
+
+def make_pool_manager(spec: PoolSpec, limits: SchedulerLimits) -> PoolManager:
+    if spec.window is None:
+        return FullAttentionManager(spec, limits)
+    return SlidingWindowManager(spec, limits)

@@ -1,0 +1,77 @@
+"""The KV cache as data: its pools of page ids, and the cache groups that each pool addresses."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from splitflash.config.schema import Layout
+from splitflash.models.cache_groups import CacheGroup
+
+
+def pages_for(num_tokens: int, page_size: int) -> int:
+    """Return how many pages it takes to hold so many tokens."""
+    return -(-num_tokens // page_size)
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    """Page ids that some cache groups share, because their pages have one lifetime.
+
+    A request has one block table for each pool. Page 7 of the pool is page 7 in the tensor of
+    each of its groups.
+    """
+
+    name: str
+    groups: tuple[CacheGroup, ...]
+    page_size: int
+    num_pages: int  # besides the scratch page
+    # Pages that lie further back than this are freed. With None, a request keeps all its pages.
+    window: int | None = None
+    # Full pages stay in the prefix cache after their request has ended.
+    caches_prefixes: bool = True
+    # Each request slot owns a fixed run of the pages. This is the `dense` layout.
+    is_arena: bool = False
+    # A hand-off sends the whole prompt's pages, even those behind the window.
+    sends_all_pages: bool = False
+
+    @cached_property
+    def for_drafter(self) -> bool:
+        """Whether only the drafter reads these pages."""
+        return all(group.for_drafter for group in self.groups)
+
+    @property
+    def sends_chunk_by_chunk(self) -> bool:
+        """Whether pages travel as they are finished. A window travels once the prompt is done."""
+        return self.window is None or self.sends_all_pages
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """All of one engine's pools."""
+
+    pools: tuple[PoolSpec, ...]
+    # One request may hold at most so many tokens, its lookahead included.
+    max_request_tokens: int
+    draft_layout: Layout = "paired"
+    # The names of the groups that a hand-off moves. An aggregated server has none.
+    transferred_groups: tuple[str, ...] = ()
+
+    @classmethod
+    def with_one_pool(cls, groups: tuple[CacheGroup, ...], page_size: int, num_pages: int) -> Self:
+        """Put all groups in one pool that keeps every page, as training and the GPU check do."""
+        pool = PoolSpec("full", groups, page_size, num_pages)
+        return cls(pools=(pool,), max_request_tokens=num_pages * page_size)
+
+    @cached_property
+    def groups(self) -> dict[str, CacheGroup]:
+        return {group.name: group for pool in self.pools for group in pool.groups}
+
+    @cached_property
+    def pool_of(self) -> dict[str, PoolSpec]:
+        """Map each group's name to the pool that addresses it."""
+        return {group.name: pool for pool in self.pools for group in pool.groups}
+
+    @property
+    def num_target_tokens(self) -> int:
+        """Each of the target's layers has room for so many tokens: `kv_cache.max_tokens`."""
+        return min(pool.num_pages * pool.page_size for pool in self.pools if not pool.for_drafter)
