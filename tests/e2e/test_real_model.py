@@ -20,6 +20,8 @@ from tests.support.server import Server, ids, streamed_ids, trace, user
 TEXTS = read_prompts()
 STARTER_DFLASH = str(Path(__file__).parents[1] / "data" / "starter-dflash")
 EOS_TOKEN_ID = 2
+AGGREGATED = {"prefill.replicas": 0}
+NO_DRAFTER = {"speculative.model": "none"}
 
 
 @functools.cache
@@ -72,19 +74,26 @@ def assert_only_loopback_sockets(process):
             assert ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback
 
 
-def test_the_default_server_is_batch_invariant_and_drains_on_sigterm():
-    """In bfloat16 an answer is the same alone or batched, in any topology, with or without drafts.
+def generate_in_one_batch(settings, prompts, max_tokens):
+    rig = Rig(settings, checked=False)
+    results = rig.finish(*(rig.submit(prompt, max_tokens) for prompt in prompts))
+    return [result.tokens for result in results]
 
-    The server's other defaults are checked here too, since it takes long to start.
-    """
+
+@pytest.mark.slow
+def test_bfloat16_is_the_same_alone_or_batched_in_any_topology_with_or_without_drafts():
+    prompts = [encode_chat(text) for text in TEXTS[:17]]
+    one_at_a_time = Rig(AGGREGATED | NO_DRAFTER, checked=False)
+    expected = [one_at_a_time.generate(prompt, 24).tokens for prompt in prompts]
+    assert generate_in_one_batch(AGGREGATED, prompts, 24) == expected
+    assert generate_in_one_batch(NO_DRAFTER, prompts, 24) == expected
+
+
+def test_the_default_server_is_exact_stays_on_loopback_and_drains_on_sigterm():
+    """These checks share one test, because the real model takes long to start."""
     prompts = [encode_chat(text) for text in TEXTS[:17]]
     max_tokens = 24
-    one_at_a_time = Rig({"prefill.replicas": 0, "speculative.model": "none"}, checked=False)
-    expected = [one_at_a_time.generate(prompt, max_tokens).tokens for prompt in prompts]
-    for settings in ({"prefill.replicas": 0}, {"speculative.model": "none"}):
-        rig = Rig(settings, checked=False)
-        results = rig.finish(*(rig.submit(prompt, max_tokens) for prompt in prompts))
-        assert [result.tokens for result in results] == expected
+    expected = generate_in_one_batch(AGGREGATED | NO_DRAFTER, prompts, max_tokens)
 
     with Server() as server, ThreadPoolExecutor(len(prompts)) as pool:
 

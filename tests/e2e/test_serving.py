@@ -143,10 +143,11 @@ def test_clients_that_hang_up_free_their_pages(server, tiny):
     rng = random.Random(0)
     for seed in range(6):
         clients = [server.connect() for _ in range(8)]
-        for client in clients:
+        for index, client in enumerate(clients):
             body = {
                 "prompt": random_prompt(rng.randint(1, 120), seed),
                 "max_tokens": 500,
+                "n": 16 if index % 2 else 1,
                 "stream": seed % 2 == 0,
                 "ignore_eos": True,
             }
@@ -155,8 +156,8 @@ def test_clients_that_hang_up_free_their_pages(server, tiny):
         for client in clients:
             time.sleep(rng.uniform(0, 0.02))
             client.close()
-        # These answers would take seconds more to end by themselves.
-        server.assert_clean(timeout_s=1)
+        # Left to run, these 68 answers of 500 tokens would take far longer than this.
+        server.assert_clean(timeout_s=5)
     prompt = random_prompt(30)
     assert ids(server.generate(prompt, 12, ignore_eos=True)) == tiny.ref(prompt, 12)
 
