@@ -212,20 +212,6 @@ def test_every_rank_stages_its_pages(tiny):
         assert serve(rig)[0] == serve(Rig(tiny.settings))[0]
 
 
-def test_each_rank_holds_its_share_of_the_weights(glm):
-    def sizes(runner):
-        model = runner.model
-        dense, sparse = model.layers
-        matrices = (model.embedding.matrix, model.head.matrix, dense.out, dense.mlp.down)
-        return [m.data.numel() for m in (*matrices, sparse.mlp.gate_up, sparse.mlp.shared.gate_up)]
-
-    settings = glm.settings | {"kernels.backend": "reference", "prefill.replicas": 0}
-    with sharded(settings, 1, 2) as rig:
-        first, second = (sizes(rank.runner) for rank in rig.ranks["decode"])
-    whole = sizes(Rig(settings).decode.engine.runner)
-    assert [a + b for a, b in zip(first, second, strict=True)] == whole
-
-
 @pytest.mark.parametrize(
     ("overrides", "ranks", "named"),
     [

@@ -1,0 +1,27 @@
+"""Tensor parallelism gives each rank its own part of the weights."""
+
+from splitflash.transfer.nixl_agent import NixlTransport
+from tests.support.rig import Rig
+
+
+def matrix_sizes(model):
+    """Return the number of weights in one matrix of each kind that ranks split."""
+    dense, sparse = model.layers
+    matrices = (
+        model.embedding.matrix,
+        model.head.matrix,
+        dense.out,
+        dense.mlp.down,
+        sparse.mlp.gate_up,
+        sparse.mlp.shared.gate_up,
+    )
+    return [matrix.data.numel() for matrix in matrices]
+
+
+def test_each_rank_holds_its_share_of_the_weights(glm, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    settings = glm.settings | {"kernels.backend": "reference", "prefill.replicas": 0}
+    with Rig(settings | {"decode.tensor_parallel": 2}, transport=NixlTransport) as rig:
+        first, second = (matrix_sizes(rank.runner.model) for rank in rig.ranks["decode"])
+    unsharded = matrix_sizes(Rig(settings).decode.engine.runner.model)
+    assert [a + b for a, b in zip(first, second, strict=True)] == unsharded
