@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from splitflash.cli import bench, chat, doctor, scale, serve, status, train
+from splitflash.cli import bench, chat, doctor, run_batch, scale, serve, status, train
 from splitflash.errors import SetupError
 from splitflash.logs import configure_logging
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 for command in (
     serve.serve,
     chat.chat,
+    run_batch.run_batch,
     status.status,
     scale.scale,
     doctor.doctor,
