@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from splitflash.bench.gpu.stand import RandomWeights
 from splitflash.kernels.triton import Gpu
 from splitflash.kernels.triton.launching import launch
 
@@ -53,11 +52,6 @@ def _pointer(x):
     if not isinstance(x, torch.Tensor):
         return x
     return SimpleNamespace(dtype=x.dtype, data_ptr=lambda: 512 + x.storage_offset() * x.itemsize)
-
-
-class EmptyWeights(RandomWeights):
-    def _read(self, name, shape):
-        return torch.empty(shape, device="meta")
 
 
 class EmptyDevice:

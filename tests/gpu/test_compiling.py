@@ -11,7 +11,8 @@ import torch
 pytest.importorskip("triton")
 
 from splitflash.bench.gpu.ops import KINDS, random_weight
-from splitflash.bench.gpu.stand import QWEN3_8B, Shape, Stand
+from splitflash.bench.gpu.random_model import RandomWeights
+from splitflash.bench.gpu.stand import QWEN3_8B, Stand, shape_of
 from splitflash.engine.plan import DraftLength
 from splitflash.engine.request import Request
 from splitflash.engine.runner.loader import load_models
@@ -22,7 +23,7 @@ from splitflash.engine.spec import FastPaths
 from splitflash.kernels.base import MoEGate
 from splitflash.kernels.triton import TritonKernels
 from splitflash.messages import Job, SamplingOptions
-from tests.gpu.compiler import GPUS, Compiler, EmptyDevice, EmptyWeights
+from tests.gpu.compiler import GPUS, Compiler, EmptyDevice
 
 pytestmark = [
     pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="it does not compile"),
@@ -30,10 +31,10 @@ pytestmark = [
 ]
 
 SHAPES = {
-    "Qwen3-8B": replace(QWEN3_8B, layers=2, draft_layers=2),
-    "SmolLM2": Shape(49_152, 576, 1536, 9, 3, 64, 2, 2, 8),
-    "wide heads": Shape(50_257, 2560, 7000, 4, 4, 256, 2, 1, 5),
-    "odd heads": Shape(1000, 480, 1000, 6, 1, 80, 2, 1, 3),
+    "Qwen3-8B": replace(QWEN3_8B, num_layers=2, num_draft_layers=2),
+    "SmolLM2": shape_of(49_152, 576, 1536, 9, 3, 64, 2, 2, 8),
+    "wide heads": shape_of(50_257, 2560, 7000, 4, 4, 256, 2, 1, 5),
+    "odd heads": shape_of(1000, 480, 1000, 6, 1, 80, 2, 1, 3),
 }
 QUICK = [(90, "bfloat16", "Qwen3-8B")]
 CASES = [
@@ -66,7 +67,7 @@ def test_every_variant_compiles(architecture, dtype, shape, tmp_path, monkeypatc
     gpu = GPUS[architecture]
     stand = Stand(TritonKernels(gpu), EmptyDevice, "meta", getattr(torch, dtype), SHAPES[shape])
     spec = stand.spec(tokens=1 << 17, length=4096, running=24, batch_tokens=2048)
-    networks = load_models(spec, stand.kernels, EmptyWeights)
+    networks = load_models(spec, stand.kernels, RandomWeights)
     with Compiler(architecture) as compiler:
         for fast in (spec.fast_paths, FastPaths()):
             own = replace(spec, fast_paths=fast, adaptive=True)

@@ -7,16 +7,11 @@ import tempfile
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-from safetensors.torch import save_file
-from torch import Tensor
+from splitflash.bench.gpu.random_model import save_checkpoints
+from splitflash.bench.gpu.stand import CheckError, SkippedError, Stand, shape_of
 
-from splitflash.bench.gpu.stand import CheckError, RandomWeights, Shape, SkippedError, Stand
-from splitflash.engine.runner.loader import load_models
-from splitflash.kernels.reference import ReferenceKernels
-
-_SHAPE = Shape(256, 128, 256, 4, 2, 64, 2, 1, 4)
+_SHAPE = shape_of(256, 128, 256, 4, 2, 64, 2, 1, 4)
 _TIMEOUT_S = 400
 
 
@@ -53,40 +48,8 @@ def disaggregated_against_aggregated(stand: Stand) -> str:
 def _save_checkpoints(stand: Stand, folder: Path) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    files: list[dict[str, Tensor]] = []
-
-    class Kept(RandomWeights):
-        def _open(self, *_: Any) -> None:
-            files.append({})
-
-        def _read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
-            return files[-1].setdefault(name, super()._read(name, shape))
-
-    spec, shape = stand.spec(tokens=32, length=2048, running=1, batch_tokens=1), stand.shape
-    load_models(spec, ReferenceKernels(), Kept)
-    target = {
-        "architectures": ["Qwen3ForCausalLM"],
-        "model_type": "qwen3",
-        "dtype": spec.dtype,
-        "vocab_size": shape.vocab_size,
-        "hidden_size": shape.hidden_size,
-        "intermediate_size": shape.intermediate_size,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.num_kv_heads,
-        "head_dim": shape.head_dim,
-        "num_hidden_layers": shape.layers,
-        "max_position_embeddings": spec.limits.max_model_len,
-    }
-    drafter = target | {
-        "architectures": ["DFlashDraftModel"],
-        "num_hidden_layers": shape.draft_layers,
-        "block_size": shape.block_size,
-        "dflash_config": {"mask_token_id": 0, "target_layer_ids": [0]},
-    }
-    for name, config, tensors in zip(("target", "drafter"), (target, drafter), files, strict=True):
-        (folder / name).mkdir()
-        (folder / name / "config.json").write_text(json.dumps(config))
-        save_file(tensors, folder / name / "model.safetensors")
+    spec = stand.spec(tokens=32, length=2048, running=1, batch_tokens=1)
+    save_checkpoints(stand.shape, spec, folder / "target", folder / "drafter")
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: id for id, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()

@@ -75,8 +75,8 @@ def _step_seconds(
 def _weight_bytes(stand: Stand) -> int:
     shape = stand.shape
     attention = 2 * (shape.heads + shape.num_kv_heads) * shape.head_dim
-    layers = (shape.layers + shape.draft_layers) * (attention + 3 * shape.intermediate_size)
-    context = shape.draft_layers * (shape.hidden_size + 2 * shape.num_kv_heads * shape.head_dim)
+    layers = (shape.num_layers + shape.num_draft_layers) * (attention + 3 * shape.intermediate_size)
+    context = shape.num_draft_layers * (shape.hidden_size + 2 * shape.num_kv_heads * shape.head_dim)
     return (layers + context + 2 * shape.vocab_size) * shape.hidden_size * stand.dtype.itemsize
 
 

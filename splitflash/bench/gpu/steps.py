@@ -45,7 +45,7 @@ class Steps:
 
     def __init__(self, stand: Stand) -> None:
         if not stand.rehearsing:
-            stand = replace(stand, shape=replace(stand.shape, layers=5, draft_layers=2))
+            stand = replace(stand, shape=replace(stand.shape, num_layers=5, num_draft_layers=2))
         self._stand, self._steps = stand, 5 if stand.rehearsing else 40
         prompt = 4 if stand.rehearsing else 300
         self._spec = stand.spec(tokens=8192, length=2048, running=4, batch_tokens=2 * prompt + 4)

@@ -1,0 +1,165 @@
+"""A Qwen3 target and its DFlash drafter with random weights, so that no check needs a download.
+
+This is the only module of the GPU check that knows how models and drafters are described.
+"""
+
+import json
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from splitflash.drafters.base import DrafterSpec
+from splitflash.drafters.dflash import DFlashSpec
+from splitflash.engine.runner.loader import load_models
+from splitflash.engine.spec import EngineSpec
+from splitflash.kernels.reference import ReferenceKernels
+from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.spec import Architecture, AttentionSpec, ModelSpec
+from splitflash.models.weights import Weights
+
+_CHECKPOINT = Checkpoint("random weights", Path())
+_ROPE_THETA = 1e6
+_MASK_TOKEN_ID = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelShape:
+    """The sizes of the target. The drafter has the same widths, and fewer layers."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    num_layers: int
+    num_draft_layers: int
+    draft_block_size: int  # the anchor and the draft tokens
+    # With a window, the target's layers 0, 2, 4 and so on see only so many tokens.
+    sliding_window: int | None = None
+
+    @property
+    def aux_layer_ids(self) -> tuple[int, ...]:
+        """The drafter reads the outputs of these evenly spaced layers of the target."""
+        count = self.num_draft_layers
+        return tuple(index * self.num_layers // count for index in range(count))
+
+
+def target_spec(shape: ModelShape, dtype: str, max_model_len: int) -> ModelSpec:
+    """Describe the target. It has no end token, so every answer runs to its `max_tokens`."""
+    layers = tuple(
+        AttentionSpec(window=shape.sliding_window if layer_id % 2 == 0 else None)
+        for layer_id in range(shape.num_layers)
+    )
+    architecture = _architecture(shape, layers)
+    return ModelSpec(_CHECKPOINT, architecture, False, dtype, max_model_len, frozenset(), {})
+
+
+def drafter_spec(shape: ModelShape) -> DrafterSpec:
+    """Describe the drafter, which fills its whole draft block."""
+    layers = (AttentionSpec(causal=False),) * shape.num_draft_layers
+    return DFlashSpec(
+        _CHECKPOINT,
+        _architecture(shape, layers),
+        aux_layer_ids=shape.aux_layer_ids,
+        num_draft_tokens=shape.draft_block_size - 1,
+        block_size=shape.draft_block_size,
+        mask_token_id=_MASK_TOKEN_ID,
+        head_size=shape.vocab_size,
+        shortlist=0,
+        embedding_scale=1,
+        logit_scale=1,
+        logit_cap=None,
+    )
+
+
+def _architecture(shape: ModelShape, layers: tuple[AttentionSpec, ...]) -> Architecture:
+    exponents = torch.arange(0, shape.head_dim, 2) / shape.head_dim
+    return Architecture(
+        shape.vocab_size,
+        shape.hidden_size,
+        shape.intermediate_size,
+        shape.num_heads,
+        shape.num_kv_heads,
+        shape.head_dim,
+        norm_eps=1e-6,
+        qk_norm=True,
+        layers=layers,
+        rope_frequencies=tuple((_ROPE_THETA**-exponents).tolist()),
+        rope_scale=1.0,
+    )
+
+
+class RandomWeights(Weights):
+    """Makes up every tensor that a model requires. A tensor depends only on its name and shape."""
+
+    def _open(self, checkpoint: Checkpoint) -> None:
+        """There are no files to open."""
+
+    def _read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        assert shape
+        if self.device == "meta":  # such tensors have no data, and no generator
+            return torch.empty(shape, dtype=self.dtype, device="meta")
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        noise = torch.randn(shape, generator=generator, device=self.device)
+        if len(shape) == 1:  # a norm's weight
+            return (1 + noise / 8).to(self.dtype)
+        # Logits stay close together, so that sampling accepts some of a random drafter's drafts.
+        scale = 1 if "embed" in name else shape[-1] ** -0.5
+        return (noise / 2 * scale).to(self.dtype)
+
+
+def save_checkpoints(shape: ModelShape, spec: EngineSpec, target: Path, drafter: Path) -> None:
+    """Write the models of `spec`, which has this shape, into two new folders that can be served.
+
+    The target gets no tokenizer, and `shape` must have no sliding window.
+    """
+    assert shape.sliding_window is None
+    target_config = {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "dtype": spec.dtype,
+        "vocab_size": shape.vocab_size,
+        "hidden_size": shape.hidden_size,
+        "intermediate_size": shape.intermediate_size,
+        "num_attention_heads": shape.num_heads,
+        "num_key_value_heads": shape.num_kv_heads,
+        "head_dim": shape.head_dim,
+        "num_hidden_layers": shape.num_layers,
+        "max_position_embeddings": spec.limits.max_model_len,
+    }
+    drafter_config = target_config | {
+        "architectures": ["DFlashDraftModel"],
+        "num_hidden_layers": shape.num_draft_layers,
+        "block_size": shape.draft_block_size,
+        "dflash_config": {"mask_token_id": _MASK_TOKEN_ID, "target_layer_ids": shape.aux_layer_ids},
+    }
+    target_tensors, drafter_tensors = _tensors_read_by(spec)
+    _save_checkpoint(target, target_config, target_tensors)
+    _save_checkpoint(drafter, drafter_config, drafter_tensors)
+
+
+def _tensors_read_by(spec: EngineSpec) -> list[dict[str, Tensor]]:
+    """Load the models on the CPU, and return what was read from each checkpoint, by name."""
+    checkpoints: list[dict[str, Tensor]] = []
+
+    class RecordedWeights(RandomWeights):
+        def _open(self, checkpoint: Checkpoint) -> None:
+            checkpoints.append({})
+
+        def _read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+            return checkpoints[-1].setdefault(name, super()._read(name, shape))
+
+    load_models(replace(spec, device="cpu"), ReferenceKernels(), RecordedWeights)
+    return checkpoints
+
+
+def _save_checkpoint(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
