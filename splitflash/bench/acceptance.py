@@ -18,8 +18,8 @@ from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import find_models
 from splitflash.assembly.served_model import served_model
 from splitflash.bench.report import Report, Run
-from splitflash.cluster.fleet import Fleet
 from splitflash.cluster.ray_instance import ray_instance
+from splitflash.cluster.worker_pool import WorkerPool
 from splitflash.config.load import override
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
@@ -84,11 +84,11 @@ def bench_acceptance(config: Config, workload: Workload, report: Report) -> None
     with ray_instance(config.cluster.ray_address), Progress(console=Console(stderr=True)) as bar:
         for name, run_config in configs.items():
             task = bar.add_task(name, total=len(workload.prompts))
-            with Fleet(run_config, models, keys) as fleet:
+            with WorkerPool(run_config, models, keys) as worker_pool:
                 measuring = _measure(
                     run_config,
                     keys,
-                    workers=fleet.first_workers,
+                    workers=worker_pool.first_workers,
                     choices=choices_by_run[name],
                     concurrency=workload.concurrency,
                     on_finished=partial(bar.advance, task),

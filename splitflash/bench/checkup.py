@@ -112,10 +112,11 @@ def _check_ray(config: Config, stack: ExitStack) -> Finding:
 
 
 def _check_transfer_rate() -> Finding:
-    from splitflash.bench.transfer import measure_transfers
+    from splitflash.bench.transfer import CacheShape, measure_transfers
 
-    # SmolLM2-135M has 92,160 words of 32 bits in a page of 16 tokens.
-    (runs,) = measure_transfers([(16, {"target": (257, 92160)})], [2048])
+    # These are the pages of SmolLM2-135M in bfloat16.
+    shape = CacheShape(page_size=16, num_pages=256, page_bytes={"target": 360 * 1024})
+    (runs,) = measure_transfers([shape], prompt_lens=[2048])
     (run,) = runs
     rate = f"{run['gib_per_s']:.1f} GiB/s between two workers' host memory"
     if run["gib_per_s"] < _SLOW_GIB_PER_S:

@@ -1,13 +1,17 @@
-"""How fast do a prompt's pages cross? NIXL between two actors, beside one core's memory copy."""
+"""Measures how fast a prompt's pages cross between two Ray actors, for `bench transfer`.
+
+The actors hold caches but no model. Each NIXL read is timed beside one core's memory copy of the
+same size.
+"""
 
 import math
 import random
 import statistics
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 import torch
@@ -23,17 +27,15 @@ from splitflash.config.load import override
 from splitflash.config.schema import Config
 from splitflash.engine.cache.memory import allocate, cache_shapes
 from splitflash.engine.cache.spec import pages_for
-from splitflash.engine.spec import EngineSpec
 from splitflash.errors import SetupError
 from splitflash.messages import PROTOCOL_VERSION, PeerMetadata
-from splitflash.transfer import transport
 from splitflash.transfer.nixl_agent import NixlTransport, ucx_advice
-from splitflash.transfer.transport import PageRead, TransferError
+from splitflash.transfer.transport import PageRead, RankCaches, TransferError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_REPEATS = 9
+_NUM_REPEATS = 9
 _READ_TIMEOUT_S = 30
 _COLUMNS = {
     "Tokens": "{tokens}",
@@ -46,121 +48,164 @@ _COLUMNS = {
 }
 
 
-RankCaches = tuple[int, dict[str, tuple[int, int]]]
-"""A page size, and by group the number of pages and of 32-bit words in each."""
+class CacheShape(NamedTuple):
+    """Describes the cache that both actors allocate for one measurement."""
+
+    page_size: int
+    num_pages: int  # in each cache group, without the scratch page
+    page_bytes: dict[str, int]  # by cache group
 
 
-class _Pool:
-    """One end: caches with no model. Each page holds its own number."""
+class _CacheActor:
+    """Holds one end of the transfer. Every page is filled with its own id, to check the reads."""
 
-    def open(self, pools: RankCaches) -> PeerMetadata:
-        self._page_size, shapes = pools
-        self._caches = {group: allocate(shapes[group], torch.int32, "cpu") for group in shapes}
-        for cache in self._caches.values():
+    def open(self, shape: CacheShape) -> PeerMetadata:
+        """Allocate a new cache, and return what the other end needs to read it."""
+        self._shape = shape
+        self._caches = {}
+        for group, page_bytes in shape.page_bytes.items():
+            # Page 0 is the scratch page, as in a worker's cache.
+            size = (1 + shape.num_pages, page_bytes // torch.int32.itemsize)
+            cache = allocate(size, torch.int32, "cpu")
             cache.copy_(torch.arange(len(cache))[:, None])
+            self._caches[group] = cache
         name = uuid.uuid4().hex
-        self._transport = NixlTransport(name, transport.RankCaches(self._caches))
-        return PeerMetadata(name, name, PROTOCOL_VERSION, {}, self._transport.agents)
+        self._transport = NixlTransport(name, RankCaches(self._caches))
+        return PeerMetadata(
+            name=name,
+            incarnation=name,
+            protocol_version=PROTOCOL_VERSION,
+            groups={},
+            agents=self._transport.agents,
+        )
 
-    def measure(self, source: PeerMetadata, lengths: list[int]) -> list[Run]:
+    def measure(self, source: PeerMetadata, prompt_lens: list[int]) -> list[Run]:
+        """Time reads from `source`, and return a run for each prompt length."""
         try:
-            return [self._measure(source, tokens) for tokens in lengths]
+            return [self._measure_prompt(source, prompt_len) for prompt_len in prompt_lens]
         except TransferError as error:
             raise SetupError(f"a read failed ({error}). {ucx_advice()}") from None
 
-    def _measure(self, source: PeerMetadata, tokens: int) -> Run:
-        """Pages are scattered at both ends, as in a pool that has served for a while."""
-        rng, copies = random.Random(tokens), []
-        for group, cache in self._caches.items():
-            count = pages_for(tokens, self._page_size)
-            theirs, ours = (rng.sample(range(1, len(cache)), count) for _ in range(2))
-            copies.append(PageRead(group, theirs, ours))
-        size = sum(len(copy.local_page_ids) * self._caches[copy.group][0].nbytes for copy in copies)
-        a, b = (torch.ones(size, dtype=torch.uint8).numpy() for _ in range(2))
-
-        def read() -> None:
-            pending = self._transport.read(source, copies)
-            deadline = time.monotonic() + _READ_TIMEOUT_S
-            while not pending.done():
-                if time.monotonic() > deadline:
-                    raise TransferError("it timed out")
-
-        turns = [
-            (_seconds(read), _seconds(partial(a.__setitem__, ..., b))) for _ in range(_REPEATS)
+    def _measure_prompt(self, source: PeerMetadata, prompt_len: int) -> Run:
+        # The pages are scattered at both ends, as in a cache that has served for a while.
+        rng = random.Random(prompt_len)
+        page_ids = range(1, 1 + self._shape.num_pages)
+        num_pages = pages_for(prompt_len, self._shape.page_size)
+        page_reads = [
+            PageRead(
+                group=group,
+                remote_page_ids=rng.sample(page_ids, num_pages),
+                local_page_ids=rng.sample(page_ids, num_pages),
+            )
+            for group in self._caches
         ]
-        for group, theirs, ours in copies:
-            if not (self._caches[group][ours] == torch.tensor(theirs)[:, None]).all():
+        num_bytes = num_pages * sum(self._shape.page_bytes.values())
+        copy_source = torch.ones(num_bytes, dtype=torch.uint8).numpy()
+        copy_target = torch.ones(num_bytes, dtype=torch.uint8).numpy()
+
+        read_times_s = []
+        copy_times_s = []
+        for _ in range(_NUM_REPEATS):
+            started_at = time.perf_counter()
+            self._read(source, page_reads)
+            read_times_s.append(time.perf_counter() - started_at)
+
+            started_at = time.perf_counter()
+            copy_target[...] = copy_source  # numpy copies on one core, where torch would use all
+            copy_times_s.append(time.perf_counter() - started_at)
+
+        for page_read in page_reads:
+            received = self._caches[page_read.group][page_read.local_page_ids]
+            if not (received == torch.tensor(page_read.remote_page_ids)[:, None]).all():
                 raise TransferError("the wrong bytes arrived")
-        read_s, copy_s = (statistics.median(times) for times in zip(*turns, strict=True))
+
+        read_s = statistics.median(read_times_s)
+        copy_s = statistics.median(copy_times_s)
         return {
-            "tokens": tokens,
-            "page_size": self._page_size,
-            "mib": size / 2**20,
+            "tokens": prompt_len,
+            "page_size": self._shape.page_size,
+            "mib": num_bytes / 2**20,
             "latency_ms": read_s * 1e3,
-            "gib_per_s": size / 2**30 / read_s,
-            "copy_gib_per_s": size / 2**30 / copy_s,
+            "gib_per_s": num_bytes / 2**30 / read_s,
+            "copy_gib_per_s": num_bytes / 2**30 / copy_s,
             "ratio": copy_s / read_s,
         }
 
+    def _read(self, source: PeerMetadata, page_reads: list[PageRead]) -> None:
+        read = self._transport.read(source, page_reads)
+        deadline = time.monotonic() + _READ_TIMEOUT_S
+        while not read.done():
+            if time.monotonic() > deadline:
+                raise TransferError("it timed out")
+
 
 def bench_transfer(
-    config: Config, lengths: list[int], page_sizes: list[int], report: Report
+    config: Config, prompt_lens: list[int], page_sizes: list[int], report: Report
 ) -> None:
+    """Measure every prompt length at every page size, with the configured model's page shapes."""
     if config.device == "cuda":
         raise SetupError("bench transfer measures host memory. Use --device cpu.")
-    # Both groups have the page size under test, and pools have room for the longest prompt twice.
-    fixed = {
-        "prefill.replicas": 1,
-        "prefill.tensor_parallel": 1,  # whole pages, however many ranks would share them
-        "speculative.page_size": None,
-        "kv_cache.max_tokens": 2 * max(*lengths, 512),
-    }
-    cases = [override(config, fixed | {"kv_cache.page_size": size}) for size in page_sizes]
-    models = find_models(cases[0])
-    pools = [_pools(resolve(case, models).engines["prefill"]) for case in cases]
+    num_cache_tokens = 2 * max(*prompt_lens, 512)
+    shapes = _cache_shapes(config, page_sizes, num_cache_tokens)
+
+    runs = []
     with ray_instance(config.cluster.ray_address):
-        by_size = track(
-            measure_transfers(pools, lengths),
-            "Page sizes",
-            len(pools),
-            console=Console(stderr=True),
-        )
-        runs = sorted((run for runs in by_size for run in runs), key=lambda run: run["tokens"])
+        measurements = measure_transfers(shapes, prompt_lens)
+        for runs_of_one_size in track(
+            measurements, "Page sizes", total=len(shapes), console=Console(stderr=True)
+        ):
+            runs += runs_of_one_size
+    runs.sort(key=lambda run: run["tokens"])
     report.show(runs, _COLUMNS, {"model": config.model}, partial(_draw, runs))
 
 
-def measure_transfers(cases: list[RankCaches], lengths: list[int]) -> Iterator[list[Run]]:
-    """Needs a Ray instance. The two ends are on different hosts, if it has several."""
-    pool: Any = ray.remote(num_cpus=0.1, scheduling_strategy="SPREAD")(_Pool)
-    source, reader = pool.remote(), pool.remote()
-    for pools in cases:
-        peer_metadata, _ = gather([source.open.remote(pools), reader.open.remote(pools)])
-        yield gather([reader.measure.remote(peer_metadata, lengths)])[0]
+def measure_transfers(shapes: list[CacheShape], prompt_lens: list[int]) -> Iterator[list[Run]]:
+    """Yield the runs for each cache shape. This process must be connected to Ray.
+
+    If the cluster has several hosts, the two ends are on different ones.
+    """
+    actor_class: Any = ray.remote(num_cpus=0.1, scheduling_strategy="SPREAD")(_CacheActor)
+    source = actor_class.remote()
+    reader = actor_class.remote()
+    for shape in shapes:
+        source_metadata, _ = gather([source.open.remote(shape), reader.open.remote(shape)])
+        (runs,) = gather([reader.measure.remote(source_metadata, prompt_lens)])
+        yield runs
 
 
-def _pools(spec: EngineSpec) -> RankCaches:
-    pool, itemsize = spec.cache.pools[0], spec.torch_dtype.itemsize
-    pages = pool.num_pages + 1
-    words = {
-        group: math.prod(shape[1:]) * itemsize // 4 for group, shape in cache_shapes(spec).items()
+def _cache_shapes(config: Config, page_sizes: list[int], num_tokens: int) -> list[CacheShape]:
+    """Return the shape of a prefill worker's cache at each page size."""
+    settings = {
+        "prefill.replicas": 1,
+        "prefill.tensor_parallel": 1,  # whole pages are read, however many ranks would share them
+        "speculative.page_size": None,  # the drafter's pages then have the size under test too
+        "kv_cache.max_tokens": num_tokens,
     }
-    return pool.page_size, {group: (pages, count) for group, count in words.items()}
-
-
-def _seconds(action: Callable[[], None]) -> float:
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
+    configs = [override(config, settings | {"kv_cache.page_size": size}) for size in page_sizes]
+    models = find_models(configs[0])
+    shapes = []
+    for sized_config in configs:
+        spec = resolve(sized_config, models).engines["prefill"]
+        page_size = spec.cache.pools[0].page_size
+        page_bytes = {}
+        for group, (_, *page_shape) in cache_shapes(spec).items():
+            page_bytes[group] = math.prod(page_shape) * spec.torch_dtype.itemsize
+        shapes.append(CacheShape(page_size, pages_for(num_tokens, page_size), page_bytes))
+    return shapes
 
 
 def _draw(runs: list[Run], figure: "Figure") -> None:
-    panels = {"gib_per_s": "GiB/s (dashed: a memory copy)", "latency_ms": "Latency, ms"}
-    for axes, (key, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        for size in sorted({run["page_size"] for run in runs}):
-            line = [run for run in runs if run["page_size"] == size]
-            tokens = [run["tokens"] for run in line]
-            axes.plot(tokens, [run[key] for run in line], "o-", label=f"pages of {size}")
-        if key == "gib_per_s":
-            axes.plot(tokens, [run["copy_gib_per_s"] for run in line], "k--")
-        axes.set(title=title, xlabel="Prompt tokens", ylim=(0, None))
-    axes.legend()
+    """Draw the rate and the latency against the prompt's length, with a line for each page size."""
+    rate_axes, latency_axes = figure.subplots(1, 2)
+    page_sizes = sorted({run["page_size"] for run in runs})
+    for page_size in page_sizes:
+        line = [run for run in runs if run["page_size"] == page_size]
+        prompt_lens = [run["tokens"] for run in line]
+        label = f"pages of {page_size}"
+        rate_axes.plot(prompt_lens, [run["gib_per_s"] for run in line], "o-", label=label)
+        latency_axes.plot(prompt_lens, [run["latency_ms"] for run in line], "o-", label=label)
+        if page_size == page_sizes[-1]:
+            rate_axes.plot(prompt_lens, [run["copy_gib_per_s"] for run in line], "k--")
+    rate_axes.set(title="GiB/s (dashed: a memory copy)", xlabel="Prompt tokens", ylim=(0, None))
+    latency_axes.set(title="Latency, ms", xlabel="Prompt tokens", ylim=(0, None))
+    latency_axes.legend()

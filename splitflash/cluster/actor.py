@@ -1,8 +1,12 @@
-"""The Ray actor that hosts one rank of a worker. Ray places, starts and ends it, and no more."""
+"""Defines the Ray actor that hosts one rank of a worker.
+
+Ray only places, starts and ends it. Jobs and tokens travel over ZeroMQ, and KV pages over NIXL.
+"""
 
 import gc
 import logging
 import os
+from typing import NamedTuple
 
 import ray
 
@@ -24,8 +28,20 @@ from splitflash.worker.rendezvous import Rendezvous
 log = logging.getLogger(__name__)
 
 
+class RankInfo(NamedTuple):
+    """Says where a rank runs."""
+
+    host: str
+    gpu_ids: str  # ranks with the same host and ids share a GPU
+    pid: int
+    rendezvous: Rendezvous | None  # only rank 0 of a sharded worker has one
+
+
 class WorkerActor:
-    """Takes a `WorkerBuilder` through its stages, and gives the worker NIXL and its sockets."""
+    """Takes a `WorkerBuilder` through its stages, and gives the worker NIXL and its sockets.
+
+    `WorkerPool` calls the methods in the order in which they stand here.
+    """
 
     def __init__(self, name: str, role: RoleName, rank: int, config: Config) -> None:
         configure_logging()
@@ -33,13 +49,16 @@ class WorkerActor:
         if self._port_range:
             first_port, last_port = self._port_range
             os.environ["UCX_TCP_PORT_RANGE"] = f"{first_port}-{last_port}"
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # a worker's ranks are on one host
         self._builder = WorkerBuilder(name, role, config, rank)
 
-    def place(self) -> tuple[str, str, int, Rendezvous | None]:
-        """Return the host, the GPU there, the pid, and where a first rank awaits the others."""
-        host = ray.util.get_node_ip_address()
-        return host, str(ray.get_gpu_ids()), os.getpid(), self._builder.rendezvous
+    def rank_info(self) -> RankInfo:
+        return RankInfo(
+            host=ray.util.get_node_ip_address(),
+            gpu_ids=str(ray.get_gpu_ids()),
+            pid=os.getpid(),
+            rendezvous=self._builder.rendezvous,
+        )
 
     def choose_kernels(
         self,
@@ -53,15 +72,17 @@ class WorkerActor:
         return self._builder.verify_page_sizes(architectures)
 
     def load(self, spec: EngineSpec, rendezvous: Rendezvous | None) -> None:
+        """Join the worker's other ranks, and load this rank's part of the weights."""
         self._builder.load(spec, rendezvous)
 
     def available_gpu_bytes(self) -> int:
+        """Return what this rank's GPU has left for KV caches."""
         return self._builder.available_gpu_bytes()
 
     def open(
         self, spec: EngineSpec, vocabulary: Vocabulary, keys: Keys
     ) -> tuple[str, PeerMetadata | None] | None:
-        """Allocate the cache. The first rank also listens, and returns how it is reached."""
+        """Allocate the KV cache. Rank 0 also listens, and returns its endpoint and metadata."""
         builder = self._builder
         builder.allocate(spec, vocabulary, open_transport)
         if builder.rank > 0:
@@ -75,6 +96,7 @@ class WorkerActor:
         return loop.endpoint, peer_metadata
 
     def probe(self, peer: PeerMetadata) -> None:
+        """Make a test read from a prefill worker, and raise SetupError if it fails."""
         assert isinstance(self._worker, DecodeWorker)
         try:
             self._worker.probe(peer)
@@ -84,6 +106,7 @@ class WorkerActor:
             ) from None
 
     def run(self) -> None:
+        """Serve until the process is killed. A failure is logged here, since no caller waits."""
         gc.freeze()  # a full collection over torch's modules would pause a step for 100 ms
         try:
             self._serve()

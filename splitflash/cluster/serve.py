@@ -10,9 +10,9 @@ import threading
 from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import Models, find_models
 from splitflash.assembly.served_model import served_model
-from splitflash.cluster.fleet import Fleet
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.cluster.supervisor import Events, Supervisor
+from splitflash.cluster.worker_pool import WorkerPool
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
 from splitflash.router.server import HttpServer
@@ -35,15 +35,18 @@ def serve(config: Config) -> int:
     with HttpServer(config, keys, on_gone=events.put) as http:
         models = _check_and_download_models(config)
         log.info("Starting Ray")
-        with ray_instance(config.cluster.ray_address), Fleet(config, models, keys) as fleet:
-            for worker in fleet.first_workers:
+        with (
+            ray_instance(config.cluster.ray_address),
+            WorkerPool(config, models, keys) as worker_pool,
+        ):
+            for worker in worker_pool.first_workers:
                 if not http.add_worker(worker):
                     raise SetupError(
                         f"{worker.name} does not answer at {worker.endpoint}. Open the workers' "
                         "ports to this host: cluster.port_range fixes them."
                     )
-            model = served_model(config, models, fleet.deployment)
-            supervisor = Supervisor(config, fleet, http, events)
+            model = served_model(config, models, worker_pool.deployment)
+            supervisor = Supervisor(config, worker_pool, http, events)
 
             def drain() -> None:
                 # This runs in a signal handler, which must not log, so the supervisor does that.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from splitflash.cluster.fleet import Fleet
+from splitflash.cluster.worker_pool import WorkerPool
 from splitflash.config.schema import Config, RoleName
 from splitflash.errors import SetupError
 from splitflash.router.dispatch.link import WorkerAddress
@@ -45,14 +45,16 @@ class Supervisor:
     and `progress`.
     """
 
-    def __init__(self, config: Config, pool: Fleet, http: HttpServer, events: Events) -> None:
-        self._pool = pool
+    def __init__(
+        self, config: Config, worker_pool: WorkerPool, http: HttpServer, events: Events
+    ) -> None:
+        self._worker_pool = worker_pool
         self._http = http
         self._events = events
         self._wanted = {role: config.role(role).replicas for role in config.roles}
         self._start_states = {role: _StartState() for role in config.roles}
         # This has the role of each serving worker by name, from the oldest to the youngest.
-        self._serving = {worker.name: worker.role for worker in pool.first_workers}
+        self._serving = {worker.name: worker.role for worker in worker_pool.first_workers}
         self._draining: set[str] = set()
         # A worker can be lost before the event that reports its start has been handled.
         self._lost_while_starting: set[str] = set()
@@ -94,7 +96,7 @@ class Supervisor:
                     "begins with a prefill worker can be scaled to none, and back."
                 )
         wanted = self._wanted | replicas
-        self._pool.placement.check(list(Counter(wanted).elements()))
+        self._worker_pool.placement.check(list(Counter(wanted).elements()))
         log.info("Scaling to %dP%dD", wanted.get("prefill", 0), wanted["decode"])
         self._wanted = wanted
         for state in self._start_states.values():
@@ -136,7 +138,7 @@ class Supervisor:
     def _start_worker(self, role: RoleName) -> None:
         """Start a worker and connect the router to it. This runs on a thread of its own."""
         try:
-            worker = self._pool.add(role)
+            worker = self._worker_pool.add(role)
             if not self._http.add_worker(worker):
                 raise SetupError(f"{worker.name} did not answer the router")
             self._events.put(partial(self._on_started, worker))
@@ -170,5 +172,5 @@ class Supervisor:
 
     def _remove_worker(self, name: str) -> None:
         """End a worker's processes. This runs on a thread of its own."""
-        self._pool.remove(name)
+        self._worker_pool.remove(name)
         self._events.put(partial(self._draining.discard, name))

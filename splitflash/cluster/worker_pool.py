@@ -1,0 +1,295 @@
+"""Starts and ends a deployment's workers. Each rank of a worker is a Ray actor (actor.py)."""
+
+import logging
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import ray
+from ray.util.placement_group import PlacementGroup, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from splitflash.assembly.deployment import Deployment, resolve, resolve_dtype
+from splitflash.assembly.models import Models
+from splitflash.cluster.actor import RankInfo, WorkerActor
+from splitflash.cluster.placement import Placement
+from splitflash.cluster.ray_calls import gather
+from splitflash.config.schema import Config, RoleName
+from splitflash.errors import SetupError
+from splitflash.router.dispatch.link import WorkerAddress
+from splitflash.transfer.handshake import common_groups
+from splitflash.wire import Keys
+
+log = logging.getLogger(__name__)
+
+_REMOVAL_TIMEOUT_S = 5
+_RemoteWorkerActor: Any = ray.remote(WorkerActor)
+
+_PageSizes = dict[str, frozenset[int]]
+"""The page sizes at which attention passed its check, for the "target" and the "draft" model."""
+
+
+@dataclass
+class _WorkerHandle:
+    """Holds Ray's handles for one worker. Both lists are by rank, and fill as the worker starts."""
+
+    name: str
+    role: RoleName
+    placement_group: PlacementGroup
+    actors: list[Any] = field(default_factory=list)
+    ranks: list[RankInfo] = field(default_factory=list)
+
+
+class WorkerPool:
+    """Owns the workers' processes, on the Ray instance that this process is connected to.
+
+    Entering starts the configured workers, and leaving ends all workers. In between, any thread may
+    call `add` and `remove`. No worker's name is ever used twice.
+    """
+
+    deployment: Deployment
+    """The settings as they were resolved on entering. Every later worker must fit them."""
+    first_workers: list[WorkerAddress]
+    """The workers that were started on entering."""
+
+    def __init__(self, config: Config, models: Models, keys: Keys) -> None:
+        self.placement = Placement(config)
+        self._config = config
+        self._models = models
+        self._keys = keys
+        self._workers: dict[str, _WorkerHandle] = {}
+        self._num_ever_reserved = Counter[RoleName]()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        try:
+            self._start_first_workers()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # If Ray itself is gone, a removal blocks for a minute and ignores signals. So it runs on a
+        # thread that can be abandoned.
+        removal = threading.Thread(target=self._remove_all, daemon=True)
+        removal.start()
+        removal.join(_REMOVAL_TIMEOUT_S)
+
+    def add(self, role: RoleName) -> WorkerAddress:
+        """Start one more worker, and return once it serves. If it fails, nothing of it is left."""
+        worker = self._reserve(role)
+        try:
+            self._start_actors([worker])
+            self._check_page_sizes(worker, self._choose_kernels([worker])[role])
+            self._load_weights([worker])
+            (address,) = self._open([worker])
+            self._check_handshake(address)
+            _start_serving(worker.actors[0])
+        except BaseException:
+            self.remove(worker.name)
+            raise
+        return address
+
+    def remove(self, name: str) -> None:
+        """Kill a worker's ranks, and free its resources. An unknown name is ignored."""
+        with self._lock:
+            worker = self._workers.pop(name, None)
+        if worker is None:
+            return
+        for actor in worker.actors:
+            ray.kill(actor)
+        remove_placement_group(worker.placement_group)
+
+    def _remove_all(self) -> None:
+        for name in list(self._workers):
+            self.remove(name)
+
+    def _start_first_workers(self) -> None:
+        """Take all configured workers through each stage together, and resolve the deployment."""
+        config = self._config
+        device = self.placement.device
+        roles: list[RoleName] = []
+        for role in config.roles:
+            roles += [role] * config.role(role).replicas
+        self.placement.check(roles)
+        if problem := self.placement.shortfall(roles):
+            log.warning("Waiting for nodes: %s", problem)
+        workers = [self._reserve(role) for role in roles]
+        log.info("Starting %s", ", ".join(worker.name for worker in workers))
+        self._start_actors(workers)
+
+        page_sizes = self._choose_kernels(workers)
+        self.deployment = resolve(config, self._models, device, page_sizes)
+        for line in self.deployment.fast_paths:
+            log.info(line)
+
+        log.info("Loading the weights of %s", config.model)
+        self._load_weights(workers)
+        if device == "cuda":
+            # Only now is it known how much memory the weights have left for the KV cache.
+            available_bytes = self._available_gpu_bytes(workers)
+            self.deployment = resolve(config, self._models, device, page_sizes, available_bytes)
+        for note in self.deployment.notes:
+            log.warning(note)
+
+        self.first_workers = self._open(workers)
+        self._probe_transfers(workers)
+        for worker in workers:
+            _start_serving(worker.actors[0])
+
+    def _reserve(self, role: RoleName) -> _WorkerHandle:
+        """Name a new worker, and ask Ray for its resources."""
+        with self._lock:
+            name = f"{role}-{self._num_ever_reserved[role]}"
+            self._num_ever_reserved[role] += 1
+            worker = _WorkerHandle(name, role, self.placement.reserve(role))
+            self._workers[name] = worker
+        return worker
+
+    def _all_workers(self) -> list[_WorkerHandle]:
+        """Return a snapshot, which other threads' additions and removals do not change."""
+        with self._lock:
+            return list(self._workers.values())
+
+    def _start_actors(self, workers: list[_WorkerHandle]) -> None:
+        """Wait for the workers' resources, and start a process for each of their ranks."""
+        all_roles = [worker.role for worker in self._all_workers()]
+        self.placement.wait([worker.placement_group for worker in workers], all_roles)
+
+        config = self._config.model_copy(update={"api_key": None})  # only the router needs it
+        for worker in workers:
+            for rank, bundle in enumerate(self.placement.bundles(worker.role)):
+                num_cpus = bundle.pop("CPU")
+                num_gpus = bundle.pop("GPU", 0)
+                actor_class = _RemoteWorkerActor.options(
+                    num_cpus=num_cpus,
+                    num_gpus=num_gpus,
+                    resources=bundle,
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(
+                        worker.placement_group, placement_group_bundle_index=rank
+                    ),
+                )
+                worker.actors.append(actor_class.remote(worker.name, worker.role, rank, config))
+
+        infos = self._call_all_ranks(workers, lambda _, actor: actor.rank_info.remote())
+        for worker in workers:
+            worker.ranks = infos[worker.name]
+
+    def _choose_kernels(self, workers: list[_WorkerHandle]) -> dict[RoleName, _PageSizes]:
+        """Have each rank choose and check its kernels. Return what all of a role's ranks passed."""
+        num_ranks_by_host = Counter[str]()
+        for worker in self._all_workers():
+            num_ranks_by_host.update(rank.host for rank in worker.ranks)
+
+        def choose(worker: _WorkerHandle, actor: Any) -> "ray.ObjectRef[Any]":
+            return actor.choose_kernels.remote(
+                device=self.placement.device,
+                dtype=resolve_dtype(self._config, self._models),
+                num_ranks_on_host=num_ranks_by_host[worker.ranks[0].host],
+                architectures=self._models.architectures(worker.role),
+            )
+
+        results = self._call_all_ranks(workers, choose)
+        passed_by_role: dict[RoleName, _PageSizes] = {}
+        for worker in workers:
+            passed_by_all = passed_by_role.setdefault(worker.role, {})
+            for passed_by_rank in results[worker.name]:
+                for model, sizes in passed_by_rank.items():
+                    passed_by_all[model] = passed_by_all.get(model, sizes) & sizes
+        return passed_by_role
+
+    def _check_page_sizes(self, worker: _WorkerHandle, passed: _PageSizes) -> None:
+        """Refuse a later worker whose kernels fail at a page size that the deployment uses."""
+        cache = self.deployment.engines[worker.role].cache
+        for group in cache.groups.values():
+            model = "draft" if group.for_drafter else "target"
+            if cache.pool_of[group.name].page_size not in passed[model]:
+                raise SetupError(f"{worker.name} fails the check of {model} pages' size")
+
+    def _load_weights(self, workers: list[_WorkerHandle]) -> None:
+        def load(worker: _WorkerHandle, actor: Any) -> "ray.ObjectRef[Any]":
+            spec = self.deployment.engines[worker.role]
+            return actor.load.remote(spec, worker.ranks[0].rendezvous)
+
+        self._call_all_ranks(workers, load)
+
+    def _available_gpu_bytes(self, workers: list[_WorkerHandle]) -> dict[RoleName, int]:
+        """Return the GPU memory that each rank of a role may give its KV cache.
+
+        That is the least that any of the role's ranks has, because workers of one role need equal
+        caches to take over each other's requests. Ranks that share a GPU split its memory evenly.
+        """
+        num_ranks_by_gpu = Counter[tuple[str, str]]()
+        for worker in workers:
+            num_ranks_by_gpu.update((rank.host, rank.gpu_ids) for rank in worker.ranks)
+        results = self._call_all_ranks(workers, lambda _, actor: actor.available_gpu_bytes.remote())
+        shares_by_role: defaultdict[RoleName, list[int]] = defaultdict(list)
+        for worker in workers:
+            for rank, available_bytes in zip(worker.ranks, results[worker.name], strict=True):
+                num_sharing = num_ranks_by_gpu[rank.host, rank.gpu_ids]
+                shares_by_role[worker.role].append(available_bytes // num_sharing)
+        return {role: min(shares) for role, shares in shares_by_role.items()}
+
+    def _open(self, workers: list[_WorkerHandle]) -> list[WorkerAddress]:
+        """Have the workers allocate their caches and listen. All ranks but rank 0 then serve."""
+
+        def open_rank(worker: _WorkerHandle, actor: Any) -> "ray.ObjectRef[Any]":
+            spec = self.deployment.engines[worker.role]
+            return actor.open.remote(spec, self._models.vocabulary, self._keys)
+
+        results = self._call_all_ranks(workers, open_rank)
+        addresses = []
+        for worker in workers:
+            for follower in worker.actors[1:]:
+                _start_serving(follower)
+            endpoint, peer_metadata = results[worker.name][0]
+            address = WorkerAddress(
+                name=worker.name,
+                role=worker.role,
+                pid=worker.ranks[0].pid,
+                endpoint=endpoint,
+                peer_metadata=peer_metadata,
+                rank_pids=tuple(rank.pid for rank in worker.ranks),
+            )
+            addresses.append(address)
+        return addresses
+
+    def _probe_transfers(self, workers: list[_WorkerHandle]) -> None:
+        """Have every decode worker make a test read from every prefill worker."""
+        readers = [worker for worker in workers if worker.role == "decode"]
+        sources = [address for address in self.first_workers if address.role == "prefill"]
+        probes = []
+        for reader in readers:
+            probes += [reader.actors[0].probe.remote(source.peer_metadata) for source in sources]
+        gather(probes, self._config.cluster.start_timeout_s)
+
+    def _check_handshake(self, new: WorkerAddress) -> None:
+        """Refuse a later worker whose cache groups differ from those of the other role."""
+        for other in self.first_workers:
+            if other.role == new.role or not other.peer_metadata or not new.peer_metadata:
+                continue
+            metadata_by_role = {other.role: other.peer_metadata, new.role: new.peer_metadata}
+            common_groups(metadata_by_role["prefill"], metadata_by_role["decode"])
+
+    def _call_all_ranks(
+        self,
+        workers: list[_WorkerHandle],
+        call: Callable[[_WorkerHandle, Any], "ray.ObjectRef[Any]"],
+    ) -> dict[str, list[Any]]:
+        """Make a call on every rank at once. Return the results by worker name, and then rank."""
+        calls = []
+        for worker in workers:
+            calls += [call(worker, actor) for actor in worker.actors]
+        results = iter(gather(calls, self._config.cluster.start_timeout_s))
+        return {worker.name: [next(results) for _ in worker.actors] for worker in workers}
+
+
+def _start_serving(actor: Any) -> None:
+    """Begin an actor's endless `run`, after which it answers no other call.
+
+    Nothing waits for that call, because the router notices when a worker ends.
+    """
+    actor.run.options(num_returns=0).remote()
