@@ -1,0 +1,165 @@
+"""A target's sliding-window layers hold, cache and send only their window's pages."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from splitflash.engine.cache.spec import pages_for
+from splitflash.messages import Offer, SamplingOptions
+from splitflash.transfer.nixl_agent import NixlTransport
+from tests.support import oracles
+from tests.support.checkpoints import BLOCK, save_target, sliding_copy
+from tests.support.rig import Rig, random_prompt
+
+PAGE = 16
+WINDOW = 40
+POOL = f"window_{WINDOW}"
+GROUP = f"target_window_{WINDOW}"
+AGGREGATED = {"prefill.replicas": 0}
+
+
+@pytest.fixture(scope="module", params=[[0, 2], [0, 1, 2]], ids=["some layers", "all layers"])
+def sliding(request, tiny, tmp_path_factory):
+    served = sliding_copy(tiny.target, tmp_path_factory.mktemp("sliding"), WINDOW, request.param)
+    return SimpleNamespace(settings=tiny.settings | {"model": served.model}, ref=served.ref)
+
+
+def most_pages_held(rig, result, pool):
+    """Finish a request, and return the most pages that each worker had in use in a pool."""
+    most = dict.fromkeys(rig.workers, 0)
+    while not result.finish_reason:
+        rig.tick()
+        for role, worker in rig.workers.items():
+            most[role] = max(most[role], worker.scheduler.kv_cache.managers[pool].pool.num_in_use)
+    return most
+
+
+def offered_indices(rig, group):
+    runs = [run for message in rig.sent if isinstance(message, Offer) for run in message.runs]
+    return [
+        run.first_index + offset
+        for run in runs
+        if run.group == group
+        for offset in range(len(run.page_ids))
+    ]
+
+
+def test_a_long_request_holds_and_transfers_only_its_windows_pages(tmp_path, monkeypatch):
+    """The cache is far smaller than the request, and real NIXL moves the pages."""
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    window, chunk = 64, 32
+    sliding = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 0}
+    oracle = save_target(tmp_path, "qwen2", max_position_embeddings=2048, **sliding)
+    settings = {
+        "model": str(tmp_path),
+        "kv_cache.page_size": PAGE,
+        "kv_cache.max_tokens": 256,
+        "scheduler.prefill_chunk": chunk,
+    }
+    rig = Rig(settings, transport=NixlTransport)
+    prompt = random_prompt(2000)
+    result = rig.submit(prompt, 40)
+    most = most_pages_held(rig, result, "window_64")
+    rig.assert_clean()
+
+    assert result.tokens == oracles.greedy(oracle, prompt, 40)
+    assert most["decode"] == pages_for(window, PAGE) + 1
+    assert most["prefill"] == pages_for(window + chunk, PAGE) + 1
+    window_pages = range((2000 - window + 1) // PAGE, pages_for(2000, PAGE))
+    assert offered_indices(rig, "target_window_64") == list(window_pages)
+    page_bytes = rig.decode.engine.runner.caches["target_window_64"][0].nbytes
+    assert result.prefill_stats.target_bytes == len(window_pages) * page_bytes
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_lengths_around_the_window_equal_transformers(sliding, overlap):
+    """Drafts are rejected across the edges of pages that are then freed, and reused by others."""
+    small_pool = {"kv_cache.max_tokens": 12 * PAGE, "scheduler.overlap": overlap}
+    rig = Rig(sliding.settings | small_pool, seed=0)
+    prompts = [random_prompt(length) for length in range(WINDOW - 1, WINDOW + BLOCK + 1)]
+    results = rig.finish(*(rig.submit(prompt, 50) for prompt in prompts))
+    rig.assert_clean()
+    assert [result.tokens for result in results] == [sliding.ref(p, 50) for p in prompts]
+    assert {1, 2} <= {count for result in results for count in result.trace}
+
+
+@pytest.mark.parametrize("chunk", [7, WINDOW, 150])
+def test_decode_gets_the_last_window_whatever_the_chunk_size(sliding, chunk):
+    rig = Rig(sliding.settings | {"scheduler.prefill_chunk": chunk, "scheduler.overlap": True})
+    prompt = random_prompt(500)
+    result = rig.submit(prompt, 10)
+    most = most_pages_held(rig, result, POOL)
+    rig.assert_clean()
+    assert result.tokens == sliding.ref(prompt, 10)
+    assert offered_indices(rig, GROUP) == list(range((500 - WINDOW + 1) // PAGE, 32))
+    assert offered_indices(rig, "draft") == list(range(32))
+    assert most["prefill"] <= pages_for(WINDOW + 2 * chunk, PAGE) + 1
+
+
+def evict(rig, prompt, page_index):
+    """Drop one page of a prompt from the window pool's prefix cache, and overwrite it."""
+    manager = rig.decode.scheduler.kv_cache.managers[POOL]
+    request = SimpleNamespace(token_ids=prompt, page_hashes=[], job=SimpleNamespace(cache_salt=""))
+    page_id = manager.prefix_cache.lookup(request, page_index).page_id
+    del manager.prefix_cache.entries[request.page_hashes[page_index]]
+    manager.pool.uncache(page_id)
+    rig.decode.engine.runner.caches[GROUP][page_id] = torch.nan
+
+
+@pytest.mark.parametrize(
+    ("evicted", "num_hit_pages"),
+    [([], 12), ([3, 8], 12), ([9], 9), ([11, 8], 8), ([10, 7, 4, 1], 1)],
+)
+def test_a_hit_ends_at_the_last_window_that_is_whole(sliding, evicted, num_hit_pages):
+    rig = Rig(sliding.settings | AGGREGATED | {"scheduler.prefill_chunk": 20})
+    prompt = random_prompt(12 * PAGE + 5)
+    cold = rig.generate(prompt, 10)
+    for page_index in evicted:
+        evict(rig, prompt, page_index)
+    warm = rig.generate(prompt, 10)
+    assert warm.prefill_stats.cached_tokens == num_hit_pages * PAGE
+    assert (warm.tokens, warm.trace) == (sliding.ref(prompt, 10), cold.trace)
+
+
+def test_decode_pulls_only_the_window_pages_that_it_lacks(sliding):
+    rig = Rig(sliding.settings)
+    prompt = random_prompt(10 * PAGE + 3)
+    first = rig.generate(prompt, 10)
+    rig.sent.clear()
+    second = rig.generate(prompt, 10)
+    assert offered_indices(rig, GROUP) == [10]
+    assert (second.tokens, second.trace) == (first.tokens, first.trace)
+
+
+def test_long_prompts_that_share_a_prefix_never_run_short_of_window_pages(sliding):
+    """Each would share pages with the one ahead of it, if those were cached while still held."""
+    settings = {"scheduler.prefill_chunk": 10, "kv_cache.max_tokens": 45 * PAGE}
+    rig = Rig(sliding.settings | AGGREGATED | settings, seed=0)
+    prompt = random_prompt(300)
+    results = []
+    for _ in range(8):
+        results.append(rig.submit(prompt, 8))
+        for _ in range(9):
+            rig.tick()
+    rig.finish(*results)
+    rig.assert_clean()
+    assert all(result.tokens == sliding.ref(prompt, 8) for result in results)
+    assert any(result.prefill_stats.cached_tokens for result in results)
+
+
+def test_choices_fork_from_the_window(sliding):
+    rig = Rig(sliding.settings)
+    prompt = random_prompt(100)
+    rig.submit(prompt, 50, sampling=SamplingOptions(1.5, seed=0), siblings={"b": 1, "c": 2})
+    choices = rig.finish(*rig.results.values())
+    for seed, choice in enumerate(choices):
+        alone = rig.generate(prompt, 50, sampling=SamplingOptions(1.5, seed=seed))
+        assert (choice.tokens, choice.trace) == (alone.tokens, alone.trace)
+    rig.assert_clean()
+
+
+def test_a_window_that_no_request_can_outgrow_has_no_pool_of_its_own(sliding):
+    rig = Rig(sliding.settings | {"max_model_len": WINDOW})
+    assert list(rig.decode.scheduler.kv_cache.managers) == ["full"]
+    assert rig.generate(random_prompt(20), 20).tokens == sliding.ref(random_prompt(20), 20)
