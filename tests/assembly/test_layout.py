@@ -88,7 +88,8 @@ def manual_rows():
 
 
 def test_the_manuals_table_is_what_the_code_does(tiny):
-    rows, prompt = manual_rows(), random_prompt(100)
+    rows = manual_rows()
+    prompt = random_prompt(100)
     layouts = ["auto", "paired", "unpaired", "dense"]
     assert [row[:2] for row in rows] == list(itertools.product(layouts, [False, True]))
     for layout, windowed, cells in rows:

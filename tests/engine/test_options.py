@@ -1,4 +1,4 @@
-"""Every option means with speculation what it means without, at every slot and for first tokens."""
+"""Every sampling option means the same with speculation as without, at every draft position."""
 
 import re
 
@@ -14,9 +14,10 @@ from transformers import (
 from splitflash.messages import Constraints, Fetch, SamplingOptions
 from tests.support.checkpoints import EOS
 from tests.support.rig import Rig, random_prompt
-from tests.support.spies import DraftSpy
+from tests.support.spies import DraftSpy, on_each_plan
 
-PROMPT, COUNT = random_prompt(21), 60
+PROMPT = random_prompt(21)
+MAX_TOKENS = 60
 PLAIN = {"prefill.replicas": 0, "speculative.model": "none"}
 BUSY = {
     "scheduler.overlap": True,
@@ -28,13 +29,14 @@ BUSY = {
 
 @torch.no_grad()
 def step_by_step(model, process, stops=()):
-    ids = torch.tensor([PROMPT])
-    while ids.shape[1] < len(PROMPT) + COUNT and not (
-        ids.shape[1] > len(PROMPT) and ids[0, -1] in stops
-    ):
-        token = process(ids, model(ids).logits[:, -1]).argmax(dim=1, keepdim=True)
-        ids = torch.cat([ids, token], dim=1)
-    return ids[0, len(PROMPT) :].tolist()
+    """Return transformers' greedy answer, with `process` applied to the logits of each token."""
+    token_ids = torch.tensor([PROMPT])
+    for _ in range(MAX_TOKENS):
+        logits = process(token_ids, model(token_ids).logits[:, -1])
+        token_ids = torch.cat([token_ids, logits.argmax(dim=1, keepdim=True)], dim=1)
+        if token_ids[0, -1] in stops:
+            break
+    return token_ids[0, len(PROMPT) :].tolist()
 
 
 def openai_penalties(frequency, presence):
@@ -45,19 +47,20 @@ def openai_penalties(frequency, presence):
     return process
 
 
-def among_others(tiny, **fields):
-    """In a pool so small that the request is preempted, and its rules are rebuilt."""
+def generate_while_preempted(tiny, **fields):
+    """Run beside others in a pool so small that the request's logits processor is rebuilt."""
     rig = Rig(tiny.settings | BUSY, seed=0, grammars=True)
     others = [rig.submit(random_prompt(10, seed), 70) for seed in range(2)]
-    result = rig.submit(PROMPT, COUNT, **fields)
+    result = rig.submit(PROMPT, MAX_TOKENS, **fields)
     rig.finish(result, *others)
     rig.assert_clean()
     return result
 
 
-def test_penalties_bias_and_min_tokens(tiny):
-    plain = tiny.ref(PROMPT, COUNT)
-    bias, stop = {plain[0]: -100.0, 77: 2.5}, torch.tensor([plain[0]])
+def test_penalties_bias_and_min_tokens_equal_their_oracles(tiny):
+    plain = tiny.ref(PROMPT, MAX_TOKENS)
+    bias = {plain[0]: -100.0, 77: 2.5}
+    stop = torch.tensor([plain[0]])
     cases = [
         (Constraints(repetition_penalty=3), RepetitionPenaltyLogitsProcessor(3.0), []),
         (Constraints(frequency_penalty=1.9), openai_penalties(1.9, 0), []),
@@ -73,30 +76,35 @@ def test_penalties_bias_and_min_tokens(tiny):
             [plain[0]],
         ),
     ]
-    for rules, process, stops in cases:
-        result = among_others(tiny, constraints=rules, stop_token_ids=frozenset(stops))
-        assert result.tokens == step_by_step(tiny.target, process, stops) != plain, rules
+    for constraints, process, stops in cases:
+        result = generate_while_preempted(
+            tiny, constraints=constraints, stop_token_ids=frozenset(stops)
+        )
+        assert result.tokens == step_by_step(tiny.target, process, stops) != plain, constraints
         assert max(result.trace) > 1
 
 
 def test_min_tokens_ends_at_exactly_its_count(tiny):
-    rig, eager = Rig(tiny.settings), {EOS: 100.0}
+    rig = Rig(tiny.settings)
+    eager = {EOS: 100.0}
     for count in range(12):
-        rules = Constraints(logit_bias=eager, min_tokens=count)
-        result = rig.generate(PROMPT, COUNT, constraints=rules, stop_token_ids=frozenset([EOS]))
+        constraints = Constraints(logit_bias=eager, min_tokens=count)
+        result = rig.generate(
+            PROMPT, MAX_TOKENS, constraints=constraints, stop_token_ids=frozenset([EOS])
+        )
         assert (len(result.tokens), result.finish_reason) == (count + 1, "stop")
 
 
 @pytest.mark.parametrize(
     "sampling", [SamplingOptions(), SamplingOptions(1.0, seed=3, coupled=True)]
 )
-def test_a_grammar(tiny, sampling):
+def test_a_grammar_gives_the_answer_that_it_gives_without_drafts(tiny, sampling):
     pattern = r"id: [0-9]{3}, name: [a-z]{5,20}, (yes|no)"
-    rules = Constraints(grammar=f"start: /{pattern}/", min_tokens=COUNT)
-    fields = {"constraints": rules, "sampling": sampling, "stop_token_ids": frozenset([EOS])}
+    constraints = Constraints(grammar=f"start: /{pattern}/", min_tokens=MAX_TOKENS)
+    fields = {"constraints": constraints, "sampling": sampling, "stop_token_ids": frozenset([EOS])}
     plain = Rig(tiny.settings | PLAIN, grammars=True)
-    result = among_others(tiny, **fields)
-    assert result.tokens == plain.generate(PROMPT, COUNT, **fields).tokens
+    result = generate_while_preempted(tiny, **fields)
+    assert result.tokens == plain.generate(PROMPT, MAX_TOKENS, **fields).tokens
     assert re.fullmatch(pattern, plain.models.tokenizer.decode(result.tokens))
     assert result.finish_reason == "stop"
     assert result.trace[0] == 4, "what a grammar forces is drafted right"
@@ -104,10 +112,8 @@ def test_a_grammar(tiny, sampling):
 
 def test_a_grammar_that_fails_ends_its_request_alone(tiny):
     rig = Rig(tiny.settings, grammars=True)
-    broken, sound = (
-        rig.submit(PROMPT, 9, constraints=Constraints(grammar="start: oops")),
-        rig.submit(PROMPT, 9),
-    )
+    broken = rig.submit(PROMPT, 9, constraints=Constraints(grammar="start: oops"))
+    sound = rig.submit(PROMPT, 9)
     rig.finish(broken, sound)
     assert (broken.finish_reason, broken.tokens) == ("error", [])
     assert "oops" in broken.outputs[0].error
@@ -132,18 +138,25 @@ def test_min_p_keeps_what_transformers_keeps(tiny, temperature):
     assert len(ranks) > 3
 
 
-def test_logprobs_of_the_prompt_and_of_every_token(tiny):
-    sampling, rules = SamplingOptions(0.7, top_k=5, seed=1), Constraints(repetition_penalty=1.2)
+def test_logprobs_of_the_prompt_and_the_answer_equal_transformers(tiny):
+    sampling = SamplingOptions(0.7, top_k=5, seed=1)
+    constraints = Constraints(repetition_penalty=1.2)
     rig = Rig(tiny.settings | BUSY, seed=0)
     rig.generate(PROMPT, 2)  # a cached prefix must not cost the prompt its logprobs
     result = rig.generate(
-        PROMPT, COUNT, sampling=sampling, constraints=rules, logprobs=3, prompt_logprobs=3
+        PROMPT,
+        MAX_TOKENS,
+        sampling=sampling,
+        constraints=constraints,
+        logprobs=3,
+        prompt_logprobs=3,
     )
     ours = result.outputs[0].prompt_logprobs + [lp for out in result.outputs for lp in out.logprobs]
     sequence = torch.tensor(PROMPT + result.tokens)
     with torch.no_grad():
         expected = tiny.target(sequence[None]).logits[0, :-1].log_softmax(dim=1)
-    chosen, top = expected.gather(1, sequence[1:, None])[:, 0], expected.topk(3)
+    chosen = expected.gather(1, sequence[1:, None])[:, 0]
+    top = expected.topk(3)
     assert [lp.value for lp in ours] == pytest.approx(chosen.tolist(), abs=1e-3)
     assert [lp.top_ids for lp in ours] == top.indices.tolist()
     torch.testing.assert_close(
@@ -167,10 +180,13 @@ FORKS = {
 @pytest.mark.parametrize("name", FORKS)
 def test_choices_share_one_prefill_and_equal_solo_runs(tiny, name, length):
     settings = tiny.settings | FORKS[name] | {"kv_cache.prefix_reuse": False}
-    rig, solo, prompt = Rig(settings, seed=length), Rig(settings), random_prompt(length)
-    spies, computed = (DraftSpy(rig), DraftSpy(solo)), []
-    for runner in (worker.engine.runner for worker in rig.workers.values()):
-        runner.run = lambda plan, run=runner.run: computed.extend(plan.chunks) or run(plan)
+    rig = Rig(settings, seed=length)
+    solo = Rig(settings)
+    prompt = random_prompt(length)
+    spies = (DraftSpy(rig), DraftSpy(solo))
+    computed = []
+    for worker in rig.workers.values():
+        on_each_plan(worker, lambda plan: computed.extend(plan.chunks))
     # The first choice stops at its first token, and its siblings must outlive it.
     stops = frozenset(solo.generate(prompt, 1, sampling=SamplingOptions(1.5, seed=0)).tokens)
     fields = {"stop_token_ids": stops, "constraints": Constraints(frequency_penalty=0.2)}

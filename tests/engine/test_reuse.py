@@ -1,4 +1,4 @@
-"""Prefix reuse, preemption, padding and overlap: where pages are shared or taken back."""
+"""Prefix caching, preemption, padding and overlap change no token and no draft."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ import torch
 from splitflash.engine.plan import DecodeItem, DraftLength
 from tests.support.checkpoints import BLOCK
 from tests.support.rig import Rig, random_prompt
-from tests.support.spies import DraftSpy
+from tests.support.spies import DraftSpy, on_each_plan
 
 PAGE = 16
 WINDOW = {"speculative.window": 20}
@@ -36,8 +36,10 @@ def outcome(result):
     ],
 )
 def test_a_reused_prefix_drafts_as_a_new_one(tiny, name, cached):
-    settings, prefix = tiny.settings | LAYOUTS[name], random_prompt(100)
-    cold, warm = Rig(settings), Rig(settings)
+    settings = tiny.settings | LAYOUTS[name]
+    prefix = random_prompt(100)
+    cold = Rig(settings)
+    warm = Rig(settings)
     spies = DraftSpy(cold), DraftSpy(warm)
     warm.generate(prefix + random_prompt(9), 20)
     warm.finish(*(warm.submit(random_prompt(60, seed), 20) for seed in range(4)))
@@ -48,8 +50,10 @@ def test_a_reused_prefix_drafts_as_a_new_one(tiny, name, cached):
 
 
 def test_transferred_is_not_cached_and_decode_pulls_only_what_it_lacks(tiny):
-    rig, prompt = Rig(tiny.settings), random_prompt(4 * PAGE)
-    first, second = rig.generate(prompt, 5).prefill_stats, rig.generate(prompt, 5).prefill_stats
+    rig = Rig(tiny.settings)
+    prompt = random_prompt(4 * PAGE)
+    first = rig.generate(prompt, 5).prefill_stats
+    second = rig.generate(prompt, 5).prefill_stats
     salted = [rig.generate(prompt, 5, cache_salt="tenant").prefill_stats for _ in range(2)]
     assert [o.cached_tokens for o in (first, second, *salted)] == [0, 3 * PAGE, 0, 3 * PAGE]
     assert (first.target_bytes, first.draft_bytes) == (
@@ -60,7 +64,8 @@ def test_transferred_is_not_cached_and_decode_pulls_only_what_it_lacks(tiny):
 
 
 def test_the_next_turn_reuses_the_answer_where_it_was_decoded(tiny):
-    rig, prompt = Rig(tiny.settings | {"prefill.replicas": 0}), random_prompt(20)
+    rig = Rig(tiny.settings | {"prefill.replicas": 0})
+    prompt = random_prompt(20)
     history = prompt + rig.generate(prompt, 50).tokens + random_prompt(5)
     turn = rig.generate(history, 20)
     assert turn.prefill_stats.cached_tokens == 4 * PAGE
@@ -72,7 +77,8 @@ def test_the_next_turn_reuses_the_answer_where_it_was_decoded(tiny):
 def test_short_pools_preempt_and_never_fall_back(tiny, name, overlap):
     settings = tiny.settings | LAYOUTS[name] | {"scheduler.overlap": overlap}
     prompts = [random_prompt(40, seed) for seed in range(8)]
-    roomy, rig = Rig(settings), Rig(settings | {"kv_cache.max_tokens": int(2.5 * 128)})
+    roomy = Rig(settings)
+    rig = Rig(settings | {"kv_cache.max_tokens": int(2.5 * 128)})
     results = rig.finish(*(rig.submit(prompt, 88) for prompt in prompts))
     assert list(map(outcome, results)) == [outcome(roomy.generate(p, 88)) for p in prompts]
     assert rig.decode.status().preemptions > 0
@@ -82,15 +88,17 @@ def test_short_pools_preempt_and_never_fall_back(tiny, name, overlap):
 @pytest.mark.parametrize("name", ["paired", "paired-aggregated"])
 def test_shared_pages_are_never_written(tiny, name):
     settings = {"scheduler.overlap": True, "scheduler.pad_batches": True}
-    rig, prefix = Rig(tiny.settings | LAYOUTS[name] | settings, seed=0), random_prompt(3 * PAGE)
+    rig = Rig(tiny.settings | LAYOUTS[name] | settings, seed=0)
+    prefix = random_prompt(3 * PAGE)
     rig.generate([*prefix, 9], 2)
-    shared = [
-        (cache, entry.page_id, cache[entry.page_id].clone())
-        for worker in rig.workers.values()
-        for entry in worker.scheduler.kv_cache.managers["full"].prefix_cache.entries.values()
-        for cache in worker.engine.runner.caches.values()
-    ]
-    assert len(shared) == 3 * 2 * len(rig.workers)
+    shared = []
+    for worker in rig.workers.values():
+        prefix_cache = worker.scheduler.kv_cache.managers["full"].prefix_cache
+        for page_id, _ in prefix_cache.entries.values():
+            for cache in worker.engine.runner.caches.values():
+                shared.append((cache, page_id, cache[page_id].clone()))
+    num_groups = len(rig.decode.engine.runner.caches)
+    assert len(shared) == len(prefix) // PAGE * num_groups * len(rig.workers)
     ends = [edge + offset for edge in (2 * PAGE, 3 * PAGE) for offset in range(-BLOCK, BLOCK + 1)]
     prompts = [(prefix + random_prompt(BLOCK))[:end] for end in ends]
     results = rig.finish(*(rig.submit(prompt, 12) for prompt in prompts))
@@ -105,9 +113,9 @@ def test_padding_writes_only_the_scratch_page(tiny, name):
     rigs = [
         Rig(tiny.settings | LAYOUTS[name] | {"scheduler.pad_batches": pad}) for pad in (True, False)
     ]
-    runner, padded = rigs[0].decode.engine.runner, []
-    run = runner.run
-    runner.run = lambda plan: padded.append(plan.num_padding > 0) or run(plan)
+    runner = rigs[0].decode.engine.runner
+    padded = []
+    on_each_plan(rigs[0].decode, lambda plan: padded.append(plan.num_padding > 0))
     for tick in range(500):
         for rig in rigs:
             if tick % 7 == 0:
@@ -120,18 +128,18 @@ def test_padding_writes_only_the_scratch_page(tiny, name):
         assert torch.equal(cache[1:].view(torch.int32), twin[1:].view(torch.int32))
 
 
-def test_arrivals_running_requests_and_padding_in_one_overlapped_batch(tiny):
+def test_arrivals_decodes_and_padding_can_share_one_overlapped_step(tiny):
     rig = Rig(tiny.settings | {"scheduler.overlap": True, "scheduler.pad_batches": True})
-    plain, engine, mixed = Rig(tiny.settings), rig.decode.engine, []
-    run = engine.runner.run
+    plain = Rig(tiny.settings)
+    engine = rig.decode.engine
+    mixed = []
 
-    def watched(plan):
-        arrivals = {join.slot for join in plan.new_requests}
-        running = {block.slot for block in plan.decodes} - arrivals
+    def note_if_mixed(plan):
+        arrivals = {request.slot for request in plan.new_requests}
+        running = {item.slot for item in plan.decodes} - arrivals
         mixed.append(arrivals and running and plan.num_padding and len(engine._in_flight) == 2)
-        return run(plan)
 
-    engine.runner.run = watched
+    on_each_plan(rig.decode, note_if_mixed)
     for seed in range(12):
         rig.submit(random_prompt(10 + seed), 60)
         for _ in range(4):
@@ -143,7 +151,8 @@ def test_arrivals_running_requests_and_padding_in_one_overlapped_batch(tiny):
 
 @pytest.mark.parametrize("name", ["unpaired-window", "dense-ring"])
 def test_a_window_bounds_draft_memory(tiny, name):
-    rig, held = Rig(tiny.settings | LAYOUTS[name]), []
+    rig = Rig(tiny.settings | LAYOUTS[name])
+    held = []
     pool = rig.decode.engine.spec.cache.pool_of["draft"].name
     result = rig.submit(random_prompt(200), 300)
     while not result.finish_reason:
@@ -154,13 +163,14 @@ def test_a_window_bounds_draft_memory(tiny, name):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_block_without_its_pages_is_an_error_and_writes_nothing(tiny, name):
+def test_a_decode_without_its_pages_is_an_error_and_writes_nothing(tiny, name):
     rig = Rig(tiny.settings | LAYOUTS[name] | {"speculative.num_speculative_tokens": 1})
-    result, runner = rig.submit(random_prompt(5), 40), rig.decode.engine.runner
+    result = rig.submit(random_prompt(5), 40)
+    runner = rig.decode.engine.runner
     rig.until(lambda: len(result.tokens) > 1)
     before = {group: cache.clone() for group, cache in runner.caches.items()}
-    step = rig.decode.scheduler.plan(lambda blocks: DraftLength(1))
-    # The two verified rows would fit the page. The drafter's whole block would not.
+    step = rig.decode.scheduler.plan(lambda batch_size: DraftLength(1))
+    # The anchor and its one draft would fit the page. The whole draft block would not.
     too_far = DecodeItem(step.plan.decodes[0].slot, max_start=PAGE - 2)
     with pytest.raises(RuntimeError, match="would write 18 positions"):
         runner.run(dataclasses.replace(step.plan, decodes=(too_far,)))

@@ -15,13 +15,16 @@ from splitflash.messages import SamplingOptions
 from tests.support import checkpoints, families
 from tests.support.rig import Rig, random_prompt
 
-VOCAB, LENGTH, DRAWS, PROMPT = 5, 4, 4000, [1, 4, 2]
+VOCAB = 5
+LENGTH = 4
+DRAWS = 4000
+PROMPT = [1, 4, 2]
 
 
 @pytest.fixture(scope="module")
-def five(tmp_path_factory):
+def five_tokens(tmp_path_factory):
     """With five tokens, a random drafter is often right, and all answers can be listed."""
-    folder = tmp_path_factory.mktemp("five")
+    folder = tmp_path_factory.mktemp("five_tokens")
     target = checkpoints.save_target(folder / "target", vocab_size=VOCAB)
     target.lm_head.weight.data *= 0.3
     target.save_pretrained(folder / "target")
@@ -60,8 +63,9 @@ class CyclingPolicy(FixedPolicy):
         return next(self._lengths)
 
 
-def p_value(five, coupled=False, family="dflash", draws=DRAWS, lengths=None, **options):
-    target, folder, settings = five
+def p_value(five_tokens, coupled=False, family="dflash", draws=DRAWS, lengths=None, **options):
+    """Sample many answers, and test their counts against the target's exact distribution."""
+    target, folder, settings = five_tokens
     rig = Rig(settings | {"speculative.model": str(folder / family)}, checked=False)
     if lengths:
         rig.decode.engine.draft_length_policy = CyclingPolicy(lengths)
@@ -71,13 +75,16 @@ def p_value(five, coupled=False, family="dflash", draws=DRAWS, lengths=None, **o
     ]
     rig.finish(*reversed(results))
     assert {1, 2, 3} <= {count for result in results for count in result.trace}
-    seen, exact = Counter(tuple(r.tokens) for r in results), exact_distribution(target, **options)
+    seen = Counter(tuple(r.tokens) for r in results)
+    exact = exact_distribution(target, **options)
     assert all(exact[answer] > 0 for answer in seen)
     common = [answer for answer, p in exact.items() if p * draws >= 5]
-    observed, expected = [seen[a] for a in common], [exact[a] * draws for a in common]
+    observed = [seen[a] for a in common]
+    expected = [exact[a] * draws for a in common]
     rare = draws - sum(observed), draws - sum(expected)
     if rare[1] > 1e-6:
-        observed, expected = [*observed, rare[0]], [*expected, rare[1]]
+        observed = [*observed, rare[0]]
+        expected = [*expected, rare[1]]
     return chisquare(observed, expected).pvalue
 
 
@@ -85,37 +92,39 @@ def p_value(five, coupled=False, family="dflash", draws=DRAWS, lengths=None, **o
 @pytest.mark.parametrize(
     "options", [{"temperature": 1.0}, {"temperature": 1.4, "top_k": 4, "top_p": 0.85}]
 )
-def test_answers_follow_the_targets_distribution(five, coupled, options):
-    assert p_value(five, coupled, **options) > 0.001
+def test_answers_follow_the_targets_distribution(five_tokens, coupled, options):
+    assert p_value(five_tokens, coupled, **options) > 0.001
 
 
 @pytest.mark.parametrize("family", families.FAMILIES[1:])
-def test_the_distribution_holds_for_the_other_drafter_families(five, family):
-    assert p_value(five, family=family, temperature=1.0) > 0.001
+def test_the_distribution_holds_for_the_other_drafter_families(five_tokens, family):
+    assert p_value(five_tokens, family=family, temperature=1.0) > 0.001
 
 
-def test_the_distribution_holds_where_confidence_ends_the_drafts(five):
+def test_the_distribution_holds_where_confidence_ends_the_drafts(five_tokens):
     """One request a step, so that its own drafts decide how many are verified."""
-    target, folder, settings = five
+    target, folder, settings = five_tokens
     alone = target, folder, settings | {"scheduler.max_running": 1}
     lengths = [DraftLength(3, verify_threshold=0.2, continue_threshold=0.3)]
     assert p_value(alone, family="eagle3", draws=1000, lengths=lengths, temperature=1.0) > 0.001
 
 
-def test_the_distribution_holds_at_a_draft_length_that_changes_every_step(five):
+def test_the_distribution_holds_at_a_draft_length_that_changes_every_step(five_tokens):
     lengths = [DraftLength(k) for k in (1, 3, 0, 2, 3)]
-    assert p_value(five, lengths=lengths, temperature=1.0) > 0.001
+    assert p_value(five_tokens, lengths=lengths, temperature=1.0) > 0.001
 
 
-def test_the_chi_squared_test_fails_for_a_verifier_that_accepts_too_readily(five, monkeypatch):
+def test_the_chi_squared_test_fails_for_a_verifier_that_accepts_too_readily(
+    five_tokens, monkeypatch
+):
     fair = composed.uniform
     monkeypatch.setattr(composed, "uniform", lambda *keys: fair(*keys) * 0.7)
-    assert p_value(five, temperature=1.0) < 1e-6
+    assert p_value(five_tokens, temperature=1.0) < 1e-6
 
 
-def sampled(settings, *, coupled, company=0):
-    rig = Rig(settings, seed=company)
-    for other in range(company):
+def sample_three_seeds(settings, *, coupled, num_neighbours=0):
+    rig = Rig(settings, seed=num_neighbours)
+    for other in range(num_neighbours):
         sampling = SamplingOptions(
             other % 3 * 0.6, top_k=other % 2 * 5, seed=other, coupled=other % 4 == 1
         )
@@ -129,8 +138,8 @@ def sampled(settings, *, coupled, company=0):
 
 
 def test_at_fixed_k_a_seed_gives_one_answer_in_any_batch_and_topology(tiny):
-    tokens, traces = sampled(tiny.settings | {"prefill.replicas": 0}, coupled=False)
-    assert sampled(tiny.settings, coupled=False, company=9) == (tokens, traces)
+    tokens, traces = sample_three_seeds(tiny.settings | {"prefill.replicas": 0}, coupled=False)
+    assert sample_three_seeds(tiny.settings, coupled=False, num_neighbours=9) == (tokens, traces)
     assert len(set(map(tuple, tokens))) == 3
     assert max(map(max, traces)) > 1
 
@@ -147,6 +156,6 @@ def test_at_fixed_k_a_seed_gives_one_answer_in_any_batch_and_topology(tiny):
 )
 def test_a_coupled_seed_does_not_depend_on_the_drafter(tiny, settings):
     plain = tiny.settings | {"prefill.replicas": 0, "speculative.model": "none"}
-    tokens, traces = sampled(tiny.settings | settings, coupled=True, company=9)
-    assert tokens == sampled(plain, coupled=True)[0]
+    tokens, traces = sample_three_seeds(tiny.settings | settings, coupled=True, num_neighbours=9)
+    assert tokens == sample_three_seeds(plain, coupled=True)[0]
     assert max(map(max, traces)) > 1

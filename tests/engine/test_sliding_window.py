@@ -48,7 +48,8 @@ def offered_indices(rig, group):
 def test_a_long_request_holds_and_transfers_only_its_windows_pages(tmp_path, monkeypatch):
     """The cache is far smaller than the request, and real NIXL moves the pages."""
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    window, chunk = 64, 32
+    window = 64
+    chunk = 32
     sliding = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 0}
     oracle = save_target(tmp_path, "qwen2", max_position_embeddings=2048, **sliding)
     settings = {

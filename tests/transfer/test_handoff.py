@@ -16,7 +16,7 @@ def rig(tiny):
 
 
 def assert_recomputed(rig, tiny, result):
-    """With the draft KV that a sound hand-off would have brought."""
+    """Check that decode computed the prompt, with the draft KV that a hand-off would bring."""
     rig.finish(result)
     sound = Rig(tiny.settings).generate(result.job.prompt_token_ids, result.job.max_tokens)
     assert (result.tokens, result.trace) == (tiny.ref(result.job.prompt_token_ids, 20), sound.trace)
@@ -81,7 +81,7 @@ def test_a_long_queue_at_prefill_is_no_failure(rig):
     rig.assert_clean(fallbacks=0)
 
 
-def test_a_failed_read(rig, tiny):
+def test_a_failed_read_ends_in_a_recompute(rig, tiny):
     result = rig.submit(PROMPT, 20)
     rig.until(lambda: len(rig.pending_reads) == 2, reads=False)
     rig.pending_reads[0].failed = True
@@ -89,13 +89,14 @@ def test_a_failed_read(rig, tiny):
     rig.assert_clean(fallbacks=1)
 
 
-def test_offers_replayed_from_an_earlier_incarnation(rig, tiny):
+def test_offers_from_an_earlier_incarnation_are_ignored(rig, tiny):
     def stale(message):
         if isinstance(message, Offer):
             return [replace(message, lease=replace(message.lease, incarnation="earlier"))]
         return [message]
 
-    rig.tamper, result = stale, rig.submit(PROMPT, 20)
+    rig.tamper = stale
+    result = rig.submit(PROMPT, 20)
     for _ in range(30):
         rig.tick(reads=False)
     assert not rig.pending_reads and not result.outputs
@@ -104,7 +105,7 @@ def test_offers_replayed_from_an_earlier_incarnation(rig, tiny):
     rig.assert_clean(fallbacks=1)
 
 
-def test_a_prefill_worker_that_has_restarted(rig, tiny):
+def test_a_restarted_prefill_worker_refuses_the_old_lease(rig, tiny):
     rig.prefill.incarnation = "second"
     assert_recomputed(rig, tiny, rig.submit(PROMPT, 20))
     rig.assert_clean(fallbacks=1)
@@ -123,13 +124,13 @@ FAULTY_OFFERS = {
 
 
 @pytest.mark.parametrize("fault", FAULTY_OFFERS)
-def test_offers_that_do_not_add_up_to_the_prompt(rig, tiny, fault):
+def test_offers_that_do_not_add_up_to_the_prompt_end_in_a_recompute(rig, tiny, fault):
     rig.tamper = lambda m: FAULTY_OFFERS[fault](m) if isinstance(m, Offer) else [m]
     assert_recomputed(rig, tiny, rig.submit(PROMPT, 20))
     rig.assert_clean(fallbacks=1)
 
 
-def test_a_silent_prefill_worker(rig, tiny):
+def test_a_silent_prefill_worker_ends_in_a_recompute(rig, tiny):
     rig.paused.add("prefill")
     result = rig.submit(PROMPT, 20)
     rig.until(lambda: any(isinstance(message, Fetch) for message in rig.sent))
@@ -149,12 +150,11 @@ def test_a_silent_prefill_worker(rig, tiny):
 )
 def test_nixl_moves_what_plain_copies_move(tiny, settings, monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    real, plain = (
-        Rig(tiny.settings | settings, transport=NixlTransport),
-        Rig(tiny.settings | settings),
-    )
+    real = Rig(tiny.settings | settings, transport=NixlTransport)
+    plain = Rig(tiny.settings | settings)
     for prompt in (random_prompt(300), PROMPT):
-        ours, expected = real.generate(prompt, 20), plain.generate(prompt, 20)
+        ours = real.generate(prompt, 20)
+        expected = plain.generate(prompt, 20)
         assert (ours.tokens, ours.trace) == (expected.tokens, expected.trace)
         assert ours.prefill_stats.draft_bytes == expected.prefill_stats.draft_bytes
     real.assert_clean()

@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 from splitflash.errors import SetupError
 from splitflash.transfer.handshake import common_groups
-from tests.support.checkpoints import edited_copy
+from tests.support.checkpoints import edited_copy, sliding_copy
 from tests.support.rig import Rig
 
 
@@ -59,3 +59,10 @@ def test_the_groups_that_both_have_travel(tiny):
     assert common_groups(bare, ours) == ["target"]
     with pytest.raises(SetupError, match="the model's cache groups"):
         common_groups(bare, replace(ours, groups={"draft": ours.groups["draft"]}))
+
+
+def test_peers_whose_layers_slide_differently_are_refused(tiny, tmp_path):
+    sliding = sliding_copy(tiny.target, tmp_path, window=20, layer_ids=[1])
+    prefill = peer_metadata(tiny.settings | {"model": sliding.model}, "prefill")
+    with pytest.raises(SetupError, match=r"the model's cache groups.*target_window_20"):
+        common_groups(prefill, peer_metadata(tiny.settings, "decode"))
