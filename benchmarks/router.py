@@ -82,7 +82,7 @@ def main():
     from splitflash.assembly.models import find_models
     from splitflash.assembly.served_model import served_model
     from splitflash.config.load import load_config
-    from splitflash.router.dispatch.link import WorkerAddress
+    from splitflash.router.dispatch.connection import WorkerAddress
     from splitflash.router.server import HttpServer
 
     router_core, *other_cores = sorted(os.sched_getaffinity(0))

@@ -23,8 +23,8 @@ from splitflash.cluster.worker_pool import WorkerPool
 from splitflash.config.load import override
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
+from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.router.dispatch.dispatcher import Dispatcher
-from splitflash.router.dispatch.link import WorkerAddress
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.requests import GenerationRequest
 from splitflash.router.text.jobs import make_jobs

@@ -13,7 +13,7 @@ from typing import Any
 from splitflash.cluster.worker_pool import WorkerPool
 from splitflash.config.schema import Config, RoleName
 from splitflash.errors import SetupError
-from splitflash.router.dispatch.link import WorkerAddress
+from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.router.server import HttpServer
 
 log = logging.getLogger(__name__)

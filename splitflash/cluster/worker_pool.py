@@ -18,7 +18,7 @@ from splitflash.cluster.placement import Placement
 from splitflash.cluster.ray_calls import gather
 from splitflash.config.schema import Config, RoleName
 from splitflash.errors import SetupError
-from splitflash.router.dispatch.link import WorkerAddress
+from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.transfer.handshake import common_groups
 from splitflash.wire import Keys
 

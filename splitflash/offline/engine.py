@@ -19,7 +19,7 @@ from splitflash.worker.base import ROUTER
 
 
 @dataclass(eq=False)
-class RequestState:
+class LocalRequest:
     """Holds a request and its output. `error` is set if it failed while it was generating."""
 
     request: PreparedRequest
@@ -44,7 +44,7 @@ class LocalEngine:
 
         # Even if every running request ends in one step, as many are waiting to take their place.
         self._max_open_requests = 2 * config.role("decode").scheduler.max_running
-        self._states_by_job_id: dict[str, RequestState] = {}
+        self._states_by_job_id: dict[str, LocalRequest] = {}
         self._wake_up = threading.Event()
         self.worker.engine.on_step_done = self._wake_up.set
         self._worker_thread = ThreadPoolExecutor(1, thread_name_prefix="worker")
@@ -53,7 +53,7 @@ class LocalEngine:
 
     def run(
         self, requests: Iterable[PreparedRequest], max_open_requests: int | None = None
-    ) -> Generator[RequestState, None, None]:
+    ) -> Generator[LocalRequest, None, None]:
         """Yield each request as it ends. Close the generator to abort those that have not.
 
         `requests` is read on the caller's thread, only as far as it takes to keep the batch full.
@@ -83,7 +83,7 @@ class LocalEngine:
 
     def _advance(
         self, new_requests: list[PreparedRequest], cancelled: threading.Event
-    ) -> list[RequestState]:
+    ) -> list[LocalRequest]:
         """Add the requests, and run steps until some request ends or the run is cancelled.
 
         The next step is already under way when this returns, so it overlaps the caller's work.
@@ -107,13 +107,13 @@ class LocalEngine:
 
     def _add(self, request: PreparedRequest) -> None:
         processor = OutputProcessor(request.jobs, request.body, self.model.tokenizer)
-        state = RequestState(request, processor)
+        state = LocalRequest(request, processor)
         for choice in processor.choices:
             self._states_by_job_id[choice.job.id] = state
         for job in request.jobs:
             self.worker.receive(ROUTER, Submit(job))
 
-    def _process_outputs(self) -> list[RequestState]:
+    def _process_outputs(self) -> list[LocalRequest]:
         """Decode all that the worker has sent, and return the requests that have ended by it."""
         ended = []
         for message in self.worker.outbox.pop(ROUTER, []):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from splitflash import messages
-from splitflash.offline.engine import RequestState
+from splitflash.offline.engine import LocalRequest
 from splitflash.router.text.output_processor import ChoiceState
 from splitflash.router.text.served_model import ServedModel
 
@@ -49,7 +49,7 @@ class RequestOutput:
     finished: bool = True
 
 
-def make_request_output(model: ServedModel, state: RequestState) -> RequestOutput:
+def make_request_output(model: ServedModel, state: LocalRequest) -> RequestOutput:
     """Convert a request that has one prompt, and has ended."""
     (first_choice,) = state.processor.first_choices
     job = first_choice.job

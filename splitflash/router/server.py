@@ -18,8 +18,8 @@ from splitflash.config.schema import Config
 from splitflash.errors import SetupError
 from splitflash.router.api.app import AppState, create_app
 from splitflash.router.api.scale import Scaler
+from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.router.dispatch.dispatcher import Dispatcher
-from splitflash.router.dispatch.link import WorkerAddress
 from splitflash.router.metrics import Metrics
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.served_model import ServedModel

@@ -9,8 +9,8 @@ import zmq
 
 from splitflash.config.load import load_config
 from splitflash.messages import Abort, Hello, Job, JobOutput, Submit, WorkerStatus, decode, encode
+from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.router.dispatch.dispatcher import Dispatcher
-from splitflash.router.dispatch.link import WorkerAddress
 from splitflash.router.protocol.errors import ApiError
 from splitflash.wire import Gatekeeper, Keys, listen
 

@@ -22,8 +22,8 @@ from splitflash.router.api.http import GenerationResponse, error_response, read_
 from splitflash.router.api.openapi import add_body_schemas, request_body_spec
 from splitflash.router.api.request_handler import RequestHandler
 from splitflash.router.api.scale import Scaler, ScaleRequest, add_scale_routes
+from splitflash.router.dispatch.connection import WorkerConnection
 from splitflash.router.dispatch.dispatcher import Dispatcher
-from splitflash.router.dispatch.link import WorkerConnection
 from splitflash.router.metrics import Metrics
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_body

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from splitflash.config.schema import Config
 from splitflash.messages import Abort, Job, JobOutput, Submit
 from splitflash.router.dispatch.collector import OutputCollector
-from splitflash.router.dispatch.link import WorkerAddress, WorkerConnection
+from splitflash.router.dispatch.connection import WorkerAddress, WorkerConnection
 from splitflash.router.dispatch.registry import Assignment, WorkerRegistry
 from splitflash.router.protocol.errors import ApiError
 from splitflash.wire import Keys

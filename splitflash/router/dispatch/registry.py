@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from splitflash.config.schema import Config, RoleName
 from splitflash.messages import AddPeer, Job, RemovePeer
 from splitflash.router.dispatch.balancer import LoadBalancer, WorkerLoad
-from splitflash.router.dispatch.link import WorkerConnection
+from splitflash.router.dispatch.connection import WorkerConnection
 
 
 @dataclass(frozen=True)
