@@ -251,17 +251,18 @@ def _check_sharding(
 ) -> None:
     sharded: list[ModelSpec | DrafterSpec] = [model, drafter] if drafter else [model]
     for spec in sharded:
-        obstacle = spec.architecture.obstacle(world_size)
-        if obstacle is None:
+        indivisible = spec.architecture.find_indivisible(world_size)
+        if indivisible is None:
             continue
+        max_num_heads = max(layer.mixer.num_heads for layer in model.architecture.layers)
         usable_sizes = [
             size
-            for size in range(1, model.architecture.num_heads + 1)
-            if not any(each.architecture.obstacle(size) for each in sharded)
+            for size in range(1, max_num_heads + 1)
+            if not any(each.architecture.find_indivisible(size) for each in sharded)
         ]
         other_way = ", or --draft none" if spec is drafter else ""
         raise SetupError(
-            f"{role}.tensor_parallel={world_size} does not divide the {obstacle} of "
+            f"{role}.tensor_parallel={world_size} does not divide the {indivisible} of "
             f"{spec.checkpoint.name}. Use one of {usable_sizes}{other_way}."
         )
 

@@ -9,7 +9,7 @@ from huggingface_hub import close_session
 
 from splitflash.config.schema import Config, Role, RoleName, Speculative
 from splitflash.drafters.base import DrafterSpec
-from splitflash.drafters.config import MisfitError
+from splitflash.drafters.config import WrongTargetError
 from splitflash.drafters.describe import BUNDLED, FAMILIES, describe_drafter, describe_mtp
 from splitflash.drafters.mtp import MtpSpec
 from splitflash.engine.sampling.grammar import Vocabulary
@@ -122,9 +122,9 @@ def _describe_default_drafter(role: Role, target: ModelSpec) -> DrafterSpec | No
     """Return the bundled drafter, if it fits the target and the role's ranks."""
     try:
         drafter = describe_drafter(BUNDLED, target)
-    except MisfitError:
+    except WrongTargetError:
         return None
-    return None if drafter.architecture.obstacle(role.tensor_parallel) else drafter
+    return None if drafter.architecture.find_indivisible(role.tensor_parallel) else drafter
 
 
 def _check_method(settings: Speculative, drafter: DrafterSpec | None) -> None:

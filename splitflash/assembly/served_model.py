@@ -17,7 +17,7 @@ def served_model(config: Config, models: Models, deployment: Deployment) -> Serv
     tool_format = config.router.tool_format
     if tool_format == "auto":
         tool_format = models.tokenizer.tool_format
-    generation_config = models.target.generation
+    generation_config = models.target.generation_config
     return ServedModel(
         name=config.served_model_name or config.model,
         tokenizer=models.tokenizer,

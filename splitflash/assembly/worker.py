@@ -75,11 +75,13 @@ class WorkerBuilder:
         verified = {}
         for model, architecture in architectures.items():
             # A model that these ranks cannot divide is refused or left out later, by name.
-            world_size = 1 if architecture.obstacle(self.world_size) else self.world_size
-            geometry = (*architecture.heads_of_a_rank(world_size), architecture.head_dim)
-            verified[model] = verified_page_sizes(
-                self.kernels, candidates, geometry, self._dtype, self._device_name
-            )
+            world_size = 1 if architecture.find_indivisible(self.world_size) else self.world_size
+            shapes = {layer.mixer.local_shape(world_size) for layer in architecture.layers}
+            sizes_by_shape = [
+                verified_page_sizes(self.kernels, candidates, shape, self._dtype, self._device_name)
+                for shape in shapes
+            ]
+            verified[model] = frozenset.intersection(*sizes_by_shape)
         return verified
 
     def load(
@@ -120,7 +122,7 @@ class WorkerBuilder:
             assert open_transport
             caches = RankCaches(
                 tensors={group.name: self.runner.caches[group.name] for group in groups},
-                first_heads={g.name: self._tp_group.part(g.num_heads).start for g in groups},
+                first_heads={g.name: self._tp_group.local_ids(g.num_heads).start for g in groups},
                 rank=self.rank,
             )
             self.transport = open_transport(f"{self.name}-{self._incarnation}-{self.rank}", caches)

@@ -1,10 +1,13 @@
-"""Each op of a model and its whole step, beside the floors that this machine sets."""
+"""Implements `bench kernels`, which times each op of a model, and its whole step, on the CPU.
+
+Each time is shown beside its floor: the least that this machine could take, given its measured
+memory bandwidth and its peak rate of arithmetic.
+"""
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -18,7 +21,7 @@ from splitflash.config.schema import Config
 from splitflash.engine.cache.memory import allocate
 from splitflash.engine.cache.spec import pages_for
 from splitflash.errors import SetupError
-from splitflash.kernels.base import AttentionMetadata, CacheView, Matrix
+from splitflash.kernels.base import AttentionMetadata, Caches, CacheView, Matrix
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.select import select_kernels
 from splitflash.models.cache_groups import target_groups
@@ -31,9 +34,10 @@ from splitflash.models.weights import Weights
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_PROBE_BYTES, _PROBE_OPERATIONS = 1 << 30, 1 << 31  # more than any cache holds
-_LARGEST_BLOCK = 64  # more rows are a prompt, which needs logits for its last alone
-_PRODUCTS = {"qkv": "qkv", "out": "out", "gate_up": "mlp.gate_up", "down": "mlp.down"}
+_PROBE_BYTES = 1 << 30  # more than any CPU's caches hold
+_PROBE_OPERATIONS = 1 << 31
+_MAX_DEFAULT_THREADS = 16
+_MAX_DECODE_TOKENS = 64  # more are taken for a prefill chunk, which needs logits only for its last
 _COLUMNS = {
     "Op": "{name}",
     "Rows": "{rows}",
@@ -45,154 +49,234 @@ _COLUMNS = {
 
 
 class _Op(NamedTuple):
-    """In every layer."""
+    """Runs one op in every layer, and says how much work that must take."""
 
     name: str
     run: Callable[[], object]
-    bytes: int  # that must be read from memory
-    operations: int
+    num_bytes: int  # that must be read from memory
+    num_operations: int
 
 
 def bench_kernels(
     config: Config, row_counts: list[int], context: int, repeats: int, report: Report
 ) -> None:
-    threads = config.decode.threads or min(len(os.sched_getaffinity(0)), 16)
-    models = Models(describe_model(Checkpoint.find(config.model, config.revision)), {})
-    dtype = getattr(torch, resolve_dtype(config, models))
-    kernels = select_kernels(config.kernels.backend, "cpu", dtype, threads)
+    """Time one sequence's step for each number of new tokens, after `context` cached tokens."""
+    num_threads = config.decode.threads or min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_THREADS)
+    spec = describe_model(Checkpoint.find(config.model, config.revision))
+    dtype = getattr(torch, resolve_dtype(config, Models(spec, drafters={})))
+    kernels = select_kernels(config.kernels.backend, "cpu", dtype, num_threads)
     if config.device == "cuda" or not isinstance(kernels, CpuKernels):
         raise SetupError("bench kernels measures the native CPU kernels. Use --device cpu.")
-    if models.target.architecture.mixture:
+    if spec.architecture.has_experts:
         raise SetupError("bench kernels measures dense models. Use bench serve for this one.")
-    bench = _Bench(models.target, kernels, dtype, context + max(row_counts), config)
-    memory = allocate((_PROBE_BYTES,), torch.uint8, "cpu").fill_(1)
-    probes = (
-        partial(kernels.read_through, memory),
-        partial(kernels.multiply_through, _PROBE_OPERATIONS, dtype),
-    )
 
+    page_size = config.role("decode").kv_cache.page_size
+    workload = _Workload(spec, kernels, dtype, context + max(row_counts), page_size)
+    probe_memory = allocate((_PROBE_BYTES,), torch.uint8, "cpu").fill_(1)
+    read_probe = partial(kernels.read_through, probe_memory)
+    multiply_probe = partial(kernels.multiply_through, _PROBE_OPERATIONS, dtype)
     runs = []
-    for rows in track(row_counts, "Rows", console=Console(stderr=True), auto_refresh=False):
-        ops = list(bench.ops(rows, context))
-        # In turns with the probes, which also push the weights out of the caches.
-        # The step is timed when it follows another, as it does in a server.
-        work: list[Callable[[], object]] = [*probes, *(op.run for op in ops), ops[-1].run]
-        turns = [[_seconds(run) for run in work] for _ in range(repeats)]
-        read_s, multiply_s, *times = map(min, zip(*turns, strict=True))
-        del times[-2]
-        rates = _PROBE_BYTES / read_s, _PROBE_OPERATIONS / multiply_s
-        runs += [_figures(op, rows, took, *rates) for op, took in zip(ops, times, strict=True)]
-    rate, peak = (max(run[key] for run in runs) for key in ("gb_per_s", "peak_gflop_per_s"))
+    for num_tokens in track(row_counts, "Rows", console=Console(stderr=True), auto_refresh=False):
+        ops = workload.ops(num_tokens, context)
+        runs += _measure(ops, num_tokens, repeats, read_probe, multiply_probe)
+
+    gb_per_s = max(run["gb_per_s"] for run in runs)
+    gflop_per_s = max(run["peak_gflop_per_s"] for run in runs)
     Console().print(
-        f"{kernels.level} kernels on {threads} threads, which read up to {rate:.1f} GB/s and "
-        f"reach {peak:.0f} GFLOP/s"
+        f"{kernels.level} kernels on {num_threads} threads, which read up to {gb_per_s:.1f} GB/s "
+        f"and reach {gflop_per_s:.0f} GFLOP/s"
     )
-    method = {"model": config.model, "level": kernels.level, "threads": threads, "context": context}
-    report.show(runs, _COLUMNS, method, partial(_draw, runs))
+    method = {
+        "model": config.model,
+        "level": kernels.level,
+        "threads": num_threads,
+        "context": context,
+    }
+    report.show(runs, _COLUMNS, method, partial(_plot, runs))
 
 
-class _Bench:
+class _Workload:
+    """Holds a loaded model, and one sequence whose pages are scattered and full of noise."""
+
     def __init__(
-        self, spec: ModelSpec, kernels: CpuKernels, dtype: torch.dtype, length: int, config: Config
+        self,
+        spec: ModelSpec,
+        kernels: CpuKernels,
+        dtype: torch.dtype,
+        max_positions: int,
+        page_size: int,
     ) -> None:
-        self.arch, self.kernels, self.dtype = spec.architecture, kernels, dtype
-        self.groups = target_groups(self.arch)
+        self._architecture = spec.architecture
+        self._kernels = kernels
+        self._dtype = dtype
+        self._page_size = page_size
+        groups = target_groups(spec.architecture)
         weights = Weights(spec.checkpoint, kernels, dtype, "cpu")
-        self.model = Transformer(spec, weights, length, self.groups)
-        self.page_size = size = config.role("decode").kv_cache.page_size
-        page = (self.arch.num_kv_heads, len(self.arch.layers), 2, size, self.arch.head_dim)
-        self.cache = allocate((pages_for(length, size), *page), dtype, "cpu").normal_()
-        self.table = torch.randperm(len(self.cache))[None]
+        self._model = Transformer(spec, weights, max_positions, groups)
+        num_pages = pages_for(max_positions, page_size)
+        self._pages = {
+            group.name: allocate((num_pages, *group.page_shape(page_size)), dtype, "cpu").normal_()
+            for group in groups
+        }
+        self._block_table = torch.randperm(num_pages)[None]
 
-    def ops(self, rows: int, context: int) -> Iterator[_Op]:
-        model, layers, ops, arch = self.model, self.model.layers, self.kernels, self.arch
-        batch, head_rows = self._batch(rows, context), rows if rows <= _LARGEST_BLOCK else 1
-        parts = [
-            self._products(name, [*map(attrgetter(path), layers)], rows)
-            for name, path in _PRODUCTS.items()
+    def ops(self, num_tokens: int, num_cached_tokens: int) -> list[_Op]:
+        """Return each op of a step, and last the whole step."""
+        model = self._model
+        metadata = self._metadata(num_tokens, num_cached_tokens)
+        caches = {name: CacheView(pages, metadata) for name, pages in self._pages.items()}
+        num_logit_tokens = num_tokens if num_tokens <= _MAX_DECODE_TOKENS else 1
+        mixers = [layer.mixer for layer in model.layers]
+        mlps = [layer.feed_forward for layer in model.layers]
+        ops = [
+            self._matmul_op("qkv", [mixer.qkv_proj for mixer in mixers], num_tokens),
+            self._matmul_op("out", [mixer.o_proj for mixer in mixers], num_tokens),
+            self._matmul_op("gate_up", [mlp.gate_up_proj for mlp in mlps], num_tokens),
+            self._matmul_op("down", [mlp.down_proj for mlp in mlps], num_tokens),
+            self._matmul_op("head", [model.lm_head.matrix], num_logit_tokens),
+            self._rope_store_op(caches, num_tokens),
+            self._attention_op(caches, num_tokens, num_cached_tokens),
         ]
-        parts.append(self._products("head", [model.head.matrix], head_rows))
 
-        qkv, q = (
-            self._random(rows, layers[0].qkv.outputs),
-            self._random(rows, arch.num_heads, arch.head_dim),
-        )
-        row_bytes = self.cache[0].nbytes // self.page_size
-        pairs = rows * context + rows * (rows + 1) // 2  # of a query and a key that it sees
+        def run_step() -> None:
+            token_ids = metadata.positions % self._architecture.vocab_size
+            (hidden_states,) = model(token_ids, caches)
+            model.logits(hidden_states[:num_logit_tokens])
 
-        def store() -> None:
-            for layer in layers:
-                ops.rope_store(qkv, layer.rotary, self.cache, layer.index, batch)
+        num_bytes = sum(op.num_bytes for op in ops)
+        num_operations = sum(op.num_operations for op in ops)
+        return [*ops, _Op("step", run_step, num_bytes, num_operations)]
 
-        def attend() -> None:
-            for layer in layers:
-                ops.attention(q, self.cache, layer.index, batch, True, None)
-
-        def step() -> None:
-            caches = {group.name: CacheView(self.cache, batch) for group in self.groups}
-            model.logits(model(batch.positions % arch.vocab_size, caches)[0][:head_rows])
-
-        mixing = 4 * pairs * arch.num_heads * arch.head_dim * len(layers)
-        parts.append(_Op("rope_store", store, rows * row_bytes, 0))
-        parts.append(_Op("attention", attend, (context + rows) * row_bytes, mixing))
-        yield from parts
-        yield _Op("step", step, sum(op.bytes for op in parts), sum(op.operations for op in parts))
-
-    def _products(self, name: str, matrices: list[Matrix], rows: int) -> _Op:
-        x, first = self._random(rows, matrices[0].inputs), matrices[0]
-        weights = len(matrices) * first.inputs * first.outputs * (1 + first.gated)
-        multiply = self.kernels.logits if name == "head" else self.kernels.linear
+    def _matmul_op(self, name: str, matrices: list[Matrix], num_tokens: int) -> _Op:
+        first = matrices[0]
+        x = self._random(num_tokens, first.inputs)
+        multiply = self._kernels.logits if name == "head" else self._kernels.linear
 
         def run() -> None:
             for matrix in matrices:
                 multiply(x, matrix)
 
-        return _Op(name, run, sum(matrix.data.nbytes for matrix in matrices), 2 * rows * weights)
+        num_weights = len(matrices) * first.inputs * first.outputs
+        if first.gated:  # each output has a gate's weights too
+            num_weights *= 2
+        num_bytes = sum(matrix.data.nbytes for matrix in matrices)
+        return _Op(name, run, num_bytes, num_operations=2 * num_tokens * num_weights)
 
-    def _batch(self, rows: int, context: int) -> AttentionMetadata:
-        positions, zero = torch.arange(context, context + rows), torch.tensor([0])
-        size, starts = self.page_size, torch.tensor([0, rows])
-        places = self.table[0, positions // size] * size + positions % size
+    def _rope_store_op(self, caches: Caches, num_tokens: int) -> _Op:
+        mixers = [layer.mixer for layer in self._model.layers]
+        qkv = self._random(num_tokens, mixers[0].qkv_proj.outputs)
+
+        def run() -> None:
+            for mixer in mixers:
+                pages, metadata = caches[mixer.cache_group]
+                self._kernels.rope_store(qkv, mixer.rotary, pages, mixer.cache_index, metadata)
+
+        return _Op("rope_store", run, num_tokens * self._kv_bytes_per_token(), num_operations=0)
+
+    def _attention_op(self, caches: Caches, num_tokens: int, num_cached_tokens: int) -> _Op:
+        """Return full causal attention in every layer, even in one that has a sliding window."""
+        mixers = [layer.mixer for layer in self._model.layers]
+        spec = self._architecture.layers[0].mixer
+        q = self._random(num_tokens, spec.num_heads, spec.head_dim)
+
+        def run() -> None:
+            for mixer in mixers:
+                pages, metadata = caches[mixer.cache_group]
+                self._kernels.attention(
+                    q, pages, mixer.cache_index, metadata, causal=True, window=None
+                )
+
+        # A query and a key that it attends to take two dot products, for the score and the value.
+        num_pairs = num_tokens * num_cached_tokens + num_tokens * (num_tokens + 1) // 2
+        num_operations = 4 * num_pairs * spec.num_heads * spec.head_dim * len(mixers)
+        num_bytes = (num_cached_tokens + num_tokens) * self._kv_bytes_per_token()
+        return _Op("attention", run, num_bytes, num_operations)
+
+    def _kv_bytes_per_token(self) -> int:
+        return sum(pages[0].nbytes for pages in self._pages.values()) // self._page_size
+
+    def _metadata(self, num_tokens: int, num_cached_tokens: int) -> AttentionMetadata:
+        seq_len = num_cached_tokens + num_tokens
+        positions = torch.arange(num_cached_tokens, seq_len)
+        page_ids = self._block_table[0, positions // self._page_size]
         return AttentionMetadata(
-            starts, starts[1:] + context, zero, zero, self.table, positions, places, rows
+            query_start_loc=torch.tensor([0, num_tokens]),
+            seq_lens=torch.tensor([seq_len]),
+            first_visible=torch.tensor([0]),
+            request_slots=torch.tensor([0]),
+            block_table=self._block_table,
+            positions=positions,
+            slot_mapping=page_ids * self._page_size + positions % self._page_size,
+            max_query_len=num_tokens,
         )
 
     def _random(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape).to(self.dtype)
+        return torch.randn(shape).to(self._dtype)
 
 
-def _seconds(run: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
+def _measure(
+    ops: list[_Op],
+    num_tokens: int,
+    repeats: int,
+    read_probe: Callable[[], object],
+    multiply_probe: Callable[[], object],
+) -> list[Run]:
+    """Return each op's best time, and the floor that the probes' best times set for it."""
+    read_times_s = []
+    multiply_times_s = []
+    op_times_s: dict[str, list[float]] = {op.name: [] for op in ops}
+    for _ in range(repeats):
+        # The probes take turns with the ops, which also pushes the weights out of the CPU's caches.
+        read_times_s.append(_time_s(read_probe))
+        multiply_times_s.append(_time_s(multiply_probe))
+        for op in ops:
+            if op.name == "step":
+                op.run()  # in a server, a step follows another step
+            op_times_s[op.name].append(_time_s(op.run))
+
+    bytes_per_s = _PROBE_BYTES / min(read_times_s)
+    operations_per_s = _PROBE_OPERATIONS / min(multiply_times_s)
+    runs: list[Run] = []
+    for op in ops:
+        time_s = min(op_times_s[op.name])
+        memory_floor_s = op.num_bytes / bytes_per_s
+        arithmetic_floor_s = op.num_operations / operations_per_s
+        floor_s = max(memory_floor_s, arithmetic_floor_s)
+        run = {
+            "name": op.name,
+            "rows": num_tokens,
+            "ms": time_s * 1e3,
+            "floor_ms": floor_s * 1e3,
+            "bound": "memory" if memory_floor_s >= arithmetic_floor_s else "arithmetic",
+            "share": floor_s / time_s,
+            "bytes": op.num_bytes,
+            "operations": op.num_operations,
+            "gb_per_s": bytes_per_s / 1e9,
+            "peak_gflop_per_s": operations_per_s / 1e9,
+        }
+        runs.append(run)
+    return runs
 
 
-def _figures(op: _Op, rows: int, seconds: float, rate: float, peak: float) -> Run:
-    floors = {"memory": op.bytes / rate, "arithmetic": op.operations / peak}
-    bound = max(floors, key=floors.__getitem__)
-    return {
-        "name": op.name,
-        "rows": rows,
-        "ms": seconds * 1e3,
-        "floor_ms": floors[bound] * 1e3,
-        "bound": bound,
-        "share": floors[bound] / seconds,
-        "bytes": op.bytes,
-        "operations": op.operations,
-        "gb_per_s": rate / 1e9,
-        "peak_gflop_per_s": peak / 1e9,
-    }
+def _time_s(function: Callable[[], object]) -> float:
+    started_at = time.perf_counter()
+    function()
+    return time.perf_counter() - started_at
 
 
-def _draw(runs: list[Run], figure: "Figure") -> None:
+def _plot(runs: list[Run], figure: "Figure") -> None:
+    runs_by_op: dict[str, list[Run]] = {}
+    for run in runs:
+        runs_by_op.setdefault(run["name"], []).append(run)
+    steps = runs_by_op["step"]
+    row_counts = [run["rows"] for run in steps]
+
     times, shares = figure.subplots(1, 2)
-    for name in dict.fromkeys(run["name"] for run in runs):
-        line = [run for run in runs if run["name"] == name]
-        rows = [run["rows"] for run in line]
-        shares.plot(rows, [100 * run["share"] for run in line], ".-", label=name)
-    times.plot(rows, [run["ms"] for run in line], "o-", label="step")
-    times.plot(rows, [run["floor_ms"] for run in line], "k--", label="floor")
+    times.plot(row_counts, [run["ms"] for run in steps], "o-", label="step")
+    times.plot(row_counts, [run["floor_ms"] for run in steps], "k--", label="floor")
     times.set(title="A step, ms", xlabel="Rows", xscale="log", yscale="log")
-    shares.set(title="Share of the floor's speed, %", xlabel="Rows", xscale="log", ylim=(0, None))
     times.legend()
+    for name, op_runs in runs_by_op.items():
+        shares.plot(row_counts, [100 * run["share"] for run in op_runs], ".-", label=name)
+    shares.set(title="Share of the floor's speed, %", xlabel="Rows", xscale="log", ylim=(0, None))
     shares.legend(loc="center left", bbox_to_anchor=(1, 0.5))

@@ -1,1 +1,1 @@
-"""Drafters: one interface (`base`), a file for each family, and the bundled checkpoint."""
+"""Holds the drafters: their interface in `base.py`, a file for each family, and one checkpoint."""

@@ -1,6 +1,6 @@
-"""What the engine asks of a drafter.
+"""Defines what the engine asks of a drafter.
 
-The engine owns the draft cache, its page tables and its lengths. A drafter owns only weights.
+A drafter owns only weights. The engine owns the draft KV, its block tables and its lengths.
 """
 
 from abc import ABC, abstractmethod
@@ -13,11 +13,7 @@ from torch import Tensor
 
 from splitflash.drafters.head import DraftHead
 from splitflash.kernels.base import AttentionMetadata, Caches, CacheView
-from splitflash.models.cache_groups import (
-    DRAFT_KV,
-    CacheGroup,
-    draft_kv_group,
-)
+from splitflash.models.cache_groups import DRAFT_KV, CacheGroup, draft_kv_group
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import Architecture
 from splitflash.models.transformer import Transformer
@@ -28,109 +24,133 @@ if TYPE_CHECKING:  # it imports transformers, which workers do without
 
 
 class DraftLogits(NamedTuple):
-    """For the next few slots of every block. It rests on the drafts before them alone."""
+    """Holds every sequence's logits for its next draft position, or for the next several.
 
-    logits: Tensor  # [sequence, slot, vocab] float32, which last until the next guess
-    confidence: Tensor | None = None  # [sequence], for one slot: its chance, if it is reached
+    They may depend on earlier draft tokens, but not on one that is sampled from them.
+    """
+
+    logits: Tensor  # [sequence, draft position, vocab] float32, valid until the next are yielded
+    # With one draft position: the estimated chance that it is accepted, if those before it are.
+    confidence: Tensor | None = None  # [sequence]
 
 
 Proposal = Generator[DraftLogits, Tensor, None]
-"""After each guess it is sent the draft drawn for that guess's last slot. It may be dropped."""
+"""Yields logits, and is then sent the tokens that were sampled at their last draft position.
+
+The engine may drop it at any point.
+"""
 
 
 class Proposer(Protocol):
+    """Computes draft logits. Only a worker that decodes loads it."""
+
     head: DraftHead
 
-    def propose(self, anchors: Tensor, caches: Caches, width: int) -> Proposal:
-        """Guess the `width` tokens after each anchor.
+    def propose(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Proposal:
+        """Yield the logits of the `num_draft_tokens` positions after each sequence's anchor.
 
-        `batch` has `DrafterSpec.num_query_tokens(width)` queries a sequence, in scratch rows.
+        The metadata in `caches` has `DrafterSpec.num_query_tokens` queries for each sequence, from
+        its anchor on. The KV that is written there is scratch, and is never committed.
         """
 
 
 class DraftKVWriter(Protocol):
-    """Makes draft KV. It is all of a drafter that prefill loads."""
+    """Writes draft KV. It is the only part of a drafter that a prefill worker loads."""
 
-    def store(
-        self,
-        tokens: Tensor,
-        aux_hidden_states: list[Tensor],
-        caches: Caches,
-    ) -> None:
-        """Write the draft KV of the batch's tokens, given the target's tapped states for them.
+    def store(self, token_ids: Tensor, aux_hidden_states: list[Tensor], caches: Caches) -> None:
+        """Write the draft KV of a step's tokens, given the target's aux hidden states for them.
 
-        A row may depend on no later token, so that it can be chunked, cached and sent.
+        A token's draft KV must depend on no later token, so that it can be computed in chunks,
+        cached and sent.
         """
 
-    def load_proposer(self, weights: Weights, slots: int) -> Proposer:
-        """The rest of the drafter. Unless `weights.exact`, it may take shortcuts."""
+    def load_proposer(self, weights: Weights, num_request_slots: int) -> Proposer:
+        """Load the rest of the drafter. It may take shortcuts unless `weights.exact` is set."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DrafterSpec(ABC):
-    """A family is a subclass, listed in `describe.FAMILIES`."""
+    """Describes a drafter before it loads. A family is a subclass in `describe.FAMILIES`."""
 
-    methods: ClassVar[tuple[str, ...]]  # what other engines call it. The first is our name.
-    architectures: ClassVar[tuple[str, ...]]  # what a config.json calls it
-    # How many earlier rows of the cache `store` reads. None is all of them.
+    # These are the values of `speculative.method`. The first is our name, the rest other engines'.
+    methods: ClassVar[tuple[str, ...]]
+    architectures: ClassVar[tuple[str, ...]]  # as in a config's `architectures`
+    # For a token, `store` reads what is cached of so many earlier tokens. None means all of them.
     lookback: ClassVar[int | None] = 0
 
     checkpoint: Checkpoint
     architecture: Architecture
-    aux_layer_ids: tuple[
-        int, ...
-    ]  # the target's states that make the context, as `Transformer` counts
+    aux_layer_ids: tuple[int, ...]  # counted as `Transformer` counts them
     num_draft_tokens: int  # K, unless the settings give another
-    block_size: int | None  # of a family that drafts in one pass. Its K cannot pass `drafts`.
+    # Only a family that drafts in one pass has a draft block. `num_draft_tokens` is then its limit.
+    block_size: int | None = None
 
     @classmethod
     @abstractmethod
-    def describe(cls, config: "DrafterConfig") -> Self: ...
+    def from_config(cls, config: "DrafterConfig") -> Self:
+        """Return the spec, or raise a `SetupError` that names the key which we cannot follow."""
 
     @abstractmethod
-    def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter: ...
+    def load_kv_writer(
+        self, weights: Weights, target: Transformer, max_positions: int
+    ) -> DraftKVWriter:
+        """Load the part of the drafter that writes draft KV."""
 
     @property
     def gives_confidence(self) -> bool:
+        """Tell whether its `DraftLogits` have a confidence."""
         return self.block_size is None
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
-        """The groups that this drafter keeps. They always share one block table."""
+        """Return the groups that this drafter keeps. They always share one block table."""
         return (draft_kv_group(self.architecture, self.window, self.lookback),)
 
     @property
     def context_maths(self) -> object:
-        """What shapes draft KV besides the weights and the architecture. Peers compare it."""
+        """Return all that decides draft KV, besides weights and architecture. Peers compare it."""
         return self.aux_layer_ids
 
     @property
     def window(self) -> int | None:
-        """A block needs only the rows that are less than this far back."""
-        window = self.architecture.window
-        return None if window is None or self.lookback is None else window + self.lookback
+        """Return how far back drafting needs cached tokens, or None if it needs them all."""
+        attention_window = self.architecture.window
+        if attention_window is None or self.lookback is None:
+            return None
+        return attention_window + self.lookback
 
-    def num_query_tokens(self, width: int) -> int:
-        """How many a proposal writes past the context."""
-        return self.block_size or width
+    def num_query_tokens(self, num_draft_tokens: int) -> int:
+        """Return for how many positions of each sequence a proposal writes scratch KV."""
+        return self.block_size or num_draft_tokens
 
     def with_window(self, window: int) -> Self:
-        layers = tuple(replace(layer, window=window) for layer in self.architecture.layers)
-        return replace(self, architecture=replace(self.architecture, layers=layers))
+        """Return a copy that follows the setting `speculative.window`."""
+        return replace(self, architecture=self.architecture.with_window(window))
 
 
 def with_metadata(caches: Caches, metadata: AttentionMetadata) -> Caches:
+    """Return the same pages with other metadata."""
     return {name: CacheView(view.pages, metadata) for name, view in caches.items()}
 
 
-def row_by_row(caches: Caches) -> Iterator[Caches]:
-    """A batch of blocks, for a drafter that takes one row of each at a time."""
-    batch = caches[DRAFT_KV].metadata
-    rows = batch.max_query_len
-    starts = torch.arange(len(batch.request_slots) + 1, device=batch.request_slots.device)
-    positions, places = (
-        x.view(-1, rows).T.contiguous() for x in (batch.positions, batch.slot_mapping)
-    )
-    for at, place, lengths in zip(positions, places, positions + 1, strict=True):
-        fields = batch.first_visible, batch.request_slots, batch.block_table
-        yield with_metadata(caches, AttentionMetadata(starts, lengths, *fields, at, place, 1))
+def split_by_draft_position(caches: Caches) -> Iterator[Caches]:
+    """Yield a proposal's caches for each draft position in turn, with one query a sequence."""
+    metadata = caches[DRAFT_KV].metadata
+    request_slots = metadata.request_slots
+    query_start_loc = torch.arange(len(request_slots) + 1, device=request_slots.device)
+    # These three are [draft position, sequence].
+    positions = metadata.positions.view(-1, metadata.max_query_len).T.contiguous()
+    slot_mapping = metadata.slot_mapping.view(-1, metadata.max_query_len).T.contiguous()
+    seq_lens = positions + 1
+    for draft_position in range(metadata.max_query_len):
+        one_position = AttentionMetadata(
+            query_start_loc=query_start_loc,
+            seq_lens=seq_lens[draft_position],
+            first_visible=metadata.first_visible,
+            request_slots=request_slots,
+            block_table=metadata.block_table,
+            positions=positions[draft_position],
+            slot_mapping=slot_mapping[draft_position],
+            max_query_len=1,
+        )
+        yield with_metadata(caches, one_position)

@@ -1,4 +1,4 @@
-"""A drafter's config.json, in its authors' format or in that of `speculators`."""
+"""Reads a drafter's config.json, in its authors' format or in that of the `speculators` package."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,17 +6,16 @@ from typing import Any
 
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.describe import (
-    describe_architecture,
-    describe_model,
-    layer_windows,
-    parse_config,
-    unsupported,
-)
-from splitflash.models.spec import Architecture, AttentionSpec, ModelSpec
+from splitflash.models.describe import architecture_name, describe_model
+from splitflash.models.families.base import Family
+from splitflash.models.families.llama import Llama
+from splitflash.models.families.qwen3 import Qwen3
+from splitflash.models.spec import Architecture, ModelSpec, NormSpec
 
 _SECTIONS = ("transformer_layer_config", "dflash_config", "eagle_config")
-# They change the maths in ways that no family here follows.
+# A drafter's layers are those of one of these model families.
+_LAYER_FAMILIES: dict[str, type[Family]] = {"llama": Llama, "qwen3": Qwen3}
+# These keys change the maths in ways that no drafter family here follows.
 _UNSUPPORTED_KEYS = (
     "attention_sink_bias",
     "attention_value_scale",
@@ -27,132 +26,170 @@ _UNSUPPORTED_KEYS = (
 )
 
 
-class MisfitError(SetupError):
-    """The drafter is sound, but was made for another model."""
+class WrongTargetError(SetupError):
+    """The drafter is valid, but it was made for another model."""
 
 
 class DrafterConfig:
-    """One space of keys, whichever section holds them. Refusals name the key."""
+    """Looks up a key in whichever section holds it, and checks its value against the target.
+
+    Every error that it raises names the key.
+    """
 
     def __init__(self, checkpoint: Checkpoint, target: ModelSpec) -> None:
-        raw = checkpoint.json("config.json")
-        self.checkpoint, self.target = checkpoint, target
-        self.depth = len(target.architecture.layers)
-        self.speculators = "speculators_model_type" in raw
-        self._keys: dict[str, Any] = dict(raw)
+        self.checkpoint = checkpoint
+        self.target = target
+        self.num_target_layers = len(target.architecture.layers)
+        self.raw = checkpoint.json("config.json")
+        self.is_speculators = "speculators_model_type" in self.raw
+
+        self._values = dict(self.raw)
         for section in _SECTIONS:
-            self._keys |= raw.get(section) or {}
-        self.eagle_config: dict[str, Any] = raw.get("eagle_config") or {}
-        self._layer = self.need("transformer_layer_config") if self.speculators else raw
-        self._name = (raw.get("architectures") or [raw.get("model_type")])[0]
+            self._values |= self.raw.get(section) or {}
+        self._layer_config = self.raw
+        if self.is_speculators:
+            self._layer_config = self.require("transformer_layer_config")
 
     @property
-    def kind(self) -> str:
-        """The name by which the checkpoint gives its family."""
-        if self.speculators:
-            return str(self.need("speculators_model_type"))
+    def family_name(self) -> str:
+        """Return the name by which the checkpoint gives its family: a method or an architecture."""
+        if self.is_speculators:
+            return str(self.require("speculators_model_type"))
+        name = architecture_name(self.raw)
         # The first EAGLE-3 checkpoints call themselves plain Llamas.
-        disguised = self._name == "LlamaForCausalLM" and self.get("draft_vocab_size")
-        return "eagle3" if disguised else str(self._name)
+        if name == "LlamaForCausalLM" and self.get("draft_vocab_size"):
+            return "eagle3"
+        return name
 
     def get(self, key: str, default: Any = None) -> Any:
-        return default if self._keys.get(key) is None else self._keys[key]
+        """Return a key's value, or `default` if it is missing or null."""
+        value = self._values.get(key)
+        return default if value is None else value
 
-    def need(self, key: str) -> Any:
+    def require(self, key: str) -> Any:
         if self.get(key) in (None, []):
             raise SetupError(f"the drafter {self.checkpoint.name} lacks {key} in its config.json")
-        return self._keys[key]
+        return self._values[key]
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        value = self.need(key) if default is None else self.get(key, default)
-        if not isinstance(value, int) or value < least:
-            raise self.refusal(key)
+    def get_int(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+        """Return an integer. Without a default, the key is required."""
+        value = self.require(key) if default is None else self.get(key, default)
+        if not isinstance(value, int) or value < minimum:
+            raise self.unsupported(key)
         return value
 
-    def refusal(self, key: str) -> SetupError:
-        return unsupported(self.checkpoint, key, self._keys.get(key))
+    def unsupported(self, key: str) -> SetupError:
+        """Return the error that refuses this key's value."""
+        return self.checkpoint.unsupported(key, self._values.get(key))
 
-    def misfit(self, problem: str) -> MisfitError:
-        return MisfitError(
+    def wrong_target(self, problem: str) -> WrongTargetError:
+        return WrongTargetError(
             f"the drafter {self.checkpoint.name} was made for another model than "
             f"{self.target.checkpoint.name}: {problem}. Use that model's drafter, or --draft none."
         )
 
-    def architecture(self, family: str | None = None) -> Architecture:
-        """Causal layers, of the target's width. `family` overrules the config's `model_type`."""
-        for key in filter(self.get, _UNSUPPORTED_KEYS):
-            raise self.refusal(key)
-        family = family or self._layer.get("model_type", "qwen3")
-        if family not in ("llama", "qwen3"):
-            raise unsupported(self.checkpoint, "model_type", family)
-        config = parse_config(family, self._layer)
-        windows = layer_windows(config)
-        if family == "llama" and not self.get("layer_types") and self.get("use_sliding_window"):
-            windows = [self.count("sliding_window")] * len(windows)
-        layers = tuple(AttentionSpec(window=window) for window in windows)
-        ours = describe_architecture(self.checkpoint, config, layers)
-        theirs = self.target.architecture
-        for key, own, model in (
-            ("hidden_size", ours.hidden_size, theirs.hidden_size),
-            ("target_hidden_size", self.get("target_hidden_size"), theirs.hidden_size),
-            ("vocab_size", ours.vocab_size, theirs.vocab_size),
-            ("num_target_layers", self.get("num_target_layers"), self.depth),
-        ):
-            if own and own != model:
-                raise self.misfit(f"its {key} is {own}, the model's {model}")
-        return ours
+    def architecture(self, model_type: str | None = None) -> Architecture:
+        """Return the drafter's layers as causal ones. `model_type` overrules the config's."""
+        for key in _UNSUPPORTED_KEYS:
+            if self.get(key):
+                raise self.unsupported(key)
+        model_type = model_type or self._layer_config.get("model_type", "qwen3")
+        if model_type not in _LAYER_FAMILIES:
+            raise self.checkpoint.unsupported("model_type", model_type)
+        family = _LAYER_FAMILIES[model_type](self.checkpoint, self._layer_config)
+        architecture = family.architecture()
 
-    def block_architecture(self, *, windows_look_ahead: bool) -> Architecture:
-        """Qwen3's layers, in which a block's rows see each other. Sliding ones may be causal.
+        # Llama itself has no such key, but the drafters that are made of its layers use it.
+        if model_type == "llama" and self.get("use_sliding_window") and not self.get("layer_types"):
+            architecture = architecture.with_window(self.get_int("sliding_window"))
+        self._check_sizes(architecture)
+        return architecture
 
-        `windows_look_ahead` is the family's default in the `speculators` format.
+    def block_architecture(self, *, sliding_window_non_causal: bool) -> Architecture:
+        """Return the layers of a drafter that fills a draft block in one pass.
+
+        They have QK norms, and the block's positions attend to each other in both directions,
+        except that a sliding layer is causal unless a key says otherwise. The argument is the
+        family's default for the `speculators` key of that name.
         """
-        arch = self.architecture(None if self.speculators else "qwen3")
-        sliding = [kind == "sliding_attention" for kind in self.get("layer_types", [])]
-        sliding = sliding or [layer.window is not None for layer in arch.layers]
-        if self.speculators and self.get("sliding_window_non_causal", windows_look_ahead):
-            sliding = [False] * len(sliding)
-        layers = tuple(
-            replace(layer, causal=bool(self.get("is_causal", slides)))
-            for layer, slides in zip(arch.layers, sliding, strict=True)
-        )
-        return replace(arch, layers=layers, qk_norm=True)
+        architecture = self.architecture(None if self.is_speculators else "qwen3")
+        is_sliding = [kind == "sliding_attention" for kind in self.get("layer_types", [])]
+        if not is_sliding:
+            is_sliding = [layer.mixer.window is not None for layer in architecture.layers]
+        sliding_is_causal = True
+        if self.is_speculators:
+            sliding_is_causal = not self.get("sliding_window_non_causal", sliding_window_non_causal)
 
-    def whole_model(self) -> ModelSpec:
+        layers = [
+            layer.with_attention(
+                causal=bool(self.get("is_causal", slides and sliding_is_causal)),
+                q_norm=NormSpec(name="q_norm", eps=architecture.norm_eps),
+                k_norm=NormSpec(name="k_norm", eps=architecture.norm_eps),
+            )
+            for layer, slides in zip(architecture.layers, is_sliding, strict=True)
+        ]
+        return replace(architecture, layers=tuple(layers))
+
+    def as_model(self) -> ModelSpec:
+        """Describe the checkpoint as a whole language model."""
         return describe_model(self.checkpoint)
 
-    def taps(
-        self, key: str, first_id: int, default: Iterable[int] | None = None
+    def aux_layer_ids(
+        self, key: str, *, first_layer_id: int, default: Iterable[int] | None = None
     ) -> tuple[int, ...]:
-        """As `Transformer` counts them. Under `key`, layer 0's output has the id `first_id`."""
-        ids = list(self.need(key) if default is None else self.get(key, default))
-        taps = tuple(id - first_id for id in ids)
-        if not all(isinstance(tap, int) and -first_id <= tap < self.depth for tap in taps):
-            raise self.misfit(f"its {key} are {ids}, of {self.depth} layers")
-        if not taps:
-            raise self.refusal(key)
-        # transformers gives the last layer's output after the final norm, and vLLM before it.
-        return taps if first_id else tuple(tap + (tap == self.depth - 1) for tap in taps)
+        """Return the target's layers that `key` lists, counted as `Transformer` counts them.
 
-    def token(self, key: str) -> int:
-        if not 0 <= (token := self.need(key)) < self.target.architecture.vocab_size:
-            raise self.misfit(f"its {key} {token} is outside the vocabulary")
-        return int(token)
+        Under `key`, the output of the target's first layer has the id `first_layer_id`, 0 or 1.
+        """
+        num_layers = self.num_target_layers
+        listed_ids = list(self.require(key) if default is None else self.get(key, default))
+        if not listed_ids:
+            raise self.unsupported(key)
+        layer_ids = []
+        for listed_id in listed_ids:
+            layer_id = listed_id - first_layer_id
+            if not isinstance(layer_id, int) or listed_id < 0 or layer_id >= num_layers:
+                raise self.wrong_target(f"its {key} are {listed_ids}, of {num_layers} layers")
+            # Ids from 0 come from training with transformers, which gives the last layer's output
+            # after the final norm. Ids from 1 come from vLLM, which gives it before the norm.
+            if first_layer_id == 0 and layer_id == num_layers - 1:
+                layer_id = num_layers
+            layer_ids.append(layer_id)
+        return tuple(layer_ids)
 
-    def head_size(self) -> int:
-        whole = self.target.architecture.vocab_size
-        if (size := self.count("draft_vocab_size", whole)) > whole:
-            raise self.misfit(f"its draft_vocab_size is {size}, of {whole} tokens")
+    def token_id(self, key: str) -> int:
+        token_id = self.require(key)
+        if not 0 <= token_id < self.target.architecture.vocab_size:
+            raise self.wrong_target(f"its {key} {token_id} is outside the vocabulary")
+        return int(token_id)
+
+    def draft_vocab_size(self) -> int:
+        """Return how many tokens the drafter's LM head has."""
+        vocab_size = self.target.architecture.vocab_size
+        size = self.get_int("draft_vocab_size", vocab_size)
+        if size > vocab_size:
+            raise self.wrong_target(f"its draft_vocab_size is {size}, of {vocab_size} tokens")
         return size
 
-    def shortlist(self) -> int:
-        """The ids below this cover nearly all of the model's text. 0 if that is not known."""
-        return self.count("shortlist_size", 0, least=0)
+    def shortlist_size(self) -> int:
+        """Return the id below which nearly all of the target's tokens lie, or 0 if not known."""
+        return self.get_int("shortlist_size", 0, minimum=0)
 
-    def drafts(self, default: int) -> int:
-        """K, if the checkpoint recommends one."""
+    def num_draft_tokens(self, default: int) -> int:
+        """Return the K that the checkpoint recommends, if it recommends one."""
         settings = self.get("speculators_config", {})
         for method in settings.get("proposal_methods", []):
             if method.get("proposal_type") == settings.get("default_proposal_method"):
                 return max(1, int(method.get("speculative_tokens", default)))
         return default
+
+    def _check_sizes(self, architecture: Architecture) -> None:
+        target = self.target.architecture
+        for key, size, target_size in (
+            ("hidden_size", architecture.hidden_size, target.hidden_size),
+            ("target_hidden_size", self.get("target_hidden_size"), target.hidden_size),
+            ("vocab_size", architecture.vocab_size, target.vocab_size),
+            ("num_target_layers", self.get("num_target_layers"), self.num_target_layers),
+        ):
+            if size and size != target_size:
+                raise self.wrong_target(f"its {key} is {size}, the model's {target_size}")

@@ -1,10 +1,11 @@
-"""DFlash (arXiv 2602.06036): a whole block of drafts from one pass over mask tokens.
+"""Implements DFlash (arXiv 2602.06036), which drafts a whole block in one pass.
 
-A position's draft KV is a function of the target's states at that position alone.
+The draft block is the anchor, followed by mask tokens. It attends to itself and to the context,
+whose draft KV at each position is a projection of the target's aux hidden states there alone.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -13,149 +14,192 @@ from torch.nn import functional as F
 from splitflash.drafters.base import DrafterSpec, DraftKVWriter, DraftLogits, Proposal, Proposer
 from splitflash.drafters.head import load_embedding, load_head
 from splitflash.kernels.base import Caches, Norm, Rotary
-from splitflash.models.cache_groups import (
-    DRAFT_KV,
-)
-from splitflash.models.transformer import (
-    Layer,
-    Transformer,
-    load_kv,
-    pass_through,
-    replayed,
-    rope_table,
-)
+from splitflash.models.cache_groups import DRAFT_KV
+from splitflash.models.layers.attention import load_kv_proj
+from splitflash.models.layers.decoder import DecoderLayer, run_layers, with_replay
+from splitflash.models.layers.rope import RopeTables
+from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
     from splitflash.drafters.config import DrafterConfig
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DFlashSpec(DrafterSpec):
     methods: ClassVar[tuple[str, ...]] = ("dflash",)
     architectures = ("DFlashDraftModel",)
-    # Defaults in which the families that are built on this one differ.
-    anchor_drafts: ClassVar[bool] = False  # the anchor's own row gives the first draft
-    windows_look_ahead: ClassVar[bool] = False
+    # The families that are built on this one have other defaults for these two config keys.
+    # With the first, the anchor's own position gives the first draft token.
+    default_sample_from_anchor: ClassVar[bool] = False
+    default_sliding_window_non_causal: ClassVar[bool] = False
 
     block_size: int
     mask_token_id: int
-    head_size: int
-    shortlist: int
-    embedding_scale: float
-    logit_scale: float
-    logit_cap: float | None
+    draft_vocab_size: int
+    shortlist_size: int = 0
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_soft_cap: float | None = None
 
     @classmethod
-    def describe(cls, config: "DrafterConfig", **own: object) -> Self:
-        arch = config.block_architecture(windows_look_ahead=cls.windows_look_ahead)
-        skipped = int(not config.get("sample_from_anchor", cls.anchor_drafts))
-        block_size = config.count("block_size", 8 if config.speculators else 16, least=skipped + 1)
-        taps = ("aux_hidden_state_layer_ids", 1) if config.speculators else ("target_layer_ids", 0)
+    def from_config(cls, config: "DrafterConfig", **subclass_fields: Any) -> Self:
+        architecture = config.block_architecture(
+            sliding_window_non_causal=cls.default_sliding_window_non_causal
+        )
+        samples_from_anchor = config.get("sample_from_anchor", cls.default_sample_from_anchor)
+        first_draft_index = 0 if samples_from_anchor else 1
+        default_block_size = 8 if config.is_speculators else 16
+        block_size = config.get_int("block_size", default_block_size, minimum=first_draft_index + 1)
+        if config.is_speculators:
+            aux_layer_ids = config.aux_layer_ids("aux_hidden_state_layer_ids", first_layer_id=1)
+        else:
+            aux_layer_ids = config.aux_layer_ids("target_layer_ids", first_layer_id=0)
+        soft_cap = float(config.get("final_logit_softcapping", 0))
         return cls(
             checkpoint=config.checkpoint,
-            architecture=arch,
-            aux_layer_ids=config.taps(*taps),
-            num_draft_tokens=block_size - skipped,
+            architecture=architecture,
+            aux_layer_ids=aux_layer_ids,
+            num_draft_tokens=block_size - first_draft_index,
             block_size=block_size,
-            mask_token_id=config.token("mask_token_id"),
-            head_size=config.head_size(),
-            shortlist=config.shortlist(),
+            mask_token_id=config.token_id("mask_token_id"),
+            draft_vocab_size=config.draft_vocab_size(),
+            shortlist_size=config.shortlist_size(),
             embedding_scale=float(config.get("input_embedding_scale", 1)),
             logit_scale=float(config.get("output_multiplier", 1)),
-            logit_cap=max(float(config.get("final_logit_softcapping", 0)), 0) or None,
-            **own,
+            logit_soft_cap=soft_cap if soft_cap > 0 else None,
+            **subclass_fields,
         )
 
-    def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter:
-        return DFlashKVWriter(self, weights, target, positions)
+    def load_kv_writer(
+        self, weights: Weights, target: Transformer, max_positions: int
+    ) -> DraftKVWriter:
+        return DFlashKVWriter(self, weights, target, max_positions)
 
-    def proposer(self, backbone: "Backbone", weights: Weights) -> Proposer:
+    def make_proposer(self, backbone: "DFlashBackbone", weights: Weights) -> Proposer:
+        """Put this family's own parts around the backbone."""
         return DFlashProposer(backbone)
 
 
 class DFlashKVWriter:
     def __init__(
-        self, spec: DFlashSpec, weights: Weights, target: Transformer, positions: int
+        self, spec: DFlashSpec, weights: Weights, target: Transformer, max_positions: int
     ) -> None:
-        arch = spec.architecture
-        hidden = arch.hidden_size
-        attentions = [f"layers.{index}.self_attn" for index in range(len(arch.layers))]
-        self.spec, self.target, self.kernels = spec, target, weights.kernels
-        self.rope = rope_table(arch, positions, weights.device)
-        self.fuse = weights.matrix({"fc": hidden}, len(spec.aux_layer_ids) * hidden)
-        self.norm = weights.norm("hidden_norm", hidden, arch.norm_eps)
-        # Every layer projects the same vector, so one product serves them all.
-        self.kv = load_kv(weights, attentions, arch, hidden)
-        norms = [weights.tensor(f"{a}.k_norm.weight", arch.head_dim) for a in attentions]
-        self.rotary = Rotary(self.rope, None, Norm(torch.stack(norms), arch.norm_eps))
+        architecture = spec.architecture
+        hidden_size = architecture.hidden_size
+        self.spec = spec
+        self.target = target
+        self.kernels = weights.kernels
+        self.rope_tables = RopeTables(max_positions, weights.device)
+        self.fc = weights.matrix({"fc": hidden_size}, inputs=len(spec.aux_layer_ids) * hidden_size)
+        self.hidden_norm = weights.norm("hidden_norm", hidden_size, architecture.norm_eps)
 
-    def store(
-        self,
-        tokens: Tensor,
-        aux_hidden_states: list[Tensor],
-        caches: Caches,
-    ) -> None:
+        # All layers project the same vector, and have the same heads and RoPE. So one matmul and
+        # one store serve them all.
+        attention = architecture.layers[0].mixer
+        prefixes = [f"layers.{layer_id}" for layer_id in range(len(architecture.layers))]
+        self.kv_proj = load_kv_proj(attention, weights, prefixes, input_size=hidden_size)
+        k_norm_weights = [
+            weights.tensor(f"{prefix}.self_attn.k_norm.weight", attention.head_dim)
+            for prefix in prefixes
+        ]
+        k_norms = Norm(torch.stack(k_norm_weights), architecture.norm_eps)
+        self.rotary = Rotary(self.rope_tables.get(attention.rope), q_norm=None, k_norm=k_norms)
+
+    def store(self, token_ids: Tensor, aux_hidden_states: list[Tensor], caches: Caches) -> None:
         self.kernels.replay(self._store, caches, *aux_hidden_states)
 
+    def load_proposer(self, weights: Weights, num_request_slots: int) -> Proposer:
+        backbone = DFlashBackbone(self, weights, num_request_slots)
+        return self.spec.make_proposer(backbone, weights)
+
     def _store(self, caches: Caches, *aux_hidden_states: Tensor) -> list[Tensor]:
-        context = self.kernels.linear(self.kernels.join(aux_hidden_states), self.fuse)
-        kv = self.kernels.linear(context, self.kv, self.norm)
-        self.kernels.store_layers(kv, self.rotary, *caches[DRAFT_KV])
+        kernels = self.kernels
+        pages, metadata = caches[DRAFT_KV]
+        context = kernels.linear(kernels.join(aux_hidden_states), self.fc)
+        kv = kernels.linear(context, self.kv_proj, self.hidden_norm)
+        kernels.store_layers(kv, self.rotary, pages, metadata)
         return []
 
-    def load_proposer(self, weights: Weights, slots: int) -> Proposer:
-        return self.spec.proposer(Backbone(self, weights, slots), weights)
 
+class DFlashBackbone:
+    """Runs the layers over each sequence's draft block. DFlash 2 and DSpark use it too."""
 
-class Backbone:
-    """The pass over a block, which DFlash 2 and DSpark share."""
-
-    def __init__(self, encoder: DFlashKVWriter, weights: Weights, slots: int) -> None:
-        spec, arch = encoder.spec, encoder.spec.architecture
-        self.spec, self.kernels = spec, weights.kernels
-        self.embedding = load_embedding(weights, encoder.target)
+    def __init__(self, writer: DFlashKVWriter, weights: Weights, num_request_slots: int) -> None:
+        spec = writer.spec
+        architecture = spec.architecture
+        self.spec = spec
+        self.kernels = weights.kernels
+        self.embedding = load_embedding(weights, writer.target)
         self.layers = [
-            Layer(weights, f"layers.{index}", index, arch, encoder.rope, spec.cache_groups)
-            for index in range(len(arch.layers))
+            DecoderLayer(
+                architecture,
+                layer_id,
+                weights,
+                f"layers.{layer_id}",
+                rope_tables=writer.rope_tables,
+                cache_groups=spec.cache_groups,
+            )
+            for layer_id in range(len(architecture.layers))
         ]
-        self.norm = weights.norm("norm", arch.hidden_size, arch.norm_eps)
-        self.head = load_head(weights, encoder.target, spec.head_size, spec.shortlist, slots)
-        self._pass = replayed(self._forward, weights, arch)
+        self.norm = weights.norm("norm", architecture.hidden_size, architecture.norm_eps)
+        self.head = load_head(
+            weights,
+            writer.target,
+            draft_vocab_size=spec.draft_vocab_size,
+            shortlist_size=spec.shortlist_size,
+            num_request_slots=num_request_slots,
+        )
+        self._run_forward = with_replay(self._forward, weights, architecture)
 
-    def embed(self, anchors: Tensor) -> Tensor:
-        """The block keeps its trained size however few drafts are wanted: shorter ones do worse."""
+    def draft_states(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Tensor:
+        """Return the final hidden states, as `[sequence, draft position, hidden]`."""
+        (hidden_states,) = self._run_forward(caches, self.embed_blocks(anchors))
+        return self.select_draft_positions(hidden_states, num_draft_tokens)
+
+    def embed_blocks(self, anchors: Tensor) -> Tensor:
+        """Return the draft blocks' embeddings, as `[sequence * block_size, hidden]`.
+
+        A block keeps its trained size however few drafts are wanted, as shorter ones draft worse.
+        """
         spec = self.spec
-        block = F.pad(anchors[:, None], (0, spec.block_size - 1), value=spec.mask_token_id)
-        x = self.embedding.rows(block.flatten())
-        return x if spec.embedding_scale == 1 else x * spec.embedding_scale
+        token_ids = F.pad(anchors[:, None], (0, spec.block_size - 1), value=spec.mask_token_id)
+        embeddings = self.embedding.embed(token_ids.flatten())
+        if spec.embedding_scale != 1:
+            embeddings = embeddings * spec.embedding_scale
+        return embeddings
 
-    def states(self, anchors: Tensor, caches: Caches, width: int) -> Tensor:
-        (x,) = self._pass(caches, self.embed(anchors))
-        return self.drafting(x, width)
+    def select_draft_positions(self, hidden_states: Tensor, num_draft_tokens: int) -> Tensor:
+        """Cut `[sequence, draft position, hidden]` out of the states of whole draft blocks."""
+        first_index = self.spec.block_size - self.spec.num_draft_tokens
+        blocks = hidden_states.unflatten(0, (-1, self.spec.block_size))
+        return blocks[:, first_index : first_index + num_draft_tokens]
 
-    def drafting(self, x: Tensor, width: int) -> Tensor:
-        """Of every row's state, those that give the drafts: `[sequence, width, hidden]`."""
-        first = self.spec.block_size - self.spec.num_draft_tokens
-        return x.unflatten(0, (-1, self.spec.block_size))[:, first : first + width]
-
-    def scores(self, states: Tensor, slots: Tensor) -> Tensor:
-        spec, flat = self.spec, states.flatten(0, 1).contiguous()
-        scores = self.head.scores(flat, slots).unflatten(0, states.shape[:2])
+    def logits(self, draft_states: Tensor, caches: Caches) -> Tensor:
+        """Return `[sequence, draft position, draft vocab]`."""
+        spec = self.spec
+        request_slots = caches[DRAFT_KV].metadata.request_slots
+        logits = self.head.logits(draft_states.flatten(0, 1).contiguous(), request_slots)
+        logits = logits.unflatten(0, draft_states.shape[:2])
         if spec.logit_scale != 1:
-            scores = scores * spec.logit_scale
-        return torch.tanh(scores / spec.logit_cap) * spec.logit_cap if spec.logit_cap else scores
+            logits = logits * spec.logit_scale
+        if spec.logit_soft_cap:
+            logits = torch.tanh(logits / spec.logit_soft_cap) * spec.logit_soft_cap
+        return logits
 
-    def _forward(self, caches: Caches, x: Tensor) -> list[Tensor]:
-        return [*pass_through(self.layers, self.norm, x, caches)][-1:]
+    def _forward(self, caches: Caches, embeddings: Tensor) -> list[Tensor]:
+        hidden_states, _ = run_layers(self.layers, self.norm, embeddings, caches)
+        return [hidden_states]
 
 
 class DFlashProposer:
-    def __init__(self, backbone: Backbone) -> None:
-        self.backbone, self.head = backbone, backbone.head
+    """Yields the logits of all draft positions at once, since none reads another's token."""
 
-    def propose(self, anchors: Tensor, caches: Caches, width: int) -> Proposal:
-        states = self.backbone.states(anchors, caches, width)
-        yield DraftLogits(
-            self.head.spread(self.backbone.scores(states, caches[DRAFT_KV].metadata.request_slots))
-        )
+    def __init__(self, backbone: DFlashBackbone) -> None:
+        self.backbone = backbone
+        self.head = backbone.head
+
+    def propose(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Proposal:
+        draft_states = self.backbone.draft_states(anchors, caches, num_draft_tokens)
+        logits = self.backbone.logits(draft_states, caches)
+        yield DraftLogits(self.head.to_target_vocab(logits))

@@ -1,23 +1,25 @@
-"""DFlash 2: DFlash with convolutions along the block, and a selector among each slot's best."""
+"""Implements DFlash 2, which adds two things to DFlash.
+
+Short convolutions along the draft block surround each attention and each MLP. A selector then
+rescores each draft position's top-k tokens by how well they follow the token drafted before.
+"""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from splitflash.drafters.base import DraftLogits, Proposal, Proposer
-from splitflash.drafters.dflash import Backbone, DFlashSpec
+from splitflash.drafters.dflash import DFlashBackbone, DFlashSpec
 from splitflash.kernels.base import UNLISTED, Caches
-from splitflash.models.cache_groups import (
-    DRAFT_KV,
-)
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
     from splitflash.drafters.config import DrafterConfig
 
+# In the authors' own format, these keys are required.
 _SPECULATORS_DEFAULTS = {
     "conv_kernel_size": 2,
     "conv_group_size": 16,
@@ -26,111 +28,138 @@ _SPECULATORS_DEFAULTS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DFlash2Spec(DFlashSpec):
     methods = ("dflash2", "dflash")
     architectures = ("DFlash2DraftModel",)
-    windows_look_ahead = True
+    default_sliding_window_non_causal = True
 
     conv_kernel_size: int
-    conv_group_size: int
+    conv_group_size: int  # so many channels share a dynamic weight
     selector_rank: int
     selector_top_k: int
 
     @classmethod
-    def describe(cls, config: "DrafterConfig", **own: object) -> Self:
+    def from_config(cls, config: "DrafterConfig", **subclass_fields: Any) -> Self:
         sizes = {
-            key: config.count(key, default if config.speculators else None)
+            key: config.get_int(key, default if config.is_speculators else None)
             for key, default in _SPECULATORS_DEFAULTS.items()
         }
-        spec = super().describe(config, **sizes)
+        spec = super().from_config(config, **sizes, **subclass_fields)
         if spec.architecture.hidden_size % spec.conv_group_size:
-            raise config.refusal("conv_group_size")
-        if spec.selector_top_k > spec.head_size:
-            raise config.refusal("selector_top_k")
+            raise config.unsupported("conv_group_size")
+        if spec.selector_top_k > spec.draft_vocab_size:
+            raise config.unsupported("selector_top_k")
         return spec
 
-    def proposer(self, backbone: Backbone, weights: Weights) -> Proposer:
+    def make_proposer(self, backbone: DFlashBackbone, weights: Weights) -> Proposer:
         return DFlash2Proposer(self, backbone, weights)
 
 
-def convolve(x: Tensor, base: Tensor, dynamic: Tensor) -> Tensor:
-    """Each row of `[block, slot, hidden]`, as a mix of itself and the rows before it.
+def convolve(x: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor) -> Tensor:
+    """Mix each position of `[block, position, hidden]` with those before it in its draft block.
 
-    A tap's weight is `base`, `[tap, hidden]`, plus `dynamic`, `[block, slot, tap, group]`.
+    The weight for the position `offset` places back is the sum of `base_kernel`, which is
+    `[offset, hidden]`, and `dynamic_kernel`, which is `[block, position, offset, channel group]`.
     """
-    slots, groups = x.shape[1], dynamic.shape[3]
-    grouped, mixed = x.unflatten(2, (groups, -1)), x.new_zeros(())
-    for tap, fixed in enumerate(base.unflatten(1, (groups, -1))):
-        earlier = F.pad(grouped, (0, 0, 0, 0, tap, 0))[:, :slots]
-        mixed = mixed + (fixed + dynamic[:, :, tap, :, None]) * earlier
-    return mixed.flatten(2)
+    block_size = x.shape[1]
+    num_groups = dynamic_kernel.shape[3]
+    grouped = x.unflatten(2, (num_groups, -1))
+    output = x.new_zeros(())
+    for offset, base_weight in enumerate(base_kernel.unflatten(1, (num_groups, -1))):
+        shifted = F.pad(grouped, (0, 0, 0, 0, offset, 0))[:, :block_size]
+        weight = base_weight + dynamic_kernel[:, :, offset, :, None]
+        output = output + weight * shifted
+    return output.flatten(2)
 
 
-class _Convolutions:
-    """The two around an attention or an MLP. Its input gives the dynamic weights of both."""
+class _ConvolutionPair:
+    """Convolves the input and the output of an attention or an MLP. The input steers both."""
 
     def __init__(self, spec: DFlash2Spec, weights: Weights, name: str) -> None:
-        hidden, taps = spec.architecture.hidden_size, spec.conv_kernel_size
-        self._kernels, self._block_size = weights.kernels, spec.block_size
-        self._base = weights.tensor(f"{name}.base_kernel", 2, taps, hidden).float()
-        outputs = 2 * taps * hidden // spec.conv_group_size
-        self._projection = weights.matrix({f"{name}.kernel_projection": outputs}, hidden)
-
-    def before(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The convolved input, and the weights for `after`."""
-        dynamic = self._kernels.logits(x, self._projection).unflatten(
-            1, (*self._base.shape[:2], -1)
+        hidden_size = spec.architecture.hidden_size
+        kernel_size = spec.conv_kernel_size
+        self._kernels = weights.kernels
+        self._block_size = spec.block_size
+        self._kernel_size = kernel_size
+        base_kernels = weights.tensor(f"{name}.base_kernel", 2, kernel_size, hidden_size)
+        self._base_kernels = base_kernels.float()
+        num_outputs = 2 * kernel_size * hidden_size // spec.conv_group_size
+        self._kernel_proj = weights.matrix(
+            {f"{name}.kernel_projection": num_outputs}, inputs=hidden_size
         )
-        return self._apply(x, self._base[0], dynamic[:, 0]), dynamic[:, 1]
 
-    def after(self, x: Tensor, dynamic: Tensor) -> Tensor:
-        return self._apply(x, self._base[1], dynamic)
+    def convolve_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the convolved input, and the dynamic kernel to pass to `convolve_output`."""
+        dynamic_kernels = self._kernels.logits(x, self._kernel_proj)
+        input_kernel, output_kernel = dynamic_kernels.unflatten(
+            1, (2, self._kernel_size, -1)
+        ).unbind(1)
+        return self._convolve(x, self._base_kernels[0], input_kernel), output_kernel
 
-    def _apply(self, x: Tensor, base: Tensor, dynamic: Tensor) -> Tensor:
-        blocks, weights = (y.unflatten(0, (-1, self._block_size)) for y in (x, dynamic))
-        return convolve(blocks, base, weights).flatten(0, 1).to(x.dtype)
+    def convolve_output(self, x: Tensor, dynamic_kernel: Tensor) -> Tensor:
+        return self._convolve(x, self._base_kernels[1], dynamic_kernel)
+
+    def _convolve(self, x: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor) -> Tensor:
+        by_block = (-1, self._block_size)
+        blocks = x.unflatten(0, by_block)
+        output = convolve(blocks, base_kernel, dynamic_kernel.unflatten(0, by_block))
+        return output.flatten(0, 1).to(x.dtype)
 
 
 class DFlash2Proposer:
-    def __init__(self, spec: DFlash2Spec, backbone: Backbone, weights: Weights) -> None:
-        arch, rank = spec.architecture, spec.selector_rank
-        self.backbone, self.head, self.top_k = backbone, backbone.head, spec.selector_top_k
-        self.convolutions = [
-            [_Convolutions(spec, weights, f"layers.{i}.{x}_conv") for x in ("attention", "mlp")]
-            for i in range(len(arch.layers))
+    def __init__(self, spec: DFlash2Spec, backbone: DFlashBackbone, weights: Weights) -> None:
+        self.backbone = backbone
+        self.head = backbone.head
+        self.kernels = weights.kernels
+        self.top_k = spec.selector_top_k
+        prefixes = [f"layers.{layer_id}" for layer_id in range(len(backbone.layers))]
+        self.attention_convs = [
+            _ConvolutionPair(spec, weights, f"{prefix}.attention_conv") for prefix in prefixes
         ]
-        self.projection = weights.matrix(
-            {"candidate_selector.hidden_projection": rank}, arch.hidden_size
+        self.mlp_convs = [
+            _ConvolutionPair(spec, weights, f"{prefix}.mlp_conv") for prefix in prefixes
+        ]
+        self.selector_proj = weights.matrix(
+            {"candidate_selector.hidden_projection": spec.selector_rank},
+            inputs=spec.architecture.hidden_size,
         )
-        # Published files have the codebooks without the `.weight` that the authors' code saves.
-        names = (f"candidate_selector.{x}_codebook" for x in ("predecessor", "successor"))
-        self.predecessors, self.successors = (
-            weights.tensor(name if name in weights else f"{name}.weight", arch.vocab_size, rank)
-            for name in names
-        )
+        self.predecessor_codebook = _load_codebook(spec, weights, "predecessor_codebook")
+        self.successor_codebook = _load_codebook(spec, weights, "successor_codebook")
 
-    def propose(self, anchors: Tensor, caches: Caches, width: int) -> Proposal:
-        states = self.backbone.drafting(self._forward(anchors, caches), width).contiguous()
-        logits = self.head.spread(
-            self.backbone.scores(states, caches[DRAFT_KV].metadata.request_slots)
-        )
-        best, candidates = logits.topk(self.top_k, dim=2)
-        gates = self.backbone.kernels.logits(states.flatten(0, 1), self.projection)
-        previous = anchors
-        for slot, gate in enumerate(gates.unflatten(0, states.shape[:2]).unbind(1)):
-            wanted = self.predecessors[previous] * gate
-            fit = (self.successors[candidates[:, slot]] * wanted[:, None]).sum(dim=2)
-            sparse = torch.full_like(logits[:, 0], UNLISTED)
-            previous = yield DraftLogits(
-                sparse.scatter_(1, candidates[:, slot], best[:, slot] + fit)[:, None]
-            )
+    def propose(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Proposal:
+        backbone = self.backbone
+        hidden_states = self._forward(anchors, caches)
+        draft_states = backbone.select_draft_positions(hidden_states, num_draft_tokens).contiguous()
+        logits = self.head.to_target_vocab(backbone.logits(draft_states, caches))
+        top_logits, top_ids = logits.topk(self.top_k, dim=2)
+        gates = self.kernels.logits(draft_states.flatten(0, 1), self.selector_proj)
+        gates = gates.unflatten(0, draft_states.shape[:2])  # [sequence, draft position, rank]
+
+        previous_ids = anchors
+        for position in range(num_draft_tokens):
+            candidate_ids = top_ids[:, position]
+            query = self.predecessor_codebook[previous_ids] * gates[:, position]
+            pair_scores = (self.successor_codebook[candidate_ids] * query[:, None]).sum(dim=2)
+            position_logits = torch.full_like(logits[:, 0], UNLISTED)
+            position_logits.scatter_(1, candidate_ids, top_logits[:, position] + pair_scores)
+            previous_ids = yield DraftLogits(position_logits[:, None])
 
     def _forward(self, anchors: Tensor, caches: Caches) -> Tensor:
-        ops, x = self.backbone.kernels, self.backbone.embed(anchors)
-        for layer, (attention, mlp) in zip(self.backbone.layers, self.convolutions, strict=True):
-            y, dynamic = attention.before(ops.norm(x, layer.attention_norm))
-            x = x + attention.after(layer.attend(y, caches), dynamic)
-            y, dynamic = mlp.before(ops.norm(x, layer.mlp_norm))
-            x = x + mlp.after(layer.feed(y), dynamic)
-        return ops.norm(x, self.backbone.norm)
+        kernels = self.kernels
+        x = self.backbone.embed_blocks(anchors)
+        layers = zip(self.backbone.layers, self.attention_convs, self.mlp_convs, strict=True)
+        for layer, attention_conv, mlp_conv in layers:
+            y, output_kernel = attention_conv.convolve_input(kernels.norm(x, layer.mixer_norm))
+            x = x + attention_conv.convolve_output(layer.run_mixer(y, caches), output_kernel)
+            y, output_kernel = mlp_conv.convolve_input(kernels.norm(x, layer.feed_forward_norm))
+            x = x + mlp_conv.convolve_output(layer.run_feed_forward(y), output_kernel)
+        return kernels.norm(x, self.backbone.norm)
+
+
+def _load_codebook(spec: DFlash2Spec, weights: Weights, codebook: str) -> Tensor:
+    # The authors' code saves a codebook with `.weight`, but their published files lack that.
+    name = f"candidate_selector.{codebook}"
+    if name not in weights:
+        name += ".weight"
+    return weights.tensor(name, spec.architecture.vocab_size, spec.selector_rank)

@@ -1,106 +1,131 @@
-"""DSpark (arXiv 2607.05147): DFlash, with heads that read the draft before each slot.
+"""Implements DSpark (arXiv 2607.05147): DFlash, with two heads that read the previous draft token.
 
-The Markov head corrects the slot's logits. The confidence head says how likely it is to stand.
+The Markov head corrects a draft position's logits. The confidence head estimates how likely that
+position is to be accepted.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from splitflash.drafters.base import DraftLogits, Proposal, Proposer
-from splitflash.drafters.dflash import Backbone, DFlashSpec
+from splitflash.drafters.dflash import DFlashBackbone, DFlashSpec
 from splitflash.kernels.base import Caches
-from splitflash.models.cache_groups import (
-    DRAFT_KV,
-)
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
     from splitflash.drafters.config import DrafterConfig
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DSparkSpec(DFlashSpec):
     methods = ("dspark",)
     architectures = ("Qwen3DSparkModel",)
-    anchor_drafts = True
+    default_sample_from_anchor = True
 
-    markov_rank: int  # 0 for no Markov head
+    markov_rank: int  # 0 means that there is no Markov head
     markov_type: str
-    has_confidence: bool
-    confidence_reads_token: bool
+    has_confidence_head: bool
+    confidence_reads_token: bool  # it also reads the Markov head's embedding of the previous token
 
     @classmethod
-    def describe(cls, config: "DrafterConfig", **own: object) -> Self:
-        rank = config.count("markov_rank", 256 if config.speculators else None, least=0)
+    def from_config(cls, config: "DrafterConfig", **subclass_fields: Any) -> Self:
+        default_rank = 256 if config.is_speculators else None
+        markov_rank = config.get_int("markov_rank", default_rank, minimum=0)
         markov_type = config.get("markov_head_type", "vanilla")
         if markov_type not in ("vanilla", "gated", "rnn"):
-            raise config.refusal("markov_head_type")
-        return super().describe(
+            raise config.unsupported("markov_head_type")
+        with_markov = bool(config.get("confidence_head_with_markov", True))
+        return super().from_config(
             config,
-            markov_rank=rank,
+            markov_rank=markov_rank,
             markov_type=markov_type,
-            has_confidence=bool(config.get("enable_confidence_head", config.speculators)),
-            confidence_reads_token=bool(rank and config.get("confidence_head_with_markov", True)),
+            has_confidence_head=bool(config.get("enable_confidence_head", config.is_speculators)),
+            confidence_reads_token=markov_rank > 0 and with_markov,
+            **subclass_fields,
         )
 
     @property
     def gives_confidence(self) -> bool:
-        return self.has_confidence
+        return self.has_confidence_head
 
-    def proposer(self, backbone: Backbone, weights: Weights) -> Proposer:
+    def make_proposer(self, backbone: DFlashBackbone, weights: Weights) -> Proposer:
         return DSparkProposer(self, backbone, weights)
 
 
-class _Markov:
-    def __init__(self, spec: DSparkSpec, weights: Weights) -> None:
-        hidden, rank = spec.architecture.hidden_size, spec.markov_rank
-        self._kernels, self._type = weights.kernels, spec.markov_type
-        self.words = weights.tensor(
-            "markov_head.markov_w1.weight", spec.architecture.vocab_size, rank
-        )
-        self._out = weights.matrix({"markov_head.markov_w2": spec.head_size}, rank)
-        if self._type == "gated":
-            self._mix = weights.matrix({"markov_head.gate_proj": rank}, hidden + rank)
-        elif self._type == "rnn":
-            self._mix = weights.matrix({"markov_head.joint_proj": 3 * rank}, hidden + 2 * rank)
+class _MarkovHead:
+    """Computes a low-rank bias for a draft position's logits, from the token before it."""
 
-    def step(self, word: Tensor, state: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """What to add to a slot's scores, and the memory for the next slot."""
-        ops, latent = self._kernels, word
+    def __init__(self, spec: DSparkSpec, weights: Weights) -> None:
+        hidden_size = spec.architecture.hidden_size
+        vocab_size = spec.architecture.vocab_size
+        rank = spec.markov_rank
+        self._kernels = weights.kernels
+        self._type = spec.markov_type
+        self.embedding = weights.tensor("markov_head.markov_w1.weight", vocab_size, rank)
+        self._output_proj = weights.matrix(
+            {"markov_head.markov_w2": spec.draft_vocab_size}, inputs=rank
+        )
         if self._type == "gated":
-            latent = word * ops.linear(torch.cat([state, word], dim=1), self._mix).sigmoid()
+            self._gate_proj = weights.matrix(
+                {"markov_head.gate_proj": rank}, inputs=hidden_size + rank
+            )
         elif self._type == "rnn":
-            joint = ops.linear(torch.cat([memory, word, state], dim=1), self._mix)
-            keep, candidate, output = joint.chunk(3, dim=1)
-            memory, latent = candidate.tanh().lerp(memory, keep.sigmoid()), output.tanh()
-        return ops.logits(latent, self._out), memory
+            self._joint_proj = weights.matrix(
+                {"markov_head.joint_proj": 3 * rank}, inputs=hidden_size + 2 * rank
+            )
+
+    def step(
+        self, token_embedding: Tensor, hidden_states: Tensor, rnn_state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the bias for this draft position, and the RNN's state for the next."""
+        kernels = self._kernels
+        latent = token_embedding
+        if self._type == "gated":
+            inputs = torch.cat([hidden_states, token_embedding], dim=1)
+            latent = token_embedding * kernels.linear(inputs, self._gate_proj).sigmoid()
+        elif self._type == "rnn":
+            inputs = torch.cat([rnn_state, token_embedding, hidden_states], dim=1)
+            keep_gate, candidate, output = kernels.linear(inputs, self._joint_proj).chunk(3, dim=1)
+            rnn_state = candidate.tanh().lerp(rnn_state, keep_gate.sigmoid())
+            latent = output.tanh()
+        return kernels.logits(latent, self._output_proj), rnn_state
 
 
 class DSparkProposer:
-    def __init__(self, spec: DSparkSpec, backbone: Backbone, weights: Weights) -> None:
-        self.spec, self.backbone, self.head = spec, backbone, backbone.head
-        self.markov = _Markov(spec, weights) if spec.markov_rank else None
-        self.confidence = None
-        if spec.has_confidence:
-            inputs = spec.architecture.hidden_size + spec.markov_rank * spec.confidence_reads_token
-            self.confidence = weights.matrix({"confidence_head.proj": 1}, inputs)
+    def __init__(self, spec: DSparkSpec, backbone: DFlashBackbone, weights: Weights) -> None:
+        self.spec = spec
+        self.backbone = backbone
+        self.head = backbone.head
+        self.kernels = weights.kernels
+        self.markov_head = _MarkovHead(spec, weights) if spec.markov_rank else None
+        self.confidence_proj = None
+        if spec.has_confidence_head:
+            num_inputs = spec.architecture.hidden_size
+            if spec.confidence_reads_token:
+                num_inputs += spec.markov_rank
+            self.confidence_proj = weights.matrix({"confidence_head.proj": 1}, inputs=num_inputs)
 
-    def propose(self, anchors: Tensor, caches: Caches, width: int) -> Proposal:
-        states = self.backbone.states(anchors, caches, width)
-        scores = self.backbone.scores(states, caches[DRAFT_KV].metadata.request_slots)
-        previous, memory = anchors, states.new_zeros(len(anchors), self.spec.markov_rank)
-        for state, score in zip(states.unbind(1), scores.unbind(1), strict=True):
-            features, chance = state, None
-            if self.markov:
-                word = self.markov.words[previous]
-                bias, memory = self.markov.step(word, state, memory)
-                score = score + bias
+    def propose(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Proposal:
+        draft_states = self.backbone.draft_states(anchors, caches, num_draft_tokens)
+        block_logits = self.backbone.logits(draft_states, caches)
+        previous_ids = anchors
+        rnn_state = draft_states.new_zeros(len(anchors), self.spec.markov_rank)
+        for position in range(num_draft_tokens):
+            hidden_states = draft_states[:, position]
+            logits = block_logits[:, position]
+            confidence_input = hidden_states
+            if self.markov_head:
+                token_embedding = self.markov_head.embedding[previous_ids]
+                bias, rnn_state = self.markov_head.step(token_embedding, hidden_states, rnn_state)
+                logits = logits + bias
                 if self.spec.confidence_reads_token:
-                    features = torch.cat([state, word], dim=1)
-            if self.confidence:
-                odds = self.backbone.kernels.logits(features.contiguous(), self.confidence)
-                chance = odds[:, 0].sigmoid()
-            previous = yield DraftLogits(self.head.spread(score[:, None]), chance)
+                    confidence_input = torch.cat([hidden_states, token_embedding], dim=1)
+
+            confidence = None
+            if self.confidence_proj:
+                log_odds = self.kernels.logits(confidence_input.contiguous(), self.confidence_proj)
+                confidence = log_odds[:, 0].sigmoid()
+            previous_ids = yield DraftLogits(self.head.to_target_vocab(logits[:, None]), confidence)

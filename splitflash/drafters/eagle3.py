@@ -1,4 +1,8 @@
-"""EAGLE-3 (arXiv 2503.01840): a chain that starts from the states of several target layers."""
+"""Implements EAGLE-3 (arXiv 2503.01840): one layer that drafts token by token.
+
+Its first hidden state is a projection of the outputs of several of the target's layers. For later
+draft positions, it reads its own output.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
@@ -6,144 +10,167 @@ from typing import TYPE_CHECKING, Self
 from torch import Tensor
 
 from splitflash.drafters.base import DraftKVWriter, Proposer
-from splitflash.drafters.chain import ChainProposer, ChainSpec, KeptStates
+from splitflash.drafters.chain import ChainProposer, ChainSpec, HiddenStateCache
 from splitflash.drafters.head import load_embedding, load_head
 from splitflash.kernels.base import Caches
-from splitflash.models.cache_groups import (
-    DRAFT_KV,
-)
-from splitflash.models.transformer import (
-    Layer,
-    Transformer,
-    load_kv,
-    load_rotary,
-    replayed,
-    rope_table,
-)
+from splitflash.models.cache_groups import DRAFT_KV
+from splitflash.models.layers.attention import load_kv_proj, load_rotary
+from splitflash.models.layers.decoder import DecoderLayer, load_norm, with_replay
+from splitflash.models.layers.rope import RopeTables
+from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
     from splitflash.drafters.config import DrafterConfig
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Eagle3Spec(ChainSpec):
     methods = ("eagle3", "eagle")
     architectures = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator")
 
-    head_size: int
-    shortlist: int
-    norm_before_residual: bool
-    norm_before_fc: bool
-    fc_norm: bool  # of each tap by itself
-    norm_output: bool  # the next draft reads the state after the final norm
+    draft_vocab_size: int
+    shortlist_size: int
+    # These four are config keys.
+    fc_norm: bool  # each aux hidden state is normed by itself
+    norm_before_fc: bool  # the aux hidden states are normed together
+    norm_before_residual: bool  # attention's residual is the normed hidden state
+    norm_output: bool  # the next draft position reads the hidden state after the final norm
 
     @classmethod
-    def describe(cls, config: "DrafterConfig") -> Self:
-        arch = config.architecture()
-        if len(arch.layers) != 1:
-            raise config.refusal("num_hidden_layers")
+    def from_config(cls, config: "DrafterConfig") -> Self:
+        architecture = config.architecture()
+        if len(architecture.layers) != 1:
+            raise config.unsupported("num_hidden_layers")
         if not config.get("use_aux_hidden_state", True):
-            raise config.refusal("use_aux_hidden_state")
-        key, usual = "eagle_aux_hidden_state_layer_ids", (2, config.depth // 2, config.depth - 3)
-        # In `eagle_config`, 0 is the first layer's output, unless the ids run past the last's.
-        nested = config.eagle_config.get(key)
-        first_id = int(not nested or config.depth in nested)
-        flags = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+            raise config.unsupported("use_aux_hidden_state")
         return cls(
             checkpoint=config.checkpoint,
-            architecture=arch,
-            aux_layer_ids=config.taps(key, first_id, usual),
-            num_draft_tokens=config.drafts(default=4),
-            block_size=None,
-            shortlist=config.shortlist(),
-            head_size=config.head_size(),
-            **{flag: bool(config.get(flag)) for flag in flags},
+            architecture=architecture,
+            aux_layer_ids=_read_aux_layer_ids(config),
+            num_draft_tokens=config.num_draft_tokens(default=4),
+            draft_vocab_size=config.draft_vocab_size(),
+            shortlist_size=config.shortlist_size(),
+            fc_norm=bool(config.get("fc_norm")),
+            norm_before_fc=bool(config.get("norm_before_fc")),
+            norm_before_residual=bool(config.get("norm_before_residual")),
+            norm_output=bool(config.get("norm_output")),
         )
 
     @property
     def context_maths(self) -> object:
         return self.aux_layer_ids, self.norm_before_fc, self.fc_norm
 
-    def load(self, weights: Weights, target: Transformer, positions: int) -> DraftKVWriter:
-        return Eagle3KVWriter(self, weights, target, positions)
+    def load_kv_writer(
+        self, weights: Weights, target: Transformer, max_positions: int
+    ) -> DraftKVWriter:
+        return Eagle3KVWriter(self, weights, target, max_positions)
+
+
+def _read_aux_layer_ids(config: "DrafterConfig") -> tuple[int, ...]:
+    key = "eagle_aux_hidden_state_layer_ids"
+    num_layers = config.num_target_layers
+    # Ids count from 1, but inside `eagle_config` from 0, unless one would then be out of range.
+    nested_ids = (config.raw.get("eagle_config") or {}).get(key)
+    first_layer_id = 0 if nested_ids and num_layers not in nested_ids else 1
+    default = (2, num_layers // 2, num_layers - 3)
+    return config.aux_layer_ids(key, first_layer_id=first_layer_id, default=default)
 
 
 class Eagle3KVWriter:
     def __init__(
-        self, spec: Eagle3Spec, weights: Weights, target: Transformer, positions: int
+        self, spec: Eagle3Spec, weights: Weights, target: Transformer, max_positions: int
     ) -> None:
-        arch, taps = spec.architecture, len(spec.aux_layer_ids)
-        hidden, eps = arch.hidden_size, arch.norm_eps
-        self.spec, self.target, self.kernels = spec, target, weights.kernels
-        self.layer_name = name = (
-            "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
-        )
-        self.rope = rope_table(arch, positions, weights.device)
-        self.tap_norms = [
-            weights.norm(f"fc_norm.{i}", hidden, eps) for i in range(taps * spec.fc_norm)
-        ]
-        self.fuse_norm = (
-            weights.norm("input_norm", taps * hidden, eps) if spec.norm_before_fc else None
-        )
-        self.fuse = weights.matrix({"fc": hidden}, taps * hidden)
+        architecture = spec.architecture
+        (layer,) = architecture.layers
+        hidden_size = architecture.hidden_size
+        eps = architecture.norm_eps
+        num_aux_layers = len(spec.aux_layer_ids)
+        self.spec = spec
+        self.target = target
+        self.kernels = weights.kernels
+
+        self.aux_norms = []
+        if spec.fc_norm:
+            for index in range(num_aux_layers):
+                self.aux_norms.append(weights.norm(f"fc_norm.{index}", hidden_size, eps))
+        self.fc_input_norm = None
+        if spec.norm_before_fc:
+            self.fc_input_norm = weights.norm("input_norm", num_aux_layers * hidden_size, eps)
+        self.fc = weights.matrix({"fc": hidden_size}, inputs=num_aux_layers * hidden_size)
+
+        # The authors call the layer `midlayer`, and `speculators` calls it `layers.0`.
+        prefix = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
+        self.layer_prefix = prefix
         self.embedding = load_embedding(weights, target)
-        self.token_norm = weights.norm(f"{name}.input_layernorm", hidden, eps)
-        self.state_norm = weights.norm(f"{name}.hidden_norm", hidden, eps)
-        self.kv = load_kv(weights, [f"{name}.self_attn"], arch, 2 * hidden)
-        self.rotary = load_rotary(weights, f"{name}.self_attn", arch, self.rope)
-        self.states, self._pass = KeptStates(weights, arch), replayed(self._store, weights, arch)
+        self.embedding_norm = load_norm(layer.mixer_norm, weights, prefix, hidden_size)
+        self.hidden_norm = weights.norm(f"{prefix}.hidden_norm", hidden_size, eps)
+        self.kv_proj = load_kv_proj(layer.mixer, weights, [prefix], input_size=2 * hidden_size)
+        self.rope_tables = RopeTables(max_positions, weights.device)
+        self.rotary = load_rotary(layer.mixer, weights, prefix, self.rope_tables)
+        self.hidden_state_cache = HiddenStateCache(spec, weights)
+        self._run_store = with_replay(self._store, weights, architecture)
 
-    def store(
-        self,
-        tokens: Tensor,
-        aux_hidden_states: list[Tensor],
-        caches: Caches,
-    ) -> None:
-        self._pass(caches, tokens, *aux_hidden_states)
+    def store(self, token_ids: Tensor, aux_hidden_states: list[Tensor], caches: Caches) -> None:
+        self._run_store(caches, token_ids, *aux_hidden_states)
 
-    def _store(self, caches: Caches, tokens: Tensor, *aux_hidden_states: Tensor) -> list[Tensor]:
-        ops = self.kernels
-        if self.tap_norms:
-            aux_hidden_states = tuple(map(ops.norm, aux_hidden_states, self.tap_norms))
-        fused = ops.linear(ops.join(aux_hidden_states), self.fuse, self.fuse_norm)
-        earlier = self.states.keep(fused, caches)
-        kv = ops.linear(self.joined(tokens, ops.norm(earlier, self.state_norm)), self.kv)
+    def load_proposer(self, weights: Weights, num_request_slots: int) -> Proposer:
+        return Eagle3Proposer(self, weights, num_request_slots)
+
+    def attention_input(self, token_ids: Tensor, normed_hidden_states: Tensor) -> Tensor:
+        """Return `[token, 2 * hidden]`: each token's normed embedding, and then its state."""
+        embeddings = self.kernels.norm(self.embedding.embed(token_ids), self.embedding_norm)
+        return self.kernels.join([embeddings, normed_hidden_states])
+
+    def _store(self, caches: Caches, token_ids: Tensor, *aux_hidden_states: Tensor) -> list[Tensor]:
+        kernels = self.kernels
+        if self.aux_norms:
+            pairs = zip(aux_hidden_states, self.aux_norms, strict=True)
+            aux_hidden_states = tuple(kernels.norm(states, norm) for states, norm in pairs)
+        hidden_states = kernels.linear(kernels.join(aux_hidden_states), self.fc, self.fc_input_norm)
+        previous_states = self.hidden_state_cache.store_and_shift(hidden_states, caches)
+        x = self.attention_input(token_ids, kernels.norm(previous_states, self.hidden_norm))
         pages, metadata = caches[DRAFT_KV]
-        ops.rope_store(kv, self.rotary, pages, 0, metadata)
+        kernels.rope_store(kernels.linear(x, self.kv_proj), self.rotary, pages, 0, metadata)
         return []
-
-    def joined(self, tokens: Tensor, normed_states: Tensor) -> Tensor:
-        words = self.kernels.norm(self.embedding.rows(tokens), self.token_norm)
-        return self.kernels.join([words, normed_states])
-
-    def load_proposer(self, weights: Weights, slots: int) -> Proposer:
-        return Eagle3Proposer(self, weights, slots)
 
 
 class Eagle3Proposer(ChainProposer):
-    def __init__(self, encoder: Eagle3KVWriter, weights: Weights, slots: int) -> None:
-        spec, arch = encoder.spec, encoder.spec.architecture
-        self.spec, self.encoder, self.kernels = spec, encoder, weights.kernels
-        self.layer = Layer(
-            weights,
-            encoder.layer_name,
-            0,
-            arch,
-            encoder.rope,
-            spec.cache_groups,
-            2 * arch.hidden_size,
+    def __init__(self, writer: Eagle3KVWriter, weights: Weights, num_request_slots: int) -> None:
+        spec = writer.spec
+        architecture = spec.architecture
+        self.spec = spec
+        self.writer = writer
+        self.kernels = weights.kernels
+        self.layer = DecoderLayer(
+            architecture,
+            layer_id=0,
+            weights=weights,
+            prefix=writer.layer_prefix,
+            rope_tables=writer.rope_tables,
+            cache_groups=spec.cache_groups,
+            mixer_input_size=2 * architecture.hidden_size,
         )
-        self.norm = weights.norm("norm", arch.hidden_size, arch.norm_eps)
-        head = load_head(weights, encoder.target, spec.head_size, spec.shortlist, slots)
-        super().__init__(encoder.states, head, replayed(self._guess, weights, arch))
+        self.norm = weights.norm("norm", architecture.hidden_size, architecture.norm_eps)
+        head = load_head(
+            weights,
+            writer.target,
+            draft_vocab_size=spec.draft_vocab_size,
+            shortlist_size=spec.shortlist_size,
+            num_request_slots=num_request_slots,
+        )
+        draft_step = with_replay(self._draft_step, weights, architecture)
+        super().__init__(writer.hidden_state_cache, head, draft_step)
 
-    def _guess(self, caches: Caches, tokens: Tensor, state: Tensor) -> list[Tensor]:
-        ops, encoder, layer = self.kernels, self.encoder, self.layer
-        normed = ops.norm(state, encoder.state_norm)
-        residual = normed if self.spec.norm_before_residual else state
-        state = layer.attend(encoder.joined(tokens, normed), caches, residual=residual)
-        state = layer.feed(state, layer.mlp_norm, residual=state)
-        output = ops.norm(state, self.norm)
-        scores = self.head.scores(output, caches[DRAFT_KV].metadata.request_slots)
-        return [output if self.spec.norm_output else state, scores, ops.peak_probability(scores)]
+    def _draft_step(self, caches: Caches, token_ids: Tensor, hidden_states: Tensor) -> list[Tensor]:
+        kernels = self.kernels
+        layer = self.layer
+        normed = kernels.norm(hidden_states, self.writer.hidden_norm)
+        residual = normed if self.spec.norm_before_residual else hidden_states
+        x = self.writer.attention_input(token_ids, normed)
+        x = layer.run_mixer(x, caches, residual=residual)
+        x = layer.run_feed_forward(x, norm=layer.feed_forward_norm, residual=x)
+        output = kernels.norm(x, self.norm)
+        logits = self.head.logits(output, caches[DRAFT_KV].metadata.request_slots)
+        next_states = output if self.spec.norm_output else x
+        return [next_states, logits, kernels.peak_probability(logits)]

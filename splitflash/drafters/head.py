@@ -1,4 +1,4 @@
-"""From a drafter's states to logits over the target's vocabulary."""
+"""Turns a drafter's hidden states into logits over the target's vocabulary."""
 
 from collections.abc import Iterable
 
@@ -7,90 +7,140 @@ from torch import Tensor
 
 from splitflash.errors import SetupError
 from splitflash.kernels.base import UNLISTED, Shortlist
+from splitflash.models.layers.embedding import VocabTable
 from splitflash.models.transformer import Transformer
-from splitflash.models.vocab_table import VocabTable
 from splitflash.models.weights import Weights
 
-_OWN_TOKENS = 256
+_MAX_RARE_TOKENS = 256  # in one request's shortlist
 
 
 class DraftHead:
-    """Scores a list of tokens: all of them, or those of a reduced vocabulary."""
+    """Is a drafter's LM head. Its vocabulary is the target's, or a part of it.
 
-    def __init__(self, table: VocabTable, ids: Tensor | None, vocab_size: int) -> None:
-        self._table, self._ids, self._vocab_size = table, ids, vocab_size
-
-    def scores(self, states: Tensor, slots: Tensor) -> Tensor:
-        """Float32 `[row, listed token]`. Each of `slots` has as many rows. It can be replayed."""
-        return self._table.logits(states)
-
-    def spread(self, scores: Tensor) -> Tensor:
-        """`[sequence, slot, listed token]`, over the whole vocabulary."""
-        if self._ids is None:
-            return scores
-        logits = scores.new_full((*scores.shape[:2], self._vocab_size), UNLISTED)
-        return logits.index_copy_(2, self._ids, scores)
-
-    def note_tokens(self, slot: int, tokens: Iterable[int], *, new_request: bool = False) -> None:
-        """These tokens have come up in the request in this slot."""
-
-
-class ShortHead(DraftHead):
-    """Scores the ids below `common`, and the latest rarer tokens of each request's own text.
-
-    A BPE vocabulary has its common tokens first, and a small drafter gets a rare one right
-    mostly by copying it. The whole head would cost several times the rest of the drafter.
+    `target_ids` has the target's id for each of the head's tokens, or is None if they are the same.
     """
 
-    def __init__(self, whole: VocabTable, common: int, slots: int) -> None:
-        lowest = torch.arange(common, device=whole.matrix.data.device)
-        super().__init__(whole.subset(lowest, exact=False), None, whole.size)
-        self._whole, self._common = whole, common
-        own_ids = lowest.new_zeros(slots, _OWN_TOKENS)
-        own_rows = whole.rows(lowest[:1]).new_zeros(slots, _OWN_TOKENS, whole.width)
-        self._list = Shortlist(self._table.matrix, own_ids, own_rows, whole.size)
-        self._places: dict[int, dict[int, int]] = {}  # of each token, the latest met last
+    def __init__(self, table: VocabTable, target_ids: Tensor | None, vocab_size: int) -> None:
+        self._table = table
+        self._target_ids = target_ids
+        self._vocab_size = vocab_size
 
-    def scores(self, states: Tensor, slots: Tensor) -> Tensor:
-        return self._table.kernels.shortlist_logits(states, self._list, slots)
+    def logits(self, hidden_states: Tensor, request_slots: Tensor) -> Tensor:
+        """Return float32 `[token, draft vocab]`. Each request has equally many of the tokens.
 
-    def note_tokens(self, slot: int, tokens: Iterable[int], *, new_request: bool = False) -> None:
+        It calls only kernels, so it may be part of a pass that is replayed.
+        """
+        return self._table.logits(hidden_states)
+
+    def to_target_vocab(self, logits: Tensor) -> Tensor:
+        """Widen `[sequence, draft position, draft vocab]`. Tokens that it lacks get `UNLISTED`."""
+        if self._target_ids is None:
+            return logits
+        widened = logits.new_full((*logits.shape[:2], self._vocab_size), UNLISTED)
+        return widened.index_copy_(2, self._target_ids, logits)
+
+    def note_tokens(
+        self, request_slot: int, token_ids: Iterable[int], *, new_request: bool = False
+    ) -> None:
+        """Learn that these tokens occur in a request. Only a `ShortlistHead` has a use for that."""
+
+
+class ShortlistHead(DraftHead):
+    """Scores only the lowest token ids, and the latest rarer tokens of each request's own text.
+
+    A BPE vocabulary has its common tokens first, and a small drafter gets a rare one right mostly
+    by copying it. The whole head would cost several times as much as the rest of the drafter.
+    """
+
+    def __init__(self, table: VocabTable, num_common_tokens: int, num_request_slots: int) -> None:
+        super().__init__(table, target_ids=None, vocab_size=table.vocab_size)
+        self._num_common_tokens = num_common_tokens
+        common_ids = torch.arange(num_common_tokens, device=table.matrix.data.device)
+        common = table.subset(common_ids, exact=False)
+        shape = (num_request_slots, _MAX_RARE_TOKENS)
+        # A common id, such as 0, marks an unused entry.
+        self._rare_ids = common_ids.new_zeros(shape)
+        self._rare_vectors = table.embed(common_ids[:1]).new_zeros(*shape, table.hidden_size)
+        self._shortlist = Shortlist(
+            common.matrix, self._rare_ids, self._rare_vectors, table.vocab_size
+        )
+        # For each request slot, this maps a rare token to its entry, least recently seen first.
+        self._entries: dict[int, dict[int, int]] = {}
+
+    def logits(self, hidden_states: Tensor, request_slots: Tensor) -> Tensor:
+        return self._table.kernels.shortlist_logits(hidden_states, self._shortlist, request_slots)
+
+    def note_tokens(
+        self, request_slot: int, token_ids: Iterable[int], *, new_request: bool = False
+    ) -> None:
         if new_request:
-            self._list.ids[slot], self._places[slot] = 0, {}
-        places, fresh = self._places[slot], {}
-        for token in tokens:
-            if token < self._common:
+            self._rare_ids[request_slot] = 0
+            self._entries[request_slot] = {}
+        entry_of = self._entries[request_slot]
+        new_id_by_entry = {}
+        for token_id in token_ids:
+            if token_id < self._num_common_tokens:
                 continue
-            if (place := places.pop(token, None)) is None:
-                place = len(places) if len(places) < _OWN_TOKENS else places.pop(next(iter(places)))
-                fresh[place] = token
-            places[token] = place
-        if fresh:
-            at, ids = self._list.ids.new_tensor([list(fresh), list(fresh.values())])
-            self._list.ids[slot, at] = ids
-            self._list.rows[slot, at] = self._whole.rows(ids)
+            entry = entry_of.pop(token_id, None)
+            if entry is None:
+                entry = len(entry_of)
+                if entry == _MAX_RARE_TOKENS:  # the list is full, so its oldest token makes room
+                    entry = entry_of.pop(next(iter(entry_of)))
+                new_id_by_entry[entry] = token_id
+            entry_of[token_id] = entry
+
+        if new_id_by_entry:
+            updates = [list(new_id_by_entry), list(new_id_by_entry.values())]
+            entries, new_ids = self._rare_ids.new_tensor(updates)
+            self._rare_ids[request_slot, entries] = new_ids
+            self._rare_vectors[request_slot, entries] = self._table.embed(new_ids)
 
 
 def load_head(
-    weights: Weights, target: Transformer, size: int, shortlist: int, slots: int
+    weights: Weights,
+    target: Transformer,
+    *,
+    draft_vocab_size: int,
+    shortlist_size: int,
+    num_request_slots: int,
 ) -> DraftHead:
-    """The checkpoint's head of `size` tokens. If it has none, those rows of the target's."""
-    table, vocab_size, ids = target.head, target.head.size, None
-    if size != vocab_size:
-        ids = torch.arange(size, device=weights.device) + weights.indices("d2t", size)
-        if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < size:
-            raise SetupError(f"{weights.owner}: d2t does not give distinct tokens of the model")
-    short = not weights.exact and ids is None and 0 < shortlist < size
+    """Load the checkpoint's LM head. If it has none, borrow the target's, or its part of it."""
+    table = target.lm_head
+    vocab_size = table.vocab_size
+    weights.skip("t2d")  # it only marks the tokens that `d2t` lists
+    target_ids = None
+    if draft_vocab_size == vocab_size:
+        weights.skip("d2t")  # with the whole vocabulary, there is nothing to map
+    else:
+        target_ids = _load_target_ids(weights, draft_vocab_size, vocab_size)
+
+    uses_shortlist = not weights.exact and target_ids is None and 0 < shortlist_size < vocab_size
     if "lm_head.weight" in weights:
-        table = VocabTable.load(weights, "lm_head", size, table.width, exact=short)
-    elif ids is not None:
-        table = table.subset(ids, exact=weights.exact)
-    return ShortHead(table, shortlist, slots) if short else DraftHead(table, ids, vocab_size)
+        # A shortlist looks up single tokens' vectors, which only an exact table can give.
+        table = VocabTable.load(
+            weights, "lm_head", draft_vocab_size, table.hidden_size, exact=uses_shortlist
+        )
+    elif target_ids is not None:
+        table = table.subset(target_ids, exact=weights.exact)
+    if uses_shortlist:
+        return ShortlistHead(table, shortlist_size, num_request_slots)
+    return DraftHead(table, target_ids, vocab_size)
 
 
 def load_embedding(weights: Weights, target: Transformer) -> VocabTable:
-    """The checkpoint's, or else the target's."""
+    """Load the checkpoint's embedding. If it has none, borrow the target's."""
     table = target.embedding
     if "embed_tokens.weight" not in weights:
         return table
-    return VocabTable.load(weights, "embed_tokens", table.size, table.width, exact=True)
+    return VocabTable.load(weights, "embed_tokens", table.vocab_size, table.hidden_size, exact=True)
+
+
+def _load_target_ids(weights: Weights, draft_vocab_size: int, vocab_size: int) -> Tensor:
+    offsets = weights.indices("d2t", draft_vocab_size)  # from each draft id to the target's id
+    target_ids = torch.arange(draft_vocab_size, device=weights.device) + offsets
+    are_in_range = target_ids.min() >= 0 and target_ids.max() < vocab_size
+    if not are_in_range or len(target_ids.unique()) < draft_vocab_size:
+        raise SetupError(
+            f"{weights.checkpoint_name}: d2t does not give distinct tokens of the model"
+        )
+    return target_ids

@@ -7,6 +7,7 @@ scheduler, the KV cache manager, the handshake and the transfer loop over whatev
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from splitflash.models.spec import Architecture
 
@@ -51,33 +52,47 @@ class CacheGroup:
         return (num_local_heads, len(self.layer_ids), 2, page_size, self.head_dim)
 
 
+class CacheLocation(NamedTuple):
+    """Says where one layer's KV is: in which group, and at which index among its layers."""
+
+    group_name: str
+    layer_index: int
+
+
 def target_groups(architecture: Architecture) -> tuple[CacheGroup, ...]:
-    """Return a group for the target's full-attention layers, and one for each sliding window."""
-    layer_ids_by_window: dict[int | None, list[int]] = {}
+    """Return a group for each combination of window and KV shape among the target's layers."""
+    layer_ids_by_key: dict[tuple[int | None, int, int], list[int]] = {}
     for layer_id, layer in enumerate(architecture.layers):
-        layer_ids_by_window.setdefault(layer.window, []).append(layer_id)
-    return tuple(
-        CacheGroup(
-            name="target" if window is None else f"target_window_{window}",
+        key = (layer.mixer.window, layer.mixer.num_kv_heads, layer.mixer.head_dim)
+        layer_ids_by_key.setdefault(key, []).append(layer_id)
+
+    groups: dict[str, CacheGroup] = {}
+    for (window, num_kv_heads, head_dim), layer_ids in layer_ids_by_key.items():
+        name = "target" if window is None else f"target_window_{window}"
+        if name in groups:  # earlier layers have the same window, but another KV shape
+            name += f"_{num_kv_heads}x{head_dim}"
+        groups[name] = CacheGroup(
+            name=name,
             kind=CacheKind.FULL if window is None else CacheKind.WINDOW,
-            num_heads=architecture.num_kv_heads,
-            head_dim=architecture.head_dim,
+            num_heads=num_kv_heads,
+            head_dim=head_dim,
             layer_ids=tuple(layer_ids),
             window=window,
         )
-        for window, layer_ids in layer_ids_by_window.items()
-    )
+    return tuple(groups.values())
 
 
 def draft_kv_group(
     architecture: Architecture, window: int | None, lookback: int | None
 ) -> CacheGroup:
     """Return the one group that holds the K and V of all a drafter's layers."""
+    kv_shapes = {(layer.mixer.num_kv_heads, layer.mixer.head_dim) for layer in architecture.layers}
+    ((num_kv_heads, head_dim),) = kv_shapes  # no drafter mixes shapes
     return CacheGroup(
         name=DRAFT_KV,
         kind=CacheKind.FULL if window is None else CacheKind.WINDOW,
-        num_heads=architecture.num_kv_heads,
-        head_dim=architecture.head_dim,
+        num_heads=num_kv_heads,
+        head_dim=head_dim,
         layer_ids=tuple(range(len(architecture.layers))),
         window=window,
         for_drafter=True,
@@ -91,11 +106,12 @@ def draft_hidden_states_group(architecture: Architecture, window: int | None) ->
     A state is cut into as many parts as there are KV heads, so that ranks split it as they split
     the KV. The last part is padded.
     """
+    num_kv_heads = architecture.layers[0].mixer.num_kv_heads
     return CacheGroup(
         name=DRAFT_HIDDEN_STATES,
         kind=CacheKind.PER_TOKEN,
-        num_heads=architecture.num_kv_heads,
-        head_dim=-(-architecture.hidden_size // architecture.num_kv_heads),
+        num_heads=num_kv_heads,
+        head_dim=-(-architecture.hidden_size // num_kv_heads),
         window=window,
         for_drafter=True,
     )
@@ -111,7 +127,7 @@ def recorded_hidden_states_group(architecture: Architecture, num_layers: int) ->
     )
 
 
-def locate_layer(groups: Sequence[CacheGroup], layer_id: int) -> tuple[str, int]:
-    """Return the name of the group that holds a layer's KV, and the layer's index in it."""
+def locate_layer(groups: Sequence[CacheGroup], layer_id: int) -> CacheLocation:
+    """Find the one group that holds a layer's KV."""
     (group,) = (group for group in groups if layer_id in group.layer_ids)
-    return group.name, group.layer_ids.index(layer_id)
+    return CacheLocation(group.name, group.layer_ids.index(layer_id))

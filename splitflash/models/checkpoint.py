@@ -1,4 +1,4 @@
-"""A checkpoint's files, in a folder or on the Hugging Face hub. Only those needed are fetched."""
+"""Finds a checkpoint in a folder or on the Hugging Face hub, and fetches only the files needed."""
 
 import json
 import logging
@@ -21,43 +21,57 @@ from splitflash.textfile import read_text
 log = logging.getLogger(__name__)
 
 _HUB_TIMEOUT_S = 15
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_MTP = "mtp.safetensors"  # ModelOpt may leave it out of the index
-_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_SLOW_TOKENIZER = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+_MTP_FILE = "mtp.safetensors"  # ModelOpt may leave it out of the index
+_TOKENIZER_CONFIG_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_SLOW_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str  # as typed
+    """Gives the files of a model or a drafter. One on the hub is pinned to a commit."""
+
+    name: str  # as the user typed it
     folder: Path
-    commit: str | None = None  # on the hub
-    on_hub: frozenset[str] = frozenset()  # files to be had there. Listed once, so none is probed.
+    commit: str | None = None  # a local folder has none
+    # The hub's files are listed once, so that no request probes for a file that is not there.
+    hub_files: frozenset[str] = frozenset()
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
+        """Look for a folder, then on the hub, and then in the hub's local cache."""
         folder = Path(name).expanduser()
         if folder.is_dir():
             if not (folder / "config.json").is_file():
                 raise SetupError(f"{name} is not a checkpoint: the folder has no config.json")
             return cls(name, folder.resolve())
+
+        # In the hub's cache, a snapshot's folder is named for its commit.
         try:
-            listing = model_info(name, revision=revision, timeout=_HUB_TIMEOUT_S).siblings or []
+            siblings = model_info(name, revision=revision, timeout=_HUB_TIMEOUT_S).siblings or []
             folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
-            return cls(name, folder, folder.name, frozenset(file.rfilename for file in listing))
+            hub_files = frozenset(sibling.rfilename for sibling in siblings)
+            return cls(name, folder, commit=folder.name, hub_files=hub_files)
         except Exception as error:  # the hub's client passes on those of its HTTP library
-            reason = _reason(error, revision)
-            offline = isinstance(error, OfflineModeIsEnabled)
+            reason = _explain_hub_error(error, revision)
+            is_offline = isinstance(error, OfflineModeIsEnabled)
+
         try:
             config = hf_hub_download(name, "config.json", revision=revision, local_files_only=True)
         except (OSError, ValueError):
             raise SetupError(f"cannot find the model {name}: {reason}") from None
-        if not offline:
+        if not is_offline:
             log.warning("Using what is cached of %s: %s", name, reason)
-        return cls(name, Path(config).parent, commit=Path(config).parent.name)
+        folder = Path(config).parent
+        return cls(name, folder, commit=folder.name)
 
     def on_this_host(self) -> Self:
-        """The same files for a worker, whose host may not be the one that found them."""
+        """Return the same checkpoint for a worker, whose host may not be the one that found it."""
         if self.folder.is_dir():
             return self
         if self.commit is None:
@@ -65,10 +79,11 @@ class Checkpoint:
         return self.find(self.name, self.commit)
 
     def file(self, name: str) -> Path | None:
-        """The path of a file, fetched if need be. None if the checkpoint has no such file."""
-        if (path := self.folder / name).is_file():
+        """Return a file's path, after fetching it if need be, or None if there is no such file."""
+        path = self.folder / name
+        if path.is_file():
             return path
-        if name not in self.on_hub:
+        if name not in self.hub_files:
             return None
         try:
             return Path(hf_hub_download(self.name, name, revision=self.commit))
@@ -76,8 +91,9 @@ class Checkpoint:
             raise SetupError(f"cannot download {name} of {self.name}: {error}") from None
 
     def json(self, name: str) -> dict[str, Any]:
-        """A JSON file's object, or an empty one if there is no such file."""
-        if (path := self.file(name)) is None:
+        """Return a JSON file's object, or an empty one if there is no such file."""
+        path = self.file(name)
+        if path is None:
             return {}
         try:
             content = json.loads(read_text(path))
@@ -88,38 +104,56 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        shards = [] if self._has(_WHOLE) else sorted(set(self._index().values()))
-        return [self._needed(name) for name in [*(shards or [_WHOLE]), *filter(self._has, [_MTP])]]
+        """Fetch the safetensors files, and return their paths."""
+        names = sorted(set(self._weight_map().values())) or [_SINGLE_FILE]
+        if self._has_file(_MTP_FILE):
+            names.append(_MTP_FILE)
+        return [self._required_file(name) for name in names]
 
-    def surely_lacks(self, tensor: str) -> bool:
-        """By its index alone, so that no weights are fetched."""
-        listed = {} if self._has(_WHOLE) or self._has(_MTP) else self._index()
-        return bool(listed) and tensor not in listed
+    def index_rules_out(self, tensor_name: str) -> bool:
+        """Tell whether the index alone shows that a tensor is missing. No weights are fetched."""
+        if self._has_file(_MTP_FILE):
+            return False
+        weight_map = self._weight_map()
+        return bool(weight_map) and tensor_name not in weight_map
 
     def tokenizer_folder(self) -> Path:
-        if not self.file("tokenizer.json") and not list(
-            filter(None, map(self.file, _SLOW_TOKENIZER))
-        ):
-            self._needed("tokenizer.json")
-        for name in _TOKENIZER_SETTINGS:
+        """Fetch the tokenizer's files, and return the folder that holds them."""
+        if self.file("tokenizer.json") is None:
+            slow_tokenizer_paths = [self.file(name) for name in _SLOW_TOKENIZER_FILES]
+            if not any(slow_tokenizer_paths):
+                raise self._missing_file_error("tokenizer.json")
+        for name in _TOKENIZER_CONFIG_FILES:
             self.file(name)
         return self.folder
 
-    def _has(self, name: str) -> bool:
-        return name in self.on_hub or (self.folder / name).is_file()
+    def unsupported(self, key: str, value: object) -> SetupError:
+        """Return the error that refuses a value in this checkpoint's config."""
+        return SetupError(f"{self.name} sets {key} to {value!r}, which is not supported")
 
-    def _index(self) -> dict[str, str]:
-        return dict(self.json(_INDEX).get("weight_map", {}))
+    def _has_file(self, name: str) -> bool:
+        return name in self.hub_files or (self.folder / name).is_file()
 
-    def _needed(self, name: str) -> Path:
-        if path := self.file(name):
-            return path
-        unlisted = self.commit and not self.on_hub
-        hint = " in the local cache. Start once online, without HF_HUB_OFFLINE." if unlisted else ""
-        raise SetupError(f"{self.name} lacks {name}{hint}")
+    def _weight_map(self) -> dict[str, str]:
+        """Return each tensor's file by the index. It is empty if all weights are in one file."""
+        if self._has_file(_SINGLE_FILE):
+            return {}
+        return dict(self.json(_INDEX_FILE).get("weight_map", {}))
+
+    def _required_file(self, name: str) -> Path:
+        path = self.file(name)
+        if path is None:
+            raise self._missing_file_error(name)
+        return path
+
+    def _missing_file_error(self, name: str) -> SetupError:
+        message = f"{self.name} lacks {name}"
+        if self.commit and not self.hub_files:  # it was found only in the cache
+            message += " in the local cache. Start once online, without HF_HUB_OFFLINE."
+        return SetupError(message)
 
 
-def _reason(error: Exception, revision: str | None) -> str:
+def _explain_hub_error(error: Exception, revision: str | None) -> str:
     match error:
         case HFValidationError():
             return "there is no such folder, and it is not a hub id"

@@ -1,85 +1,177 @@
-"""Models described as plain data: all that is known before weights load."""
+"""Describes a model as plain data: all that is known about it before its weights load.
 
-from dataclasses import dataclass
-from typing import Any
+A model is a list of layers, and a layer is made of parts. Each part's spec has its options and its
+`name`, which is the checkpoint's name for that module, relative to the module that holds it.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from splitflash.models.checkpoint import Checkpoint
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class NormSpec:
+    """Describes an RMSNorm."""
+
+    name: str
+    eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeSpec:
+    """Describes rotary position embeddings, with any scaling of the context already applied."""
+
+    inv_freq: tuple[float, ...]  # one for each pair of a head's dimensions that is rotated
+    attention_factor: float = 1.0  # multiplies the cosines and sines, as YaRN asks
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    """Which keys one layer's queries see."""
+    """Describes grouped-query attention, with the modules `q_proj` to `o_proj`."""
 
-    causal: bool = True
-    window: int | None = None
-
-
-@dataclass(frozen=True)
-class MoESpec:
-    """The experts that some layers have in place of one MLP. `MoEGate` has the rules."""
-
-    layers: tuple[int, ...]
-    experts: int
-    chosen: int
-    inner_size: int
-    normalized: bool
-    shared_size: int = 0  # of an MLP that every token also passes
-    biased: bool = False
-    scale: float = 1.0
-    groups: int = 1
-    groups_chosen: int = 1
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """A stack of decoder layers. Model families, and drafters, differ only in these values."""
-
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
+    name: str
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    norm_eps: float
-    qk_norm: bool
-    layers: tuple[AttentionSpec, ...]
-    rope_frequencies: tuple[float, ...]  # one for each pair of dimensions that is rotated
-    rope_scale: float
-    mixture: MoESpec | None = None
-    scale_group: int = 1  # inputs that share a scale, in a quantized checkpoint
+    rope: RopeSpec
+    q_norm: NormSpec | None = None  # these two apply to each head, before RoPE
+    k_norm: NormSpec | None = None
+    window: int | None = None  # a query attends only to keys that are less than this far away
+    causal: bool = True
+
+    def local_shape(self, world_size: int) -> tuple[int, int, int]:
+        """Return one rank's number of query heads, its number of KV heads, and their size."""
+        num_kv_heads = max(1, self.num_kv_heads // world_size)
+        return self.num_heads // world_size, num_kv_heads, self.head_dim
+
+    def find_indivisible(self, world_size: int, quant_group_size: int) -> str | None:
+        if self.num_heads % world_size:
+            return f"{self.num_heads} heads"
+        # Ranks may outnumber the KV heads. Each head is then replicated equally often.
+        if self.num_kv_heads % world_size and world_size % self.num_kv_heads:
+            return f"{self.num_kv_heads} KV heads"
+        num_local_inputs = self.num_heads // world_size * self.head_dim  # of `o_proj`
+        if world_size > 1 and num_local_inputs % quant_group_size:
+            return f"heads at a multiple of its scales' {quant_group_size} inputs"
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpSpec:
+    """Describes a SwiGLU MLP, with the modules `gate_proj`, `up_proj` and `down_proj`."""
+
+    name: str
+    intermediate_size: int
+
+    def find_indivisible(self, world_size: int, quant_group_size: int) -> str | None:
+        # The ranks' slices may differ in size, but none may be empty.
+        if self.intermediate_size <= (world_size - 1) * quant_group_size:
+            return f"MLP of {self.intermediate_size}"
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoESpec:
+    """Describes a mixture of SwiGLU experts, with the modules `gate` and `experts.N`."""
+
+    name: str
+    num_experts: int
+    num_experts_per_token: int
+    intermediate_size: int  # of one expert
+    renormalize: bool  # the chosen experts' weights add up to 1, before `routed_scale`
+    routed_scale: float = 1.0
+    # With this tensor, scores are sigmoids and not a softmax. It is added only for the choice.
+    score_bias_name: str | None = None
+    # The experts form groups of equal size, and a token chooses only within its best groups.
+    num_groups: int = 1
+    num_groups_per_token: int = 1
+    shared_expert: MlpSpec | None = None  # every token passes through it as well
+
+    def find_indivisible(self, world_size: int, quant_group_size: int) -> str | None:
+        if self.num_experts % world_size:
+            return f"{self.num_experts} experts"
+        if self.shared_expert:
+            return self.shared_expert.find_indivisible(world_size, quant_group_size)
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """Describes a decoder layer: `x += mixer(norm(x))`, and then `x += feed_forward(norm(x))`."""
+
+    mixer_norm: NormSpec
+    mixer: AttentionSpec  # the part through which tokens read each other
+    feed_forward_norm: NormSpec
+    feed_forward: MlpSpec | MoESpec
+
+    def with_attention(self, **options: Any) -> Self:
+        """Return a copy whose attention has these options changed."""
+        return replace(self, mixer=replace(self.mixer, **options))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """Describes the stack of layers of a model or a drafter."""
+
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[LayerSpec, ...]
+    norm_eps: float  # of the norms outside the layers
+    quant_group_size: int = 1  # so many inputs of a quantized matrix share a scale
 
     @property
     def window(self) -> int | None:
-        """How far back the farthest-sighted layer sees. None is all the way."""
-        windows = [layer.window for layer in self.layers]
-        return None if None in windows else max(filter(None, windows))
+        """Return the longest window of any layer, or None if a layer has full attention."""
+        windows = []
+        for layer in self.layers:
+            if layer.mixer.window is None:
+                return None
+            windows.append(layer.mixer.window)
+        return max(windows)
 
-    def heads_of_a_rank(self, ranks: int) -> tuple[int, int]:
-        """Of queries, and of keys and values."""
-        return self.num_heads // ranks, max(1, self.num_kv_heads // ranks)
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.feed_forward, MoESpec) for layer in self.layers)
 
-    def obstacle(self, ranks: int) -> str | None:
-        """What so many ranks cannot divide, if anything."""
-        mixture = self.mixture
-        dense = not mixture or len(mixture.layers) < len(self.layers)
-        mlps = [self.intermediate_size * dense, mixture.shared_size if mixture else 0]
-        splits_scale = ranks > 1 and self.num_heads // ranks * self.head_dim % self.scale_group
-        obstacles = {
-            f"{self.num_heads} heads": self.num_heads % ranks,
-            f"{self.num_kv_heads} KV heads": self.num_kv_heads % ranks
-            and ranks % self.num_kv_heads,
-            f"{mixture and mixture.experts} experts": mixture and mixture.experts % ranks,
-            f"heads at a multiple of its scales' {self.scale_group} inputs": splits_scale,
-        } | {f"MLP of {n}": n <= (ranks - 1) * self.scale_group for n in mlps if n}
-        return next(filter(obstacles.get, obstacles), None)
+    def with_window(self, window: int) -> Self:
+        """Return a copy in which every layer has this sliding window."""
+        layers = tuple(layer.with_attention(window=window) for layer in self.layers)
+        return replace(self, layers=layers)
+
+    def find_indivisible(self, world_size: int) -> str | None:
+        """Name something that so many ranks cannot split, as in "4 heads", or return None."""
+        for layer in self.layers:
+            for part in (layer.mixer, layer.feed_forward):
+                if problem := part.find_indivisible(world_size, self.quant_group_size):
+                    return problem
+        return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class ModuleNames:
+    """Holds the checkpoint's names for a model's top-level modules. The defaults are Llama's."""
+
+    embedding: str = "model.embed_tokens"
+    layers: str = "model.layers"
+    final_norm: str = "model.norm"
+    lm_head: str = "lm_head"
+
+    def layer(self, layer_id: int) -> str:
+        return f"{self.layers}.{layer_id}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """Describes a whole language model. Workers are sent this, and never parse a model's config."""
+
     checkpoint: Checkpoint
     architecture: Architecture
-    tied_head: bool
+    tie_word_embeddings: bool
     dtype: str
     max_positions: int
     eos_token_ids: frozenset[int]
-    generation: dict[str, Any]  # the defaults that its authors give for sampling
+    generation_config: dict[str, Any]  # the defaults that its authors give for sampling
+    names: ModuleNames = ModuleNames()
+    # The checkpoint may hold these layers for multi-token prediction, after the model's last.
+    mtp_layers: tuple[LayerSpec, ...] = ()

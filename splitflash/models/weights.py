@@ -1,4 +1,7 @@
-"""Reads this rank's slice of each tensor, checks its shape and packs it for the kernels."""
+"""Reads this rank's slice of each tensor, checks its shape, and packs it for the kernels.
+
+It also keeps track of what was read. A tensor that nothing reads may be maths that we leave out.
+"""
 
 import hashlib
 import logging
@@ -15,35 +18,46 @@ from splitflash.errors import SetupError
 from splitflash.kernels.base import Kernels, Matrix, Norm
 from splitflash.kernels.quantized import Quantized, Weight, joined
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.quantization import QuantizedReader, Scheme, read_scheme
+from splitflash.models.quantization import QuantizationConfig, read_quantization_config
+from splitflash.models.quantized_reader import QuantizedReader
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
 
 log = logging.getLogger(__name__)
 
-_REPORT_EVERY_S = 5
+_PROGRESS_INTERVAL_S = 5
+_MAX_NAMES_IN_WARNING = 8
+_UNNEEDED_SUFFIXES = (
+    # Older versions of transformers saved RoPE's frequencies, which the config determines.
+    ".rotary_emb.inv_freq",
+    # These scales are for quantizing activations and KV, which we keep in the model's dtype.
+    ".input_scale",
+    ".input_global_scale",
+    ".output_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+)
 
 
-class Part(NamedTuple):
-    """Of a matrix's rows or inputs: how many the checkpoint has, and which this rank takes."""
+class Shard(NamedTuple):
+    """Describes a dimension of a matrix: its size in the checkpoint, and this rank's slice."""
 
-    total: int
-    own: range
-
-    @classmethod
-    def of(cls, size: "int | Part") -> "Part":
-        return size if isinstance(size, Part) else cls(size, range(size))
-
-    @property
-    def slice(self) -> slice:
-        return slice(self.own.start, self.own.stop)
+    full_size: int
+    local: slice
 
 
-Outputs = Mapping[str, int | Part]
-"""By module, in the order in which they are stacked."""
+Outputs = Mapping[str, int | Shard]
+"""Maps the modules that are stacked into one matrix, in order, to their numbers of outputs."""
 
 
 class Weights:
-    """Keeps the files mapped while it lives, so drop it once a model is built."""
+    """Gives access to a checkpoint's tensors. It keeps the files mapped, so drop it after loading.
+
+    Attributes:
+        exact: If this is cleared, the kernels may round the matrices that are loaded afterwards,
+            and a drafter may take shortcuts.
+    """
 
     def __init__(
         self,
@@ -53,60 +67,105 @@ class Weights:
         device: str,
         tp_group: TensorParallelGroup = SINGLE_RANK,
     ) -> None:
-        self.kernels, self.dtype, self.device, self.tp_group = kernels, dtype, device, tp_group
-        self.owner = checkpoint.name
-        self.exact = True  # otherwise the kernels may round matrices, and drafters cut corners
-        self._tensors_read, self._report_at = 0, time.monotonic() + _REPORT_EVERY_S
-        self._files: dict[str, safe_open] = {}
-        self._scheme: Scheme | None = None
+        self.checkpoint_name = checkpoint.name
+        self.kernels = kernels
+        self.dtype = dtype
+        self.device = device
+        self.tp_group = tp_group
+        self.exact = True
+
+        self._files: dict[str, safe_open] = {}  # by tensor name
+        self._read_names: set[str] = set()
+        self._skipped_names: set[str] = set()
+        self._next_progress_time = time.monotonic() + _PROGRESS_INTERVAL_S
+        self._quantization: QuantizationConfig | None = None
         self._open(checkpoint)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def heads(self, count: int, head_dim: int) -> Part:
-        own = self.tp_group.part(count)
-        return Part(count * head_dim, range(own.start * head_dim, own.stop * head_dim))
+    def shard(self, size: int, multiple_of: int = 1) -> Shard:
+        """Split a dimension among the ranks, at multiples of `multiple_of`."""
+        local = self.tp_group.local_range(size, multiple_of)
+        return Shard(size, slice(local.start, local.stop))
 
-    def share(self, total: int, unit: int = 1) -> Part:
-        return Part(total, self.tp_group.span(total, unit))
+    def shard_heads(self, num_heads: int, head_dim: int) -> Shard:
+        """Split a dimension among the ranks, by whole heads."""
+        heads = self.tp_group.local_ids(num_heads)
+        return Shard(num_heads * head_dim, slice(heads.start * head_dim, heads.stop * head_dim))
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self._plain(name, shape).to(self.device, dtype or self.dtype, copy=True)
+        """Load a whole tensor of floats, by default in the model's dtype."""
+        return self._read_floats(name, shape).to(self.device, dtype or self.dtype, copy=True)
 
-    def indices(self, name: str, count: int) -> Tensor:
-        return self._read(name, (count,)).to(self.device, torch.int64, copy=True)
+    def indices(self, name: str, length: int) -> Tensor:
+        """Load a whole vector of integers."""
+        return self._read(name, (length,)).to(self.device, torch.int64, copy=True)
 
-    def norm(self, module: str, width: int, eps: float) -> Norm:
-        return Norm(self.tensor(f"{module}.weight", width), eps)
+    def norm(self, module: str, size: int, eps: float) -> Norm:
+        return Norm(self.tensor(f"{module}.weight", size), eps)
 
     def matrix(
-        self, outputs: Outputs, inputs: int | Part, *, gated: bool = False, exact: bool = False
+        self, outputs: Outputs, inputs: int | Shard, *, gated: bool = False, exact: bool = False
     ) -> Matrix:
-        """With the biases, if any. Of ranks that split the inputs, only the first adds them."""
+        """Load linear modules as one matrix, with their biases if the checkpoint has them.
+
+        A `gated` matrix is a gate and an up projection. An `exact` one is never rounded.
+        """
+        input_shard = _as_shard(inputs)
         bias = None
-        if f"{next(iter(outputs))}.bias" in self and Part.of(inputs).own.start == 0:
-            parts = ((name, Part.of(size)) for name, size in outputs.items())
-            biases = [self._plain(f"{name}.bias", (p.total,))[p.slice] for name, p in parts]
-            bias = torch.cat(biases).to(self.device, self.dtype)
-        weight = self._stacked(outputs, Part.of(inputs))
+        first_module = next(iter(outputs))
+        # Ranks that split the inputs add up their results, so only the first adds the bias.
+        if f"{first_module}.bias" in self and input_shard.local.start == 0:
+            bias = self._load_biases(outputs)
+        weight = self._load_stacked(outputs, input_shard)
         return self.kernels.pack(weight, bias, gated=gated, exact=exact or self.exact)
 
-    def experts(self, outputs: Sequence[Outputs], inputs: int, *, gated: bool = False) -> Matrix:
-        weights = [self._stacked(own, Part.of(inputs)) for own in outputs]
-        self._check_alike(weights, [next(iter(own)) for own in outputs])
+    def expert_matrices(
+        self, experts: Sequence[Outputs], inputs: int, *, gated: bool = False
+    ) -> Matrix:
+        """Load the same matrix of each of several experts."""
+        weights = [self._load_stacked(outputs, _as_shard(inputs)) for outputs in experts]
+        self._check_same_format(weights, [next(iter(outputs)) for outputs in experts])
         return self.kernels.pack_experts(weights, gated=gated)
 
+    def skip(self, name: str) -> None:
+        """Declare that a tensor, or all of a module, is left unread on purpose."""
+        self._skipped_names.add(name)
+
+    def warn_of_unread_tensors(self) -> None:
+        """Log one warning that names the tensors that were neither read nor skipped."""
+        # The other ranks would only repeat the first, and they leave some biases to it.
+        if self.tp_group.rank > 0:
+            return
+        unread = [name for name in self._files.keys() - self._read_names if self._is_needed(name)]
+        if not unread:
+            return
+        listing = ", ".join(sorted(unread)[:_MAX_NAMES_IN_WARNING])
+        if len(unread) > _MAX_NAMES_IN_WARNING:
+            listing += f" and {len(unread) - _MAX_NAMES_IN_WARNING} more"
+        log.warning(
+            "%s has tensors that nothing reads, so it may not compute what its authors meant. "
+            "Check that its config.json belongs to these weights. Unread: %s",
+            self.checkpoint_name,
+            listing,
+        )
+
     def fingerprint(self) -> str:
-        """Covers every byte of every tensor, whatever the files and ranks. The ranks take turns."""
-        names, tp_group = sorted(self._files), self.tp_group
-        sums = torch.zeros(len(names), dtype=torch.int64)
-        for index in range(tp_group.rank, len(names), tp_group.world_size):
+        """Return a hash of every tensor's name and bytes, whatever the files and the ranks.
+
+        Training's run folders store this value, so it must never change.
+        """
+        tp_group = self.tp_group
+        names = sorted(self._files)
+        checksums = torch.zeros(len(names), dtype=torch.int64)
+        for index in range(tp_group.rank, len(names), tp_group.world_size):  # ranks take turns
             tensor = self._files[names[index]].get_tensor(names[index])
-            sums[index] = zlib.crc32(tensor.flatten().view(torch.uint8).numpy())
+            checksums[index] = zlib.crc32(tensor.flatten().view(torch.uint8).numpy())
         if tp_group.world_size > 1:
-            sums = torch.stack(tp_group.all_gather(sums.to(self.device))).sum(dim=0)
-        text = "".join(f"{name}:{crc};" for name, crc in zip(names, sums.tolist(), strict=True))
+            checksums = torch.stack(tp_group.all_gather(checksums.to(self.device))).sum(dim=0)
+        pairs = zip(names, checksums.tolist(), strict=True)
+        text = "".join(f"{name}:{checksum};" for name, checksum in pairs)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def _open(self, checkpoint: Checkpoint) -> None:
@@ -117,53 +176,85 @@ class Weights:
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"cannot read {path}: {error}") from None
             self._files |= dict.fromkeys(file.keys(), file)
-        self._scheme = read_scheme(checkpoint)
+        self._quantization = read_quantization_config(checkpoint)
 
-    def _stacked(self, outputs: Outputs, inputs: Part) -> Weight:
-        """Always a copy, so that nothing keeps a file mapped."""
-        parts = [self._slice(name, Part.of(size), inputs) for name, size in outputs.items()]
-        self._check_alike(parts, list(outputs))
+    def _is_needed(self, name: str) -> bool:
+        if name.endswith(_UNNEEDED_SUFFIXES):
+            return False
+        while name:
+            if name in self._skipped_names:
+                return False
+            name = name.rpartition(".")[0]  # the module that holds it
+        return True
+
+    def _load_biases(self, outputs: Outputs) -> Tensor:
+        biases = []
+        for module, size in outputs.items():
+            shard = _as_shard(size)
+            biases.append(self._read_floats(f"{module}.bias", (shard.full_size,))[shard.local])
+        return torch.cat(biases).to(self.device, self.dtype)
+
+    def _load_stacked(self, outputs: Outputs, inputs: Shard) -> Weight:
+        """Stack the modules' weights. The result is a copy, which keeps no file mapped."""
+        parts = [
+            self._read_weight(module, _as_shard(size), inputs) for module, size in outputs.items()
+        ]
+        self._check_same_format(parts, list(outputs))
         weight = joined(parts, torch.cat)
         if isinstance(weight, Quantized):
-            return weight.map(lambda part: part.contiguous().to(self.device))
+            return weight.map(lambda tensor: tensor.contiguous().to(self.device))
         return weight.to(self.device, self.dtype)
 
-    def _slice(self, module: str, rows: Part, inputs: Part) -> Weight:
-        shape = rows.total, inputs.total
-        if self._scheme:
-            reader = QuantizedReader(self._scheme, self._files, self._read, self.owner, self.dtype)
-            if reader.holds(module):
-                return reader.part(module, shape, rows.slice, inputs.slice)
-        return self._plain(f"{module}.weight", shape)[rows.slice, inputs.slice]
-
-    def _check_alike(self, weights: Sequence[Weight], names: list[str]) -> None:
-        kinds = (isinstance(weight, Quantized) and weight.kind for weight in weights)
-        if len(examples := dict(zip(kinds, names, strict=True))) > 1:
+    def _check_same_format(self, weights: Sequence[Weight], modules: Sequence[str]) -> None:
+        module_by_format = {}
+        for weight, module in zip(weights, modules, strict=True):
+            weight_format = weight.kind if isinstance(weight, Quantized) else None
+            module_by_format[weight_format] = module
+        if len(module_by_format) > 1:
             raise SetupError(
-                f"{self.owner} quantizes modules that are multiplied together in different ways, "
-                f"which is not supported: {' and '.join(examples.values())}"
+                f"{self.checkpoint_name} quantizes modules that are multiplied together in "
+                f"different ways, which is not supported: {' and '.join(module_by_format.values())}"
             )
 
-    def _plain(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _read_weight(self, module: str, outputs: Shard, inputs: Shard) -> Weight:
+        shape = (outputs.full_size, inputs.full_size)
+        if self._quantization:
+            reader = QuantizedReader(
+                config=self._quantization,
+                tensor_names=self._files,
+                read_tensor=self._read,
+                checkpoint_name=self.checkpoint_name,
+                dtype=self.dtype,
+            )
+            if reader.is_quantized(module):
+                return reader.read(module, shape, outputs.local, inputs.local)
+        return self._read_floats(f"{module}.weight", shape)[outputs.local, inputs.local]
+
+    def _read_floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._read(name, shape)
         if tensor.itemsize == 1 or not tensor.is_floating_point():
             raise SetupError(
-                f"{self.owner}: {name} is {tensor.dtype}, and has no scale that we know"
+                f"{self.checkpoint_name}: {name} is {tensor.dtype}, and has no scale that we know"
             )
         return tensor
 
     def _read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
-        """A view of the mapped file. Only the bytes that are then copied are ever read."""
+        """Return a view of the mapped file. Only the bytes that are then copied leave the disk."""
         if name not in self:
-            raise SetupError(f"{self.owner} lacks the tensor {name}")
+            raise SetupError(f"{self.checkpoint_name} lacks the tensor {name}")
         tensor = self._files[name].get_tensor(name)
         if shape is not None and tensor.shape != shape:
             raise SetupError(
-                f"{self.owner}: {name} has the shape {list(tensor.shape)}, "
+                f"{self.checkpoint_name}: {name} has the shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
-        self._tensors_read += 1
-        if time.monotonic() > self._report_at and self.tp_group.rank == 0:
-            self._report_at = time.monotonic() + _REPORT_EVERY_S
-            log.info("Loaded %d tensors of %s", self._tensors_read, self.owner)
+        self._read_names.add(name)
+        if time.monotonic() > self._next_progress_time and self.tp_group.rank == 0:
+            self._next_progress_time = time.monotonic() + _PROGRESS_INTERVAL_S
+            log.info("Loaded %d tensors of %s", len(self._read_names), self.checkpoint_name)
         return tensor
+
+
+def _as_shard(size: int | Shard) -> Shard:
+    """Take a plain size as a dimension that every rank holds whole."""
+    return size if isinstance(size, Shard) else Shard(size, slice(0, size))

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 
 from splitflash.kernels.reference import ReferenceKernels
+from splitflash.models.layers.embedding import VocabTable
 from splitflash.models.spec import ModelSpec
-from splitflash.models.vocab_table import VocabTable
 from splitflash.models.weights import Weights
 from splitflash.training.corpus import Sample
 from splitflash.training.distillation import DistillationTargets
@@ -40,14 +40,16 @@ class Teacher:
 
         weights = Weights(model.checkpoint, ReferenceKernels(), torch.float32, device)
         table_shape = (self.vocab_size, self.hidden_size)
-        self.embedding = weights.tensor("model.embed_tokens.weight", *table_shape)
-        if model.tied_head:
+        self.embedding = weights.tensor(f"{model.names.embedding}.weight", *table_shape)
+        if model.tie_word_embeddings:
             self.lm_head = self.embedding
         else:
             # A separate head may be quantized. Reading all of its rows gives them as floats.
-            head_table = VocabTable.load(weights, "lm_head", *table_shape, exact=True)
-            self.lm_head = head_table.rows(torch.arange(head_table.size, device=device))
-        self.final_norm_weight = weights.tensor("model.norm.weight", self.hidden_size)
+            head_table = VocabTable.load(weights, model.names.lm_head, *table_shape, exact=True)
+            self.lm_head = head_table.embed(torch.arange(self.vocab_size, device=device))
+        self.final_norm_weight = weights.tensor(
+            f"{model.names.final_norm}.weight", self.hidden_size
+        )
 
         token_ids = torch.cat([sample.token_ids for sample in samples])
         self.token_counts = torch.bincount(token_ids, minlength=self.vocab_size).to(device)

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from splitflash.drafters.head import ShortHead
+from splitflash.drafters.head import ShortlistHead
 from splitflash.engine.plan import DraftLength
 from splitflash.errors import SetupError
 from splitflash.kernels.base import UNLISTED
 from splitflash.kernels.select import select_kernels
 from splitflash.messages import Constraints
-from splitflash.models.vocab_table import Table
+from splitflash.models.layers.embedding import VocabTable
 from tests.support.checkpoints import edited_copy
 from tests.support.families import FAMILIES
 from tests.support.rig import Rig, random_prompt
@@ -109,7 +109,7 @@ def test_shortcuts_apply_only_when_adaptive_and_barely_change_the_drafts(
             lambda blocks: DraftLength(3),
             DraftSpy(rig),
         )
-        assert isinstance(rig.decode.engine.runner.proposer.head, ShortHead) == adaptive
+        assert isinstance(rig.decode.engine.runner.proposer.head, ShortlistHead) == adaptive
         results = rig.finish(*(rig.submit(random_prompt(n), 30) for n in (9, 20, 31)))
         assert all(result.tokens == tiny.ref(result.job.prompt_token_ids, 30) for result in results)
         logits.append(torch.stack([spy.of(result)[0][0] for result in results]))
@@ -126,13 +126,13 @@ def test_a_short_head_scores_the_common_tokens_and_each_requests_latest():
     kernels = select_kernels("auto", "cpu", torch.float32, 1)
     weight = torch.randint(-127, 128, (900, 32)) / 64  # which eight bits hold exactly
     weight[:, 0] = 127 / 64
-    head = ShortHead(Table(kernels, kernels.pack(weight), 900), 100, slots=3)
+    head = ShortlistHead(VocabTable(kernels, kernels.pack(weight), 900), 100, num_request_slots=3)
     head.note_tokens(0, [7, 800], new_request=True)
     head.note_tokens(2, range(100, 356), new_request=True)
     head.note_tokens(2, [100, 500])  # 101 is now the one that came up longest ago
     head.note_tokens(0, [700], new_request=True)
     states, slots = torch.randn(2, 3, 32), torch.tensor([2, 0])
-    logits = head.spread(head.scores(states.flatten(0, 1), slots).unflatten(0, (2, 3)))
+    logits = head.to_target_vocab(head.logits(states.flatten(0, 1), slots).unflatten(0, (2, 3)))
     for row, own in enumerate([[100, *range(102, 356), 500], [700]]):
         expected, listed = torch.full((3, 900), UNLISTED), [*range(100), *own]
         expected[:, listed] = states[row] @ weight[listed].T

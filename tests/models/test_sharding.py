@@ -9,11 +9,11 @@ def matrix_sizes(model):
     dense, sparse = model.layers
     matrices = (
         model.embedding.matrix,
-        model.head.matrix,
-        dense.out,
-        dense.mlp.down,
-        sparse.mlp.gate_up,
-        sparse.mlp.shared.gate_up,
+        model.lm_head.matrix,
+        dense.mixer.o_proj,
+        dense.feed_forward.down_proj,
+        sparse.feed_forward.gate_up_proj,
+        sparse.feed_forward.shared_expert.gate_up_proj,
     )
     return [matrix.data.numel() for matrix in matrices]
 

@@ -19,10 +19,18 @@ from splitflash.engine.runner.loader import load_models
 from splitflash.engine.spec import EngineSpec
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.spec import Architecture, AttentionSpec, ModelSpec
+from splitflash.models.spec import (
+    Architecture,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    NormSpec,
+    RopeSpec,
+)
 from splitflash.models.weights import Weights
 
-_CHECKPOINT = Checkpoint("random weights", Path())
+_NORM_EPS = 1e-6
 _ROPE_THETA = 1e6
 _MASK_TOKEN_ID = 0
 
@@ -53,45 +61,61 @@ class ModelShape:
 def target_spec(shape: ModelShape, dtype: str, max_model_len: int) -> ModelSpec:
     """Describe the target. It has no end token, so every answer runs to its `max_tokens`."""
     layers = tuple(
-        AttentionSpec(window=shape.sliding_window if layer_id % 2 == 0 else None)
+        _qwen3_layer(shape, window=shape.sliding_window if layer_id % 2 == 0 else None)
         for layer_id in range(shape.num_layers)
     )
-    architecture = _architecture(shape, layers)
-    return ModelSpec(_CHECKPOINT, architecture, False, dtype, max_model_len, frozenset(), {})
+    return ModelSpec(
+        checkpoint=Checkpoint("random weights", Path()),
+        architecture=_architecture(shape, layers),
+        tie_word_embeddings=False,
+        dtype=dtype,
+        max_positions=max_model_len,
+        eos_token_ids=frozenset(),
+        generation_config={},
+    )
 
 
 def drafter_spec(shape: ModelShape) -> DrafterSpec:
     """Describe the drafter, which fills its whole draft block."""
-    layers = (AttentionSpec(causal=False),) * shape.num_draft_layers
+    layers = (_qwen3_layer(shape, causal=False),) * shape.num_draft_layers
     return DFlashSpec(
-        _CHECKPOINT,
-        _architecture(shape, layers),
+        checkpoint=Checkpoint("a random drafter", Path()),
+        architecture=_architecture(shape, layers),
         aux_layer_ids=shape.aux_layer_ids,
         num_draft_tokens=shape.draft_block_size - 1,
         block_size=shape.draft_block_size,
         mask_token_id=_MASK_TOKEN_ID,
-        head_size=shape.vocab_size,
-        shortlist=0,
-        embedding_scale=1,
-        logit_scale=1,
-        logit_cap=None,
+        draft_vocab_size=shape.vocab_size,
     )
 
 
-def _architecture(shape: ModelShape, layers: tuple[AttentionSpec, ...]) -> Architecture:
+def _qwen3_layer(shape: ModelShape, *, window: int | None = None, causal: bool = True) -> LayerSpec:
     exponents = torch.arange(0, shape.head_dim, 2) / shape.head_dim
+    attention = AttentionSpec(
+        name="self_attn",
+        num_heads=shape.num_heads,
+        num_kv_heads=shape.num_kv_heads,
+        head_dim=shape.head_dim,
+        rope=RopeSpec(inv_freq=tuple((_ROPE_THETA**-exponents).tolist())),
+        q_norm=NormSpec(name="q_norm", eps=_NORM_EPS),
+        k_norm=NormSpec(name="k_norm", eps=_NORM_EPS),
+        window=window,
+        causal=causal,
+    )
+    return LayerSpec(
+        mixer_norm=NormSpec(name="input_layernorm", eps=_NORM_EPS),
+        mixer=attention,
+        feed_forward_norm=NormSpec(name="post_attention_layernorm", eps=_NORM_EPS),
+        feed_forward=MlpSpec(name="mlp", intermediate_size=shape.intermediate_size),
+    )
+
+
+def _architecture(shape: ModelShape, layers: tuple[LayerSpec, ...]) -> Architecture:
     return Architecture(
-        shape.vocab_size,
-        shape.hidden_size,
-        shape.intermediate_size,
-        shape.num_heads,
-        shape.num_kv_heads,
-        shape.head_dim,
-        norm_eps=1e-6,
-        qk_norm=True,
+        vocab_size=shape.vocab_size,
+        hidden_size=shape.hidden_size,
         layers=layers,
-        rope_frequencies=tuple((_ROPE_THETA**-exponents).tolist()),
-        rope_scale=1.0,
+        norm_eps=_NORM_EPS,
     )
 
 

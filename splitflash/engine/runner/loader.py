@@ -11,6 +11,8 @@ from splitflash.engine.runner.recorder import HiddenStateRecorder
 from splitflash.engine.spec import EngineSpec
 from splitflash.kernels.base import Kernels
 from splitflash.models.cache_groups import target_groups
+from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.spec import ModelSpec
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
@@ -37,25 +39,38 @@ def load_models(
     open_weights: Callable[..., Weights] = Weights,
     tp_group: TensorParallelGroup = SINGLE_RANK,
 ) -> LoadedModels:
+    """Load this rank's weights, and warn of any tensor in the checkpoints that nothing reads."""
+
+    def open_checkpoint(checkpoint: Checkpoint) -> Weights:
+        return open_weights(checkpoint, kernels, spec.torch_dtype, spec.device, tp_group)
+
     max_positions = spec.limits.max_positions
-    weights = open_weights(spec.model.checkpoint, kernels, spec.torch_dtype, spec.device, tp_group)
+    target_weights = open_checkpoint(spec.model.checkpoint)
     groups = target_groups(spec.model.architecture)
-    target = Transformer(spec.model, weights, max_positions, groups, spec.aux_layer_ids)
-    target_fingerprint = weights.fingerprint()
+    target = Transformer(spec.model, target_weights, max_positions, groups, spec.aux_layer_ids)
+    target_fingerprint = target_weights.fingerprint()
 
     draft_kv_writer = None
     proposer = None
-    draft_fingerprint = target_fingerprint  # an MTP layer is in the target's checkpoint
+    draft_weights = target_weights  # an MTP layer is in the target's checkpoint
+    draft_fingerprint = target_fingerprint
     if spec.drafter:
-        checkpoint = spec.drafter.checkpoint
-        weights = open_weights(checkpoint, kernels, spec.torch_dtype, spec.device, tp_group)
-        if checkpoint != spec.model.checkpoint:
-            draft_fingerprint = weights.fingerprint()
-        draft_kv_writer = spec.drafter.load(weights, target, max_positions)
+        if spec.drafter.checkpoint != spec.model.checkpoint:
+            draft_weights = open_checkpoint(spec.drafter.checkpoint)
+            draft_fingerprint = draft_weights.fingerprint()
+        draft_kv_writer = spec.drafter.load_kv_writer(draft_weights, target, max_positions)
         if spec.limits.max_draft_tokens:
             # Only the proposer may have coarse weights. Draft KV is exact, since peers share it.
-            weights.exact = not spec.drafts_on_host
-            proposer = draft_kv_writer.load_proposer(weights, spec.limits.max_running + 1)
+            draft_weights.exact = not spec.drafts_on_host
+            proposer = draft_kv_writer.load_proposer(draft_weights, spec.limits.max_running + 1)
+
+    # Only a worker with a proposer reads all of a drafter, so only it can tell what is left over.
+    drafts_with_mtp = proposer is not None and draft_weights is target_weights
+    if not drafts_with_mtp:
+        _skip_mtp_layers(spec.model, target_weights)
+    target_weights.warn_of_unread_tensors()
+    if proposer and not drafts_with_mtp:
+        draft_weights.warn_of_unread_tensors()
 
     # glibc would keep the memory of the copies that packing the weights has made.
     with suppress(AttributeError):
@@ -69,3 +84,10 @@ def load_models(
         draft_fingerprint=draft_fingerprint,
         tp_group=tp_group,
     )
+
+
+def _skip_mtp_layers(model: ModelSpec, weights: Weights) -> None:
+    """Declare a checkpoint's MTP layers unread on purpose. The model's answers never use them."""
+    num_layers = len(model.architecture.layers)
+    for layer_id in range(num_layers, num_layers + len(model.mtp_layers)):
+        weights.skip(model.names.layer(layer_id))

@@ -158,15 +158,15 @@ class DFlashStudent(Student):
 
 def _choose_decoder_config(teacher: Teacher) -> DecoderConfig:
     """Return a few layers with the target's hidden size and heads."""
-    target = teacher.model.architecture
+    attention = teacher.model.architecture.layers[0].mixer
     num_layers = teacher.num_layers * teacher.hidden_size // _TARGET_SIZE_PER_LAYER
     return DecoderConfig(
         num_layers=min(_MAX_LAYERS, max(_MIN_LAYERS, num_layers)),
         hidden_size=teacher.hidden_size,
         intermediate_size=2 * teacher.hidden_size,
-        num_heads=target.num_heads,
-        num_kv_heads=target.num_kv_heads,
-        head_dim=target.head_dim,
+        num_heads=attention.num_heads,
+        num_kv_heads=attention.num_kv_heads,
+        head_dim=attention.head_dim,
         rope_theta=_ROPE_THETA,
     )
 

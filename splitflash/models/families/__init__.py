@@ -1,0 +1,24 @@
+"""Lists the model families. Each is one file that turns a published config into layer specs."""
+
+from splitflash.models.families.base import Family
+from splitflash.models.families.glm4_moe import Glm4Moe
+from splitflash.models.families.llama import Llama
+from splitflash.models.families.qwen2 import Qwen2
+from splitflash.models.families.qwen3 import Qwen3
+from splitflash.models.families.qwen3_moe import Qwen3Moe
+
+FAMILIES: list[type[Family]] = [
+    Llama,
+    Qwen2,
+    Qwen3,
+    Qwen3Moe,
+    Glm4Moe,
+]
+
+
+def find_family(name: object) -> type[Family] | None:
+    """Return the family that a config's `architectures` entry, or its `model_type`, names."""
+    for family in FAMILIES:
+        if name in (family.architecture_name, family.model_type):
+            return family
+    return None

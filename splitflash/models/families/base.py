@@ -1,0 +1,155 @@
+"""Defines what a model family provides, and reads the config keys that families have in common.
+
+transformers fills in a config's defaults and computes the variants of RoPE. It is slow to import,
+so workers are sent finished specs and never import this package.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from splitflash.errors import SetupError
+from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.quantization import read_quantization_config
+from splitflash.models.spec import (
+    Architecture,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModuleNames,
+    MoESpec,
+    NormSpec,
+    RopeSpec,
+)
+
+# `dynamic` departs from `default` only past max_position_embeddings, where we do not serve.
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+
+
+class Family(ABC):
+    """Reads one checkpoint's config. A subclass says what each layer is made of.
+
+    A family has no forward pass. It either follows a key that changes the maths, or raises
+    `self.unsupported(key)`.
+    """
+
+    architecture_name: ClassVar[str]  # as in a config's `architectures`
+    model_type: ClassVar[str]
+    names: ClassVar[ModuleNames] = ModuleNames()
+    has_partial_rope: ClassVar[bool] = False  # it follows `partial_rotary_factor`
+
+    def __init__(self, checkpoint: Checkpoint, raw_config: dict[str, Any]) -> None:
+        self.checkpoint = checkpoint
+        # The class comes from transformers itself, so no code that a checkpoint names ever runs.
+        left_out = ("model_type", "quantization_config")
+        keys = {key: value for key, value in raw_config.items() if key not in left_out}
+        self.config = AutoConfig.for_model(self.model_type, **keys)
+
+    @abstractmethod
+    def layer(self, layer_id: int) -> LayerSpec:
+        """Return the spec of one of the model's layers."""
+
+    def mtp_layers(self) -> tuple[LayerSpec, ...]:
+        """Return the layers for multi-token prediction that follow the model's last layer."""
+        return ()
+
+    def architecture(self) -> Architecture:
+        config = self.config
+        if config.hidden_act != "silu":
+            raise self.unsupported("hidden_act")
+        quantization = read_quantization_config(self.checkpoint)
+        return Architecture(
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            layers=tuple(self.layer(layer_id) for layer_id in range(config.num_hidden_layers)),
+            norm_eps=config.rms_norm_eps,
+            quant_group_size=quantization.group_size if quantization else 1,
+        )
+
+    def max_positions(self) -> int:
+        """Return the longest sequence that the model takes."""
+        max_positions: int = self.config.max_position_embeddings
+        rope = self._rope_parameters
+        # Qwen's advice for YaRN leaves max_position_embeddings at the length before scaling.
+        if rope["rope_type"] == "yarn" and rope.get("factor"):
+            scaled_length = int(rope["original_max_position_embeddings"] * rope["factor"])
+            return max(max_positions, scaled_length)
+        return max_positions
+
+    def unsupported(self, key: str) -> SetupError:
+        """Return the error that refuses this key's value."""
+        return self.checkpoint.unsupported(key, getattr(self.config, key))
+
+    # The rest are building blocks for `layer`. They use Llama's config keys and module names.
+
+    def pre_norm_layer(self, mixer: AttentionSpec, feed_forward: MlpSpec | MoESpec) -> LayerSpec:
+        return LayerSpec(
+            mixer_norm=self.norm("input_layernorm"),
+            mixer=mixer,
+            feed_forward_norm=self.norm("post_attention_layernorm"),
+            feed_forward=feed_forward,
+        )
+
+    def norm(self, name: str) -> NormSpec:
+        return NormSpec(name=name, eps=self.config.rms_norm_eps)
+
+    def mlp(self) -> MlpSpec:
+        return MlpSpec(name="mlp", intermediate_size=self.config.intermediate_size)
+
+    def attention(
+        self, *, rope: RopeSpec, window: int | None, qk_norm: bool = False
+    ) -> AttentionSpec:
+        if window is not None and window < 1:
+            raise self.unsupported("sliding_window")
+        return AttentionSpec(
+            name="self_attn",
+            num_heads=self.config.num_attention_heads,
+            num_kv_heads=self.config.num_key_value_heads,
+            head_dim=self.head_dim,
+            rope=rope,
+            q_norm=self.norm("q_norm") if qk_norm else None,
+            k_norm=self.norm("k_norm") if qk_norm else None,
+            window=window,
+        )
+
+    def layer_window(self, layer_id: int) -> int | None:
+        """Return `sliding_window` if `layer_types` says that this layer slides, or else None."""
+        layer_types = getattr(self.config, "layer_types", None)
+        if not layer_types or layer_types[layer_id] == "full_attention":
+            return None
+        if layer_types[layer_id] != "sliding_attention":
+            raise self.checkpoint.unsupported("layer_types", layer_types[layer_id])
+        window: int | None = self.config.sliding_window
+        return window
+
+    @property
+    def head_dim(self) -> int:
+        config = self.config
+        default: int = config.hidden_size // config.num_attention_heads
+        return getattr(config, "head_dim", None) or default
+
+    @cached_property
+    def rope(self) -> RopeSpec:
+        parameters = self._rope_parameters
+        rope_type = parameters["rope_type"]
+        if rope_type not in _ROPE_TYPES:
+            raise self.checkpoint.unsupported("rope_type", rope_type)
+        rotary_fraction = parameters.get("partial_rotary_factor") or 1
+        if rotary_fraction != 1 and not (self.has_partial_rope and 0 < rotary_fraction < 1):
+            raise self.checkpoint.unsupported("partial_rotary_factor", rotary_fraction)
+
+        if rope_type == "default":
+            rotary_dim = int(self.head_dim * rotary_fraction)
+            exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
+            inv_freq = 1.0 / parameters["rope_theta"] ** exponents
+            return RopeSpec(inv_freq=tuple(inv_freq.tolist()))
+        inv_freq, attention_factor = ROPE_INIT_FUNCTIONS[rope_type](self.config)
+        return RopeSpec(inv_freq=tuple(inv_freq.tolist()), attention_factor=float(attention_factor))
+
+    @property
+    def _rope_parameters(self) -> dict[str, Any]:
+        return dict(self.config.rope_parameters or {})

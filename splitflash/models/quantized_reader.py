@@ -1,0 +1,107 @@
+"""Reads an FP8 or NVFP4 module from any of the layouts in which they are published.
+
+Which tensors a module has tells how it is stored:
+
+    FP8, all libraries          weight, and weight_scale or weight_scale_inv
+    NVFP4, compressed-tensors   weight_packed, weight_scale and weight_global_scale
+    NVFP4, ModelOpt             weight, weight_scale and weight_scale_2
+"""
+
+import math
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from splitflash.errors import SetupError
+from splitflash.kernels.quantized import Quantized
+from splitflash.models.quantization import NVFP4_GROUP_SIZE, QuantizationConfig
+
+
+@dataclass(frozen=True)
+class QuantizedReader:
+    config: QuantizationConfig
+    tensor_names: Container[str]
+    # It returns a tensor as stored, given its name and, if that is known, the shape it must have.
+    read_tensor: Callable[[str, tuple[int, ...] | None], Tensor]
+    checkpoint_name: str
+    dtype: torch.dtype  # of the activations
+
+    def is_quantized(self, module: str) -> bool:
+        return self._has(module, "weight_scale") or self._has(module, "weight_scale_inv")
+
+    def read(self, module: str, shape: tuple[int, int], outputs: slice, inputs: slice) -> Quantized:
+        """Return a slice of a module's weight of this full shape. Its codes still view the file."""
+        if self._has(module, "weight_packed") or self._has(module, "weight_scale_2"):
+            return self._read_nvfp4(module, shape, outputs, inputs)
+        return self._read_fp8(module, shape, outputs, inputs)
+
+    def _read_fp8(
+        self, module: str, shape: tuple[int, int], outputs: slice, inputs: slice
+    ) -> Quantized:
+        num_outputs, num_inputs = shape
+        codes = self._read_bytes(f"{module}.weight", shape, torch.float8_e4m3fn)[outputs, inputs]
+        # In spite of its name, `weight_scale_inv` also multiplies the codes.
+        suffix = "weight_scale" if self._has(module, "weight_scale") else "weight_scale_inv"
+        scales = self._read_scales(f"{module}.{suffix}")
+
+        if self.config.fp8_block_shape:
+            block_outputs, block_inputs = self.config.fp8_block_shape
+            grid = (math.ceil(num_outputs / block_outputs), math.ceil(num_inputs / block_inputs))
+            if scales.numel() == math.prod(grid):
+                block_of_output = torch.arange(num_outputs)[outputs] // block_outputs
+                group_scales = scales.view(grid)[block_of_output][:, _groups(inputs, block_inputs)]
+                output_scales = torch.ones(len(codes))
+                return Quantized(codes, output_scales, group_scales, block_inputs, 8, self.dtype)
+
+        if scales.numel() not in (1, num_outputs):
+            raise self._error(f"{module}.{suffix} is by neither tensor, channel nor block")
+        output_scales = scales.flatten().expand(num_outputs)[outputs]
+        return Quantized(codes, output_scales, None, 0, 8, self.dtype)
+
+    def _read_nvfp4(
+        self, module: str, shape: tuple[int, int], outputs: slice, inputs: slice
+    ) -> Quantized:
+        num_outputs, num_inputs = shape
+        is_modelopt = not self._has(module, "weight_packed")
+        codes_name = f"{module}.weight" if is_modelopt else f"{module}.weight_packed"
+        codes = self._read_bytes(codes_name, (num_outputs, num_inputs // 2), torch.uint8)
+        codes = codes[outputs, _groups(inputs, 2)]  # a byte holds two codes
+
+        scales_shape = (num_outputs, num_inputs // NVFP4_GROUP_SIZE)
+        group_scales = self._read_bytes(f"{module}.weight_scale", scales_shape, torch.float8_e4m3fn)
+        group_scales = group_scales[outputs, _groups(inputs, NVFP4_GROUP_SIZE)]
+
+        # ModelOpt multiplies by the scale of the whole tensor, and compressed-tensors divides.
+        name = f"{module}.weight_scale_2" if is_modelopt else f"{module}.weight_global_scale"
+        scale = self._read_scales(name)
+        if scale.numel() != 1 or not scale.isfinite() or (not is_modelopt and scale == 0):
+            raise self._error(f"{name} is not one number that can be a scale")
+        multiplier = float(scale) if is_modelopt else 1 / float(scale)
+        output_scales = torch.full([len(codes)], multiplier)
+        return Quantized(codes, output_scales, group_scales, NVFP4_GROUP_SIZE, 4, self.dtype)
+
+    def _has(self, module: str, tensor: str) -> bool:
+        return f"{module}.{tensor}" in self.tensor_names
+
+    def _read_scales(self, name: str) -> Tensor:
+        tensor = self.read_tensor(name, None)
+        if not tensor.is_floating_point():
+            raise self._error(f"{name} is {tensor.dtype}, which is not supported")
+        return tensor.float()
+
+    def _read_bytes(self, name: str, shape: tuple[int, int], stored_dtype: torch.dtype) -> Tensor:
+        tensor = self.read_tensor(name, shape)
+        if tensor.dtype != stored_dtype:
+            raise self._error(f"{name} is {tensor.dtype}, which is not supported")
+        return tensor.view(torch.uint8)
+
+    def _error(self, problem: str) -> SetupError:
+        return SetupError(f"{self.checkpoint_name}: {problem}")
+
+
+def _groups(inputs: slice, group_size: int) -> slice:
+    """Return the groups that hold these inputs. The last group may be partly filled."""
+    assert inputs.start % group_size == 0
+    return slice(inputs.start // group_size, -(-inputs.stop // group_size))
