@@ -52,20 +52,40 @@ class Client:
                     raise RefusedError(error["message"] if isinstance(error, dict) else error)
                 yield event
 
+    def send(
+        self, path: str, data: bytes | None, *, request_id: str, timeout_s: float
+    ) -> tuple[int, bytes]:
+        """POST `data`, or GET if there is none. Return the status and body, even of an error."""
+        headers = {"X-Request-Id": request_id} if request_id else {}
+        with self._connect(path, data, headers, timeout_s) as response:
+            return response.status, response.read()
+
     @contextmanager
     def _open(self, path: str, body: dict[str, Any] | None) -> Iterator[HTTPResponse]:
         data = None if body is None else json.dumps(body).encode()
+        with self._connect(path, data, {}, _TIMEOUT_S) as response:
+            if isinstance(response, urllib.error.HTTPError):
+                raise RefusedError(_error_message(response))
+            yield response
+
+    @contextmanager
+    def _connect(
+        self, path: str, data: bytes | None, headers: dict[str, str], timeout_s: float
+    ) -> Iterator[Any]:
+        """Give the response, which for an error status is urllib's `HTTPError`."""
         try:
             # A proxy cannot reach this host's loopback. Other hosts use the environment's proxies.
             proxies: dict[str, str] | None = None
             if urlsplit(self.url).hostname in _LOCAL_HOSTS:
                 proxies = {}
             opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
-            request = urllib.request.Request(self.url + path, data=data, headers=self._headers)
-            with opener.open(request, timeout=_TIMEOUT_S) as response:
+            request = urllib.request.Request(self.url + path, data, self._headers | headers)
+            try:
+                response = opener.open(request, timeout=timeout_s)
+            except urllib.error.HTTPError as refusal:
+                response = refusal
+            with response:
                 yield response
-        except urllib.error.HTTPError as error:
-            raise RefusedError(_error_message(error)) from None
         except (OSError, ValueError, HTTPException) as error:
             raise SetupError(
                 f"no server answers at {self.url} ({getattr(error, 'reason', error)}). "

@@ -5,13 +5,9 @@ import json
 import queue
 import threading
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable
 from http import HTTPStatus
-from http.client import HTTPException
 from typing import Any
-from urllib.parse import urlsplit
 
 from splitflash.client import Client
 from splitflash.errors import SetupError
@@ -42,11 +38,9 @@ class RemoteBackend:
     """
 
     def __init__(self, url: str, api_key: str | None, concurrency: int | None) -> None:
-        self._url = Client(url, api_key).url
+        self._client = Client(url, api_key)
+        self._url = self._client.url
         self._concurrency = concurrency or _DEFAULT_CONCURRENCY
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
         self._has_failed = threading.Event()
         # Under a wrong URL every line would get a 404, which would pass for the server's verdict.
         if self._send("/v1/models").status_code != HTTPStatus.OK:
@@ -108,25 +102,7 @@ class RemoteBackend:
         return Response(status, reply)
 
     def _send_once(self, path: str, body: bytes | None, request_id: str) -> tuple[int, bytes]:
-        headers = dict(self._headers)
-        if request_id:
-            headers["X-Request-Id"] = request_id
-        try:
-            # As in `Client`, the environment's proxies are used for any host but this one.
-            is_local = urlsplit(self._url).hostname in ("127.0.0.1", "localhost", "::1")
-            proxies = urllib.request.ProxyHandler({} if is_local else None)
-            request = urllib.request.Request(self._url + path, data=body, headers=headers)
-            try:
-                response = urllib.request.build_opener(proxies).open(
-                    request, None, _REPLY_TIMEOUT_S
-                )
-            except urllib.error.HTTPError as refusal:
-                response = refusal
-            with response:
-                return response.status, response.read()
-        except (OSError, ValueError, HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            raise SetupError(f"no server answers at {self._url} ({reason}).") from None
+        return self._client.send(path, body, request_id=request_id, timeout_s=_REPLY_TIMEOUT_S)
 
 
 def _parse_json_object(data: bytes) -> dict[str, Any] | None:
