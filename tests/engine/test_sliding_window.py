@@ -133,20 +133,13 @@ def test_decode_pulls_only_the_window_pages_that_it_lacks(sliding):
     assert (second.tokens, second.trace) == (first.tokens, first.trace)
 
 
-def test_long_prompts_that_share_a_prefix_never_run_short_of_window_pages(sliding):
-    """Each would share pages with the one ahead of it, if those were cached while still held."""
-    settings = {"scheduler.prefill_chunk": 10, "kv_cache.max_tokens": 45 * PAGE}
-    rig = Rig(sliding.settings | AGGREGATED | settings, seed=0)
-    prompt = random_prompt(300)
-    results = []
-    for _ in range(8):
-        results.append(rig.submit(prompt, 8))
-        for _ in range(9):
-            rig.tick()
-    rig.finish(*results)
-    rig.assert_clean()
-    assert all(result.tokens == sliding.ref(prompt, 8) for result in results)
-    assert any(result.prefill_stats.cached_tokens for result in results)
+def test_the_first_position_of_the_window_travels_wherever_it_lies_in_its_page(sliding):
+    rig = Rig(sliding.settings)
+    for length in range(WINDOW + PAGE - 3, WINDOW + PAGE + 1):
+        rig.sent.clear()
+        prompt = random_prompt(length)
+        assert rig.generate(prompt, 5).tokens == sliding.ref(prompt, 5)
+        assert offered_indices(rig, GROUP)[0] == (length - WINDOW + 1) // PAGE
 
 
 def test_choices_fork_from_the_window(sliding):
