@@ -1,6 +1,7 @@
-"""Runs an engine on tensors without data, and compiles what it launches for a GPU that isn't here.
+"""Compiles the kernels that an engine launches, for a GPU that this machine does not have.
 
-Triton's own launcher picks the variants, from the real arguments.
+The engine runs on meta tensors, which have shapes and no data. Triton's own launcher then picks
+each kernel's variant from the real arguments.
 """
 
 from types import SimpleNamespace
@@ -14,54 +15,71 @@ from triton.runtime import driver
 from splitflash.kernels.triton import Gpu
 from splitflash.kernels.triton.launching import launch
 
+# By compute capability, each with its number of multiprocessors and its bytes of shared memory.
 GPUS = {
-    80: Gpu(108, 163 << 10),
-    89: Gpu(128, 99 << 10),
-    90: Gpu(132, 227 << 10),
-    100: Gpu(148, 227 << 10),
+    80: Gpu(108, 163 << 10),  # A100
+    89: Gpu(128, 99 << 10),  # RTX 4090
+    90: Gpu(132, 227 << 10),  # H100
+    100: Gpu(148, 227 << 10),  # B200
 }
+MAX_GRID_Y_AND_Z = 65_535
 
 
-class Compiler(TorchFunctionMode):
-    def __init__(self, architecture):
+class CompileOnLaunch(TorchFunctionMode):
+    """Inside this context, a launch compiles its kernel and runs nothing."""
+
+    def __init__(self, capability):
         super().__init__()
-        self.variants = set()
+        self.launched = []  # the compiled variant of each launch
         self._driver = SimpleNamespace(
-            get_current_device=lambda: architecture,
+            # Triton caches variants by device, so each kind of GPU poses as another device.
+            get_current_device=lambda: capability,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
 
+    def take_variants(self):
+        """Return the variants that were launched since the last call."""
+        variants = set(self.launched)
+        self.launched.clear()
+        return variants
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
         if func is not launch:
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
         kernel, grid, *arguments = args
-        assert all(x.is_meta for x in arguments if isinstance(x, torch.Tensor))
-        assert max(grid[1:], default=0) < 1 << 16
-        before, driver._active = driver._active, self._driver
+        assert all(value.is_meta for value in arguments if isinstance(value, torch.Tensor))
+        assert all(size <= MAX_GRID_Y_AND_Z for size in grid[1:])
+
+        arguments = [_as_kernel_argument(value) for value in arguments]
+        real_driver = driver._active
+        driver._active = self._driver
         try:
-            self.variants.add(
-                kernel.run(*map(_pointer, arguments), grid=grid, warmup=True, **kwargs)
-            )
+            self.launched.append(kernel.run(*arguments, grid=grid, warmup=True, **kwargs))
         finally:
-            driver._active = before
+            driver._active = real_driver
         return None
 
 
-def _pointer(x):
-    if not isinstance(x, torch.Tensor):
-        return x
-    return SimpleNamespace(dtype=x.dtype, data_ptr=lambda: 512 + x.storage_offset() * x.itemsize)
+def _as_kernel_argument(value):
+    """Give a meta tensor an address that is aligned as it would be on a GPU."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    address = 512 + value.storage_offset() * value.itemsize
+    return SimpleNamespace(dtype=value.dtype, data_ptr=lambda: address)
 
 
-class EmptyDevice:
+class MetaDevice:
+    """An accelerator for meta tensors. Every value that is read from it is 1."""
+
     is_asynchronous = True
 
     def upload(self, values, dtype=np.int64):
         return torch.from_numpy(np.asarray(values, dtype=dtype)).to("meta")
 
     def download(self, tensors):
-        return lambda: [np.ones(x.shape, dtype=int).tolist() for x in tensors]
+        return lambda: [np.ones(tensor.shape, dtype=int).tolist() for tensor in tensors]
 
     def run_on_side_stream(self, work):
         return work

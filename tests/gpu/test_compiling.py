@@ -1,7 +1,9 @@
 """Every kernel variant that an engine can launch compiles, and is launched before it serves."""
 
+import importlib
 import itertools
 import os
+import pkgutil
 import random
 from dataclasses import replace
 
@@ -10,20 +12,21 @@ import torch
 
 pytest.importorskip("triton")
 
+from triton import JITFunction
+
+from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS, CheckSetup
 from splitflash.bench.gpu.ops import KINDS, random_weight
-from splitflash.bench.gpu.random_model import RandomWeights
-from splitflash.bench.gpu.stand import QWEN3_8B, Stand, shape_of
+from splitflash.bench.gpu.random_model import ModelShape
+from splitflash.bench.gpu.sizes import QWEN3_8B
 from splitflash.engine.plan import DraftLength
 from splitflash.engine.request import Request
-from splitflash.engine.runner.loader import load_models
-from splitflash.engine.runner.model_runner import ModelRunner
-from splitflash.engine.runner.warmup import warm_up
 from splitflash.engine.scheduler import Scheduler
 from splitflash.engine.spec import FastPaths
+from splitflash.kernels import triton as triton_package
 from splitflash.kernels.base import MoEGate
 from splitflash.kernels.triton import TritonKernels
 from splitflash.messages import Job, SamplingOptions
-from tests.gpu.compiler import GPUS, Compiler, EmptyDevice
+from tests.gpu.compiler import GPUS, CompileOnLaunch, MetaDevice
 
 pytestmark = [
     pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="it does not compile"),
@@ -32,88 +35,176 @@ pytestmark = [
 
 SHAPES = {
     "Qwen3-8B": replace(QWEN3_8B, num_layers=2, num_draft_layers=2),
-    "SmolLM2": shape_of(49_152, 576, 1536, 9, 3, 64, 2, 2, 8),
-    "wide heads": shape_of(50_257, 2560, 7000, 4, 4, 256, 2, 1, 5),
-    "odd heads": shape_of(1000, 480, 1000, 6, 1, 80, 2, 1, 3),
+    "SmolLM2": ModelShape(
+        vocab_size=49_152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_heads=9,
+        num_kv_heads=3,
+        head_dim=64,
+        num_layers=2,
+        num_draft_layers=2,
+        draft_block_size=8,
+    ),
+    "wide heads": ModelShape(
+        vocab_size=50_257,
+        hidden_size=2560,
+        intermediate_size=7000,
+        num_heads=4,
+        num_kv_heads=4,
+        head_dim=256,
+        num_layers=2,
+        num_draft_layers=1,
+        draft_block_size=5,
+    ),
+    "odd heads": ModelShape(
+        vocab_size=1000,
+        hidden_size=480,
+        intermediate_size=1000,
+        num_heads=6,
+        num_kv_heads=1,
+        head_dim=80,
+        num_layers=2,
+        num_draft_layers=1,
+        draft_block_size=3,
+    ),
 }
-QUICK = [(90, "bfloat16", "Qwen3-8B")]
-CASES = [
-    pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-    for case in (
-        (architecture, dtype, shape)
-        for architecture in GPUS
-        for dtype, shapes in (("bfloat16", SHAPES), ("float16", ["Qwen3-8B"]), ("float32", SHAPES))
-        for shape in shapes
+SHAPES_BY_DTYPE = {"bfloat16": list(SHAPES), "float16": ["Qwen3-8B"], "float32": list(SHAPES)}
+# A dense model without quantization launches no kernel of these modules.
+EXPERT_MODULES = {"experts", "products"}
+
+
+def cases(shapes_by_dtype):
+    """Combine these with every GPU. All but one case are slow tests."""
+    for capability, (dtype, shapes) in itertools.product(GPUS, shapes_by_dtype.items()):
+        for shape in shapes:
+            is_quick = (capability, dtype, shape) == (90, "bfloat16", "Qwen3-8B")
+            yield pytest.param(capability, dtype, shape, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def empty_compiler_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
+def meta_setup(capability, dtype, shape):
+    return CheckSetup(
+        kernels=TritonKernels(GPUS[capability]),
+        open_device=MetaDevice,
+        device="meta",
+        dtype=getattr(torch, dtype),
+        shape=SHAPES[shape],
     )
-]
 
 
-def traffic(runner, steps):
-    rng, scheduler = random.Random(0), Scheduler(runner.spec.limits, runner.spec.cache)
-    for number in range(steps):
+def kernel_names(*, for_experts):
+    """Return the back end's kernels for experts and quantized weights, or else all the others."""
+    names = set()
+    for _, module_name, _ in pkgutil.iter_modules(triton_package.__path__):
+        if (module_name in EXPERT_MODULES) != for_experts:
+            continue
+        module = importlib.import_module(f"{triton_package.__name__}.{module_name}")
+        for name, value in vars(module).items():
+            # Only a kernel has arguments that are never specialized. Its helpers have none.
+            is_kernel = isinstance(value, JITFunction) and value.do_not_specialize
+            if is_kernel and value.fn.__module__ == module.__name__:
+                names.add(name)
+    assert names
+    return names
+
+
+def assert_fit_the_gpu(variants, capability):
+    for variant in variants:
+        assert variant.asm["cubin"]
+        assert variant.metadata.shared <= GPUS[capability].shared_bytes, variant.name
+
+
+def assert_tensor_cores_unless_float32(variants, dtype):
+    assert variants
+    for variant in variants:
+        assert ("mma" in variant.asm["ptx"]) == (dtype != "float32")
+
+
+def named(name, variants):
+    return {variant for variant in variants if variant.name == name}
+
+
+def run_random_requests(runner, num_steps):
+    rng = random.Random(0)
+    limits = runner.spec.limits
+    scheduler = Scheduler(limits, runner.spec.cache)
+    for step_index in range(num_steps):
         for _ in range(rng.choice([0, 0, 1, 9])):
             prompt = [1] * rng.choice([1, 3, 16, 17, 100, 900])
-            sampling = SamplingOptions(rng.choice([0, 0.7]), top_k=rng.choice([0, 20]))
-            scheduler.add_request(Request(Job(str(number), prompt, rng.randint(1, 30), sampling)))
-        if step := scheduler.plan(
-            lambda _: DraftLength(rng.randint(0, runner.spec.limits.max_draft_tokens))
-        ):
-            scheduler.commit(step, runner.run(step.plan)())
+            sampling = SamplingOptions(temperature=rng.choice([0, 0.7]), top_k=rng.choice([0, 20]))
+            job = Job(str(step_index), prompt, max_tokens=rng.randint(1, 30), sampling=sampling)
+            scheduler.add_request(Request(job))
+        step = scheduler.plan(lambda _: DraftLength(rng.randint(0, limits.max_draft_tokens)))
+        if step:
+            get_output = runner.run(step.plan)
+            scheduler.commit(step, get_output())
 
 
-@pytest.mark.parametrize(("architecture", "dtype", "shape"), CASES)
-def test_every_variant_compiles(architecture, dtype, shape, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    gpu = GPUS[architecture]
-    stand = Stand(TritonKernels(gpu), EmptyDevice, "meta", getattr(torch, dtype), SHAPES[shape])
-    spec = stand.spec(tokens=1 << 17, length=4096, running=24, batch_tokens=2048)
-    networks = load_models(spec, stand.kernels, RandomWeights)
-    with Compiler(architecture) as compiler:
-        for fast in (spec.fast_paths, FastPaths()):
-            own = replace(spec, fast_paths=fast, adaptive=True)
-            runner = ModelRunner(own, stand.kernels, networks, EmptyDevice())
-            warm_up(runner)
-            warmed = set(compiler.variants)
-            traffic(runner, 25)
-            assert not [kernel.name for kernel in compiler.variants - warmed]
+@pytest.mark.parametrize(("capability", "dtype", "shape"), list(cases(SHAPES_BY_DTYPE)))
+def test_the_warm_up_compiles_all_that_a_dense_engine_launches(capability, dtype, shape):
+    setup = meta_setup(capability, dtype, shape)
+    spec = setup.engine_spec(
+        num_cache_tokens=1 << 17, max_model_len=4096, max_running=24, max_batch_tokens=2048
+    )
+    builder = setup.load_weights(spec)
+    compiled = set()
+    with CompileOnLaunch(capability) as compiler:
+        for fast_paths in (ALL_FAST_PATHS, FastPaths()):
+            runner = builder.build(replace(spec, fast_paths=fast_paths, adaptive=True))
+            compiled |= compiler.take_variants()
+            run_random_requests(runner, num_steps=25)
+            compiled_while_serving = compiler.take_variants() - compiled
+            assert [variant.name for variant in compiled_while_serving] == []
 
-    print(sorted((kernel.name, kernel.metadata.shared) for kernel in compiler.variants))
-    assert len({kernel.name for kernel in compiler.variants}) == 12
-    for kernel in compiler.variants:
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= gpu.shared_bytes
-        if kernel.name == "paged_attention":
-            assert ("mma" in kernel.asm["ptx"]) == (dtype != "float32")
+    assert {variant.name for variant in compiled} == kernel_names(for_experts=False)
+    assert_fit_the_gpu(compiled, capability)
+    assert_tensor_cores_unless_float32(named("paged_attention", compiled), dtype)
 
 
-def expert_cases():
-    for architecture, dtype in itertools.product(GPUS, ("bfloat16", "float16", "float32")):
-        quick = (architecture, dtype, "Qwen3-8B") in QUICK
-        yield pytest.param(architecture, dtype, marks=() if quick else pytest.mark.slow)
+@pytest.mark.parametrize(
+    ("capability", "dtype", "shape"),
+    list(cases({dtype: ["Qwen3-8B"] for dtype in SHAPES_BY_DTYPE})),
+)
+def test_experts_and_quantized_products_compile(capability, dtype, shape):
+    """The sizes are those of GLM-4.5 on four ranks, in every format and for both sizes of tile."""
+    hidden_size = 5120
+    expert_size = 1536
+    num_experts = 160
+    num_local_experts = 40
+    setup = meta_setup(capability, dtype, shape)
+    kernels = setup.kernels
+    gate_bias = torch.empty(num_experts, device="meta")
+    compiled = set()
+    with CompileOnLaunch(capability) as compiler:
+        for kind, num_tokens in itertools.product(KINDS, (1, 2048)):
+            gate_up = random_weight(setup, 2 * expert_size, hidden_size, kind)
+            down = random_weight(setup, hidden_size, expert_size, kind)
+            hidden_states = setup.random(num_tokens, hidden_size)
+            logits = torch.empty(num_tokens, num_experts, device="meta")
 
-
-@pytest.mark.parametrize(("architecture", "dtype"), list(expert_cases()))
-def test_experts_and_quantized_products_compile(architecture, dtype, tmp_path, monkeypatch):
-    """At the shapes of GLM-4.5 on four ranks, in every format, and for both sizes of tile."""
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    gpu, hidden, inner = GPUS[architecture], 5120, 1536
-    ops = TritonKernels(gpu)
-    stand = Stand(ops, EmptyDevice, "meta", getattr(torch, dtype), QWEN3_8B)
-    bias = torch.empty(160, device="meta")
-    with Compiler(architecture) as compiler:
-        for kind, tokens in itertools.product(KINDS, (1, 2048)):
-            shapes = (2 * inner, hidden), (hidden, inner)
-            gate_up, down = ([random_weight(stand, *shape, kind)] * 40 for shape in shapes)
-            x, logits = stand.random(tokens, hidden), torch.empty(tokens, 160, device="meta")
-            ops.route(logits, MoEGate(8, False))
-            routing = ops.route(logits, MoEGate(8, True, 2.5, bias))
-            ops.experts(
-                x, routing, ops.pack_experts(gate_up, gated=True), ops.pack_experts(down), 40
+            kernels.route(logits, MoEGate(8, normalized=False))
+            choices = kernels.route(logits, MoEGate(8, normalized=True, scale=2.5, bias=gate_bias))
+            kernels.experts(
+                hidden_states,
+                choices,
+                kernels.pack_experts([gate_up] * num_local_experts, gated=True),
+                kernels.pack_experts([down] * num_local_experts),
+                num_local_experts,  # the first expert of the second rank
             )
-            ops.linear(x, ops.pack(gate_up[0]))
-    assert sum(kernel.name == "product" for kernel in compiler.variants) == 2 * (4 + 4 + 3)
-    for kernel in compiler.variants:
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= gpu.shared_bytes
-        if kernel.name == "product":
-            assert ("mma" in kernel.asm["ptx"]) == (dtype != "float32")
+            of_experts = compiler.take_variants()
+            kernels.linear(hidden_states, kernels.pack(gate_up))
+            of_linear = compiler.take_variants()
+
+            # Each format and size of tile has variants of its own. Plain `linear` is cuBLAS's.
+            assert named("product", of_experts) - compiled
+            assert bool(named("product", of_linear) - compiled) == (kind is not None)
+            compiled |= of_experts | of_linear
+
+    assert {variant.name for variant in compiled} >= kernel_names(for_experts=True)
+    assert_fit_the_gpu(compiled, capability)
+    assert_tensor_cores_unless_float32(named("product", compiled), dtype)

@@ -9,38 +9,39 @@ import torch
 from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import find_models
 from splitflash.assembly.runner import RunnerBuilder
+from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS
 from splitflash.config.load import load_config
 from splitflash.engine.cache.memory import cache_bytes
-from splitflash.engine.runner import warmup
-from splitflash.engine.runner.loader import load_models
-from splitflash.engine.runner.model_runner import ModelRunner
+from splitflash.engine.runner.warmup import warm_up
 from splitflash.engine.spec import FastPaths
 from splitflash.errors import SetupError
 from splitflash.kernels.reference import ReferenceKernels
-from splitflash.models.weights import Weights
 from splitflash.transfer import nixl_agent
 from splitflash.transfer.staging import StagedTransport
 from tests.support.rig import Rig, random_prompt
 
 
-def plan(tiny, settings, device="cuda", **known):
-    config = load_config(flags=tiny.settings | settings)
-    return resolve(config, find_models(config), device, **known)
+def deployment_for(tiny, overrides, device="cuda", available_bytes=None):
+    config = load_config(flags=tiny.settings | overrides)
+    return resolve(config, find_models(config), device, available_bytes=available_bytes)
+
+
+def cpu_decode_spec(tiny, overrides):
+    return deployment_for(tiny, overrides, device="cpu").engines["decode"]
 
 
 def test_a_gpu_gets_every_fast_path_and_overlap(tiny):
-    deployment = plan(tiny, {"kernels.require": True})
-    prefill, decode = deployment.engines.values()
-    assert (prefill.fast_paths, decode.fast_paths) == (
-        FastPaths(side_store=True),
-        FastPaths(True, True, True),
-    )
-    assert (decode.limits.steps_in_flight, decode.limits.pad_batches) == (2, True)
+    deployment = deployment_for(tiny, {"kernels.require": True})
+    assert deployment.engines["prefill"].fast_paths == FastPaths(side_store=True)
+    decode = deployment.engines["decode"]
+    assert decode.fast_paths == ALL_FAST_PATHS
+    assert decode.limits.steps_in_flight == 2
+    assert decode.limits.pad_batches
     assert deployment.fast_paths[1] == "Fast paths of decode: graphs, side_store, folded_commit on."
 
 
 @pytest.mark.parametrize(
-    ("settings", "device", "reason"),
+    ("overrides", "device", "reason"),
     [
         ({}, "cpu", "the device is cpu"),
         ({"kernels.backend": "reference"}, "cuda", "kernels.backend is reference"),
@@ -48,83 +49,110 @@ def test_a_gpu_gets_every_fast_path_and_overlap(tiny):
         ({"decode.scheduler.pad_batches": False}, "cuda", "scheduler.pad_batches is false"),
     ],
 )
-def test_a_path_that_is_off_is_explained_or_refused(tiny, settings, device, reason):
-    deployment = plan(tiny, settings, device)
+def test_a_fast_path_that_is_off_is_explained_or_refused(tiny, overrides, device, reason):
+    deployment = deployment_for(tiny, overrides, device)
     assert not deployment.engines["decode"].fast_paths.graphs
     assert f"off, since {reason}" in deployment.fast_paths[1]
     with pytest.raises(SetupError, match=f"kernels.require is true.*since {reason}"):
-        plan(tiny, settings | {"kernels.require": True}, device)
+        deployment_for(tiny, overrides | {"kernels.require": True}, device)
 
 
 @pytest.mark.parametrize("layout", ["paired", "unpaired", "dense"])
-def test_pools_fill_their_room(tiny, layout):
-    settings = {"kv_cache.max_tokens": None, "speculative.kv_layout": layout}
-    room = {"prefill": 70 << 30, "decode": 30 << 20}
-    for role, spec in plan(tiny, settings, available_bytes=room).engines.items():
-        assert 0 <= room[role] - cache_bytes(spec) < 16 * 1024  # a page of both groups
+def test_the_pools_fill_the_available_memory(tiny, layout):
+    unsized = {"kv_cache.max_tokens": None, "speculative.kv_layout": layout}
+    available = {"prefill": 70 << 30, "decode": 30 << 20}
+    deployment = deployment_for(tiny, unsized, available_bytes=available)
+    for role, spec in deployment.engines.items():
+        unused_bytes = available[role] - cache_bytes(spec)
+        assert 0 <= unused_bytes < 16 * 1024  # less than a page of both groups
+
     with pytest.raises(SetupError, match=r"decode no GPU memory.*Lower scheduler"):
-        plan(tiny, settings, available_bytes=room | {"decode": 1000})
-    assert plan(tiny, {}, available_bytes=room).engines["decode"].cache.num_target_tokens == 2048
+        deployment_for(tiny, unsized, available_bytes=available | {"decode": 1000})
 
 
-def test_the_trial_runs_the_largest_step_and_leaves_the_rest(tiny, monkeypatch):
-    settings = {"scheduler.max_batch_tokens": 700, "scheduler.max_running": 5}
-    spec, kernels, rows = plan(tiny, settings, "cpu").engines["decode"], ReferenceKernels(), []
-    kernels.embed = lambda tokens, matrix: rows.append(len(tokens)) or matrix.data[tokens]
-    trial = RunnerBuilder(spec, kernels).profile_memory()
-    assert max(rows) == 700 + 5 * 4
+def test_max_tokens_overrules_the_available_memory(tiny):
+    available = {"prefill": 70 << 30, "decode": 30 << 20}
+    deployment = deployment_for(tiny, {"kv_cache.max_tokens": 2048}, available_bytes=available)
+    assert deployment.engines["decode"].cache.num_target_tokens == 2048
+
+
+def test_the_memory_profile_runs_the_largest_step_and_offers_what_is_left(tiny, monkeypatch):
+    spec = cpu_decode_spec(tiny, {"scheduler.max_batch_tokens": 700, "scheduler.max_running": 5})
+    kernels = ReferenceKernels()
+    embed = kernels.embed
+    batch_lengths = []
+
+    def recording_embed(token_ids, matrix):
+        batch_lengths.append(len(token_ids))
+        return embed(token_ids, matrix)
+
+    kernels.embed = recording_embed
+    profile = RunnerBuilder(spec, kernels).profile_memory()
+    limits = spec.limits
+    num_decode_tokens = limits.max_running * (limits.max_draft_tokens + 1)
+    assert max(batch_lengths) == limits.max_batch_tokens + num_decode_tokens
+
+    # Of 8000 bytes, 6000 may be used, and 3000 already are.
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (5000, 8000))
-    assert trial.available_bytes(0.75) == 3000
+    assert profile.available_bytes(0.75) == 3000
 
 
-def test_running_out_says_what_to_lower(tiny, monkeypatch):
-    def exhausted(*_, **__):
-        raise torch.OutOfMemoryError
+def run_out_of_memory(*args, **kwargs):
+    raise torch.OutOfMemoryError
 
-    spec, kernels = plan(tiny, {}, "cpu").engines["decode"], ReferenceKernels()
-    runner, networks = RunnerBuilder(spec, kernels).build(spec), load_models(spec, kernels)
-    for owner, name in ((ModelRunner, "run"), (Weights, "matrix"), (torch, "zeros")):
-        monkeypatch.setattr(owner, name, exhausted)
-    for start, advice in (
-        (lambda: load_models(spec, kernels), "weights"),
-        (
-            lambda: warmup.MemoryProfile(spec, kernels, networks, runner.device),
-            "Lower scheduler.max_batch_tokens",
-        ),
-        (
-            lambda: ModelRunner(replace(spec, device="meta"), kernels, networks, runner.device),
-            "Lower kv_cache.max_tokens",
-        ),
-        (lambda: warmup.warm_up(runner), "Lower .*gpu_memory_fraction"),
-    ):
-        with pytest.raises(SetupError, match=advice):
-            start()
+
+def test_running_out_of_memory_for_the_weights_says_what_to_change(tiny):
+    kernels = ReferenceKernels()
+    kernels.pack = run_out_of_memory
+    with pytest.raises(SetupError, match=r"no room for the weights\. Raise tensor_parallel"):
+        RunnerBuilder(cpu_decode_spec(tiny, {}), kernels)
+
+
+def test_running_out_of_memory_for_a_step_says_what_to_lower(tiny):
+    spec = cpu_decode_spec(tiny, {})
+    kernels = ReferenceKernels()
+    builder = RunnerBuilder(spec, kernels)
+    kernels.attention = run_out_of_memory
+    with pytest.raises(SetupError, match=r"Lower scheduler\.max_batch_tokens"):
+        builder.profile_memory()
+    with pytest.raises(SetupError, match=r"Lower .*gpu_memory_fraction"):
+        warm_up(builder.build(spec))
+
+
+def test_running_out_of_memory_for_the_pools_says_what_to_lower(tiny, monkeypatch):
+    spec = cpu_decode_spec(tiny, {})
+    builder = RunnerBuilder(spec, ReferenceKernels())
+    monkeypatch.setattr(torch, "zeros", run_out_of_memory)
+    with pytest.raises(SetupError, match=r"Lower kv_cache\.max_tokens"):
+        builder.build(replace(spec, device="meta"))  # a CPU's pools do not come from torch
 
 
 def test_every_group_is_staged_where_ucx_lacks_cuda(tiny, monkeypatch, caplog):
     """NIXL is told that the pools are on a GPU, and really finds that it cannot register them."""
-    pools, region = [], nixl_agent._describe_region
-    monkeypatch.setattr(
-        nixl_agent,
-        "_describe_region",
-        lambda cache, head: replace(
-            region(cache, head), gpu=0 if any(cache is c for c in pools) else None
-        ),
-    )
+    pool_tensors = []
+    describe_region = nixl_agent._describe_region
+
+    def describe_pools_as_on_a_gpu(tensor, *args):
+        is_pool = any(tensor is pool_tensor for pool_tensor in pool_tensors)
+        return replace(describe_region(tensor, *args), gpu=0 if is_pool else None)
+
+    def open_transport(name, caches):
+        pool_tensors.extend(caches.tensors.values())
+        return nixl_agent.open_transport(name, caches)
+
+    monkeypatch.setattr(nixl_agent, "_describe_region", describe_pools_as_on_a_gpu)
     monkeypatch.setattr(logging.getLogger("splitflash"), "propagate", True)
-
-    def transport(name, own):
-        pools.extend(own.tensors.values())
-        return nixl_agent.open_transport(name, own)
-
-    rig, alone = (
-        Rig(tiny.settings, transport=transport),
-        Rig(tiny.settings | {"prefill.replicas": 0}),
-    )
-    assert all(isinstance(own.transport, StagedTransport) for own in rig.workers.values())
+    rig = Rig(tiny.settings, transport=open_transport)
+    assert all(isinstance(worker.transport, StagedTransport) for worker in rig.workers.values())
     assert "staged through" in caplog.text
-    for prompt in (random_prompt(70), random_prompt(70)[:40] + random_prompt(9)):
-        result, expected = rig.generate(prompt, 30), alone.generate(prompt, 30)
-        assert (result.tokens, result.trace) == (expected.tokens, expected.trace)
+
+    aggregated = Rig(tiny.settings | {"prefill.replicas": 0})
+    first_prompt = random_prompt(70)
+    with_shared_prefix = first_prompt[:40] + random_prompt(9)
+    for prompt in (first_prompt, with_shared_prefix):
+        result = rig.generate(prompt, 30)
+        expected = aggregated.generate(prompt, 30)
+        assert result.tokens == expected.tokens
+        assert result.trace == expected.trace
         assert result.prefill_stats.draft_bytes
     rig.assert_clean()

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from splitflash.bench.gpu.check_setup import CheckSetup
 from splitflash.bench.gpu.ops import KINDS, random_weight
-from splitflash.bench.gpu.stand import TINY, Stand
+from splitflash.bench.gpu.sizes import QWEN3_8B
 from splitflash.kernels.base import ExpertChoices, MoEGate
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.quantized import Quantized
@@ -14,7 +15,10 @@ from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, rando
 
 
 def weight_of(dtype, rows, inputs, kind):
-    return random_weight(Stand(REFERENCE, None, "cpu", dtype, TINY), rows, inputs, kind)
+    setup = CheckSetup(
+        kernels=REFERENCE, open_device=None, device="cpu", dtype=dtype, shape=QWEN3_8B
+    )
+    return random_weight(setup, rows, inputs, kind)
 
 
 @pytest.mark.parametrize("kind", [*KINDS[1:], (8, 16)], ids=str)

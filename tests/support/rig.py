@@ -18,10 +18,10 @@ from splitflash import messages
 from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import find_models
 from splitflash.assembly.worker import WorkerBuilder
-from splitflash.bench.gpu.replayer import Replayer
 from splitflash.config.load import load_config
 from splitflash.messages import Abort, AddPeer, AgentMetadata, Job, JobOutput, MemoryRegion, Submit
 from splitflash.transfer.transport import TransferError
+from tests.support.fake_accelerator import FakeAccelerator
 from tests.support.invariants import check_pages
 
 
@@ -125,7 +125,8 @@ class Rig:
     """Plays the router and the network for a prefill and a decode worker, or for decode alone.
 
     With a `seed`, steps, reads and messages each lag at random. With `fast` paths, it runs as on a
-    GPU, on the replayer. Further ranks are threads with real gloo, and need a real transport.
+    GPU, on a fake accelerator. Further ranks are threads with real gloo, and need a real
+    transport.
     """
 
     def __init__(
@@ -201,7 +202,7 @@ class Rig:
     def _load(self, builder, spec, rendezvous):
         builder.choose_kernels("cpu", spec.dtype)
         builder.kernels = self._kernels or builder.kernels
-        builder.load(spec, rendezvous, device=Replayer() if self._fast_paths else None)
+        builder.load(spec, rendezvous, device=FakeAccelerator() if self._fast_paths else None)
         builder.allocate(spec, self._vocabulary, self._open_transport)
         for cache in builder.runner.caches.values():
             if cache.nbytes < 64 << 20:

@@ -1,103 +1,62 @@
-"""Runs the checks in order, and goes on after one fails. The exit status is 1 if any did."""
+"""Runs the checks on this machine's GPU. The exit status is 1 if any fails, and 2 if none ran."""
 
-import argparse
-import gc
 import os
+import subprocess
 import sys
-import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 
-import numpy as np
 import torch
 
-from splitflash.bench.gpu import ops, serving, speed
-from splitflash.bench.gpu.replayer import Replayer
-from splitflash.bench.gpu.stand import QWEN3_8B, TINY, CheckError, SkippedError, Stand
-from splitflash.bench.gpu.steps import Steps
+import splitflash
+from splitflash.bench.gpu.check_setup import CheckSetup
+from splitflash.bench.gpu.checks import parse_arguments, run_checks
+from splitflash.bench.gpu.sizes import QWEN3_8B
 from splitflash.engine.runner.device import CudaDevice
 from splitflash.errors import SetupError
 
-Check = Callable[[], str | Iterable[str]]
-_PARTS = ("kernels", "steps", "speed", "serving")
-_COMPARISONS = (
-    "graphs_against_eager",
-    "fast_paths_against_plain",
-    "overlap_on_against_off",
-    "as_served",
-)
-
 
 def main() -> int:
-    parser = argparse.ArgumentParser("make gpu-check ARGS=", description="Checks the GPU path.")
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU, on tiny shapes")
-    parser.add_argument("--only", action="append", choices=_PARTS, help="repeatable")
-    flags, started = parser.parse_args(), time.monotonic()
+    arguments = parse_arguments()
     try:
-        stands = _stands(flags.rehearse)
+        if not arguments.rehearse and not torch.cuda.is_available():
+            raise SetupError(
+                "torch sees no GPU. Without one, run `make gpu-check ARGS=--rehearse`."
+            )
+        if not find_spec("triton"):
+            raise SetupError("triton is not installed")
+        if arguments.rehearse:
+            return _rehearse()
+        setup = _gpu_setup()
     except SetupError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    failures = sum(
-        not _passes(f"{name}, {str(stand.dtype).removeprefix('torch.')}", check)
-        for part in flags.only or _PARTS
-        for stand in (stands[:1] if part in ("speed", "serving") else stands)
-        for name, check in _checks(part, stand)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    return run_checks([setup], arguments.only)
+
+
+def _gpu_setup() -> CheckSetup:
+    os.environ["TRITON_INTERPRET"] = "0"  # triton reads this as it is imported
+    from splitflash.kernels.triton import TritonKernels
+
+    return CheckSetup(
+        kernels=TritonKernels(),
+        open_device=CudaDevice,
+        device="cuda",
+        dtype=torch.bfloat16,
+        shape=QWEN3_8B,
     )
-    verdict = f"{failures} failed" if failures else "None failed"
-    print(f"{verdict} in {time.monotonic() - started:.0f} s.")
-    return int(failures > 0)
 
 
-def _stands(rehearse: bool) -> list[Stand]:
-    if not rehearse and not torch.cuda.is_available():
-        raise SetupError("torch sees no GPU. Without one, run `make gpu-check ARGS=--rehearse`.")
-    if not find_spec("triton"):
-        raise SetupError("triton is not installed")
-    os.environ["TRITON_INTERPRET"] = str(int(rehearse))  # read as the kernels are imported
-    from splitflash.kernels.triton import Gpu, TritonKernels
-
-    if not rehearse:
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-        return [Stand(TritonKernels(), CudaDevice, "cuda", torch.bfloat16, QWEN3_8B)]
-    print("A rehearsal in Triton's interpreter. Its times say nothing about a GPU.")
-    np.seterr(all="ignore")  # it also computes the lanes and rows that nothing reads
-    kernels = TritonKernels(Gpu(multiprocessors=4, shared_bytes=227 << 10))
-    return [Stand(kernels, Replayer, "cpu", kind, TINY) for kind in (torch.float32, torch.float16)]
-
-
-def _checks(part: str, stand: Stand) -> Iterator[tuple[str, Check]]:
-    if part == "kernels":
-        for case in ops.CASES:
-            yield case.__name__, partial(ops.check_op, stand, case)
-    elif part == "steps":
-        steps = cache(partial(Steps, stand))
-        for name in _COMPARISONS:
-            yield name, partial(lambda name: getattr(steps(), name)(), name)
-    elif part == "speed":
-        yield "step_times", partial(speed.step_times, stand)
-        yield "attention_times", partial(speed.attention_times, stand)
-    else:
-        yield "1P1D", partial(serving.disaggregated_against_aggregated, stand)
-
-
-def _passes(name: str, check: Check) -> bool:
-    name = name.replace("_", " ")
-    gc.collect()
-    torch.cuda.empty_cache()
-    try:
-        lines = check()
-        for line in [lines] if isinstance(lines, str) else lines:
-            print(f"ok    {name}: {line}", flush=True)
-    except SkippedError as lack:
-        print(f"skip  {name}: {lack}", flush=True)
-    except Exception as error:
-        reason = error if isinstance(error, CheckError) else traceback.format_exc()
-        print(f"FAIL  {name}: {reason}", flush=True)
-        return False
-    return True
+def _rehearse() -> int:
+    """Run the rehearsal, which is part of the tests and so exists only in a clone."""
+    root = Path(splitflash.__file__).parents[1]
+    if not (root / "tests" / "gpu" / "rehearse.py").exists():
+        raise SetupError(
+            "the rehearsal is not part of an install. In a clone of the repository, run "
+            "`make gpu-check ARGS=--rehearse`."
+        )
+    return subprocess.call([sys.executable, "-m", "tests.gpu.rehearse", *sys.argv[1:]], cwd=root)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,57 @@
+"""How much work each check does. The defaults suit a GPU, and a rehearsal brings smaller ones."""
+
+from dataclasses import dataclass
+
+from splitflash.bench.gpu.random_model import ModelShape
+
+QWEN3_8B = ModelShape(
+    vocab_size=151_936,
+    hidden_size=4096,
+    intermediate_size=12_288,
+    num_heads=32,
+    num_kv_heads=8,
+    head_dim=128,
+    num_layers=36,
+    num_draft_layers=5,
+    draft_block_size=16,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSizes:
+    """Sizes the `steps` part."""
+
+    # A few layers are enough to compare runs.
+    num_layers: int = 5
+    num_draft_layers: int = 2
+    # A comparison runs three prompts of about this length, and compares so many outputs of each.
+    prompt_len: int = 300
+    num_outputs: int = 40
+    # These two must let a request outgrow its window by a page, and then need a new page.
+    sliding_window: int = 64
+    sliding_prompt_len: int = 300
+    # Otherwise a comparison skips the warm-up, and captures only the graph that its jobs reach.
+    warms_up: bool = True
+    # The check of an engine as it serves has so many request slots and requests.
+    served_max_running: int = 64
+    served_num_requests: int = 70
+    served_max_tokens: int = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedSizes:
+    """Sizes the `speed` part."""
+
+    # The memory's bandwidth is measured on so many float32 values.
+    num_bandwidth_values: int = 1 << 28
+    # Each batch size is timed over so many steps, after prompts of this length.
+    batch_sizes: tuple[int, ...] = (1, 8, 32)
+    num_steps: int = 60
+    prompt_len: int = 1024
+    # Attention is timed over several layers, so that the GPU's cache cannot hold the keys.
+    attention_num_layers: int = 8
+    attention_seq_len: int = 4096
+    attention_batch_size: int = 32
+    # The time of a graph is the mean of so many replays, in the best of so many rounds.
+    num_replays: int = 10
+    num_rounds: int = 5

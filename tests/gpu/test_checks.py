@@ -1,0 +1,218 @@
+"""Each check of `make gpu-check` fails on the fault that it looks for, and the others pass.
+
+The faults wrap back ends that run on the CPU, so these tests need no interpreter.
+"""
+
+import gc
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from splitflash.bench.gpu.check_setup import CheckError
+from splitflash.bench.gpu.checks import checks_by_name, run_checks
+from splitflash.bench.gpu.sizes import StepSizes
+from splitflash.kernels.reference import ReferenceKernels
+from splitflash.kernels.select import select_kernels
+from tests.gpu.rehearse import TINY_MODEL, rehearsal_setup
+from tests.support.fake_accelerator import AcceleratorMisuseError, FakeAccelerator
+
+
+class WrappedKernels:
+    """Acts as `kernels`, except that a call of one op becomes `wrapper(real_op, ...)`."""
+
+    def __init__(self, kernels, op_name, wrapper):
+        self._kernels = kernels
+        setattr(self, op_name, partial(wrapper, getattr(kernels, op_name)))
+
+    def __getattr__(self, name):
+        return getattr(self._kernels, name)
+
+
+def failing_checks(part, setup):
+    """Return the names of the checks that find a wrong result. Any other error is raised."""
+    names = set()
+    for name, check in checks_by_name(part, setup).items():
+        try:
+            check()
+        except CheckError:
+            names.add(name)
+    return names
+
+
+# The `kernels` part.
+
+
+def slightly_too_large(op, *args, **kwargs):
+    return op(*args, **kwargs) * 1.001
+
+
+def shares_slightly_too_large(route, *args):
+    token_experts, shares = route(*args)
+    return token_experts, shares * 1.001
+
+
+def first_norm_for_every_layer(store_layers, kv, rotary, *args):
+    weight = rotary.k_norm.weight
+    k_norm = replace(rotary.k_norm, weight=weight[:1].repeat(len(weight), 1))
+    store_layers(kv, replace(rotary, k_norm=k_norm), *args)
+
+
+def window_one_too_wide(attention, queries, cache, layer, metadata, causal, window):
+    wider = None if window is None else window + 1
+    return attention(queries, cache, layer, metadata, causal, wider)
+
+
+def offsets_wrap_at_32_bits(rope_store, qkv, rotary, cache, layer, metadata):
+    page_size = cache.shape[-2]
+    num_reachable_tokens = 2**31 // cache.stride(0) * page_size
+    metadata = replace(metadata, slot_mapping=metadata.slot_mapping % num_reachable_tokens)
+    return rope_store(qkv, rotary, cache, layer, metadata)
+
+
+def top_p_ignored(apply_top_k_top_p, scores, top_k, top_p):
+    apply_top_k_top_p(scores, top_k, torch.ones_like(top_p))
+
+
+def noise_of_another_stream(rejection_sample, *args):
+    *tensors, counters, uses_rejection = args
+    rejection_sample(*tensors, counters + 1, uses_rejection)
+
+
+# Each op has a fault, and the checks that must find it.
+OP_FAULTS = {
+    "norm": (slightly_too_large, {"norms"}),
+    "linear": (slightly_too_large, {"products", "quantized products"}),
+    "route": (shares_slightly_too_large, {"routing"}),
+    "experts": (slightly_too_large, {"experts"}),
+    "store_layers": (first_norm_for_every_layer, {"stores"}),
+    "attention": (window_one_too_wide, {"attention"}),
+    "rope_store": (offsets_wrap_at_32_bits, {"far pages"}),
+    "apply_top_k_top_p": (top_p_ignored, {"shaping"}),
+    "rejection_sample": (noise_of_another_stream, {"verification"}),
+}
+
+
+@pytest.mark.parametrize("op_name", OP_FAULTS)
+def test_a_wrong_op_fails_its_own_checks_and_no_other(op_name):
+    fault, expected = OP_FAULTS[op_name]
+    setup = rehearsal_setup(WrappedKernels(ReferenceKernels(), op_name, fault))
+    assert failing_checks("kernels", setup) == expected
+
+
+def test_every_kernel_check_has_a_fault_that_it_must_find():
+    checks = checks_by_name("kernels", rehearsal_setup(ReferenceKernels()))
+    assert set(checks) == {name for _, names in OP_FAULTS.values() for name in names}
+
+
+def test_the_report_names_what_failed_and_goes_on(capsys, monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # it takes long in a process with transformers
+
+    def crash(*_):
+        raise RuntimeError("an illegal address")
+
+    kernels = WrappedKernels(ReferenceKernels(), "norm", slightly_too_large)
+    kernels = WrappedKernels(kernels, "route", crash)
+    assert run_checks([rehearsal_setup(kernels)], ["kernels"]) == 1
+
+    report = capsys.readouterr().out
+    assert "FAIL  norms, float32: " in report
+    assert "FAIL  routing, float32: Traceback" in report
+    assert "RuntimeError: an illegal address" in report
+    assert "ok    attention, float32: " in report
+    assert report.splitlines()[-1].startswith("2 failed in ")
+
+
+# The `steps` part.
+
+WITH_EVERY_FAST_PATH = {"overlap on against off", "window pool against full"}
+
+
+@pytest.fixture
+def setup():
+    def without_recording(replay, forward, caches, *inputs):
+        """The CPU's own replay would record a pass in the middle of a graph, and hide faults."""
+        return forward(caches, *inputs)
+
+    kernels = select_kernels("auto", "cpu", torch.float32, threads=1)
+    return rehearsal_setup(WrappedKernels(kernels, "replay", without_recording))
+
+
+class GraphsKeepStaleInputs(FakeAccelerator):
+    """Its graphs always read the inputs that they had at capture."""
+
+    def capture(self, steps):
+        replays = super().capture(steps)
+        return [self._with_stale_inputs(*pair) for pair in zip(steps, replays, strict=True)]
+
+    @staticmethod
+    def _with_stale_inputs(step, replay):
+        inputs = [value for value in tree_leaves(step.args) if isinstance(value, torch.Tensor)]
+        at_capture = [tensor.clone() for tensor in inputs]
+
+        def stale_replay():
+            for tensor, old_values in zip(inputs, at_capture, strict=True):
+                tensor.copy_(old_values)
+            return replay()
+
+        return stale_replay
+
+
+class SideStreamNeverRuns(FakeAccelerator):
+    def run_on_side_stream(self, work):
+        return lambda: None
+
+
+def test_stale_inputs_fail_the_comparisons_that_have_graphs(setup):
+    setup = replace(setup, open_device=GraphsKeepStaleInputs)
+    assert failing_checks("steps", setup) == {"graphs against eager", *WITH_EVERY_FAST_PATH}
+
+
+def test_a_lost_store_fails_the_comparisons_that_have_a_side_stream(setup):
+    setup = replace(setup, open_device=SideStreamNeverRuns)
+    assert failing_checks("steps", setup) == {"fast paths against plain", *WITH_EVERY_FAST_PATH}
+
+
+def test_a_lost_commit_fails_the_comparisons_that_fold_it(setup):
+    def without_commit(count_accepted, token_ids, draft_token_ids, slot_state=None):
+        return count_accepted(token_ids, draft_token_ids)
+
+    setup = replace(setup, kernels=WrappedKernels(setup.kernels, "count_accepted", without_commit))
+    assert failing_checks("steps", setup) == {"fast paths against plain", *WITH_EVERY_FAST_PATH}
+
+
+def test_reading_freed_pages_fails_only_the_window_pool(setup):
+    def without_window(attention, queries, cache, layer, metadata, causal, window):
+        return attention(queries, cache, layer, metadata, causal, None)
+
+    setup = replace(setup, kernels=WrappedKernels(setup.kernels, "attention", without_window))
+    assert failing_checks("steps", setup) == {"window pool against full"}
+
+
+def test_a_lost_bias_fails_only_the_engine_as_served(setup):
+    def without_large_scores(sample, scores, *args):
+        return sample(scores.masked_fill(scores > 50, -50), *args)
+
+    setup = replace(setup, kernels=WrappedKernels(setup.kernels, "sample", without_large_scores))
+    assert failing_checks("steps", setup) == {"as served"}
+
+
+def test_a_wait_inside_an_eager_step_fails(setup):
+    def after_a_read(sample, scores, *args):
+        scores.tolist()
+        return sample(scores, *args)
+
+    setup = replace(setup, kernels=WrappedKernels(setup.kernels, "sample", after_a_read))
+    with pytest.raises(AcceleratorMisuseError, match="the host reads a tensor"):
+        checks_by_name("steps", setup)["fast paths against plain"]()
+
+
+@pytest.mark.slow
+def test_the_steps_pass_with_the_lengths_and_batches_that_a_gpu_gets(setup):
+    """A rehearsal's runs are too short to show that these sizes suit the comparisons."""
+    shape = replace(TINY_MODEL, draft_block_size=16)
+    sizes = StepSizes(num_layers=2, num_draft_layers=1, warms_up=False, served_max_running=2)
+    sizes = replace(sizes, served_num_requests=2)
+    assert failing_checks("steps", replace(setup, shape=shape, step_sizes=sizes)) == set()
