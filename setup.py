@@ -1,4 +1,4 @@
-"""Builds the native CPU kernels. The package installs without them if that fails."""
+"""Builds the native CPU kernels. If that fails, the package installs without them."""
 
 import os
 import platform
@@ -13,38 +13,51 @@ from setuptools.errors import BaseError, CCompilerError
 
 NATIVE = Path("splitflash/kernels/cpu/native")
 
-# The kernels say where to fuse a multiplication with an addition, so that it happens everywhere
-# alike. Scratch memory holds one type after another, which strict aliasing would forbid.
-FLAGS = ["-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden"]
-FLAGS += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-pthread",
+    "-fvisibility=hidden",
+    "-fno-math-errno",
+    # Batch invariance needs the same rounding on every path, so only the kernels themselves may
+    # fuse a multiplication with an addition.
+    "-ffp-contract=off",
+    # Scratch memory holds one type after another, which strict aliasing would forbid.
+    "-fno-strict-aliasing",
+]
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-LEVELS: dict[str, list[str]] = {"plain": []}
+# The extension holds the kernels once for each instruction-set level, and picks one at start-up.
+FLAGS_BY_LEVEL: dict[str, list[str]] = {"plain": []}
 if platform.machine() == "x86_64":
-    LEVELS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+    FLAGS_BY_LEVEL |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 
 
 class BuildKernels(build_ext):
+    """Compiles the levels in parallel, and links them into the one extension module."""
+
     def build_extension(self, ext: Extension) -> None:
         try:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                ext.extra_objects = list(pool.map(self.compile_level, LEVELS))
+                ext.extra_objects = list(pool.map(self.compile_level, FLAGS_BY_LEVEL))
             super().build_extension(ext)
         except (BaseError, CCompilerError, OSError) as error:
-            announce(
+            warn_on_terminal(
                 f"splitflash: installing WITHOUT native kernels, so CPUs will be slow ({error}). "
                 "Install a C++17 compiler and Python's headers, and then splitflash again."
             )
 
     def compile_level(self, level: str) -> str:
-        (built,) = self.compiler.compile(
+        """Compile level.cpp with one level's flags, and return the object file's path."""
+        (object_file,) = self.compiler.compile(
             [str(NATIVE / "level.cpp")],
             output_dir=str(Path(self.build_temp, level)),
             macros=[("LEVEL", level)],
-            extra_postargs=FLAGS + LEVELS[level],
+            extra_postargs=FLAGS + FLAGS_BY_LEVEL[level],
         )
-        return built
+        return object_file
 
     def copy_file(self, infile: str, outfile: str, *_: object, **__: object) -> tuple[str, bool]:
         """Replace an in-place build by renaming, since a running server may have it mapped."""
@@ -52,7 +65,7 @@ class BuildKernels(build_ext):
         return outfile, True
 
 
-def announce(message: str) -> None:
+def warn_on_terminal(message: str) -> None:
     print(message, file=sys.stderr)
     # pip hides the output of a build that succeeds, unless it runs with -v.
     if not sys.stderr.isatty():

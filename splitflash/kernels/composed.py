@@ -1,14 +1,15 @@
-"""The ops that can be made of torch and a back end's other ops. A back end may fuse them."""
+"""The ops that can be composed from torch and a back end's other ops.
+
+The `reference` and `cpu` back ends share these. The `triton` back end has a kernel for each.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import reduce
-from operator import add
 
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import (
+from splitflash.kernels.interface import (
     AttentionMetadata,
     ExpertChoices,
     Matrix,
@@ -16,17 +17,65 @@ from splitflash.kernels.base import (
     Rotary,
     SlotState,
 )
-from splitflash.kernels.noise import STREAMS, NoiseStream, by_slot, uniform
+from splitflash.kernels.noise import STREAMS, NoiseStream, counters_by_position, uniform
 
 
-class ComposedOps(ABC):
+class ComposedLinearOps(ABC):
+    """Composes `add_norm` from `norm`."""
+
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = residual + x
+        return total, self.norm(total, norm)
+
+
+class ComposedAttentionOps(ABC):
+    """Composes `store_layers` from `rope_store`."""
+
     @abstractmethod
     def rope_store(
-        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, batch: AttentionMetadata
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, metadata: AttentionMetadata
     ) -> Tensor: ...
+
+    def store_layers(
+        self, kv: Tensor, rotary: Rotary, cache: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        num_layers = cache.shape[2]
+        for layer, layer_kv in enumerate(kv.chunk(num_layers, dim=1)):
+            k_norm = None
+            if rotary.k_norm:
+                k_norm = Norm(rotary.k_norm.weight[layer], rotary.k_norm.eps)
+            self.rope_store(layer_kv, replace(rotary, k_norm=k_norm), cache, layer, metadata)
+
+
+class ComposedExpertOps(ABC):
+    """Composes `experts` from two grouped products."""
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, matrix: Matrix, expert_ids: Tensor) -> Tensor:
+        """Multiply by each choice's expert, and return `[token, choice, output]`.
+
+        `expert_ids` is `[token, choice]`. An id that the matrix does not hold gives zeros. `x` has
+        a row for each token, or a row for each choice of each token.
+        """
+
+    def experts(
+        self, x: Tensor, choices: ExpertChoices, gate_up: Matrix, down: Matrix, first_expert: int
+    ) -> Tensor:
+        local_ids = choices.ids - first_expert
+        activations = self.grouped_linear(x, gate_up, local_ids)
+        outputs = self.grouped_linear(activations.flatten(0, 1), down, local_ids)
+        # The order of torch's own sum depends on the number of tokens, so add one by one.
+        total, *others = (outputs * choices.shares[..., None]).unbind(1)
+        for other in others:
+            total = total + other
+        return total.to(x.dtype)
+
+
+class ComposedSamplingOps(ABC):
+    """Composes temperature, rejection sampling and the commit of a step around `sample`."""
 
     @abstractmethod
     def sample(
@@ -38,85 +87,75 @@ class ComposedOps(ABC):
         first_draft_position: int = 0,
     ) -> Tensor: ...
 
-    @abstractmethod
-    def grouped(self, x: Tensor, matrix: Matrix, ids: Tensor) -> Tensor:
-        """`[token, choice, output]` by each choice's expert, and zeros where there is none.
-
-        `x` has a row for each token, or for each choice of each.
-        """
-
-    def experts(
-        self, x: Tensor, routing: ExpertChoices, gate_up: Matrix, down: Matrix, first: int
-    ) -> Tensor:
-        ids = routing.ids - first
-        results = self.grouped(self.grouped(x, gate_up, ids).flatten(0, 1), down, ids)
-        # One by one, since the order of torch's own sum depends on the number of tokens.
-        return reduce(add, (results * routing.shares[..., None]).unbind(1)).to(x.dtype)
-
-    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        total = residual + x
-        return total, self.norm(total, norm)
-
-    def store_layers(
-        self, kv: Tensor, rotary: Rotary, cache: Tensor, batch: AttentionMetadata
-    ) -> None:
-        norms = rotary.k_norm
-        for layer, own in enumerate(kv.chunk(cache.shape[2], dim=1)):
-            norm = norms and Norm(norms.weight[layer], norms.eps)
-            self.rope_store(own, replace(rotary, k_norm=norm), cache, layer, batch)
-
     def apply_temperature(
-        self, scores: Tensor, temperatures: Tensor, floors: Tensor | None
+        self, scores: Tensor, temperatures: Tensor, log_min_p: Tensor | None
     ) -> None:
-        # Noise would drown in huge scores, so the peak becomes 0.
-        peaks, temperatures = scores.amax(dim=2, keepdim=True), temperatures[:, None, None]
+        peaks = scores.amax(dim=2, keepdim=True)
+        temperatures = temperatures[:, None, None]
+        # A low temperature makes scores so large that noise is rounded away. So the peak becomes 0.
         scores.sub_(peaks * (temperatures != 1)).div_(temperatures)
-        if floors is not None:
-            floors = peaks * (temperatures == 1) + floors[:, None, None]
-            scores.masked_fill_(scores < floors, -torch.inf)
+        if log_min_p is not None:
+            new_peaks = peaks * (temperatures == 1)
+            scores.masked_fill_(scores < new_peaks + log_min_p[:, None, None], -torch.inf)
 
     def rejection_sample(
         self,
-        picks: Tensor,
+        sampled_ids: Tensor,
         scores: Tensor,
-        drafts: Tensor,
+        draft_ids: Tensor,
         draft_scores: Tensor,
         seeds: Tensor,
         counters: Tensor,
-        rejecting: Tensor,
+        use_rejection: Tensor,
     ) -> None:
-        width = drafts.shape[1]
-        p, q = scores[:, :width].softmax(dim=-1), draft_scores.softmax(dim=-1)
-        p_draft, q_draft = (probs.gather(2, drafts[..., None])[..., 0] for probs in (p, q))
-        luck = uniform(seeds[:, None], by_slot(counters + NoiseStream.ACCEPT, 0, width))
-        kept = _leading(luck * q_draft < p_draft)
+        num_seqs, num_draft_tokens = draft_ids.shape
+        device = draft_ids.device
+        target_probs = scores[:, :num_draft_tokens].softmax(dim=-1)
+        draft_probs = draft_scores.softmax(dim=-1)
 
-        # A trace of p stands in if the two are equal, and the floor spares a slow log of zero.
-        first = kept.clamp(max=width - 1)
-        p, q = (probs[torch.arange(len(kept), device=kept.device), first] for probs in (p, q))
-        excess = torch.maximum(p - q, p * 1e-12).clamp_(min=1e-37).log_()
-        replacement = self.sample(excess[:, None], seeds, counters + first * STREAMS, rejecting)
-        past = torch.arange(width, device=kept.device) - kept[:, None]
-        decided = torch.where(past < 0, drafts, replacement)
-        picks[:, :width] = torch.where(rejecting[:, None] & (past <= 0), decided, picks[:, :width])
+        # Accept each draft with probability p / q, up to the first that is rejected.
+        p_of_draft = target_probs.gather(2, draft_ids[..., None])[..., 0]
+        q_of_draft = draft_probs.gather(2, draft_ids[..., None])[..., 0]
+        accept_counters = counters_by_position(counters + NoiseStream.ACCEPT, 0, num_draft_tokens)
+        thresholds = uniform(seeds[:, None], accept_counters)
+        num_accepted = _count_leading_true(thresholds * q_of_draft < p_of_draft)
+
+        # Sample a replacement from max(p - q, 0). Where p equals q that is all zeros, so a trace
+        # of p stands in. The clamp avoids the logarithm of zero, which is slow.
+        rejected_position = num_accepted.clamp(max=num_draft_tokens - 1)
+        sequences = torch.arange(num_seqs, device=device)
+        p = target_probs[sequences, rejected_position]
+        q = draft_probs[sequences, rejected_position]
+        residual_scores = torch.maximum(p - q, p * 1e-12).clamp_(min=1e-37).log_()
+        replacement_ids = self.sample(
+            residual_scores[:, None], seeds, counters + rejected_position * STREAMS, use_rejection
+        )
+
+        # The offset is negative at accepted drafts, and 0 at the rejected one.
+        offsets = torch.arange(num_draft_tokens, device=device) - num_accepted[:, None]
+        new_ids = torch.where(offsets < 0, draft_ids, replacement_ids)
+        overwritten = use_rejection[:, None] & (offsets <= 0)
+        old_ids = sampled_ids[:, :num_draft_tokens]
+        sampled_ids[:, :num_draft_tokens] = torch.where(overwritten, new_ids, old_ids)
 
     def count_accepted(
-        self, picks: Tensor, drafts: Tensor, slot_state: SlotState | None = None
+        self, sampled_ids: Tensor, draft_ids: Tensor, slot_state: SlotState | None = None
     ) -> Tensor:
-        counts = _leading(picks[:, :-1] == drafts) + 1
+        num_new_tokens = _count_leading_true(sampled_ids[:, :-1] == draft_ids) + 1
         if slot_state:
-            self.advance_slots(slot_state, counts, picks)
-        return counts
+            self.advance_slots(slot_state, num_new_tokens, sampled_ids)
+        return num_new_tokens
 
     def advance_slots(
-        self, slot_state: SlotState, counts: Tensor, picks: Tensor | None = None
+        self, slot_state: SlotState, num_new_tokens: Tensor, sampled_ids: Tensor | None = None
     ) -> None:
-        slot_state.lengths.index_add_(0, slot_state.slots, counts)
-        slot_state.lengths[-1].zero_()
-        if picks is not None:
-            slot_state.anchors[slot_state.slots] = picks.gather(1, counts[:, None] - 1)[:, 0]
+        slot_state.lengths.index_add_(0, slot_state.slots, num_new_tokens)
+        slot_state.lengths[-1].zero_()  # the padding slot
+        if sampled_ids is not None:
+            last_ids = sampled_ids.gather(1, num_new_tokens[:, None] - 1)[:, 0]
+            slot_state.anchors[slot_state.slots] = last_ids
 
 
-def _leading(flags: Tensor) -> Tensor:
-    """How many of each row's flags hold before the first that does not."""
+def _count_leading_true(flags: Tensor) -> Tensor:
+    """Return how many of each row's flags are true before the first that is false."""
     return flags.cumprod(dim=1).sum(dim=1)

@@ -1,7 +1,7 @@
-"""Counter-based randomness: a value depends on its seed and counter, and on no earlier draw.
+"""Counter-based random numbers: a value depends on its seed and counter, and on no earlier draw.
 
-All back ends compute the same 32-bit hashes. Here they are held in int64, for want of unsigned
-arithmetic in torch.
+All back ends compute the same 32-bit hashes. Torch has no unsigned arithmetic, so here they are
+held in int64 and masked.
 """
 
 from enum import IntEnum
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class NoiseStream(IntEnum):
-    """A position has a counter for each use of noise, so that they are independent."""
+    """Each position has a counter for each use of noise, so that the uses are independent."""
 
     TARGET = 0
     DRAFT = 1
@@ -19,42 +19,47 @@ class NoiseStream(IntEnum):
 
 
 STREAMS = len(NoiseStream)
-_WORD = 0xFFFFFFFF
-_BELOW_ONE = 1 - 2**-24
+_MASK_32 = 0xFFFFFFFF
+_LAST_FLOAT_BELOW_ONE = 1 - 2**-24
 
 
-def _mix(x: Tensor) -> Tensor:
-    """MurmurHash3's finalizer, a bijection on 32 bits."""
-    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _WORD
-    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _WORD
-    return x ^ (x >> 16)
-
-
-def _keys(seeds: Tensor, counters: Tensor) -> tuple[Tensor, Tensor]:
-    first = _mix((seeds & _WORD) ^ _mix((counters + 0x9E3779B9) & _WORD))
-    return first, _mix(((seeds >> 32) + first + counters) & _WORD)
-
-
-def _unit(bits: Tensor) -> Tensor:
-    """31 of the bits as a float32 strictly between 0 and 1."""
-    return (((bits >> 1).float() + 0.5) * 2**-31).clamp(max=_BELOW_ONE)
-
-
-def by_slot(counters: Tensor, first_draft_position: int, width: int) -> Tensor:
-    """`[sequence, slot]`, from those of slot 0."""
-    slots = torch.arange(first_draft_position, first_draft_position + width, device=counters.device)
-    return counters[:, None] + slots * STREAMS
+def counters_by_position(counters: Tensor, first_draft_position: int, num_positions: int) -> Tensor:
+    """Return `[sequence, draft position]` counters, from those of draft position 0."""
+    end = first_draft_position + num_positions
+    draft_positions = torch.arange(first_draft_position, end, device=counters.device)
+    return counters[:, None] + draft_positions * STREAMS
 
 
 def uniform(seeds: Tensor, counters: Tensor) -> Tensor:
-    """One value in (0, 1) for each seed and counter."""
-    return _unit(_keys(seeds, counters)[1])
+    """Return one value in (0, 1) for each seed and counter."""
+    _, second_key = _hash_keys(seeds, counters)
+    return _to_unit_interval(second_key)
 
 
 def gumbel(seeds: Tensor, counters: Tensor, vocab_size: int) -> Tensor:
-    """Standard Gumbel noise, `[row, vocab]`."""
-    first, second = _keys(seeds[:, None], counters[:, None])
-    tokens = torch.arange(vocab_size, device=seeds.device)
-    unit = _unit(_mix((_mix((tokens + first) & _WORD) + second) & _WORD))
-    # The values that win an argmax come from units near 0, where float32 is finest.
-    return -torch.log(-torch.log1p(-unit))
+    """Return standard Gumbel noise, `[row, vocab]`, for a seed and a counter per row."""
+    first_key, second_key = _hash_keys(seeds[:, None], counters[:, None])
+    token_ids = torch.arange(vocab_size, device=seeds.device)
+    bits = _mix((token_ids + first_key) & _MASK_32)
+    bits = _mix((bits + second_key) & _MASK_32)
+    # Using 1 - u makes the values that win an argmax come from u near 0, where float32 is finest.
+    return -torch.log(-torch.log1p(-_to_unit_interval(bits)))
+
+
+def _mix(x: Tensor) -> Tensor:
+    """Apply MurmurHash3's finalizer, which is a bijection on 32 bits."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _MASK_32
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _MASK_32
+    return x ^ (x >> 16)
+
+
+def _hash_keys(seeds: Tensor, counters: Tensor) -> tuple[Tensor, Tensor]:
+    """Hash a 64-bit seed and a counter into two 32-bit keys."""
+    first_key = _mix((seeds & _MASK_32) ^ _mix((counters + 0x9E3779B9) & _MASK_32))
+    second_key = _mix(((seeds >> 32) + first_key + counters) & _MASK_32)
+    return first_key, second_key
+
+
+def _to_unit_interval(bits: Tensor) -> Tensor:
+    """Turn the top 31 of 32 bits into a float32 that lies strictly between 0 and 1."""
+    return (((bits >> 1).float() + 0.5) * 2**-31).clamp(max=_LAST_FLOAT_BELOW_ONE)

@@ -6,47 +6,51 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """A value is its code, times the scale of its group of inputs, times its row's factor.
+    """A weight's value is its code, times the scale of its group of inputs, times its row's factor.
 
-    With 8 bits, codes are E4M3 and scales float32. With 4, a byte has two E2M1 codes, the first in
-    its low half, and scales are E4M3. Both kinds of code are held as uint8.
+    With 8 bits, codes are E4M3 and scales are float32. With 4 bits, a byte holds two E2M1 codes,
+    the first in its low half, and scales are E4M3. E4M3 and E2M1 are held as uint8.
     """
 
     codes: Tensor  # [..., row, byte]
     factors: Tensor  # [..., row] float32
     scales: Tensor | None  # [..., row, group]. The last group may be short.
-    group: int  # inputs that share a scale: a power of two from 16 up, or 0 without scales
+    group: int  # the inputs that share a scale: a power of two from 16 up, or 0 without scales
     bits: int
     dtype: torch.dtype  # of the activations
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Return the shape that the weight has when it is unpacked."""
         return (*self.codes.shape[:-1], self.codes.shape[-1] * 8 // self.bits)
 
     @property
     def kind(self) -> tuple[int, int]:
+        """Return the format. Only weights of one format can be joined."""
         return self.bits, self.group
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        """Apply one change, such as a choice of rows, to the codes, factors and scales."""
         scales = None if self.scales is None else change(self.scales)
         return replace(self, codes=change(self.codes), factors=change(self.factors), scales=scales)
 
     def unpacked(self) -> Tensor:
-        """In float32."""
+        """Return the dequantized weight, in float32."""
         scales = self.scales
         if self.bits == 8:
-            values = _e4m3(self.codes)
+            values = _decode_e4m3(self.codes)
         else:
-            codes = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(-2)
-            sizes = torch.tensor(_E2M1, device=codes.device)
-            values, scales = torch.cat([sizes, -sizes])[codes.int()], _e4m3(self.scales)
+            assert scales is not None
+            values = _decode_e2m1_pairs(self.codes)
+            scales = _decode_e4m3(scales)
         if scales is not None:
-            values *= scales.repeat_interleave(self.group, dim=-1)[..., : values.shape[-1]]
+            num_inputs = values.shape[-1]
+            values *= scales.repeat_interleave(self.group, dim=-1)[..., :num_inputs]
         return values * self.factors[..., None]
 
 
@@ -54,7 +58,7 @@ Weight = Tensor | Quantized
 
 
 def joined(weights: Sequence[Weight], join: Callable[[list[Tensor]], Tensor]) -> Weight:
-    """`torch.cat` or `torch.stack`, for weights of one kind."""
+    """Join weights of one format. `join` is `torch.cat` or `torch.stack`."""
     quantized = [weight for weight in weights if isinstance(weight, Quantized)]
     if not quantized:
         return join([weight for weight in weights if isinstance(weight, Tensor)])
@@ -67,6 +71,12 @@ def joined(weights: Sequence[Weight], join: Callable[[list[Tensor]], Tensor]) ->
     )
 
 
-def _e4m3(codes: Tensor | None) -> Tensor:
-    assert codes is not None
+def _decode_e4m3(codes: Tensor) -> Tensor:
     return codes.view(torch.float8_e4m3fn).float()
+
+
+def _decode_e2m1_pairs(pairs: Tensor) -> Tensor:
+    codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
+    magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
+    value_by_code = torch.cat([magnitudes, -magnitudes])
+    return value_by_code[codes.int()]

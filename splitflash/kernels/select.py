@@ -1,13 +1,14 @@
 """Chooses the back end, and checks it against `reference` on this device before it serves."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from splitflash.errors import SetupError
-from splitflash.kernels.base import AttentionMetadata, Kernels, Norm, Rotary
 from splitflash.kernels.cpu import CpuKernels, levels
+from splitflash.kernels.interface import AttentionMetadata, Kernels, Norm, Rotary
 from splitflash.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 def select_kernels(backend: str, device: str, dtype: torch.dtype, threads: int) -> Kernels:
-    """Also sets torch's threads: beside the native pool, a second one would only contend."""
+    """Return the back end that `kernels.backend` asks for, and set torch's number of threads."""
     torch.set_num_threads(threads)
     if device == "cuda" and not torch.cuda.is_available():
         raise SetupError(
@@ -25,18 +26,18 @@ def select_kernels(backend: str, device: str, dtype: torch.dtype, threads: int) 
         )
     if backend == "reference":
         return ReferenceKernels()
-    if backend not in ("auto", "triton" if device == "cuda" else "cpu"):
+    device_backend = "triton" if device == "cuda" else "cpu"
+    if backend not in ("auto", device_backend):
         raise SetupError(f"kernels.backend={backend} does not run on device={device}. Use auto.")
     if device == "cuda":
         from splitflash.kernels.triton import TritonKernels  # a CPU install has no triton
 
         return TritonKernels()
-    for level in levels():
-        kernels = CpuKernels(threads, level)
-        if _agree(_products(kernels, dtype), _products(ReferenceKernels(), dtype), dtype):
-            torch.set_num_threads(1)
-            return kernels
-        log.warning("The %s kernels fail their start-up check here, and are not used", level)
+
+    if kernels := _best_cpu_kernels(dtype, threads):
+        # The native kernels have their own threads, with which torch's would only contend.
+        torch.set_num_threads(1)
+        return kernels
     problem = "The native CPU kernels are not available (was there a C++ compiler at install?)"
     if backend == "cpu":
         raise SetupError(f"{problem}. Install g++ and reinstall, or use kernels.backend=auto.")
@@ -51,71 +52,91 @@ def verified_page_sizes(
     dtype: torch.dtype,
     device: str,
 ) -> frozenset[int]:
-    """The page sizes at which attention over (heads, KV heads, head size) is right."""
+    """Return the candidate page sizes at which the back end's attention matches `reference`.
 
-    def passes(page_size: int) -> bool:
-        ours, oracle = (
-            _attentions(backend, page_size, geometry, dtype, device)
-            for backend in (kernels, ReferenceKernels())
-        )
+    `geometry` is `(num_heads, num_kv_heads, head_dim)`.
+    """
+    verified = set()
+    for page_size in candidates:
         try:
-            return _agree(ours, oracle, dtype)
+            actual = _run_attention(kernels, page_size, geometry, dtype, device)
+            expected = _run_attention(ReferenceKernels(), page_size, geometry, dtype, device)
+            if _all_close(actual, expected, dtype):
+                verified.add(page_size)
         except Exception as error:  # a compiler or a launch may refuse in any way
             log.warning("%s attention refuses pages of %d: %s", kernels.name, page_size, error)
-            return False
-
-    return frozenset(filter(passes, candidates))
+    return frozenset(verified)
 
 
-def _agree(
-    ours: Iterable[torch.Tensor], oracle: Iterable[torch.Tensor], dtype: torch.dtype
-) -> bool:
+def _best_cpu_kernels(dtype: torch.dtype, threads: int) -> CpuKernels | None:
+    """Return the native kernels of the best instruction-set level whose products are right."""
+    for level in levels():
+        kernels = CpuKernels(threads, level)
+        actual = _run_products(kernels, dtype)
+        expected = _run_products(ReferenceKernels(), dtype)
+        if _all_close(actual, expected, dtype):
+            return kernels
+        log.warning("The %s kernels fail their start-up check here, and are not used", level)
+    return None
+
+
+def _all_close(actual: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> bool:
     tolerance = _TOLERANCE[dtype]
     return all(
         torch.allclose(a.float(), b.float(), rtol=tolerance, atol=tolerance)
-        for a, b in zip(ours, oracle, strict=True)
+        for a, b in zip(actual, expected, strict=True)
     )
 
 
-def _random(*shape: int, dtype: torch.dtype, device: str = "cpu") -> torch.Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
+def _random(*shape: int, dtype: torch.dtype, device: str = "cpu") -> Tensor:
+    """Return values that depend only on the shape, so that both back ends get the same."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).to(device, dtype)
 
 
-def _products(kernels: Kernels, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    width = 96
-    weight = _random(160, width, dtype=dtype) * 0.5 * width**-0.5
-    norm = Norm(torch.ones(width, dtype=dtype), 1e-5)
-    for rows in (1, 8, 37):
-        x = _random(rows, width, dtype=dtype)
-        yield kernels.logits(x, kernels.pack(weight))
-        yield kernels.linear(x, kernels.pack(weight, gated=True), norm)
+def _run_products(kernels: Kernels, dtype: torch.dtype) -> list[Tensor]:
+    """Return a plain and a gated product, for batches of a few sizes."""
+    num_inputs = 96
+    weight = _random(160, num_inputs, dtype=dtype) * 0.5 * num_inputs**-0.5
+    norm = Norm(torch.ones(num_inputs, dtype=dtype), 1e-5)
+    results = []
+    for num_tokens in (1, 8, 37):
+        x = _random(num_tokens, num_inputs, dtype=dtype)
+        results.append(kernels.logits(x, kernels.pack(weight)))
+        results.append(kernels.linear(x, kernels.pack(weight, gated=True), norm))
+    return results
 
 
-def _attentions(
+def _run_attention(
     kernels: Kernels,
     page_size: int,
     geometry: tuple[int, int, int],
     dtype: torch.dtype,
     device: str,
-) -> Iterator[torch.Tensor]:
-    """Eight queries that straddle the edge between two pages, which lie out of order."""
-    heads, num_kv_heads, head_dim = geometry
-    queries, length = 8, page_size + 5
+) -> list[Tensor]:
+    """Return causal and windowed attention for queries that straddle two pages out of order."""
+    num_heads, num_kv_heads, head_dim = geometry
+    num_queries = 8
+    seq_len = page_size + 5
     cache = _random(3, num_kv_heads, 1, 2, page_size, head_dim, dtype=dtype, device=device)
     with torch.device(device):
-        table, positions = torch.tensor([[2, 1]]), torch.arange(length - queries, length)
-        batch = AttentionMetadata(
-            query_start_loc=torch.tensor([0, queries]),
-            seq_lens=torch.tensor([length]),
+        block_table = torch.tensor([[2, 1]])
+        positions = torch.arange(seq_len - num_queries, seq_len)
+        metadata = AttentionMetadata(
+            query_start_loc=torch.tensor([0, num_queries]),
+            seq_lens=torch.tensor([seq_len]),
             first_visible=torch.tensor([3]),
             request_slots=torch.tensor([0]),
-            block_table=table,
+            block_table=block_table,
             positions=positions,
-            slot_mapping=table[0, positions // page_size] * page_size + positions % page_size,
-            max_query_len=queries,
+            slot_mapping=block_table[0, positions // page_size] * page_size + positions % page_size,
+            max_query_len=num_queries,
         )
-        rotary = Rotary(torch.full((length, head_dim), 0.5**0.5), None, None)
-    qkv = _random(queries, (heads + 2 * num_kv_heads) * head_dim, dtype=dtype, device=device)
-    q = kernels.rope_store(qkv, rotary, cache, 0, batch)
-    yield kernels.attention(q, cache, 0, batch, True, None)
-    yield kernels.attention(q, cache, 0, batch, False, 12)
+        rotary = Rotary(torch.full((seq_len, head_dim), 0.5**0.5), q_norm=None, k_norm=None)
+    qkv_width = (num_heads + 2 * num_kv_heads) * head_dim
+    qkv = _random(num_queries, qkv_width, dtype=dtype, device=device)
+    q = kernels.rope_store(qkv, rotary, cache, 0, metadata)
+    return [
+        kernels.attention(q, cache, 0, metadata, causal=True, window=None),
+        kernels.attention(q, cache, 0, metadata, causal=False, window=12),
+    ]

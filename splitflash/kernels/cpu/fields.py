@@ -1,26 +1,29 @@
-"""Tensors as the fields of the structs in native/ops.h.
+"""Turns tensors into the fields of the structs in native/ops.h.
 
 The native code trusts addresses and sizes, so every tensor's shape, dtype and layout is checked
-here. It checks the indices that tensors hold itself.
+here. The native code itself checks the indices that tensors hold.
 """
 
 import importlib
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import AttentionMetadata, Norm
+from splitflash.kernels.interface import AttentionMetadata, Norm
 
 try:
     native: Any = importlib.import_module("splitflash.kernels.cpu._native")
-except ModuleNotFoundError:
+except ModuleNotFoundError:  # the package was installed without a compiler
     native = None
 
-_NO_NORM = (0, 0.0)
+NULL = 0
+NATIVE_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # the enum `Dtype`
+_MAX_PAGINGS = 8
 
 
 def address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    """Return the address of a tensor, which must be contiguous and of this dtype and shape."""
     if tensor.shape == shape and tensor.dtype is dtype and tensor.is_contiguous() and tensor.is_cpu:
         return tensor.data_ptr()
     raise ValueError(
@@ -30,34 +33,80 @@ def address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
 
 
 def norm_fields(norm: Norm | None, dtype: torch.dtype, width: int) -> tuple[int, float]:
-    return _NO_NORM if norm is None else (address(norm.weight, dtype, width), norm.eps)
+    """Return the fields of the native `Norm`."""
+    if norm is None:
+        return NULL, 0.0
+    return address(norm.weight, dtype, width), norm.eps
 
 
 class Paging:
-    """A cache and a batch, checked once for all the layers of a step."""
+    """A cache and its metadata, checked. `fields` are those of the two native structs, in turn."""
 
-    def __init__(self, cache: Tensor, batch: AttentionMetadata) -> None:
-        self.cache, self.batch, self.dtype = cache, batch, cache.dtype
-        if cache.dim() == 4:  # a per-token cache has neither layers nor K and V
-            layers = 0
-            pages, self.num_kv_heads, page_size, self.head_dim = cache.shape
-        else:
-            pages, self.num_kv_heads, layers, two, page_size, self.head_dim = cache.shape
-            if two != 2 or self.head_dim % 2:
-                raise ValueError("a cache must have K and V, and its head_dim must be even")
+    def __init__(self, cache: Tensor, metadata: AttentionMetadata) -> None:
         if not cache.numel():
             raise ValueError("a cache must not be empty")
-        sequences, self.tokens = batch.seq_lens.numel(), batch.positions.numel()
-        slots, width = batch.block_table.shape
+        self.cache = cache
+        self.metadata = metadata
+        self.dtype = cache.dtype
+        self.num_seqs = metadata.seq_lens.numel()
+        self.num_tokens = metadata.positions.numel()
+        num_request_slots, max_pages_per_seq = metadata.block_table.shape
         self.fields = (
             address(cache, self.dtype, *cache.shape),
-            *(pages, self.num_kv_heads, layers, page_size, self.head_dim),
-            address(batch.query_start_loc, torch.int64, sequences + 1),
-            address(batch.seq_lens, torch.int64, sequences),
-            address(batch.first_visible, torch.int64, sequences),
-            address(batch.request_slots, torch.int64, sequences),
-            address(batch.block_table, torch.int64, slots, width),
-            address(batch.positions, torch.int64, self.tokens),
-            address(batch.slot_mapping, torch.int64, self.tokens),
-            *(sequences, self.tokens, slots, width),
+            *self._cache_sizes(),
+            address(metadata.query_start_loc, torch.int64, self.num_seqs + 1),
+            address(metadata.seq_lens, torch.int64, self.num_seqs),
+            address(metadata.first_visible, torch.int64, self.num_seqs),
+            address(metadata.request_slots, torch.int64, self.num_seqs),
+            address(metadata.block_table, torch.int64, num_request_slots, max_pages_per_seq),
+            address(metadata.positions, torch.int64, self.num_tokens),
+            address(metadata.slot_mapping, torch.int64, self.num_tokens),
+            self.num_seqs,
+            self.num_tokens,
+            num_request_slots,
+            max_pages_per_seq,
         )
+
+    def _cache_sizes(self) -> tuple[int, ...]:
+        """Check the cache's shape, and return the sizes that its native struct holds."""
+        raise NotImplementedError
+
+
+class KVPaging(Paging):
+    """The paging of a KV cache, `[page, kv_head, layer, k/v, token, dim]`."""
+
+    def _cache_sizes(self) -> tuple[int, ...]:
+        shape = self.cache.shape
+        if len(shape) != 6 or shape[3] != 2 or shape[5] % 2:
+            raise ValueError("a KV cache must have K and V, and its head_dim must be even")
+        num_pages, self.num_kv_heads, num_layers, _, page_size, self.head_dim = shape
+        return num_pages, self.num_kv_heads, num_layers, page_size, self.head_dim
+
+
+class PerTokenPaging(Paging):
+    """The paging of a per-token cache, `[page, part, token, dim]`."""
+
+    def _cache_sizes(self) -> tuple[int, ...]:
+        if self.cache.dim() != 4:
+            raise ValueError("a per-token cache must be [page, part, token, dim]")
+        return tuple(self.cache.shape)
+
+
+_PagingT = TypeVar("_PagingT", bound=Paging)
+
+
+class PagingCache:
+    """Remembers the latest `Paging` of each cache, so that a step checks each group only once."""
+
+    def __init__(self) -> None:
+        # The tuple is replaced and never changed, since several threads may share a back end.
+        self._latest: tuple[Paging, ...] = ()
+
+    def get(self, kind: type[_PagingT], cache: Tensor, metadata: AttentionMetadata) -> _PagingT:
+        for known in self._latest:
+            if known.cache is cache and known.metadata is metadata and isinstance(known, kind):
+                return known
+        paging = kind(cache, metadata)
+        others = [known for known in self._latest if known.cache is not cache]
+        self._latest = (paging, *others[: _MAX_PAGINGS - 1])
+        return paging

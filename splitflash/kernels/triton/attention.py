@@ -1,203 +1,286 @@
-"""Paged attention with a running softmax.
+"""Paged attention with an online softmax, for prefill, verification and drafting alike.
 
-A row is one head of one query, and a program takes ROWS of them that share a sequence and a KV
-head. Tiles of keys start at positions that are multiples of KEYS, and each key looks its own page
-up. So pages decide where a key is read from, and nothing about the arithmetic.
+A row is one head of one query. A program takes a tile of rows that share a sequence and a KV head.
+Tiles of keys start at positions that are multiples of their size, and each key looks up its own
+page. So pages decide where a key is read from, and nothing about the arithmetic.
 
-A batch too small to fill the GPU also splits each context among programs, and merges their results.
+A batch that is too small to fill the GPU also splits each context among several programs. A second
+kernel then merges their results.
 """
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitflash.kernels.base import AttentionMetadata
-from splitflash.kernels.triton.launching import Gpu, blocks, kernel, launch, power_of_two
+from splitflash.kernels.interface import AttentionMetadata, Rotary
+from splitflash.kernels.triton.launching import Gpu, ceil_div, kernel, launch, next_power_of_two
+from splitflash.kernels.triton.rope import rotate_and_store
 
-_NO_WINDOW = 1 << 30
-_MOST_SPLITS = 32
+_NO_WINDOW = 1 << 30  # longer than any sequence
+_MAX_SPLITS = 32
 
 
-def attend(
-    gpu: Gpu, q: Tensor, cache: Tensor, batch: AttentionMetadata, causal: bool, window: int | None
-) -> Tensor:
-    """`cache` is one layer's."""
-    (tokens, heads, head_dim), (_, num_kv_heads, _, page_size, _) = q.shape, cache.shape
-    group, sequences, out = heads // num_kv_heads, len(batch.seq_lens), torch.empty_like(q)
-    if not tokens:
-        return out.flatten(1)
-    tiling = _tiling(gpu, batch.max_query_len * group, head_dim, q.dtype.itemsize)
-    rows, dims = tiling["ROWS"], tiling["DIMS"]
-    tiles = tokens * group // rows + sequences
-    busy = min(tiles, sequences * blocks(batch.max_query_len * group, rows)) * num_kv_heads
-    room = gpu.multiprocessors * (2 if rows == 16 else 1)
-    splits = max(1, min(room // busy, _MOST_SPLITS))
+class TritonAttentionOps:
+    _gpu: Gpu
 
-    partial_rows = tokens * heads * splits if splits > 1 else 1
-    partials = q.new_empty((partial_rows, head_dim), dtype=torch.float32)
-    log_totals = q.new_empty(partial_rows, dtype=torch.float32)
-    behind = min(window or _NO_WINDOW, _NO_WINDOW)
-    launch(
-        paged_attention,
-        (tiles, num_kv_heads, splits),
-        *(q, cache, out, partials, log_totals),
-        *(
-            batch.query_start_loc,
-            batch.seq_lens,
-            batch.first_visible,
-            batch.request_slots,
-            batch.block_table,
-        ),
-        *(sequences, batch.block_table.stride(0), cache.stride(0), cache.stride(1)),
-        *(behind, 1 if causal else behind),
-        KV_HEADS=num_kv_heads,
-        GROUP=group,
-        HEAD_DIM=head_dim,
-        PAGE_SIZE=page_size,
-        **tiling,
-    )
-    if splits > 1:
-        together = max(1, 128 // dims)
+    def rope_store(
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, metadata: AttentionMetadata
+    ) -> Tensor:
+        return rotate_and_store(qkv, rotary, cache[:, :, layer : layer + 1], metadata)
+
+    def store_layers(
+        self, kv: Tensor, rotary: Rotary, cache: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        rotate_and_store(kv, rotary, cache, metadata)
+
+    def attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        causal: bool,
+        window: int | None,
+    ) -> Tensor:
+        num_tokens, num_heads, head_dim = q.shape
+        layer_cache = cache[:, :, layer]
+        _, num_kv_heads, _, page_size, _ = layer_cache.shape
+        out = torch.empty_like(q)
+        if not num_tokens:
+            return out.flatten(1)
+
+        group_size = num_heads // num_kv_heads
+        num_seqs = len(metadata.seq_lens)
+        max_rows_per_seq = metadata.max_query_len * group_size
+        tiling = _choose_tiling(self._gpu, max_rows_per_seq, head_dim, q.dtype.itemsize)
+        block_rows = tiling["BLOCK_ROWS"]
+        num_tiles = num_tokens * group_size // block_rows + num_seqs  # some of which are idle
+
+        # Split the contexts as far as the GPU has room. Two small tiles fit on a multiprocessor.
+        num_busy_tiles = min(num_tiles, num_seqs * ceil_div(max_rows_per_seq, block_rows))
+        max_programs = self._gpu.multiprocessors * (2 if block_rows == 16 else 1)
+        num_splits = max(1, min(max_programs // (num_busy_tiles * num_kv_heads), _MAX_SPLITS))
+        num_partial_rows = num_tokens * num_heads * num_splits if num_splits > 1 else 1
+        partials = q.new_empty((num_partial_rows, head_dim), dtype=torch.float32)
+        log_sums = q.new_empty(num_partial_rows, dtype=torch.float32)
+
+        window_behind = min(window or _NO_WINDOW, _NO_WINDOW)
+        window_ahead = 1 if causal else window_behind
         launch(
-            merge_splits,
-            (blocks(tokens * heads, together),),
-            *(partials, log_totals, out, tokens * heads, splits),
+            paged_attention,
+            (num_tiles, num_kv_heads, num_splits),
+            q,
+            layer_cache,
+            out,
+            partials,
+            log_sums,
+            metadata.query_start_loc,
+            metadata.seq_lens,
+            metadata.first_visible,
+            metadata.request_slots,
+            metadata.block_table,
+            num_seqs,
+            metadata.block_table.stride(0),
+            layer_cache.stride(0),
+            layer_cache.stride(1),
+            window_behind,
+            window_ahead,
+            NUM_KV_HEADS=num_kv_heads,
+            GROUP_SIZE=group_size,
             HEAD_DIM=head_dim,
-            ROWS=together,
-            SPLITS=_MOST_SPLITS,
-            DIMS=dims,
+            PAGE_SIZE=page_size,
+            **tiling,
         )
-    return out.flatten(1)
+        if num_splits > 1:
+            _merge(partials, log_sums, out, num_splits, tiling["BLOCK_DIMS"])
+        return out.flatten(1)
 
 
-def _tiling(gpu: Gpu, rows: int, head_dim: int, itemsize: int) -> dict[str, int]:
-    """For sequences of up to `rows` rows. Hopper's widest products need 64."""
-    dims = max(16, power_of_two(head_dim))
-    keys = max(16, min(64, (16 << 10) // (dims * itemsize)))
-    roomy = gpu.shared_bytes >= 160 << 10
-    tile = 16 if rows <= 16 else 2 * keys if rows > 2 * keys and roomy else keys
-    options = {"num_warps": 8 if tile == 128 else 4, "num_stages": 3 if roomy else 2}
-    return {"ROWS": tile, "KEYS": keys, "DIMS": dims} | options
+def _choose_tiling(gpu: Gpu, max_rows_per_seq: int, head_dim: int, itemsize: int) -> dict[str, int]:
+    block_dims = max(16, next_power_of_two(head_dim))
+    block_keys = max(16, min(64, (16 << 10) // (block_dims * itemsize)))  # up to 16 KiB of K
+    has_large_shared_memory = gpu.shared_bytes >= 160 << 10
+    # Long queries get tall tiles, since Hopper's widest products need 64 rows.
+    if max_rows_per_seq <= 16:
+        block_rows = 16
+    elif max_rows_per_seq > 2 * block_keys and has_large_shared_memory:
+        block_rows = 2 * block_keys
+    else:
+        block_rows = block_keys
+    return {
+        "BLOCK_ROWS": block_rows,
+        "BLOCK_KEYS": block_keys,
+        "BLOCK_DIMS": block_dims,
+        "num_warps": 8 if block_rows == 128 else 4,
+        "num_stages": 3 if has_large_shared_memory else 2,
+    }
+
+
+def _merge(
+    partials: Tensor, log_sums: Tensor, out: Tensor, num_splits: int, block_dims: int
+) -> None:
+    num_tokens, num_heads, head_dim = out.shape
+    num_rows = num_tokens * num_heads
+    block_rows = max(1, 128 // block_dims)
+    launch(
+        merge_splits,
+        (ceil_div(num_rows, block_rows),),
+        partials,
+        log_sums,
+        out,
+        num_rows,
+        num_splits,
+        HEAD_DIM=head_dim,
+        BLOCK_ROWS=block_rows,
+        MAX_SPLITS=_MAX_SPLITS,
+        BLOCK_DIMS=block_dims,
+    )
 
 
 @kernel(aligned="q cache out partials page_stride head_stride")
 def paged_attention(
     q: tl.tensor,  # [token, head, dim]
     cache: tl.tensor,  # [page, kv_head, k/v, token, dim]
-    out: tl.tensor,
-    partials: tl.tensor,  # [token, head, split, dim]
-    log_totals: tl.tensor,  # [token, head, split]
+    out: tl.tensor,  # [token, head, dim]
+    partials: tl.tensor,  # [token, head, split, dim]: each split's own result
+    log_sums: tl.tensor,  # [token, head, split]: log2 of each split's softmax denominator
     query_start_loc: tl.tensor,
-    lengths: tl.tensor,
+    seq_lens: tl.tensor,
     first_visible: tl.tensor,
-    slots: tl.tensor,
-    table: tl.tensor,
-    sequences: int,
-    slot_stride: int,
+    request_slots: tl.tensor,
+    block_table: tl.tensor,
+    num_seqs: int,
+    block_table_stride: int,
     page_stride: int,
     head_stride: int,
-    behind: int,  # a query sees the keys that are less than this far back, and ahead
-    ahead: int,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    window_behind: int,  # A query sees the keys that are less than this far behind it,
+    window_ahead: int,  # and less than this far ahead.
+    NUM_KV_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # the query heads of one KV head
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    DIMS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
 ) -> None:
-    # Offsets are 64 bits wide, as the index tensors are. Positions are narrowed to 32.
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last rows take longest
-    kv_head, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
+    """One program attends from one tile of rows to one split of their keys.
 
-    # The tiles of sequence s start at its first row // ROWS + s, so at most one of them is idle.
-    sequence = -1
-    for first in range(0, sequences, 128):
-        index = first + tl.arange(0, 128)
-        starts = tl.load(query_start_loc + index, index < sequences, other=0).to(tl.int32)
-        begun = (index < sequences) & (starts * GROUP // ROWS + index <= tile)
-        sequence += tl.sum(begun.to(tl.int32))
-    first_token = tl.load(query_start_loc + sequence)
-    queries = (tl.load(query_start_loc + sequence + 1) - first_token).to(tl.int32)
-    first_row = (tile - first_token.to(tl.int32) * GROUP // ROWS - sequence) * ROWS
-    if first_row >= queries * GROUP:
+    Memory offsets are 64 bits wide, as the index tensors are. Positions are narrowed to 32.
+    """
+    # A prompt's last rows take longest, so the last tiles start first.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = tl.program_id(1).to(tl.int64)
+    split = tl.program_id(2)
+    num_splits = tl.num_programs(2)
+
+    # Find this tile's sequence. Sequence s starts at the tile (its first row // BLOCK_ROWS + s),
+    # which leaves it enough tiles, and at most one that is idle.
+    seq = -1
+    for first_seq in range(0, num_seqs, 128):
+        seqs = first_seq + tl.arange(0, 128)
+        starts = tl.load(query_start_loc + seqs, seqs < num_seqs, other=0).to(tl.int32)
+        has_started = (seqs < num_seqs) & (starts * GROUP_SIZE // BLOCK_ROWS + seqs <= tile)
+        seq += tl.sum(has_started.to(tl.int32))
+    first_token = tl.load(query_start_loc + seq)
+    query_len = (tl.load(query_start_loc + seq + 1) - first_token).to(tl.int32)
+    first_row = (tile - first_token.to(tl.int32) * GROUP_SIZE // BLOCK_ROWS - seq) * BLOCK_ROWS
+    if first_row >= query_len * GROUP_SIZE:
         return
-    length = tl.load(lengths + sequence).to(tl.int32)
-    pages = table + tl.load(slots + sequence) * slot_stride
+    seq_len = tl.load(seq_lens + seq).to(tl.int32)
+    seq_pages = block_table + tl.load(request_slots + seq) * block_table_stride
 
-    # Rows past the sequence's last repeat it, and are not stored.
-    wanted = first_row + tl.arange(0, ROWS)
-    rows = tl.minimum(wanted, queries * GROUP - 1)
-    positions = length - queries + rows // GROUP
-    begins = tl.maximum(tl.load(first_visible + sequence).to(tl.int32), positions - behind + 1)
-    ends = tl.minimum(positions + ahead, length)
-    begin, end, all_begin, all_end = tl.min(begins), tl.max(ends), tl.max(begins), tl.min(ends)
-    base = begin // KEYS * KEYS
-    share = tl.cdiv(end - base, splits * KEYS) * KEYS
+    # Rows past the sequence's last one repeat it, and are not stored.
+    tile_rows = first_row + tl.arange(0, BLOCK_ROWS)
+    rows = tl.minimum(tile_rows, query_len * GROUP_SIZE - 1)
+    positions = seq_len - query_len + rows // GROUP_SIZE
 
-    dims = tl.arange(0, DIMS)[None, :]
-    heads = ((first_token + rows // GROUP) * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    query = tl.load(q + heads[:, None] * HEAD_DIM + dims, dims < HEAD_DIM, other=0.0)
-    scale: tl.constexpr = 1.4426950408889634 / HEAD_DIM**0.5  # for powers of 2, not of e
+    # Each row sees a range of keys. Some row sees those in `any_*`, and every row those in `all_*`.
+    seq_begin = tl.load(first_visible + seq).to(tl.int32)
+    row_begins = tl.maximum(seq_begin, positions - window_behind + 1)
+    row_ends = tl.minimum(positions + window_ahead, seq_len)
+    any_begin = tl.min(row_begins)
+    any_end = tl.max(row_ends)
+    all_begin = tl.max(row_begins)
+    all_end = tl.min(row_ends)
+    aligned_begin = any_begin // BLOCK_KEYS * BLOCK_KEYS
+    keys_per_split = tl.cdiv(any_end - aligned_begin, num_splits * BLOCK_KEYS) * BLOCK_KEYS
 
-    # A finite start, since a row may see nothing of the first tiles, and -inf - -inf is NaN.
-    peaks = tl.full([ROWS], -1e38, tl.float32)
-    totals = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, DIMS], tl.float32)
-    for start in range(base + split * share, tl.minimum(base + (split + 1) * share, end), KEYS):
-        keys = start + tl.arange(0, KEYS)
-        # Other rows of the cache may hold NaN, which a weight of 0 would not hide.
-        seen = (keys >= begin) & (keys < end)
-        page = tl.load(pages + keys // PAGE_SIZE, seen, other=0)
-        stored = page * page_stride + kv_head * head_stride + keys % PAGE_SIZE * HEAD_DIM
-        pointers, mask = cache + stored[:, None] + dims, seen[:, None] & (dims < HEAD_DIM)
-        k = tl.load(pointers, mask, other=0.0)
-        v = tl.load(pointers + PAGE_SIZE * HEAD_DIM, mask, other=0.0)
+    dims = tl.arange(0, BLOCK_DIMS)[None, :]
+    tokens = first_token + rows // GROUP_SIZE
+    q_rows = (tokens * NUM_KV_HEADS + kv_head) * GROUP_SIZE + rows % GROUP_SIZE
+    queries = tl.load(q + q_rows[:, None] * HEAD_DIM + dims, dims < HEAD_DIM, other=0.0)
+    scale: tl.constexpr = 1.4426950408889634 / HEAD_DIM**0.5  # log2(e), since exp2 is used
 
-        scores = tl.dot(query, tl.trans(k), input_precision="ieee") * scale
-        if (start < all_begin) | (start + KEYS > all_end):
-            visible = (keys[None, :] >= begins[:, None]) & (keys[None, :] < ends[:, None])
+    # The maxima start finite. A row may see nothing of the first tiles, and -inf - -inf is NaN.
+    row_maxes = tl.full([BLOCK_ROWS], -1e38, tl.float32)
+    row_sums = tl.zeros([BLOCK_ROWS], tl.float32)
+    attended = tl.zeros([BLOCK_ROWS, BLOCK_DIMS], tl.float32)
+    split_begin = aligned_begin + split * keys_per_split
+    split_end = tl.minimum(aligned_begin + (split + 1) * keys_per_split, any_end)
+    for first_key in range(split_begin, split_end, BLOCK_KEYS):
+        keys = first_key + tl.arange(0, BLOCK_KEYS)
+        # Keys that no row sees are not loaded: they may hold NaN, which a weight of 0 cannot hide.
+        is_seen = (keys >= any_begin) & (keys < any_end)
+        pages = tl.load(seq_pages + keys // PAGE_SIZE, is_seen, other=0)
+        offsets = pages * page_stride + kv_head * head_stride + keys % PAGE_SIZE * HEAD_DIM
+        k_pointers = cache + offsets[:, None] + dims
+        kv_mask = is_seen[:, None] & (dims < HEAD_DIM)
+        k = tl.load(k_pointers, kv_mask, other=0.0)
+        v = tl.load(k_pointers + PAGE_SIZE * HEAD_DIM, kv_mask, other=0.0)
+
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale  # [row, key]
+        if (first_key < all_begin) | (first_key + BLOCK_KEYS > all_end):
+            visible = (keys[None, :] >= row_begins[:, None]) & (keys[None, :] < row_ends[:, None])
             scores = tl.where(visible, scores, float("-inf"))
-        new_peaks = tl.maximum(peaks, tl.max(scores, axis=1))
-        weights, shrink = tl.exp2(scores - new_peaks[:, None]), tl.exp2(peaks - new_peaks)
-        totals = totals * shrink + tl.sum(weights, axis=1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision="ieee")
-        peaks = new_peaks
+        new_maxes = tl.maximum(row_maxes, tl.max(scores, axis=1))
+        weights = tl.exp2(scores - new_maxes[:, None])
+        rescale = tl.exp2(row_maxes - new_maxes)
+        row_sums = row_sums * rescale + tl.sum(weights, axis=1)
+        attended = tl.dot(
+            weights.to(v.dtype), v, attended * rescale[:, None], input_precision="ieee"
+        )
+        row_maxes = new_maxes
 
-    empty = totals == 0  # a split may have no key that the row sees
-    totals = tl.where(empty, 1.0, totals)
-    mixed = mixed / totals[:, None]
-    kept = (wanted == rows)[:, None] & (dims < HEAD_DIM)
-    if splits == 1:
-        tl.store(out + heads[:, None] * HEAD_DIM + dims, mixed.to(out.dtype.element_ty), kept)
+    is_empty = row_sums == 0  # a split may have no key that the row sees
+    row_sums = tl.where(is_empty, 1.0, row_sums)
+    attended = attended / row_sums[:, None]
+    out_mask = (tile_rows == rows)[:, None] & (dims < HEAD_DIM)
+    if num_splits == 1:
+        out_pointers = out + q_rows[:, None] * HEAD_DIM + dims
+        tl.store(out_pointers, attended.to(out.dtype.element_ty), out_mask)
     else:
-        places = heads * splits + split
-        log_total = tl.where(empty, float("-inf"), peaks + tl.log2(totals))
-        tl.store(log_totals + places, log_total, wanted == rows)
-        tl.store(partials + places[:, None] * HEAD_DIM + dims, mixed, kept & ~empty[:, None])
+        partial_rows = q_rows * num_splits + split
+        row_log_sums = tl.where(is_empty, float("-inf"), row_maxes + tl.log2(row_sums))
+        tl.store(log_sums + partial_rows, row_log_sums, tile_rows == rows)
+        partial_pointers = partials + partial_rows[:, None] * HEAD_DIM + dims
+        tl.store(partial_pointers, attended, out_mask & ~is_empty[:, None])
 
 
 @kernel(aligned="partials out")
 def merge_splits(
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    out: tl.tensor,
-    count: int,
-    splits: int,
+    partials: tl.tensor,  # [row, split, dim]
+    log_sums: tl.tensor,  # [row, split]. It is -inf where a split wrote no partial result.
+    out: tl.tensor,  # [row, dim]
+    num_rows: int,
+    num_splits: int,
     HEAD_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    DIMS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK_DIMS: tl.constexpr,
 ) -> None:
-    wanted = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    rows, split = tl.minimum(wanted, count - 1).to(tl.int64), tl.arange(0, SPLITS)[None, :]
-    places = rows[:, None] * splits + split
-    logs = tl.load(log_totals + places, split < splits, other=float("-inf"))
+    """One program averages the splits of BLOCK_ROWS rows, weighted by their softmax sums."""
+    tile_rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    rows = tl.minimum(tile_rows, num_rows - 1).to(tl.int64)
+    splits = tl.arange(0, MAX_SPLITS)[None, :]
+    partial_rows = rows[:, None] * num_splits + splits
+    logs = tl.load(log_sums + partial_rows, splits < num_splits, other=float("-inf"))
     weights = tl.exp2(logs - tl.max(logs, axis=1)[:, None])
 
-    dims = tl.arange(0, DIMS)
-    written = (logs != float("-inf"))[:, :, None] & (dims < HEAD_DIM)[None, None, :]
-    parts = tl.load(partials + places[:, :, None] * HEAD_DIM + dims[None, None, :], written, 0.0)
-    mixed = tl.sum(parts * weights[:, :, None], axis=1) / tl.sum(weights, axis=1)[:, None]
-    kept = (wanted < count)[:, None] & (dims < HEAD_DIM)[None, :]
-    tl.store(out + rows[:, None] * HEAD_DIM + dims[None, :], mixed.to(out.dtype.element_ty), kept)
+    dims = tl.arange(0, BLOCK_DIMS)
+    was_written = (logs != float("-inf"))[:, :, None] & (dims < HEAD_DIM)[None, None, :]
+    partial_pointers = partials + partial_rows[:, :, None] * HEAD_DIM + dims[None, None, :]
+    parts = tl.load(partial_pointers, was_written, other=0.0)
+    merged = tl.sum(parts * weights[:, :, None], axis=1) / tl.sum(weights, axis=1)[:, None]
+    out_mask = (tile_rows < num_rows)[:, None] & (dims < HEAD_DIM)[None, :]
+    out_pointers = out + rows[:, None] * HEAD_DIM + dims[None, :]
+    tl.store(out_pointers, merged.to(out.dtype.element_ty), out_mask)

@@ -1,123 +1,170 @@
-"""A mixture of experts. No shape depends on the routing, so that a graph can hold it."""
+"""A mixture of experts on a GPU. No shape depends on the routing, so a CUDA graph can hold it."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitflash.kernels.base import ExpertChoices, Matrix, MoEGate
-from splitflash.kernels.triton.launching import blocks, kernel, launch, power_of_two
-from splitflash.kernels.triton.layers import gate
-from splitflash.kernels.triton.products import multiply_by_expert
+from splitflash.kernels.interface import ExpertChoices, Matrix, MoEGate
+from splitflash.kernels.triton.launching import ceil_div, kernel, launch, next_power_of_two
+from splitflash.kernels.triton.linear import silu_and_mul
+from splitflash.kernels.triton.products import ExpertRows, multiply_by_expert
+from splitflash.kernels.triton.torch_ops import GroupedRouting
 
 _BLOCK = 1024
 
 
-def route(logits: Tensor, router: MoEGate) -> ExpertChoices:
-    """For a router with one group."""
-    tokens, experts = logits.shape
-    shares = logits.new_empty(tokens, router.chosen)
-    ids = torch.empty_like(shares, dtype=torch.int64)
-    launch(
-        choose_experts,
-        (tokens,),
-        *(logits, logits if router.bias is None else router.bias, ids, shares, router.scale),
-        EXPERTS=experts,
-        CHOSEN=router.chosen,
-        BIASED=router.bias is not None,
-        NORMALIZED=router.normalized,
-        BLOCK=power_of_two(experts),
-        num_warps=1,
-    )
-    return ExpertChoices(ids, shares)
+class TritonExpertOps(GroupedRouting):
+    def route(self, logits: Tensor, gate: MoEGate) -> ExpertChoices:
+        if gate.groups > 1:
+            return self._route_in_groups(logits, gate)
+        num_tokens, num_experts = logits.shape
+        shares = logits.new_empty(num_tokens, gate.chosen)
+        expert_ids = torch.empty_like(shares, dtype=torch.int64)
+        launch(
+            choose_experts,
+            (num_tokens,),
+            logits,
+            logits if gate.bias is None else gate.bias,  # an unread pointer must still be given
+            expert_ids,
+            shares,
+            gate.scale,
+            NUM_EXPERTS=num_experts,
+            TOP_K=gate.chosen,
+            HAS_BIAS=gate.bias is not None,
+            NORMALIZE=gate.normalized,
+            BLOCK=next_power_of_two(num_experts),
+            num_warps=1,
+        )
+        return ExpertChoices(expert_ids, shares)
 
-
-def mix(x: Tensor, routing: ExpertChoices, gate_up: Matrix, down: Matrix, first: int) -> Tensor:
-    (tokens, chosen), held, width = routing.ids.shape, len(down.data), down.outputs
-    places = x.new_empty((held, tokens), dtype=torch.int32)
-    counts, out = places.new_empty(held), x.new_empty(tokens, width)
-    launch(gather_rows, (held,), routing.ids, places, counts, tokens, chosen, first, BLOCK=_BLOCK)
-    inner = gate(multiply_by_expert(x, gate_up, places, counts, chosen))
-    arguments = multiply_by_expert(inner, down, places, counts, chosen), *routing, out, first, held
-    grid = tokens, blocks(width, _BLOCK)
-    launch(blend_experts, grid, *arguments, WIDTH=width, CHOSEN=chosen, BLOCK=_BLOCK)
-    return out
+    def experts(
+        self, x: Tensor, choices: ExpertChoices, gate_up: Matrix, down: Matrix, first_expert: int
+    ) -> Tensor:
+        num_tokens, top_k = choices.ids.shape
+        num_local_experts = len(down.data)
+        expert_rows = ExpertRows(
+            rows=x.new_empty((num_local_experts, num_tokens), dtype=torch.int32),
+            counts=x.new_empty(num_local_experts, dtype=torch.int32),
+        )
+        out = x.new_empty(num_tokens, down.outputs)
+        launch(
+            list_expert_rows,
+            (num_local_experts,),
+            choices.ids,
+            expert_rows.rows,
+            expert_rows.counts,
+            num_tokens,
+            top_k,
+            first_expert,
+            BLOCK=_BLOCK,
+        )
+        activations = silu_and_mul(multiply_by_expert(x, gate_up, expert_rows, top_k))
+        expert_outputs = multiply_by_expert(activations, down, expert_rows, top_k)
+        launch(
+            sum_expert_outputs,
+            (num_tokens, ceil_div(down.outputs, _BLOCK)),
+            expert_outputs,
+            choices.ids,
+            choices.shares,
+            out,
+            first_expert,
+            num_local_experts,
+            WIDTH=down.outputs,
+            TOP_K=top_k,
+            BLOCK=_BLOCK,
+        )
+        return out
 
 
 @kernel(aligned="logits")
 def choose_experts(
-    logits: tl.tensor,
-    bias: tl.tensor,
-    ids: tl.tensor,
-    shares: tl.tensor,
+    logits: tl.tensor,  # [token, expert]
+    bias: tl.tensor,  # [expert]
+    expert_ids: tl.tensor,  # [token, choice]
+    shares: tl.tensor,  # [token, choice]
     scale: float,
-    EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    BIASED: tl.constexpr,
-    NORMALIZED: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    NORMALIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    left = experts < EXPERTS
-    values = tl.load(logits + token * EXPERTS + experts, left, other=float("-inf"))
-    if BIASED:
-        scores = tl.sigmoid(values)
-        ranks = scores + tl.load(bias + experts, left, other=0.0)
+    """One program scores one token's experts, and takes the best that is left TOP_K times."""
+    token = tl.program_id(0).to(tl.int64)
+    experts = tl.arange(0, BLOCK)
+    is_left = experts < NUM_EXPERTS
+    token_logits = tl.load(logits + token * NUM_EXPERTS + experts, is_left, other=float("-inf"))
+    if HAS_BIAS:
+        scores = tl.sigmoid(token_logits)
+        choice_scores = scores + tl.load(bias + experts, is_left, other=0.0)
     else:
-        scores = tl.exp(values - tl.max(values))
+        scores = tl.exp(token_logits - tl.max(token_logits))
         scores /= tl.sum(scores)
-        ranks = scores
-    # Even a row of NaN must choose each expert at most once: it has one place for each token.
-    ranks = tl.where(ranks == ranks, ranks, float("-inf"))
-    turns = tl.full([BLOCK], CHOSEN, tl.int32)
-    for turn in range(CHOSEN):
-        peak = tl.max(tl.where(left, ranks, float("-inf")))
-        taken = experts == tl.min(tl.where(left & (ranks == peak), experts, BLOCK))
-        turns, left = tl.where(taken, turn, turns), left & ~taken
+        choice_scores = scores
 
-    chosen = turns < CHOSEN
-    if NORMALIZED:
-        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
-    tl.store(ids + token * CHOSEN + turns, experts.to(tl.int64), chosen)
-    tl.store(shares + token * CHOSEN + turns, scores * scale, chosen)
+    # An expert's list of rows has room for each token once. So even a row of NaN must choose no
+    # expert twice, and NaN counts as -inf.
+    choice_scores = tl.where(choice_scores == choice_scores, choice_scores, float("-inf"))
+    ranks = tl.full([BLOCK], TOP_K, tl.int32)  # TOP_K marks an expert that is not chosen
+    for rank in range(TOP_K):
+        best_score = tl.max(tl.where(is_left, choice_scores, float("-inf")))
+        best_expert = tl.min(tl.where(is_left & (choice_scores == best_score), experts, BLOCK))
+        is_best = experts == best_expert
+        ranks = tl.where(is_best, rank, ranks)
+        is_left = is_left & ~is_best
+
+    is_chosen = ranks < TOP_K
+    if NORMALIZE:
+        scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
+    tl.store(expert_ids + token * TOP_K + ranks, experts.to(tl.int64), is_chosen)
+    tl.store(shares + token * TOP_K + ranks, scores * scale, is_chosen)
 
 
 @kernel()
-def gather_rows(
-    ids: tl.tensor,
-    places: tl.tensor,
-    counts: tl.tensor,
-    tokens: int,
-    chosen: int,
-    first: int,
+def list_expert_rows(
+    expert_ids: tl.tensor,  # [token, choice]
+    row_lists: tl.tensor,  # [local expert, token]
+    row_counts: tl.tensor,  # [local expert]
+    num_tokens: int,
+    top_k: int,
+    first_expert: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    expert, count = tl.program_id(0), 0
-    for start in range(0, tokens * chosen, BLOCK):
-        index = start + tl.arange(0, BLOCK)
-        own = tl.load(ids + index, index < tokens * chosen, other=-1) == first + expert
-        tl.store(places + expert * tokens + count + tl.cumsum(own.to(tl.int32)) - 1, index, own)
-        count += tl.sum(own.to(tl.int32))
-    tl.store(counts + expert, count)
+    """One program lists, in order, the rows that chose one of this rank's experts."""
+    local_expert = tl.program_id(0)
+    num_rows = num_tokens * top_k
+    count = 0
+    for first_row in range(0, num_rows, BLOCK):
+        rows = first_row + tl.arange(0, BLOCK)
+        chosen_ids = tl.load(expert_ids + rows, rows < num_rows, other=-1)
+        matches = chosen_ids == first_expert + local_expert
+        list_end = row_lists + local_expert * num_tokens + count
+        tl.store(list_end + tl.cumsum(matches.to(tl.int32)) - 1, rows, matches)
+        count += tl.sum(matches.to(tl.int32))
+    tl.store(row_counts + local_expert, count)
 
 
-@kernel(aligned="results out")
-def blend_experts(
-    results: tl.tensor,
-    ids: tl.tensor,
-    shares: tl.tensor,
-    out: tl.tensor,
-    first: int,
-    held: int,
+@kernel(aligned="expert_outputs out")
+def sum_expert_outputs(
+    expert_outputs: tl.tensor,  # [token, choice, WIDTH]. Other ranks' choices are not written.
+    expert_ids: tl.tensor,  # [token, choice]
+    shares: tl.tensor,  # [token, choice]
+    out: tl.tensor,  # [token, WIDTH]
+    first_expert: int,
+    num_local_experts: int,
     WIDTH: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    """One program adds up BLOCK columns of one token's weighted expert outputs."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
-    for turn in tl.static_range(CHOSEN):
-        place = token * CHOSEN + turn
-        expert = tl.load(ids + place) - first
-        written = columns < tl.where((expert >= 0) & (expert < held), WIDTH, 0)
-        values = tl.load(results + place * WIDTH + columns, written, other=0.0)
-        total += values.to(tl.float32) * tl.load(shares + place)
+    for choice in tl.static_range(TOP_K):
+        row = token * TOP_K + choice
+        local_expert = tl.load(expert_ids + row) - first_expert
+        is_local = (local_expert >= 0) & (local_expert < num_local_experts)
+        was_written = columns < tl.where(is_local, WIDTH, 0)
+        values = tl.load(expert_outputs + row * WIDTH + columns, was_written, other=0.0)
+        total += values.to(tl.float32) * tl.load(shares + row)
     tl.store(out + token * WIDTH + columns, total.to(out.dtype.element_ty), columns < WIDTH)

@@ -1,4 +1,4 @@
-"""How every kernel is declared and launched."""
+"""Declares and launches Triton kernels, and describes the GPU that they are tiled for."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +12,14 @@ from splitflash.errors import SetupError
 
 @dataclass(frozen=True)
 class Gpu:
-    """What tiles and grids are chosen by."""
+    """The properties of a GPU by which tiles and grids are chosen."""
 
     multiprocessors: int
-    shared_bytes: int  # of one program
+    shared_bytes: int  # the shared memory that one program may use
 
     @classmethod
     def current(cls) -> Self:
+        """Describe the current CUDA device, or raise `SetupError` if Triton cannot use it."""
         try:
             driver = triton.runtime.driver.active
         except Exception as error:  # it builds a C module, which may fail in any way
@@ -26,7 +27,8 @@ class Gpu:
                 f"triton cannot start ({error}). It needs a C compiler, Python's headers, and "
                 "the driver's libcuda.so.1."
             ) from None
-        if (architecture := driver.get_current_target().arch) < 80:
+        architecture = driver.get_current_target().arch
+        if architecture < 80:
             raise SetupError(
                 f"the triton kernels need a GPU of sm80 or later, and this is sm{architecture}. "
                 "Use kernels.backend=reference."
@@ -36,29 +38,35 @@ class Gpu:
 
 
 def kernel(aligned: str = "") -> Callable[[Callable[..., None]], Any]:
-    """`aligned` names the arguments that gain from being known as multiples of 16.
+    """Return a `triton.jit` that specializes only on constants and on the `aligned` arguments.
 
-    Triton would otherwise compile anew, in mid-stream, when any count or index tensor becomes one.
+    By default Triton compiles a new variant whenever an integer or an address happens to be a
+    multiple of 16, which would stall a request. `aligned` names, with spaces between them, the
+    arguments that gain from that. Constants are told apart by their upper-case names.
     """
 
     def declare(function: Callable[..., None]) -> Any:
-        names = [name for name in function.__annotations__ if name.islower() and name != "return"]
-        return triton.jit(function, do_not_specialize=sorted(set(names) - set(aligned.split())))
+        runtime_arguments = {name for name in function.__annotations__ if name.islower()}
+        unspecialized = runtime_arguments - {"return", *aligned.split()}
+        return triton.jit(function, do_not_specialize=sorted(unspecialized))
 
     return declare
 
 
 def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Torch's modes see a launch as one call, so that a step can be traced without a GPU."""
+    """Launch a kernel, unless its grid is empty.
+
+    A `TorchFunctionMode` sees the launch as one call, so that tests can trace a step without a GPU.
+    """
     if has_torch_function(arguments):
         handle_torch_function(launch, arguments, function, grid, *arguments, **constants)
     elif all(grid):
         function[grid](*arguments, **constants)
 
 
-def blocks(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def power_of_two(count: int) -> int:
+def next_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()

@@ -1,103 +1,135 @@
 """The products that cuBLAS cannot do: with quantized weights, and with each row's own expert."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitflash.kernels.base import Matrix
-from splitflash.kernels.triton.launching import blocks, kernel, launch
+from splitflash.kernels.interface import Matrix
+from splitflash.kernels.triton.launching import ceil_div, kernel, launch
 
 
-def multiply(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
-    """Into `[row, weight's row]`, without the bias and the gate."""
-    tiling = _tiling(len(x), x.itemsize)
-    _launch(x, matrix, out, None, len(x), 1, blocks(len(x), tiling["ROWS"]), tiling)
+class ExpertRows(NamedTuple):
+    """Lists the rows that chose each expert. Row `token * top_k + choice` is one token's choice."""
+
+    rows: Tensor  # [expert, token] int32. Only the first `counts[expert]` entries are set.
+    counts: Tensor  # [expert] int32
+
+
+def multiply_quantized(x: Tensor, matrix: Matrix, out_dtype: torch.dtype) -> Tensor:
+    """Return `x @ weight.T`, without the bias and the gate."""
+    num_rows = len(x)
+    out = x.new_empty((num_rows, len(matrix.data)), dtype=out_dtype)
+    _launch_product(x, matrix, out, _choose_tiling(num_rows, x.itemsize), expert_rows=None)
     return out
 
 
-def multiply_by_expert(
-    x: Tensor, matrix: Matrix, places: Tensor, counts: Tensor, chosen: int
-) -> Tensor:
-    """`[token * chosen, weight's row]`, of which only the `places` are written.
+def multiply_by_expert(x: Tensor, matrix: Matrix, expert_rows: ExpertRows, top_k: int) -> Tensor:
+    """Return `[token * top_k, weight row]`, of which only the listed rows are written.
 
-    `x` has a row for each token, or for each place. Only the device knows how many rows an expert
-    has, so one program loops over them all.
+    `x` has a row for each token, or a row for each choice of each token.
     """
-    (experts, tokens), rows = places.shape, matrix.data.shape[1]
-    out = x.new_empty(tokens * chosen, rows)
-    tiling = _tiling(min(tokens, blocks(2 * tokens * chosen, experts)), x.itemsize)
-    _launch(x, matrix, out, (places, counts), tokens, len(out) // max(len(x), 1), 1, tiling)
+    num_experts, num_tokens = expert_rows.rows.shape
+    out = x.new_empty(num_tokens * top_k, matrix.data.shape[1])
+    # The tiles suit an expert that gets twice its even share of the rows.
+    expected_rows = min(num_tokens, ceil_div(2 * num_tokens * top_k, num_experts))
+    _launch_product(x, matrix, out, _choose_tiling(expected_rows, x.itemsize), expert_rows)
     return out
 
 
-def _tiling(rows: int, itemsize: int) -> dict[str, int]:
-    """Few rows wait for memory, and narrow tiles put more multiprocessors to work on that."""
-    if rows <= 16:
-        return {"ROWS": 16, "COLUMNS": 32, "DEPTH": 256 // itemsize, "num_stages": 4}
-    return {"ROWS": 64, "COLUMNS": 64, "DEPTH": 128 // itemsize, "num_stages": 3}
+def _choose_tiling(num_rows: int, itemsize: int) -> dict[str, int]:
+    # A product of few rows waits for memory, and narrow tiles put more multiprocessors on that.
+    if num_rows <= 16:
+        return {"BLOCK_M": 16, "BLOCK_N": 32, "BLOCK_K": 256 // itemsize, "num_stages": 4}
+    return {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 128 // itemsize, "num_stages": 3}
 
 
-def _launch(
-    x: Tensor,
-    matrix: Matrix,
-    out: Tensor,
-    routing: tuple[Tensor, Tensor] | None,
-    rows: int,
-    sharing: int,
-    row_programs: int,
-    tiling: dict[str, int],
+def _launch_product(
+    x: Tensor, matrix: Matrix, out: Tensor, tiling: dict[str, int], expert_rows: ExpertRows | None
 ) -> None:
-    weight, outputs = matrix.quantized, out.shape[1]
-    bits, group = weight.kind if weight else (0, 0)
-    if bits == 8 and group:  # a step of depth then has one scale
-        tiling["DEPTH"] = min(tiling["DEPTH"], group)
-    scales = x if weight is None or weight.scales is None else weight.scales
+    quantized = matrix.quantized
+    bits, group = quantized.kind if quantized else (0, 0)
+    if bits == 8 and group:  # each step along the inputs must lie within one scale's group
+        tiling["BLOCK_K"] = min(tiling["BLOCK_K"], group)
+    # `x` stands in for each pointer that the kernel does not read.
+    factors = quantized.factors if quantized else x
+    scales = x if quantized is None or quantized.scales is None else quantized.scales
+
+    num_outputs = out.shape[1]
+    num_column_tiles = ceil_div(num_outputs, tiling["BLOCK_N"])
+    if expert_rows is None:
+        row_lists = row_counts = x
+        max_rows = len(x)
+        fan_out = 1
+        grid = (num_column_tiles, ceil_div(max_rows, tiling["BLOCK_M"]), 1)
+    else:
+        row_lists, row_counts = expert_rows
+        max_rows = row_lists.shape[1]
+        fan_out = len(out) // max(len(x), 1)
+        # Only the device knows how many rows an expert has, so one program loops over them all.
+        grid = (num_column_tiles, 1, len(matrix.data))
     launch(
         product,
-        (blocks(outputs, tiling["COLUMNS"]), row_programs, len(matrix.data) if routing else 1),
-        *(x, matrix.data, weight.factors if weight else x, scales, out),
-        *(*(routing or (x, x)), rows, sharing),
-        INPUTS=matrix.inputs,
-        OUTPUTS=outputs,
+        grid,
+        x,
+        matrix.data,
+        factors,
+        scales,
+        out,
+        row_lists,
+        row_counts,
+        max_rows,
+        fan_out,
+        NUM_INPUTS=matrix.inputs,
+        NUM_OUTPUTS=num_outputs,
         BITS=bits,
         GROUP=group,
-        ROUTED=routing is not None,
+        HAS_EXPERTS=expert_rows is not None,
         **tiling,
     )
 
 
 @triton.jit
 def _decode(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """E4M3 or E2M1 as float16, whose own bits they are but for a power of two. sm80 has no FP8."""
+    """Convert E4M3 or E2M1 codes to float16 without an FP8 unit, which sm80 lacks.
+
+    A code's bits, shifted into place, are those of a float16 that is too small by a power of two.
+    """
     codes = codes.to(tl.uint16)
-    size, sign = codes & ((1 << (BITS - 1)) - 1), (codes >> (BITS - 1)) << 15
-    bits = (sign | size << (7 if BITS == 8 else 9)).to(tl.uint16)
+    magnitude = codes & ((1 << (BITS - 1)) - 1)
+    sign = (codes >> (BITS - 1)) << 15
+    bits = (sign | magnitude << (7 if BITS == 8 else 9)).to(tl.uint16)
     return bits.to(tl.float16, bitcast=True) * (256.0 if BITS == 8 else 16384.0)
 
 
 @triton.jit
-def _weights(
+def _load_weights(
     codes: tl.tensor,
     scales: tl.tensor,
-    rows: tl.tensor,
-    start: int,
-    INPUTS: tl.constexpr,
+    weight_rows: tl.tensor,  # [BLOCK_N, 1]
+    first_input: int,
+    NUM_INPUTS: tl.constexpr,
     BITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """`[COLUMNS, DEPTH]`. An NVFP4 code times its scale has six bits, so no dtype rounds it."""
+    """Return a decoded `[BLOCK_N, BLOCK_K]` tile. NVFP4's scales are applied, and FP8's are not."""
     if BITS == 4:
-        pairs = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
-        groups = start // 16 + tl.arange(0, DEPTH // 16)[None, :]
-        both = tl.load(codes + rows * (INPUTS // 2) + pairs, pairs < INPUTS // 2, other=0)
-        scale = tl.load(scales + rows * (INPUTS // 16) + groups, groups < INPUTS // 16, other=0)
-        values = tl.interleave(_decode(both & 15, 4), _decode(both >> 4, 4))
-        values = tl.reshape(values, [COLUMNS, DEPTH // 16, 16]) * _decode(scale, 8)[:, :, None]
-        weights = tl.reshape(values, [COLUMNS, DEPTH])
+        NUM_BYTES: tl.constexpr = NUM_INPUTS // 2
+        NUM_GROUPS: tl.constexpr = NUM_INPUTS // 16
+        pairs = first_input // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+        groups = first_input // 16 + tl.arange(0, BLOCK_K // 16)[None, :]
+        packed = tl.load(codes + weight_rows * NUM_BYTES + pairs, pairs < NUM_BYTES, other=0)
+        scale = tl.load(scales + weight_rows * NUM_GROUPS + groups, groups < NUM_GROUPS, other=0)
+        values = tl.interleave(_decode(packed & 15, 4), _decode(packed >> 4, 4))
+        # A code times its scale has six significant bits, so no dtype rounds it.
+        values = tl.reshape(values, [BLOCK_N, BLOCK_K // 16, 16]) * _decode(scale, 8)[:, :, None]
+        weights = tl.reshape(values, [BLOCK_N, BLOCK_K])
     else:
-        depths = start + tl.arange(0, DEPTH)[None, :]
-        weights = tl.load(codes + rows * INPUTS + depths, depths < INPUTS, other=0)
+        inputs = first_input + tl.arange(0, BLOCK_K)[None, :]
+        weights = tl.load(codes + weight_rows * NUM_INPUTS + inputs, inputs < NUM_INPUTS, other=0)
         if BITS == 8:
             weights = _decode(weights, 8)
     return weights
@@ -105,52 +137,53 @@ def _weights(
 
 @kernel(aligned="x codes factors scales out")
 def product(
-    x: tl.tensor,
-    codes: tl.tensor,  # [expert, output, input]. With no BITS, they are plain values.
-    factors: tl.tensor,
-    scales: tl.tensor,
-    out: tl.tensor,
-    places: tl.tensor,  # [expert, row]: the rows of `out` that are each one's
-    counts: tl.tensor,
-    rows: int,
-    sharing: int,  # so many rows of `out` are made from one of `x`
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    x: tl.tensor,  # [row, input]
+    codes: tl.tensor,  # [expert, output, input]. If BITS is 0, they are plain values.
+    factors: tl.tensor,  # [expert, output]
+    scales: tl.tensor,  # [expert, output, group]
+    out: tl.tensor,  # [row, output]
+    row_lists: tl.tensor,  # [expert, max_rows]: the rows of `out` that each expert computes
+    row_counts: tl.tensor,  # [expert]
+    max_rows: int,  # Without experts, this is the number of rows.
+    fan_out: int,  # So many consecutive rows of `out` are computed from one row of `x`.
+    NUM_INPUTS: tl.constexpr,
+    NUM_OUTPUTS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    ROUTED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    HAS_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # rows
+    BLOCK_N: tl.constexpr,  # outputs
+    BLOCK_K: tl.constexpr,  # inputs
 ) -> None:
-    expert, columns = (
-        tl.program_id(2).to(tl.int64),
-        tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS),
-    )
-    count = tl.load(counts + expert) if ROUTED else rows
-    weight_rows = expert * OUTPUTS + tl.minimum(columns, OUTPUTS - 1)
-    for first in range(tl.program_id(1) * ROWS, count, tl.num_programs(1) * ROWS):
-        wanted = first + tl.arange(0, ROWS)
-        to = tl.minimum(wanted, count - 1)
-        if ROUTED:
-            to = tl.load(places + expert * rows + to)
-        inputs = x + (to // sharing).to(tl.int64)[:, None] * INPUTS
+    """One program computes BLOCK_N outputs, for BLOCK_M rows or for all of one expert's rows."""
+    expert = tl.program_id(2).to(tl.int64)
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    num_rows = tl.load(row_counts + expert) if HAS_EXPERTS else max_rows
+    # Rows and columns past the end repeat the last one, and are not stored.
+    weight_rows = expert * NUM_OUTPUTS + tl.minimum(columns, NUM_OUTPUTS - 1)
+    for first_row in range(tl.program_id(1) * BLOCK_M, num_rows, tl.num_programs(1) * BLOCK_M):
+        tile_rows = first_row + tl.arange(0, BLOCK_M)
+        out_rows = tl.minimum(tile_rows, num_rows - 1)
+        if HAS_EXPERTS:
+            out_rows = tl.load(row_lists + expert * max_rows + out_rows)
+        x_pointers = x + (out_rows // fan_out).to(tl.int64)[:, None] * NUM_INPUTS
 
-        sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for start in range(0, INPUTS, DEPTH):
-            depths = start + tl.arange(0, DEPTH)[None, :]
-            left = tl.load(inputs + depths, depths < INPUTS, other=0.0)
-            right = _weights(
-                codes, scales, weight_rows[:, None], start, INPUTS, BITS, COLUMNS, DEPTH
+        sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for first_input in range(0, NUM_INPUTS, BLOCK_K):
+            inputs = first_input + tl.arange(0, BLOCK_K)[None, :]
+            x_tile = tl.load(x_pointers + inputs, inputs < NUM_INPUTS, other=0.0)
+            weights = _load_weights(
+                codes, scales, weight_rows[:, None], first_input, NUM_INPUTS, BITS, BLOCK_N, BLOCK_K
             )
-            right = tl.trans(right.to(left.dtype))
+            weights = tl.trans(weights.to(x_tile.dtype))
             if BITS == 8 and GROUP > 0:
-                scale = tl.load(scales + weight_rows * ((INPUTS - 1) // GROUP + 1) + start // GROUP)
-                sums += tl.dot(left, right, input_precision="ieee") * scale[None, :]
+                row_scales = scales + weight_rows * ((NUM_INPUTS - 1) // GROUP + 1)
+                scale = tl.load(row_scales + first_input // GROUP)
+                sums += tl.dot(x_tile, weights, input_precision="ieee") * scale[None, :]
             else:
-                sums = tl.dot(left, right, sums, input_precision="ieee")
+                sums = tl.dot(x_tile, weights, sums, input_precision="ieee")
         if BITS > 0:
             sums *= tl.load(factors + weight_rows)[None, :]
-        results = out + to.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
-        inside = (wanted < count)[:, None] & (columns < OUTPUTS)[None, :]
-        tl.store(results, sums.to(out.dtype.element_ty), inside)
+        out_pointers = out + out_rows.to(tl.int64)[:, None] * NUM_OUTPUTS + columns[None, :]
+        mask = (tile_rows < num_rows)[:, None] & (columns < NUM_OUTPUTS)[None, :]
+        tl.store(out_pointers, sums.to(out.dtype.element_ty), mask)

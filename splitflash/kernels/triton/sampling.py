@@ -1,4 +1,4 @@
-"""Drawing tokens, verifying drafts, and advancing the slots by those that stand."""
+"""Samples tokens on a GPU, verifies drafts, and advances the request slots by those accepted."""
 
 import torch
 import triton
@@ -6,194 +6,306 @@ import triton.language as tl
 from torch import Tensor
 
 from splitflash.kernels import noise
-from splitflash.kernels.base import SlotState
-from splitflash.kernels.triton.launching import blocks, kernel, launch, power_of_two
+from splitflash.kernels.interface import SlotState
+from splitflash.kernels.triton.launching import ceil_div, kernel, launch, next_power_of_two
 from splitflash.kernels.triton.noise import gumbel, uniform
-from splitflash.kernels.triton.scores import lane_peaks, load_block, row_tiling, weigh
+from splitflash.kernels.triton.scores import (
+    lane_maxima,
+    load_block,
+    mask_top_k_top_p,
+    row_tiling,
+    scale_by_temperature,
+    total_from,
+)
 
-_STREAMS, _ACCEPT = tl.constexpr(noise.STREAMS), tl.constexpr(int(noise.NoiseStream.ACCEPT))
-
-
-def draw(
-    scores: Tensor, seeds: Tensor, counters: Tensor, noisy: Tensor, first_draft_position: int
-) -> Tensor:
-    """In two launches, so that a single row's noise is computed on many multiprocessors."""
-    sequences, width, vocab_size = scores.shape
-    tiling, picks = row_tiling(vocab_size), seeds.new_empty(sequences, width)
-    parts = blocks(vocab_size, tiling["BLOCK"])
-    peaks = scores.new_empty(sequences, width, parts)
-    winners = torch.empty_like(peaks, dtype=torch.int32)
-    arguments = scores, peaks, winners, seeds, counters, noisy, first_draft_position
-    launch(best_of_blocks, (sequences, width, parts), *arguments, **tiling)
-    tiling = {"PARTS": parts, "BLOCK": power_of_two(parts), "num_warps": 1}
-    launch(best_of_rows, (sequences * width,), peaks, winners, picks, **tiling)
-    return picks
+_NUM_STREAMS = tl.constexpr(noise.STREAMS)
+_ACCEPT_STREAM = tl.constexpr(int(noise.NoiseStream.ACCEPT))
 
 
-def reject(picks: Tensor, scores: Tensor, drafts: Tensor, *others: Tensor) -> None:
-    launch(
-        reject_slots,
-        (*drafts.shape,),
-        picks,
-        scores,
-        drafts,
-        *others,
-        **row_tiling(scores.shape[2]),
-    )
+class TritonSamplingOps:
+    def apply_temperature(
+        self, scores: Tensor, temperatures: Tensor, log_min_p: Tensor | None
+    ) -> None:
+        num_seqs, num_positions, vocab_size = scores.shape
+        if log_min_p is None:
+            log_min_p = torch.full_like(temperatures, -torch.inf)
+        grid = (num_seqs, num_positions)
+        tiling = row_tiling(vocab_size)
+        launch(scale_by_temperature, grid, scores, temperatures, log_min_p, **tiling)
 
+    def apply_top_k_top_p(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        num_rows, vocab_size = scores.shape
+        scratch = torch.empty_like(scores)
+        tiling = row_tiling(vocab_size)
+        launch(mask_top_k_top_p, (num_rows,), scores, scratch, top_k, top_p, **tiling)
 
-def accept(picks: Tensor, drafts: Tensor, slot_state: SlotState | None) -> Tensor:
-    counts, width = picks.new_empty(len(picks)), drafts.shape[1]
-    fields = (
-        (slot_state.lengths, slot_state.anchors, slot_state.slots) if slot_state else (counts,) * 3
-    )
-    arguments = picks, drafts if width else picks, counts, width, *fields, len(fields[0]) - 1
-    launch(accept_blocks, (len(picks),), *arguments, COMMITS=slot_state is not None, num_warps=1)
-    return counts
+    def sample(
+        self,
+        scores: Tensor,
+        seeds: Tensor,
+        counters: Tensor,
+        noisy: Tensor,
+        first_draft_position: int = 0,
+    ) -> Tensor:
+        # Two launches let many multiprocessors share the noise of even a single row.
+        num_seqs, num_positions, vocab_size = scores.shape
+        tiling = row_tiling(vocab_size)
+        num_blocks = ceil_div(vocab_size, tiling["BLOCK"])
+        sampled_ids = seeds.new_empty(num_seqs, num_positions)
+        block_peaks = scores.new_empty(num_seqs, num_positions, num_blocks)
+        block_winners = torch.empty_like(block_peaks, dtype=torch.int32)
+        launch(
+            argmax_of_blocks,
+            (num_seqs, num_positions, num_blocks),
+            scores,
+            block_peaks,
+            block_winners,
+            seeds,
+            counters,
+            noisy,
+            first_draft_position,
+            **tiling,
+        )
+        launch(
+            argmax_of_rows,
+            (num_seqs * num_positions,),
+            block_peaks,
+            block_winners,
+            sampled_ids,
+            NUM_BLOCKS=num_blocks,
+            BLOCK=next_power_of_two(num_blocks),
+            num_warps=1,
+        )
+        return sampled_ids
 
+    def rejection_sample(
+        self,
+        sampled_ids: Tensor,
+        scores: Tensor,
+        draft_ids: Tensor,
+        draft_scores: Tensor,
+        seeds: Tensor,
+        counters: Tensor,
+        use_rejection: Tensor,
+    ) -> None:
+        num_seqs, num_draft_tokens = draft_ids.shape
+        launch(
+            accept_or_resample,
+            (num_seqs, num_draft_tokens),
+            sampled_ids,
+            scores,
+            draft_ids,
+            draft_scores,
+            seeds,
+            counters,
+            use_rejection,
+            **row_tiling(scores.shape[2]),
+        )
 
-def advance(slot_state: SlotState, counts: Tensor, picks: Tensor | None) -> None:
-    drawn = (counts, 0) if picks is None else (picks, picks.shape[1])
-    fields = slot_state.lengths, slot_state.anchors, slot_state.slots, len(slot_state.lengths) - 1
-    launch(advance_slots, (len(counts),), counts, *drawn, *fields, num_warps=1)
+    def count_accepted(
+        self, sampled_ids: Tensor, draft_ids: Tensor, slot_state: SlotState | None = None
+    ) -> Tensor:
+        num_seqs = len(sampled_ids)
+        num_draft_tokens = draft_ids.shape[1]
+        num_new_tokens = sampled_ids.new_empty(num_seqs)
+        # Another tensor stands in for each pointer that the kernel does not read.
+        state = slot_state or SlotState(num_new_tokens, num_new_tokens, num_new_tokens)
+        launch(
+            count_new_tokens,
+            (num_seqs,),
+            sampled_ids,
+            draft_ids if num_draft_tokens else sampled_ids,
+            num_new_tokens,
+            num_draft_tokens,
+            state.lengths,
+            state.anchors,
+            state.slots,
+            len(state.lengths) - 1,
+            ADVANCE=slot_state is not None,
+            num_warps=1,
+        )
+        return num_new_tokens
+
+    def advance_slots(
+        self, slot_state: SlotState, num_new_tokens: Tensor, sampled_ids: Tensor | None = None
+    ) -> None:
+        launch(
+            advance_request_slots,
+            (len(num_new_tokens),),
+            num_new_tokens,
+            num_new_tokens if sampled_ids is None else sampled_ids,
+            0 if sampled_ids is None else sampled_ids.shape[1],
+            slot_state.lengths,
+            slot_state.anchors,
+            slot_state.slots,
+            len(slot_state.lengths) - 1,
+            num_warps=1,
+        )
 
 
 @triton.jit
-def _first_peak(values: tl.tensor, tokens: tl.tensor) -> tl.tuple:
-    """A NaN counts as -inf, so the token is always one of `tokens`."""
+def _first_argmax(values: tl.tensor, token_ids: tl.tensor) -> tl.tuple:
+    """Return the highest value, and the lowest token id that has it. A NaN counts as -inf."""
     values = tl.where(values == values, values, float("-inf"))
     peak = tl.max(values)
-    return peak, tl.min(tl.where(values == peak, tokens, 0x7FFFFFFF))
+    return peak, tl.min(tl.where(values == peak, token_ids, 0x7FFFFFFF))
 
 
 @kernel(aligned="scores")
-def best_of_blocks(
-    scores: tl.tensor,
-    peaks: tl.tensor,
-    winners: tl.tensor,
-    seeds: tl.tensor,
+def argmax_of_blocks(
+    scores: tl.tensor,  # [sequence, draft position, vocab]
+    block_peaks: tl.tensor,  # [sequence, draft position, block]
+    block_winners: tl.tensor,  # [sequence, draft position, block]
+    seeds: tl.tensor,  # [sequence], as `counters` and `noisy` are
     counters: tl.tensor,
     noisy: tl.tensor,
     first_draft_position: int,
-    VOCAB: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    sequence, slot, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    row, tokens = sequence * tl.num_programs(1) + slot, part * BLOCK + tl.arange(0, BLOCK)
-    values = load_block(scores + row * VOCAB, part * BLOCK, VOCAB, BLOCK)
-    if tl.load(noisy + sequence):
-        counter = tl.load(counters + sequence) + (first_draft_position + slot) * _STREAMS
-        values += gumbel(tl.load(seeds + sequence), counter, tokens)
-    peak, winner = _first_peak(values, tokens)
-    tl.store(peaks + row * tl.num_programs(2) + part, peak)
-    tl.store(winners + row * tl.num_programs(2) + part, winner)
+    """One program adds any noise to one block of one row, and finds that block's best token."""
+    seq = tl.program_id(0).to(tl.int64)
+    position = tl.program_id(1)
+    block = tl.program_id(2)
+    row = seq * tl.num_programs(1) + position
+    token_ids = block * BLOCK + tl.arange(0, BLOCK)
+    values = load_block(scores + row * VOCAB_SIZE, block * BLOCK, VOCAB_SIZE, BLOCK)
+    if tl.load(noisy + seq):
+        counter = tl.load(counters + seq) + (first_draft_position + position) * _NUM_STREAMS
+        values += gumbel(tl.load(seeds + seq), counter, token_ids)
+    peak, winner = _first_argmax(values, token_ids)
+    tl.store(block_peaks + row * tl.num_programs(2) + block, peak)
+    tl.store(block_winners + row * tl.num_programs(2) + block, winner)
 
 
 @kernel()
-def best_of_rows(
-    peaks: tl.tensor, winners: tl.tensor, picks: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr
+def argmax_of_rows(
+    block_peaks: tl.tensor,  # [row, block]
+    block_winners: tl.tensor,  # [row, block]
+    sampled_ids: tl.tensor,  # [row]
+    NUM_BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
+    """One program takes the best of one row's block winners."""
     row = tl.program_id(0)
-    places = row * PARTS + tl.minimum(tl.arange(0, BLOCK), PARTS - 1)
-    _, winner = _first_peak(tl.load(peaks + places), tl.load(winners + places))
-    tl.store(picks + row, winner.to(tl.int64))
+    offsets = row * NUM_BLOCKS + tl.minimum(tl.arange(0, BLOCK), NUM_BLOCKS - 1)
+    _, winner = _first_argmax(tl.load(block_peaks + offsets), tl.load(block_winners + offsets))
+    tl.store(sampled_ids + row, winner.to(tl.int64))
 
 
 @kernel(aligned="scores draft_scores")
-def reject_slots(
-    picks: tl.tensor,
-    scores: tl.tensor,
-    drafts: tl.tensor,
-    draft_scores: tl.tensor,
-    seeds: tl.tensor,
+def accept_or_resample(
+    sampled_ids: tl.tensor,  # [sequence, K + 1]
+    scores: tl.tensor,  # [sequence, K + 1, vocab]
+    draft_ids: tl.tensor,  # [sequence, K]
+    draft_scores: tl.tensor,  # [sequence, K, vocab]
+    seeds: tl.tensor,  # [sequence], as `counters` and `use_rejection` are
     counters: tl.tensor,
-    rejecting: tl.tensor,
-    VOCAB: tl.constexpr,
+    use_rejection: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """All slots at once, each as if those before it had stood."""
-    sequence, slot, width = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    if tl.load(rejecting + sequence) == 0:
-        return
-    place, draft_place = sequence * (width + 1) + slot, sequence * width + slot
-    p_row, q_row = scores + place * VOCAB, draft_scores + draft_place * VOCAB
-    p_peak = tl.max(lane_peaks(p_row, VOCAB, BLOCK))
-    q_peak = tl.max(lane_peaks(q_row, VOCAB, BLOCK))
-    p_total = weigh(p_row, VOCAB, float("-inf"), p_peak, True, BLOCK)
-    q_total = weigh(q_row, VOCAB, float("-inf"), q_peak, True, BLOCK)
+    """One program decides one draft, as if all the drafts before it had been accepted.
 
-    seed, counter = tl.load(seeds + sequence), tl.load(counters + sequence) + slot * _STREAMS
-    pick = tl.load(drafts + draft_place)
-    p_draft = tl.exp(tl.load(p_row + pick) - p_peak) / p_total
-    q_draft = tl.exp(tl.load(q_row + pick) - q_peak) / q_total
-    if uniform(seed, counter + _ACCEPT) * q_draft >= p_draft:
-        best = tl.full([BLOCK], float("-inf"), tl.float32)
-        winners = tl.zeros([BLOCK], tl.int32)
-        for start in range(0, VOCAB, BLOCK):
-            tokens = start + tl.arange(0, BLOCK)
-            p = tl.exp(load_block(p_row, start, VOCAB, BLOCK) - p_peak) / p_total
-            q = tl.exp(load_block(q_row, start, VOCAB, BLOCK) - q_peak) / q_total
-            excess = tl.maximum(tl.maximum(p - q, p * 1e-12), 1e-37)
-            values = tl.log(excess) + gumbel(seed, counter, tokens)
-            better = (values > best) & (tokens < VOCAB)
-            best, winners = tl.where(better, values, best), tl.where(better, tokens, winners)
-        _, winner = _first_peak(best, winners)
-        pick = winner.to(tl.int64)
-    tl.store(picks + place, pick)
+    As usual, p is the target's distribution and q the drafter's.
+    """
+    seq = tl.program_id(0).to(tl.int64)
+    position = tl.program_id(1)
+    num_draft_tokens = tl.num_programs(1)
+    if tl.load(use_rejection + seq) == 0:
+        return
+    target_index = seq * (num_draft_tokens + 1) + position
+    draft_index = seq * num_draft_tokens + position
+    p_row = scores + target_index * VOCAB_SIZE
+    q_row = draft_scores + draft_index * VOCAB_SIZE
+    p_peak = tl.max(lane_maxima(p_row, VOCAB_SIZE, BLOCK))
+    q_peak = tl.max(lane_maxima(q_row, VOCAB_SIZE, BLOCK))
+    p_total = total_from(p_row, VOCAB_SIZE, float("-inf"), p_peak, True, BLOCK)
+    q_total = total_from(q_row, VOCAB_SIZE, float("-inf"), q_peak, True, BLOCK)
+
+    seed = tl.load(seeds + seq)
+    counter = tl.load(counters + seq) + position * _NUM_STREAMS
+    token_id = tl.load(draft_ids + draft_index)
+    p_of_draft = tl.exp(tl.load(p_row + token_id) - p_peak) / p_total
+    q_of_draft = tl.exp(tl.load(q_row + token_id) - q_peak) / q_total
+    if uniform(seed, counter + _ACCEPT_STREAM) * q_of_draft >= p_of_draft:
+        # The draft is rejected, so sample from max(p - q, 0). Where p equals q that is all zeros,
+        # and a trace of p stands in.
+        lane_peaks = tl.full([BLOCK], float("-inf"), tl.float32)
+        lane_winners = tl.zeros([BLOCK], tl.int32)
+        for start in range(0, VOCAB_SIZE, BLOCK):
+            token_ids = start + tl.arange(0, BLOCK)
+            p = tl.exp(load_block(p_row, start, VOCAB_SIZE, BLOCK) - p_peak) / p_total
+            q = tl.exp(load_block(q_row, start, VOCAB_SIZE, BLOCK) - q_peak) / q_total
+            residual = tl.maximum(tl.maximum(p - q, p * 1e-12), 1e-37)
+            values = tl.log(residual) + gumbel(seed, counter, token_ids)
+            is_better = (values > lane_peaks) & (token_ids < VOCAB_SIZE)
+            lane_peaks = tl.where(is_better, values, lane_peaks)
+            lane_winners = tl.where(is_better, token_ids, lane_winners)
+        _, winner = _first_argmax(lane_peaks, lane_winners)
+        token_id = winner.to(tl.int64)
+    tl.store(sampled_ids + target_index, token_id)
 
 
 @triton.jit
 def _advance(
     count: tl.tensor,
-    picks: tl.tensor,
-    picks_each: int,
+    sampled_ids: tl.tensor,
+    num_positions: int,
     lengths: tl.tensor,
     anchors: tl.tensor,
-    slots: tl.tensor,
-    padding: int,
+    request_slots: tl.tensor,
+    padding_slot: int,
 ) -> None:
-    """The stage itself, for this program's sequence. The padding slot stays as it is."""
-    sequence = tl.program_id(0)
-    slot = tl.load(slots + sequence)
-    if slot != padding:
-        tl.atomic_add(lengths + slot, count, sem="relaxed")
-        if picks_each > 0:
-            tl.store(anchors + slot, tl.load(picks + sequence * picks_each + count - 1))
+    """Advance this program's sequence by `count` tokens. The padding slot stays as it is."""
+    seq = tl.program_id(0)
+    request_slot = tl.load(request_slots + seq)
+    if request_slot != padding_slot:
+        tl.atomic_add(lengths + request_slot, count, sem="relaxed")
+        if num_positions > 0:
+            last_id = tl.load(sampled_ids + seq * num_positions + count - 1)
+            tl.store(anchors + request_slot, last_id)
 
 
 @kernel()
-def advance_slots(
-    counts: tl.tensor,
-    picks: tl.tensor,
-    picks_each: int,
-    lengths: tl.tensor,
-    anchors: tl.tensor,
-    slots: tl.tensor,
-    padding: int,
+def advance_request_slots(
+    num_new_tokens: tl.tensor,  # [sequence]
+    sampled_ids: tl.tensor,  # [sequence, num_positions]
+    num_positions: int,  # With 0, the anchors stay as they are.
+    lengths: tl.tensor,  # [request slot]
+    anchors: tl.tensor,  # [request slot]
+    request_slots: tl.tensor,  # [sequence]
+    padding_slot: int,
 ) -> None:
-    count = tl.load(counts + tl.program_id(0))
-    _advance(count, picks, picks_each, lengths, anchors, slots, padding)
+    """One program advances one sequence's length and anchor."""
+    count = tl.load(num_new_tokens + tl.program_id(0))
+    _advance(count, sampled_ids, num_positions, lengths, anchors, request_slots, padding_slot)
 
 
 @kernel()
-def accept_blocks(
-    picks: tl.tensor,
-    drafts: tl.tensor,
-    counts: tl.tensor,
-    width: int,
-    lengths: tl.tensor,
-    anchors: tl.tensor,
-    slots: tl.tensor,
-    padding: int,
-    COMMITS: tl.constexpr,
+def count_new_tokens(
+    sampled_ids: tl.tensor,  # [sequence, K + 1]
+    draft_ids: tl.tensor,  # [sequence, K]
+    num_new_tokens: tl.tensor,  # [sequence]
+    num_draft_tokens: int,
+    lengths: tl.tensor,  # [request slot]
+    anchors: tl.tensor,  # [request slot]
+    request_slots: tl.tensor,  # [sequence]
+    padding_slot: int,
+    ADVANCE: tl.constexpr,
 ) -> None:
-    sequence, accepted = tl.program_id(0), tl.full([], width, tl.int32)
-    for start in range(0, width, 32):
-        places = start + tl.arange(0, 32)
-        picked = tl.load(picks + sequence * (width + 1) + places, places < width, other=0)
-        drafted = tl.load(drafts + sequence * width + places, places < width, other=0)
-        accepted = tl.minimum(accepted, tl.min(tl.where(picked == drafted, width, places)))
-    count = accepted.to(tl.int64) + 1
-    tl.store(counts + sequence, count)
-    if COMMITS:
-        _advance(count, picks, width + 1, lengths, anchors, slots, padding)
+    """One program counts one sequence's accepted drafts, and with ADVANCE also commits them."""
+    seq = tl.program_id(0)
+    num_positions = num_draft_tokens + 1
+    num_accepted = tl.full([], num_draft_tokens, tl.int32)
+    for start in range(0, num_draft_tokens, 32):
+        positions = start + tl.arange(0, 32)
+        mask = positions < num_draft_tokens
+        sampled = tl.load(sampled_ids + seq * num_positions + positions, mask, other=0)
+        drafted = tl.load(draft_ids + seq * num_draft_tokens + positions, mask, other=0)
+        first_mismatch = tl.min(tl.where(sampled == drafted, num_draft_tokens, positions))
+        num_accepted = tl.minimum(num_accepted, first_mismatch)
+    count = num_accepted.to(tl.int64) + 1
+    tl.store(num_new_tokens + seq, count)
+    if ADVANCE:
+        _advance(count, sampled_ids, num_positions, lengths, anchors, request_slots, padding_slot)

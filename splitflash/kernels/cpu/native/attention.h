@@ -12,11 +12,11 @@ namespace splitflash {
 namespace {
 
 constexpr Index BLOCK_KEYS = 64;
-// Rows that share the work of unpacking a block.
+// This many rows share the work of unpacking a block.
 constexpr Index TASK_ROWS = 96;
 constexpr Index WIDTH_STEP = PANEL_WIDTH > DEPTH_STEP ? PANEL_WIDTH : DEPTH_STEP;
 
-// PANEL_WIDTH dimensions of V as two vectors. In bfloat16, these are the even and the odd.
+// Loads PANEL_WIDTH dimensions of V as two vectors. In bfloat16, these are the even and the odd.
 template <class T>
 INLINE void load_halves(const T* from, Vec& left, Vec& right) {
   if constexpr (IS_BFLOAT16<T>) left = evens(from), right = odds(from);
@@ -37,8 +37,8 @@ INLINE void store_halves(T* to, Vec left, Vec right, Index count) {
 // out[row] += weights[row, keys] @ values[keys], where out and values are `width` wide.
 // `values` goes on into the next block, which is prefetched.
 template <int ROWS, class T>
-__attribute__((noinline)) void mix_rows(const float* weights, const T* const* values, Span keys,
-                                        Index width, float* out) {
+__attribute__((noinline)) void add_weighted_values(const float* weights, const T* const* values,
+                                                   Span keys, Index width, float* out) {
   for (Index column = 0; column < width; column += PANEL_WIDTH) {
     Vec sums[ROWS][2], left, right;
 #pragma GCC unroll 32
@@ -56,9 +56,9 @@ __attribute__((noinline)) void mix_rows(const float* weights, const T* const* va
   }
 }
 
-// Up to TASK_ROWS rows of one sequence and one KV head.
+// One task computes up to TASK_ROWS rows, which share a sequence and a KV head.
 template <class T>
-class Attender {
+class AttentionTask {
   // Keys become a panel of this type. Pairs of bfloat16 move as they are, as one word.
   using Key = std::conditional_t<IS_BFLOAT16<T>, BFloat16, float>;
 
@@ -68,32 +68,33 @@ class Attender {
   }
 
   // Rows are numbered by query, and then by head within the group.
-  Attender(const Attention& op, Index sequence, Index kv_head, Span rows, float* scratch)
+  AttentionTask(const Attention& op, Index sequence, Index kv_head, Span rows, float* scratch)
       : op_(op),
         dim_(op.cache.head_dim),
         depth_(round_up(dim_, DEPTH_STEP)),
         width_(round_up(dim_, WIDTH_STEP)),
         kv_head_(kv_head),
-        pages_(op.batch.table + op.batch.slots[sequence] * op.batch.table_width),
+        pages_(pages_of(op.metadata, sequence)),
         scale_(LOG2_E / __builtin_sqrtf(dim_)),
         tiling_(rows.end - rows.begin),
         queries_(reinterpret_cast<Operand<Key>*>(scratch)),
-        mixed_(scratch + TASK_ROWS * width_),
-        keys_(reinterpret_cast<Key*>(mixed_ + TASK_ROWS * width_)),
-        padded_values_(reinterpret_cast<T*>(mixed_ + (TASK_ROWS + BLOCK_KEYS) * width_)) {
-    const Batch& batch = op.batch;
-    const Index group = op.heads / op.cache.kv_heads, length = batch.lengths[sequence];
+        sums_(scratch + TASK_ROWS * width_),
+        keys_(reinterpret_cast<Key*>(sums_ + TASK_ROWS * width_)),
+        padded_values_(reinterpret_cast<T*>(sums_ + (TASK_ROWS + BLOCK_KEYS) * width_)) {
+    const AttentionMetadata& metadata = op.metadata;
+    const Index group = op.num_heads / op.cache.num_kv_heads;
+    const Index seq_len = metadata.seq_lens[sequence];
     for (Index i = 0; i < tiling_.rows; ++i) {
-      const Index token = batch.query_starts[sequence] + (rows.begin + i) / group;
-      const Index position = length - (batch.query_starts[sequence + 1] - token);
+      const Index token = metadata.query_start_loc[sequence] + (rows.begin + i) / group;
+      const Index position = seq_len - (metadata.query_start_loc[sequence + 1] - token);
       const Index head = kv_head * group + (rows.begin + i) % group;
-      const Span allowed = {batch.first_visible[sequence], op.causal ? position + 1 : length};
+      const Span allowed = {metadata.first_visible[sequence], op.causal ? position + 1 : seq_len};
       const Span near = {position - op.window + 1, position + op.window};
-      rows_[i] = {Vec{}, -INFINITE, allowed & near, (token * op.heads + head) * dim_};
+      rows_[i] = {Vec{}, -INFINITE, allowed & near, (token * op.num_heads + head) * dim_};
       const T* query = static_cast<const T*>(op.q) + rows_[i].offset;
       fill_row<T>(tile_at(i / tiling_.height), i % tiling_.height, {query, dim_, {}}, dim_);
     }
-    __builtin_memset(mixed_, 0, tiling_.rows * width_ * sizeof(float));
+    __builtin_memset(sums_, 0, tiling_.rows * width_ * sizeof(float));
   }
 
   void run() {
@@ -106,7 +107,7 @@ class Attender {
     for (Index i = 0; i < tiling_.rows; ++i) {
       const float total = sum_of(rows_[i].totals);
       T* out = static_cast<T*>(op_.out) + rows_[i].offset;
-      const float* sums = mixed(i);
+      const float* sums = sums_of(i);
       for (Index d = 0; d < dim_; d += PANEL_WIDTH)
         store_halves(out + d, load(sums + d) / total, load(sums + d + LANES) / total, dim_ - d);
     }
@@ -194,27 +195,29 @@ class Attender {
     for (Index key = panels.begin; key < panels.end; key += PANEL_WIDTH)
       multiply<0>(tile_at(tile), count, panel_with(key), depth_, {}, weights_[0] + key, BLOCK_KEYS);
 
-    // Keys that only some rows see are mixed row by row: a weight of 0 would not hide a NaN.
+    // Keys that only some rows see are added row by row: a weight of 0 would not hide a NaN.
     Span shared = (seen_by_all(first, count) - start) & block;
     if (shared.empty()) shared = {0, 0};
-    const auto mix_alone = [&](Index i, Span part) {
+    const auto add_for_row = [&](Index i, Span part) {
       const Span keys = (rows_[first + i].visible - start) & part;
-      if (!keys.empty()) mix_rows<1>(weights_[i], values_, keys, width_, mixed(first + i));
+      if (keys.empty()) return;
+      add_weighted_values<1>(weights_[i], values_, keys, width_, sums_of(first + i));
     };
     for (Index i = 0; i < count; ++i) {
-      weigh(first + i, (rows_[first + i].visible - start) & block, weights_[i]);
-      mix_alone(i, {0, shared.begin});
+      update_softmax(first + i, (rows_[first + i].visible - start) & block, weights_[i]);
+      add_for_row(i, {0, shared.begin});
     }
     with_constant(count, [&](auto height) {
-      mix_rows<decltype(height)::value>(weights_[0], values_, shared, width_, mixed(first));
+      constexpr int ROWS = decltype(height)::value;
+      add_weighted_values<ROWS>(weights_[0], values_, shared, width_, sums_of(first));
     });
-    for (Index i = 0; i < count; ++i) mix_alone(i, {shared.end, BLOCK_KEYS});
+    for (Index i = 0; i < count; ++i) add_for_row(i, {shared.end, BLOCK_KEYS});
   }
 
-  float* mixed(Index row) const { return mixed_ + row * width_; }
+  float* sums_of(Index row) const { return sums_ + row * width_; }
 
   // Turns a row's scores into weights, and rescales its sums if there is a new peak.
-  INLINE void weigh(Index index, Span visible, float* scores) {
+  INLINE void update_softmax(Index index, Span visible, float* scores) {
     if (visible.empty()) return;
     for (Index key = 0; key < visible.begin; ++key) scores[key] = -INFINITE;
     for (Index key = visible.end; key < BLOCK_KEYS; ++key) scores[key] = -INFINITE;
@@ -223,10 +226,10 @@ class Attender {
     for (Index key = LANES; key < BLOCK_KEYS; key += LANES) peaks = max(load(scores + key), peaks);
     if (any(peaks > row.peak)) {
       const float peak = max_of(peaks);
-      const Vec shrink = exp2(splat((row.peak - peak) * scale_));
-      float* sums = mixed(index);
-      for (Index d = 0; d < width_; d += LANES) store(sums + d, load(sums + d) * shrink);
-      row.totals *= shrink;
+      const Vec rescale = exp2(splat((row.peak - peak) * scale_));
+      float* sums = sums_of(index);
+      for (Index d = 0; d < width_; d += LANES) store(sums + d, load(sums + d) * rescale);
+      row.totals *= rescale;
       row.peak = peak;
     }
     const Vec peak = splat(row.peak), scale = splat(scale_);
@@ -245,7 +248,7 @@ class Attender {
   const float scale_;
   const Tiling tiling_;
   Operand<Key>* const queries_;  // tiles
-  float* const mixed_;           // [row, width]
+  float* const sums_;            // [row, width]
   Key* const keys_;              // a matrix with a column for each key
   T* const padded_values_;       // [key, width], unless the cache's rows are that wide
   const T* values_[2 * BLOCK_KEYS];
@@ -255,18 +258,20 @@ class Attender {
 
 template <class T>
 void attention(const Attention& op, Pool& pool) {
-  const Index kv_heads = op.cache.kv_heads, sequences = op.batch.sequences;
+  const Index kv_heads = op.cache.num_kv_heads;
+  const Index sequences = op.metadata.num_seqs;
+  const Index* query_start_loc = op.metadata.query_start_loc;
   const auto rows_of = [&](Index s) {
-    return (op.batch.query_starts[s + 1] - op.batch.query_starts[s]) * (op.heads / kv_heads);
+    return (query_start_loc[s + 1] - query_start_loc[s]) * (op.num_heads / kv_heads);
   };
-  Index most_rows = 0;
-  for (Index s = 0; s < sequences; ++s) most_rows = max(most_rows, rows_of(s));
-  if (most_rows == 0) return;
+  Index max_rows = 0;
+  for (Index s = 0; s < sequences; ++s) max_rows = max(max_rows, rows_of(s));
+  if (max_rows == 0) return;
   // Tasks get fewer rows where threads would otherwise idle.
   const Index wanted_parts = ceil_div(2 * pool.threads(), sequences * kv_heads);
-  const Index task_rows = min(TASK_ROWS, round_up(ceil_div(most_rows, wanted_parts), TILE_ROWS));
-  const Index parts = ceil_div(most_rows, task_rows);
-  const Index floats = Attender<T>::scratch_floats(op.cache.head_dim);
+  const Index task_rows = min(TASK_ROWS, round_up(ceil_div(max_rows, wanted_parts), TILE_ROWS));
+  const Index parts = ceil_div(max_rows, task_rows);
+  const Index floats = AttentionTask<T>::scratch_floats(op.cache.head_dim);
   float* scratch = static_cast<float*>(pool.scratch(pool.threads() * floats * sizeof(float)));
 
   parallel(pool, sequences * kv_heads * parts, [&](Index task, int thread) {
@@ -274,7 +279,8 @@ void attention(const Attention& op, Pool& pool) {
     // Later queries see more keys. They go first, so that short tasks fill the gaps at the end.
     const Index first = (parts - 1 - task % parts) * task_rows;
     const Span rows = {first, min(first + task_rows, rows_of(sequence))};
-    if (!rows.empty()) Attender<T>(op, sequence, kv_head, rows, scratch + thread * floats).run();
+    if (rows.empty()) return;
+    AttentionTask<T>(op, sequence, kv_head, rows, scratch + thread * floats).run();
   });
 }
 

@@ -16,80 +16,92 @@ inline void check_range(const char* what, Index value, Index begin, Index end) {
                             std::to_string(begin) + ", " + std::to_string(end) + ")");
 }
 
+// An op without an overload below follows no index.
 template <class Op>
 void check(const Op&) {}
 
 inline void check(const Embed& op) {
-  for (Index i = 0; i < op.rows; ++i) check_range("token", op.tokens[i], 0, op.matrix.outputs);
+  for (Index i = 0; i < op.rows; ++i) check_range("token", op.token_ids[i], 0, op.matrix.outputs);
 }
 
-inline void check(const Complete& op) {
-  for (Index s = 0; s < op.sequences; ++s) {
-    check_range("slot", op.slots[s], 0, op.slot_count);
-    for (Index i = 0; i < op.places; ++i)
-      check_range("token", op.ids[op.slots[s] * op.places + i], 0, op.vocab_size);
+inline void check(const ShortlistLogits& op) {
+  for (Index seq = 0; seq < op.num_seqs; ++seq) {
+    check_range("request slot", op.request_slots[seq], 0, op.num_request_slots);
+    const Index* token_ids = op.token_ids + op.request_slots[seq] * op.num_entries;
+    for (Index i = 0; i < op.num_entries; ++i) check_range("token", token_ids[i], 0, op.vocab_size);
   }
 }
 
 inline void check(const Route& op) {
-  check_range("number of choices", op.chosen, 1, op.experts + 1);
-  check_range("number of groups", op.groups, 1, op.experts + 1);
-  check_range("number of experts in no group", op.experts % op.groups, 0, 1);
+  check_range("number of choices", op.top_k, 1, op.num_experts + 1);
+  check_range("number of groups", op.num_groups, 1, op.num_experts + 1);
+  check_range("number of experts in no group", op.num_experts % op.num_groups, 0, 1);
+}
+
+inline void check_slot_mapping(const AttentionMetadata& metadata, Index num_cache_slots) {
+  for (Index i = 0; i < metadata.num_tokens; ++i)
+    check_range("slot_mapping entry", metadata.slot_mapping[i], 0, num_cache_slots);
+}
+
+inline void check_query_start_loc(const AttentionMetadata& metadata, Index min_query_len) {
+  const Index* starts = metadata.query_start_loc;
+  const Index num_tokens = metadata.num_tokens;
+  check_range("first query start", starts[0], 0, 1);
+  check_range("last query end", starts[metadata.num_seqs], num_tokens, num_tokens + 1);
+  for (Index seq = 0; seq < metadata.num_seqs; ++seq)
+    check_range("query end", starts[seq + 1], starts[seq] + min_query_len, num_tokens + 1);
+}
+
+// Returns a sequence's row of the block table.
+inline const Index* checked_pages(const AttentionMetadata& metadata, Index seq) {
+  check_range("request slot", metadata.request_slots[seq], 0, metadata.num_request_slots);
+  return metadata.block_table + metadata.request_slots[seq] * metadata.max_pages_per_seq;
 }
 
 inline void check(const RopeStore& op) {
-  check_range("number of rotated dimensions", op.rotated, 0, op.cache.head_dim + 1);
-  check_range("layer", op.layer, 0, op.cache.layers);
-  for (Index i = 0; i < op.batch.tokens; ++i) {
-    check_range("position", op.batch.positions[i], 0, op.max_positions);
-    check_range("row", op.batch.rows[i], 0, op.cache.pages * op.cache.page_size);
+  check_range("number of rotated dimensions", op.rotary_dim, 0, op.cache.head_dim + 1);
+  check_range("layer", op.layer, 0, op.cache.num_layers);
+  for (Index i = 0; i < op.metadata.num_tokens; ++i)
+    check_range("position", op.metadata.positions[i], 0, op.max_positions);
+  check_slot_mapping(op.metadata, op.cache.num_pages * op.cache.page_size);
+}
+
+inline void check(const LoadHiddenStates& op) {
+  const AttentionMetadata& metadata = op.metadata;
+  const PerTokenCache& cache = op.cache;
+  check_range("width", op.width, 0, cache.num_parts * cache.part_dim + 1);
+  check_query_start_loc(metadata, 1);
+  for (Index seq = 0; seq < metadata.num_seqs; ++seq) {
+    const Index position = metadata.positions[metadata.query_start_loc[seq]];
+    if (position <= metadata.first_visible[seq]) continue;
+    const Index* pages = checked_pages(metadata, seq);
+    check_range("position", position, 1, metadata.max_pages_per_seq * cache.page_size);
+    check_range("page", pages[(position - 1) / cache.page_size], 0, cache.num_pages);
   }
 }
 
-inline void check_queries(const Batch& batch, Index least) {
-  check_range("first query start", batch.query_starts[0], 0, 1);
-  check_range("last query end", batch.query_starts[batch.sequences], batch.tokens,
-              batch.tokens + 1);
-  for (Index s = 0; s < batch.sequences; ++s)
-    check_range("query end", batch.query_starts[s + 1], batch.query_starts[s] + least,
-                batch.tokens + 1);
-}
-
-inline void check(const Keep& op) {
-  const Batch& batch = op.batch;
-  const Cache& cache = op.cache;
-  check_range("layers", cache.layers, 0, 1);  // a per-token cache has none
-  check_range("width", op.width, 0, cache.kv_heads * cache.head_dim + 1);
-  check_queries(batch, 1);
-  for (Index i = 0; i < batch.tokens; ++i)
-    check_range("row", batch.rows[i], 0, cache.pages * cache.page_size);
-  for (Index s = 0; s < batch.sequences; ++s) {
-    const Index position = batch.positions[batch.query_starts[s]];
-    if (position <= batch.first_visible[s]) continue;
-    check_range("slot", batch.slots[s], 0, batch.table_slots);
-    check_range("position", position, 1, batch.table_width * cache.page_size);
-    const Index* pages = batch.table + batch.slots[s] * batch.table_width;
-    check_range("page", pages[(position - 1) / cache.page_size], 0, cache.pages);
-  }
+inline void check(const StoreHiddenStates& op) {
+  check(LoadHiddenStates{op.cache, op.metadata, op.width, op.out});
+  check_slot_mapping(op.metadata, op.cache.num_pages * op.cache.page_size);
 }
 
 inline void check(const Attention& op) {
-  const Batch& batch = op.batch;
+  const AttentionMetadata& metadata = op.metadata;
   const Index page_size = op.cache.page_size;
-  check_range("layer", op.layer, 0, op.cache.layers);
-  check_queries(batch, 0);
-  for (Index s = 0; s < batch.sequences; ++s) {
-    const Index queries = batch.query_starts[s + 1] - batch.query_starts[s];
-    if (queries == 0) continue;
-    const Index length = batch.lengths[s];
-    check_range("slot", batch.slots[s], 0, batch.table_slots);
-    check_range("length", length, queries, batch.table_width * page_size + 1);
-    check_range("first visible position", batch.first_visible[s], 0, length - queries + 1);
+  check_range("layer", op.layer, 0, op.cache.num_layers);
+  check_query_start_loc(metadata, 0);
+  for (Index seq = 0; seq < metadata.num_seqs; ++seq) {
+    const Index query_len = metadata.query_start_loc[seq + 1] - metadata.query_start_loc[seq];
+    if (query_len == 0) continue;
+    const Index seq_len = metadata.seq_lens[seq];
+    const Index first_visible = metadata.first_visible[seq];
+    const Index* pages = checked_pages(metadata, seq);
+    check_range("length", seq_len, query_len, metadata.max_pages_per_seq * page_size + 1);
+    check_range("first visible position", first_visible, 0, seq_len - query_len + 1);
     // Entries behind the window are not read, and may name pages that were freed.
-    const Index first = std::max(batch.first_visible[s], length - queries - op.window + 1);
-    const Index* pages = batch.table + batch.slots[s] * batch.table_width;
-    for (Index i = first / page_size; i * page_size < length; ++i)
-      check_range("page", pages[i], 0, op.cache.pages);
+    const Index first_read = std::max(first_visible, seq_len - query_len - op.window + 1);
+    for (Index i = first_read / page_size; i * page_size < seq_len; ++i)
+      check_range("page", pages[i], 0, op.cache.num_pages);
   }
 }
 

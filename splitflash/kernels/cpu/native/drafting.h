@@ -1,4 +1,4 @@
-// Small ops without which a drafter's pass could not be recorded whole.
+// The small ops of drafters. They are native so that a drafter's whole pass can be replayed.
 #pragma once
 
 #include "cache.h"
@@ -8,79 +8,108 @@ namespace splitflash {
 namespace {
 
 template <class T>
-void place(const Place& op, Pool& pool) {
+void copy_columns(const CopyColumns& op, Pool& pool) {
   parallel_rows(pool, op.rows, [&](Index row) {
     __builtin_memcpy(static_cast<T*>(op.out) + row * op.out_width,
                      static_cast<const T*>(op.x) + row * op.width, op.width * sizeof(T));
   });
 }
 
-// Calls body(cached, offset, bytes) for each piece of the state that a row of the cache keeps.
+// Calls body(cached, offset, bytes) for each part of one token's state. `offset` is the part's
+// place in the state. The last part may be shorter than the room that the cache has for it.
 template <class T, class Body>
-INLINE void each_piece(const Cache& cache, Index row, Index width, const Body& body) {
-  for (Index piece = 0, at = 0; at < width; ++piece, at += cache.head_dim) {
-    const Index part = row / cache.page_size * cache.kv_heads + piece;
-    const Index token = part * cache.page_size + row % cache.page_size;
-    T* cached = static_cast<T*>(cache.data) + token * cache.head_dim;
-    body(cached, at, min(cache.head_dim, width - at) * sizeof(T));
+INLINE void for_each_part(const PerTokenCache& cache, Index page, Index token, Index width,
+                          const Body& body) {
+  for (Index part = 0; part * cache.part_dim < width; ++part) {
+    const Index offset = part * cache.part_dim;
+    const Index bytes = min(cache.part_dim, width - offset) * sizeof(T);
+    body(part_at<T>(cache, page, part, token), offset, bytes);
   }
 }
 
+// Reads the state of the position before a sequence's first query, or zeros if that is hidden.
 template <class T>
-void keep(const Keep& op, Pool&) {
-  const Batch& batch = op.batch;
-  const Index width = op.width, size = op.cache.page_size;
+INLINE void read_previous_state(const PerTokenCache& cache, const AttentionMetadata& metadata,
+                                Index seq, Index width, T* out) {
+  const Index first_position = metadata.positions[metadata.query_start_loc[seq]];
+  if (first_position <= metadata.first_visible[seq]) {
+    __builtin_memset(out, 0, width * sizeof(T));
+    return;
+  }
+  const Index position = first_position - 1;
+  const Index page = pages_of(metadata, seq)[position / cache.page_size];
+  for_each_part<T>(cache, page, position % cache.page_size, width,
+                   [&](const T* cached, Index offset, Index bytes) {
+                     __builtin_memcpy(out + offset, cached, bytes);
+                   });
+}
+
+template <class T>
+void load_hidden_states(const LoadHiddenStates& op, Pool&) {
+  T* out = static_cast<T*>(op.out);
+  for (Index seq = 0; seq < op.metadata.num_seqs; ++seq)
+    read_previous_state(op.cache, op.metadata, seq, op.width, out + seq * op.width);
+}
+
+template <class T>
+void store_hidden_states(const StoreHiddenStates& op, Pool&) {
+  const AttentionMetadata& metadata = op.metadata;
+  if (metadata.num_tokens == 0) return;
+  const Index width = op.width;
+  const Index page_size = op.cache.page_size;
   const T* states = static_cast<const T*>(op.states);
   T* out = static_cast<T*>(op.out);
-  if (states && batch.tokens)
-    __builtin_memcpy(out + width, states, (batch.tokens - 1) * width * sizeof(T));
 
-  // All is read before the first write, which under a ring may take the place of what is read.
-  for (Index s = 0; s < batch.sequences; ++s) {
-    const Index first = batch.query_starts[s], position = batch.positions[first];
-    T* to = out + (states ? first : s) * width;
-    __builtin_memset(to, 0, width * sizeof(T));
-    if (position <= batch.first_visible[s]) continue;
-    const Index page = batch.table[batch.slots[s] * batch.table_width + (position - 1) / size];
-    each_piece<T>(op.cache, page * size + (position - 1) % size, width,
-                  [&](T* kept, Index at, Index bytes) { __builtin_memcpy(to + at, kept, bytes); });
+  // Each token gets the state before it. For a sequence's first token, that is in the cache.
+  __builtin_memcpy(out + width, states, (metadata.num_tokens - 1) * width * sizeof(T));
+  for (Index seq = 0; seq < metadata.num_seqs; ++seq)
+    read_previous_state(op.cache, metadata, seq, width,
+                        out + metadata.query_start_loc[seq] * width);
+
+  // The writes come last: in a ring of pages, one may overwrite a state that was read above.
+  for (Index token = 0; token < metadata.num_tokens; ++token) {
+    const Index cache_slot = metadata.slot_mapping[token];
+    for_each_part<T>(op.cache, cache_slot / page_size, cache_slot % page_size, width,
+                     [&](T* cached, Index offset, Index bytes) {
+                       __builtin_memcpy(cached, states + token * width + offset, bytes);
+                     });
   }
-  for (Index token = 0; states && token < batch.tokens; ++token, states += width)
-    each_piece<T>(op.cache, batch.rows[token], width, [&](T* kept, Index at, Index bytes) {
-      __builtin_memcpy(kept, states + at, bytes);
-    });
 }
 
+// Python has computed the common tokens' logits already. This adds each request's own tokens.
 template <class T>
-void complete(const Complete& op, Pool& pool) {
+void shortlist_logits(const ShortlistLogits& op, Pool& pool) {
   parallel(pool, op.rows, [&](Index row, int) {
     float* out = op.out + row * op.vocab_size;
-    __builtin_memcpy(out, op.scores + row * op.common, op.common * sizeof(float));
-    for (Index id = op.common; id < op.vocab_size; ++id) out[id] = op.unlisted;
+    __builtin_memcpy(out, op.common_logits + row * op.num_common, op.num_common * sizeof(float));
+    for (Index id = op.num_common; id < op.vocab_size; ++id) out[id] = op.unlisted;
 
-    const Index first = op.slots[row / (op.rows / op.sequences)] * op.places, width = op.width;
+    const Index width = op.width;
+    const Index seq = row / (op.rows / op.num_seqs);
+    const Index first_entry = op.request_slots[seq] * op.num_entries;
     const T* x = static_cast<const T*>(op.x) + row * width;
-    for (Index place = first; place < first + op.places; ++place) {
-      if (op.ids[place] < op.common) continue;
-      const T* weights = static_cast<const T*>(op.weights) + place * width;
+    for (Index entry = first_entry; entry < first_entry + op.num_entries; ++entry) {
+      if (op.token_ids[entry] < op.num_common) continue;  // a common id marks a free entry
+      const T* weights = static_cast<const T*>(op.weights) + entry * width;
       Vec sums = {};
       for (Index i = 0; i < width; i += LANES) {
         __builtin_prefetch(weights + 2 * width + i);
         sums = madd(load(x + i, width - i), load(weights + i, width - i), sums);
       }
-      out[op.ids[place]] = sum_of(sums);
+      out[op.token_ids[entry]] = sum_of(sums);
     }
   });
 }
 
-void peak(const Peak& op, Pool& pool) {
+void peak_probability(const PeakProbability& op, Pool& pool) {
   constexpr float NEGLIGIBLE = 20;  // a score this far below the top adds less than 1e-8
   parallel(pool, op.rows, [&](Index row, int) {
     const float* scores = op.scores + row * op.vocab_size;
-    Vec tops = splat(-INFINITE), total = {};
+    Vec tops = splat(-INFINITE);
     for (Index i = 0; i < op.vocab_size; i += LANES)
       tops = max(load_scores(scores + i, op.vocab_size - i), tops);
     const float top = max_of(tops);
+    Vec total = {};
     for (Index i = 0; i < op.vocab_size; i += LANES) {
       const Vec below = load_scores(scores + i, op.vocab_size - i) - top;
       if (any(below > -NEGLIGIBLE)) total += exp2(below * LOG2_E);

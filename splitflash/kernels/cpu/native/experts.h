@@ -1,4 +1,4 @@
-// A mixture of experts: choosing each token's, and their products.
+// The ops of a mixture of experts: one routes the tokens, and one multiplies by each one's experts.
 #pragma once
 
 #include "linear.h"
@@ -6,8 +6,8 @@
 namespace splitflash {
 namespace {
 
-// The first highest. A NaN is never chosen over another value.
-INLINE Index peak_at(const float* values, Index count) {
+// Returns the index of the first highest value. A NaN is never chosen over another value.
+INLINE Index first_argmax(const float* values, Index count) {
   Index best = 0;
   for (Index i = 1; i < count; ++i)
     if (values[i] > values[best] || values[best] != values[best]) best = i;
@@ -15,62 +15,72 @@ INLINE Index peak_at(const float* values, Index count) {
 }
 
 INLINE void score_experts(const Route& op, const float* logits, float* scores) {
-  const Vec peak = splat(logits[peak_at(logits, op.experts)]);
-  for (Index i = 0; i < op.experts; i += LANES) {
-    const Vec x = load(logits + i, op.experts - i);
+  const Vec peak = splat(logits[first_argmax(logits, op.num_experts)]);
+  for (Index i = 0; i < op.num_experts; i += LANES) {
+    const Vec x = load(logits + i, op.num_experts - i);
     const Vec small = exp2((op.bias ? min(x, -x) : min(x - peak, Vec{})) * LOG2_E);
-    store(scores + i, op.bias ? (x < 0 ? small : splat(1)) / (1 + small) : small, op.experts - i);
+    const Vec score = op.bias ? (x < 0 ? small : splat(1)) / (1 + small) : small;
+    store(scores + i, score, op.num_experts - i);
   }
   if (op.bias) return;
   float total = 0;
-  for (Index i = 0; i < op.experts; ++i) total += scores[i];
-  for (Index i = 0; i < op.experts; ++i) scores[i] /= total;
+  for (Index i = 0; i < op.num_experts; ++i) total += scores[i];
+  for (Index i = 0; i < op.num_experts; ++i) scores[i] /= total;
 }
 
-// A group's merit is that of its two best experts.
-INLINE void drop_groups(const Route& op, float* ranks, float* merits) {
-  const Index size = op.experts / op.groups;
-  for (Index group = 0; group < op.groups; ++group) {
+// Rules out the experts of all but the best groups. A group scores the sum of its two best experts.
+INLINE void drop_groups(const Route& op, float* choice_scores, float* group_scores) {
+  const Index size = op.num_experts / op.num_groups;
+  for (Index group = 0; group < op.num_groups; ++group) {
     float first = -INFINITE, second = -INFINITE;
     for (Index i = group * size; i < (group + 1) * size; ++i) {
-      second = max(second, min(first, ranks[i]));
-      first = max(first, ranks[i]);
+      second = max(second, min(first, choice_scores[i]));
+      first = max(first, choice_scores[i]);
     }
-    merits[group] = first + second;
+    group_scores[group] = first + second;
   }
-  for (Index i = 0; i < op.groups_chosen; ++i) merits[peak_at(merits, op.groups)] = -INFINITE;
-  for (Index i = 0; i < op.experts; ++i)
-    if (merits[i / size] != -INFINITE) ranks[i] = -INFINITE;
+  for (Index i = 0; i < op.num_groups_chosen; ++i)
+    group_scores[first_argmax(group_scores, op.num_groups)] = -INFINITE;
+  for (Index i = 0; i < op.num_experts; ++i)
+    if (group_scores[i / size] != -INFINITE) choice_scores[i] = -INFINITE;
 }
 
 void route(const Route& op, Pool& pool) {
-  float* scratch = static_cast<float*>(pool.scratch(op.tokens * 3 * op.experts * sizeof(float)));
-  parallel_rows(pool, op.tokens, [&](Index token) {
-    float *scores = scratch + token * 3 * op.experts, *ranks = scores + op.experts;
-    score_experts(op, op.logits + token * op.experts, scores);
-    for (Index i = 0; i < op.experts; ++i) ranks[i] = scores[i] + (op.bias ? op.bias[i] : 0);
-    if (op.groups > 1) drop_groups(op, ranks, ranks + op.experts);
+  const Index num_experts = op.num_experts;
+  // Each token has room for its scores, its choice scores and its groups' scores.
+  const Index floats = 3 * num_experts;
+  float* scratch = static_cast<float*>(pool.scratch(op.num_tokens * floats * sizeof(float)));
+  parallel_rows(pool, op.num_tokens, [&](Index token) {
+    float* scores = scratch + token * floats;
+    float* choice_scores = scores + num_experts;
+    score_experts(op, op.logits + token * num_experts, scores);
+    for (Index i = 0; i < num_experts; ++i)
+      choice_scores[i] = scores[i] + (op.bias ? op.bias[i] : 0);
+    if (op.num_groups > 1) drop_groups(op, choice_scores, choice_scores + num_experts);
 
-    float *shares = op.shares + token * op.chosen, total = 1e-20f;
-    for (Index i = 0; i < op.chosen; ++i) {
-      const Index id = op.ids[token * op.chosen + i] = peak_at(ranks, op.experts);
-      total += shares[i] = scores[id];
-      ranks[id] = -INFINITE;
+    float* weights = op.weights + token * op.top_k;
+    float total = 1e-20f;
+    for (Index i = 0; i < op.top_k; ++i) {
+      const Index expert = first_argmax(choice_scores, num_experts);
+      op.expert_ids[token * op.top_k + i] = expert;
+      weights[i] = scores[expert];
+      total += weights[i];
+      choice_scores[expert] = -INFINITE;
     }
-    for (Index i = 0; i < op.chosen; ++i)
-      shares[i] = (op.normalized ? shares[i] / total : shares[i]) * op.scale;
+    for (Index i = 0; i < op.top_k; ++i)
+      weights[i] = (op.normalized ? weights[i] / total : weights[i]) * op.scale;
   });
 }
 
-// Each expert's weights are read once, for all the rows that chose it.
+// Each expert's matrix is read once, for all the rows that chose it.
 template <class T>
-void grouped(const Grouped& op, Pool& pool) {
-  for (Index expert = 0; expert < op.experts; ++expert) {
-    Index rows = 0;
-    for (Index place = 0; place < op.places; ++place)
-      if (op.ids[place] == expert) op.order[rows++] = place;
-    linear<T>({op.matrices[expert], {}, op.x, nullptr, rows, op.out, false, op.order, op.sharing},
-              pool);
+void grouped_linear(const GroupedLinear& op, Pool& pool) {
+  for (Index expert = 0; expert < op.num_experts; ++expert) {
+    Index count = 0;
+    for (Index row = 0; row < op.rows; ++row)
+      if (op.expert_ids[row] == expert) op.expert_rows[count++] = row;
+    const Matrix& matrix = op.matrices[expert];
+    linear<T>({matrix, {}, op.x, nullptr, count, op.out, false, op.expert_rows, op.fan_out}, pool);
   }
 }
 

@@ -4,11 +4,11 @@
 // the standard library. Otherwise the linker could hand one level's instructions to another.
 #include "attention.h"
 #include "drafting.h"
-#include "draw.h"
 #include "experts.h"
 #include "probe.h"
 #include "rope.h"
-#include "truncate.h"
+#include "sample.h"
+#include "top_k_top_p.h"
 
 #define QUOTED(name) #name
 #define NAME_OF(macro) QUOTED(macro)
@@ -16,11 +16,25 @@
 namespace splitflash {
 namespace {
 
+// The order is that of the fields of Kernels, in ops.h.
 template <class T>
-constexpr Kernels KERNELS = {embed<T>,     normalize<T>, linear<T>, rope_store<T>,
-                             attention<T>, place<T>,     keep<T>,   complete<T>,
-                             peak,         truncate,     draw,      probe<T>,
-                             route,        grouped<T>};
+constexpr Kernels KERNELS = {
+    embed<T>,
+    normalize<T>,
+    linear<T>,
+    rope_store<T>,
+    attention<T>,
+    route,
+    grouped_linear<T>,
+    copy_columns<T>,
+    store_hidden_states<T>,
+    load_hidden_states<T>,
+    shortlist_logits<T>,
+    peak_probability,
+    apply_top_k_top_p,
+    sample,
+    probe<T>,
+};
 
 }  // namespace
 

@@ -70,7 +70,7 @@ class Product {
   void fill(Index tile) const {
     const Index width = op_.matrix.inputs, first = tiling_.first(tile);
     for (Index row = 0; row < tiling_.count(tile); ++row) {
-      const Index from = op_.places ? op_.places[first + row] / op_.sharing : first + row;
+      const Index from = op_.out_rows ? op_.out_rows[first + row] / op_.fan_out : first + row;
       const T* x = static_cast<const T*>(op_.x) + from * width;
       fill_row<T>(tile_at(tile), row, {x, width, op_.norm}, width);
     }
@@ -105,7 +105,7 @@ class Product {
   }
 
   INLINE void finish(Index row, Index panel, const float* sums) const {
-    if (op_.places) row = op_.places[row];
+    if (op_.out_rows) row = op_.out_rows[row];
     Vec left = load(sums), right = load(sums + LANES);
     if (const float* scales = op_.matrix.scales) {
       left *= load(scales + panel * PANEL_WIDTH);
@@ -162,12 +162,12 @@ template <class T>
 void embed(const Embed& op, Pool& pool) {
   const Index width = op.matrix.inputs;
   parallel_rows(pool, op.rows, [&](Index row) {
-    const Index index = op.tokens[row] / PANEL_WIDTH, column = op.tokens[row] % PANEL_WIDTH;
+    const Index index = op.token_ids[row] / PANEL_WIDTH, column = op.token_ids[row] % PANEL_WIDTH;
     T* out = static_cast<T*>(op.out) + row * width;
     if (op.matrix.bits)
       return with_quantized_panel(op.matrix, [&](auto* kind) {
         panel_of<std::remove_pointer_t<decltype(kind)>>(op.matrix, index)
-            .copy_column(column, op.matrix.scales[op.tokens[row]], out, width);
+            .copy_column(column, op.matrix.scales[op.token_ids[row]], out, width);
       });
     if constexpr (MAY_BE_COMPACT<T>)
       if (op.matrix.patches)

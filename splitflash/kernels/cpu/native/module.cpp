@@ -20,12 +20,12 @@ std::vector<const Level*> runnable_levels() {
 #ifdef __x86_64__
 #define HAS __builtin_cpu_supports
   // Every processor with AVX2 and FMA has F16C, for which older compilers cannot ask.
-  const bool narrow = HAS("avx2") && HAS("fma");
-  const bool wide =
-      narrow && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-  if (wide && HAS("avx512bf16")) levels.push_back(&avx512_bf16);
-  if (wide) levels.push_back(&avx512);
-  if (narrow) levels.push_back(&avx2);
+  const bool has_avx2 = HAS("avx2") && HAS("fma");
+  const bool has_avx512 =
+      has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  if (has_avx512 && HAS("avx512bf16")) levels.push_back(&avx512_bf16);
+  if (has_avx512) levels.push_back(&avx512);
+  if (has_avx2) levels.push_back(&avx2);
 #undef HAS
 #endif
   levels.push_back(&plain);
@@ -39,6 +39,7 @@ struct Runtime {
   std::mutex busy;  // Python threads that share a runtime take turns
 };
 
+// A tape is the list of the ops that one forward pass called, with their arguments.
 struct Tape {
   static constexpr char NAME[] = "splitflash.tape";
   std::vector<std::function<void(Runtime&)>> ops;
@@ -54,7 +55,8 @@ PyObject* wrap(T* value) {
   return PyCapsule_New(value, T::NAME, [](PyObject* capsule) { delete unwrap<T>(capsule); });
 }
 
-// Converts to whichever field it initializes. Braces evaluate from left to right.
+// Reads Python arguments one by one. It converts to whichever field it initializes, and braces
+// evaluate from left to right, so a braced list fills a struct in order.
 class Arguments {
  public:
   Arguments(PyObject* const* values, Py_ssize_t count) : next_(values), end_(values + count) {}
@@ -73,8 +75,9 @@ class Arguments {
     Arguments& a = *this;
     return {a, a, a, a, a, a, a, a, a, a, a, a};
   }
-  Cache cache() { return {*this, *this, *this, *this, *this, *this}; }
-  Batch batch() {
+  KVCache kv_cache() { return {*this, *this, *this, *this, *this, *this}; }
+  PerTokenCache per_token_cache() { return {*this, *this, *this, *this, *this}; }
+  AttentionMetadata metadata() {
     Arguments& a = *this;
     return {a, a, a, a, a, a, a, a, a, a, a};
   }
@@ -86,22 +89,26 @@ class Arguments {
   PyObject* const* end_;
 };
 
+// In these, each `a` reads the next Python argument into the op's next field.
 void read(Arguments& a, Embed& op) { op = {a.matrix(), a, a, a}; }
 void read(Arguments& a, Normalize& op) { op = {a.norm(), a, a, a, a}; }
 void read(Arguments& a, Linear& op) { op = {a.matrix(), a.norm(), a, a, a, a, a}; }
-void read(Arguments& a, Attention& op) { op = {a.cache(), a.batch(), a, a, a, a, a, a}; }
-void read(Arguments& a, Truncate& op) { op = {a, a, a, a, a}; }
-void read(Arguments& a, Draw& op) { op = {a, a, a, a, a, a, a, a, a}; }
-void read(Arguments& a, Place& op) { op = {a, a, a, a, a}; }
-void read(Arguments& a, Keep& op) { op = {a.cache(), a.batch(), a, a, a}; }
-void read(Arguments& a, Complete& op) { op = {a, a, a, a, a, a, a, a, a, a, a, a, a, a}; }
-void read(Arguments& a, Peak& op) { op = {a, a, a, a}; }
-void read(Arguments& a, Probe& op) { op = {a, a}; }
-void read(Arguments& a, Route& op) { op = {a, a, a, a, a, a, a, a, a, a, a}; }
-void read(Arguments& a, Grouped& op) { op = {a, a, a, a, a, a, a, a}; }
 void read(Arguments& a, RopeStore& op) {
-  op = {a.cache(), a.batch(), a, a.norm(), a.norm(), a, a, a, a, a, a, a};
+  op = {a.kv_cache(), a.metadata(), a, a.norm(), a.norm(), a, a, a, a, a, a, a};
 }
+void read(Arguments& a, Attention& op) { op = {a.kv_cache(), a.metadata(), a, a, a, a, a, a}; }
+void read(Arguments& a, Route& op) { op = {a, a, a, a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, GroupedLinear& op) { op = {a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, CopyColumns& op) { op = {a, a, a, a, a}; }
+void read(Arguments& a, StoreHiddenStates& op) {
+  op = {a.per_token_cache(), a.metadata(), a, a, a};
+}
+void read(Arguments& a, LoadHiddenStates& op) { op = {a.per_token_cache(), a.metadata(), a, a}; }
+void read(Arguments& a, ShortlistLogits& op) { op = {a, a, a, a, a, a, a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, PeakProbability& op) { op = {a, a, a, a}; }
+void read(Arguments& a, TopKTopP& op) { op = {a, a, a, a, a}; }
+void read(Arguments& a, Sample& op) { op = {a, a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, Probe& op) { op = {a, a}; }
 
 class WithoutGil {
  public:
@@ -113,7 +120,7 @@ class WithoutGil {
 
 // Runs `body`, and turns what it throws into a Python exception.
 template <class Body>
-PyObject* guarded(Body body) {
+PyObject* translating_exceptions(Body body) {
   try {
     return body();
   } catch (const std::bad_alloc&) {
@@ -128,8 +135,9 @@ PyObject* guarded(Body body) {
   return nullptr;
 }
 
+// Runs `body` without the GIL, while no other Python thread uses the runtime.
 template <class Body>
-PyObject* in_turn(Runtime& runtime, Body body) {
+PyObject* run_exclusively(Runtime& runtime, Body body) {
   {
     WithoutGil released;
     std::lock_guard<std::mutex> lock(runtime.busy);
@@ -140,7 +148,7 @@ PyObject* in_turn(Runtime& runtime, Body body) {
 
 template <class Op, Kernel<Op> Kernels::*kernel>
 PyObject* call(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  return guarded([&]() -> PyObject* {
+  return translating_exceptions([&]() -> PyObject* {
     if (count < 2) throw std::invalid_argument("too few arguments");
     Runtime* runtime = unwrap<Runtime>(values[0]);
     Tape* tape = values[1] == Py_None ? nullptr : unwrap<Tape>(values[1]);
@@ -155,17 +163,18 @@ PyObject* call(PyObject*, PyObject* const* values, Py_ssize_t count) {
       (on.level.kernels[dtype].*kernel)(op, on.pool);
     };
     if (tape) tape->ops.push_back(run);
-    return in_turn(*runtime, [&] { run(*runtime); });
+    return run_exclusively(*runtime, [&] { run(*runtime); });
   });
 }
 
 PyObject* new_tape(PyObject*, PyObject*) {
-  return guarded([] { return wrap(new Tape); });
+  return translating_exceptions([] { return wrap(new Tape); });
 }
 
-// replay(runtime, tape, *copies), where each copy brings in an input: to, from and bytes
+// replay(runtime, tape, *copies) first copies the new inputs over the recorded ones, and then runs
+// the tape. Each copy is three arguments: destination, source and number of bytes.
 PyObject* replay(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  return guarded([&]() -> PyObject* {
+  return translating_exceptions([&]() -> PyObject* {
     if (count < 2) throw std::invalid_argument("too few arguments");
     Runtime* runtime = unwrap<Runtime>(values[0]);
     const Tape* tape = unwrap<Tape>(values[1]);
@@ -176,7 +185,7 @@ PyObject* replay(PyObject*, PyObject* const* values, Py_ssize_t count) {
       std::memmove(to, from, bytes);
     }
     if (PyErr_Occurred()) return nullptr;
-    return in_turn(*runtime, [&] {
+    return run_exclusively(*runtime, [&] {
       for (const auto& op : tape->ops) op(*runtime);
     });
   });
@@ -198,7 +207,7 @@ PyObject* start(PyObject*, PyObject* arguments) {
   const char* name;
   int threads;
   if (!PyArg_ParseTuple(arguments, "si", &name, &threads)) return nullptr;
-  return guarded([&] {
+  return translating_exceptions([&] {
     if (threads < 1) throw std::invalid_argument("threads must be at least 1");
     for (const Level* level : runnable_levels())
       if (std::strcmp(level->name, name) == 0) return wrap(new Runtime{*level, Pool(threads), {}});
@@ -224,17 +233,18 @@ PyMethodDef methods[] = {
     method<Embed, &Kernels::embed>("embed"),
     method<Normalize, &Kernels::normalize>("normalize"),
     method<Linear, &Kernels::linear>("linear"),
-    method<Route, &Kernels::route>("route"),
-    method<Grouped, &Kernels::grouped>("grouped"),
     method<RopeStore, &Kernels::rope_store>("rope_store"),
     method<Attention, &Kernels::attention>("attention"),
-    method<Place, &Kernels::place>("place"),
-    method<Keep, &Kernels::keep>("keep"),
-    method<Complete, &Kernels::complete>("complete"),
-    method<Peak, &Kernels::peak>("peak"),
+    method<Route, &Kernels::route>("route"),
+    method<GroupedLinear, &Kernels::grouped_linear>("grouped_linear"),
+    method<CopyColumns, &Kernels::copy_columns>("copy_columns"),
+    method<StoreHiddenStates, &Kernels::store_hidden_states>("store_hidden_states"),
+    method<LoadHiddenStates, &Kernels::load_hidden_states>("load_hidden_states"),
+    method<ShortlistLogits, &Kernels::shortlist_logits>("shortlist_logits"),
+    method<PeakProbability, &Kernels::peak_probability>("peak_probability"),
+    method<TopKTopP, &Kernels::apply_top_k_top_p>("apply_top_k_top_p"),
+    method<Sample, &Kernels::sample>("sample"),
     method<Probe, &Kernels::probe>("probe"),
-    method<Truncate, &Kernels::truncate>("truncate"),
-    method<Draw, &Kernels::draw>("draw"),
     {},
 };
 

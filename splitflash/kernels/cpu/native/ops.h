@@ -1,5 +1,6 @@
 // The arguments of each op, in the order in which Python passes them, and the table of functions
 // that each instruction-set level fills in. A `void*` points to values of the op's dtype.
+// kernels/interface/ states the ops' contracts, under the same names.
 #pragma once
 
 #include <cstdint>
@@ -20,39 +21,52 @@ struct Norm {
   float eps;
 };
 
-// A word of a compact matrix that its codes cannot give.
+// A patch holds a word of a compact matrix that the matrix's codes cannot express.
 struct Patch {
   std::uint32_t place, word;
 };
 
+// Every field has eight bytes, so that Python can write an array of these as an int64 tensor.
 struct Matrix {
   void* panels;       // see panel.h
   const float* bias;  // [panel, column], or null
   Index inputs, outputs;
-  Index gated;  // every field has eight bytes, so that Python can write an array of these
-  // These three are null, unless it is compact (see compact.h).
+  Index gated;
+  // The next three are null unless the matrix is compact (see compact.h).
   const std::uint8_t* high_bytes;  // by code, repeated to fill a vector
-  const Patch* patches;            // by place. The last lies past the matrix.
+  const Patch* patches;            // sorted by place. The last lies past the matrix.
   const Index* first_patches;      // [panel]
-  const float* scales;             // [panel, column]. Null, unless it is coarse or quantized.
-  Index bits;                      // 0, unless it is quantized (see quantized.h)
+  const float* scales;             // [panel, column]. Null unless it is coarse or quantized.
+  Index bits;                      // 0 unless it is quantized (see quantized.h)
   const void* group_scales;        // or null
-  Index group;
+  Index group;                     // the number of inputs that share a group scale
 };
 
-struct Cache {
+struct KVCache {
   void* data;  // [page, kv_head, layer, k/v, token, dim]
-  Index pages, kv_heads, layers, page_size, head_dim;
+  Index num_pages, num_kv_heads, num_layers, page_size, head_dim;
 };
 
-struct Batch {
-  const Index *query_starts, *lengths, *first_visible, *slots, *table, *positions, *rows;
-  Index sequences, tokens, table_slots, table_width;
+// This cache holds one vector for each token, cut into equal parts.
+struct PerTokenCache {
+  void* data;  // [page, part, token, dim]
+  Index num_pages, num_parts, page_size, part_dim;
+};
+
+struct AttentionMetadata {
+  const Index* query_start_loc;  // [sequence + 1]
+  const Index* seq_lens;         // [sequence]
+  const Index* first_visible;    // [sequence]
+  const Index* request_slots;    // [sequence]
+  const Index* block_table;      // [num_request_slots, max_pages_per_seq]
+  const Index* positions;        // [token]
+  const Index* slot_mapping;     // [token]
+  Index num_seqs, num_tokens, num_request_slots, max_pages_per_seq;
 };
 
 struct Embed {
   Matrix matrix;
-  const Index* tokens;
+  const Index* token_ids;
   Index rows;
   void* out;
 };
@@ -72,98 +86,108 @@ struct Linear {
   Index rows;
   void* out;
   bool float_out;
-  // If given, row r goes to row places[r] of out, and comes from row places[r] / sharing of x.
-  const Index* places = nullptr;
-  Index sharing = 1;
+  // With `out_rows`, row r of the product is written to row out_rows[r] of out, and is computed
+  // from row out_rows[r] / fan_out of x.
+  const Index* out_rows = nullptr;
+  Index fan_out = 1;
 };
 
 struct Route {
-  const float *logits, *bias;  // [token, expert], and [expert] or null
-  Index tokens, experts, chosen, groups, groups_chosen;
+  const float* logits;  // [token, expert]
+  const float* bias;    // [expert], or null
+  Index num_tokens, num_experts, top_k, num_groups, num_groups_chosen;
   bool normalized;
   float scale;
-  Index* ids;  // [token, choice], as the shares are
-  float* shares;
+  Index* expert_ids;  // [token, choice]
+  float* weights;     // [token, choice]
 };
 
-// Row p of out is row p / sharing of x, times the matrix ids[p]. If there is none, it is left alone.
-struct Grouped {
+// Row r of out is row r / fan_out of x, times the matrix expert_ids[r]. A row whose expert is not
+// among the matrices is left as it is.
+struct GroupedLinear {
   const Matrix* matrices;
-  Index experts;
-  const Index* ids;
-  Index places, sharing;
+  Index num_experts;
+  const Index* expert_ids;  // [row]
+  Index rows, fan_out;
   const void* x;
   void* out;
-  Index* order;  // scratch, [place]
+  Index* expert_rows;  // scratch, [row]
 };
 
 struct RopeStore {
-  Cache cache;
-  Batch batch;
+  KVCache cache;
+  AttentionMetadata metadata;
   Index layer;
   Norm q_norm, k_norm;
-  const float* angles;  // [position, rotated]
-  Index max_positions, rotated;
+  const float* cos_sin;  // [position, rotary_dim]
+  Index max_positions, rotary_dim;
   const void* qkv;
-  Index qkv_stride, heads;
+  Index qkv_stride, num_heads;
   void* q;
 };
 
 struct Attention {
-  Cache cache;
-  Batch batch;
+  KVCache cache;
+  AttentionMetadata metadata;
   Index layer;
   const void* q;
-  Index heads;
+  Index num_heads;
   bool causal;
-  Index window;  // longer than any sequence, for none
+  Index window;  // Attention without a window passes one that is longer than any sequence.
   void* out;
 };
 
-// Copies x into `width` of the `out_width` columns that start at `out`.
-struct Place {
+// Copies x, [rows, width], into a matrix whose rows are `out_width` apart, starting at `out`.
+struct CopyColumns {
   const void* x;
   Index rows, width, out_width;
   void* out;
 };
 
-// With `states`, out is [token, width]. Without, it is [sequence, width], and nothing is kept.
-struct Keep {
-  Cache cache;
-  Batch batch;
-  const void* states;
+struct StoreHiddenStates {
+  PerTokenCache cache;
+  AttentionMetadata metadata;
+  const void* states;  // [token, width]
   Index width;
-  void* out;
+  void* out;  // [token, width]
 };
 
-struct Complete {
-  const float* scores;
-  const void* x;
-  const Index *slots, *ids;  // [sequence], and [slot, place]
-  const void* weights;       // [slot, place, width]
-  Index rows, sequences, slot_count, places, width, common, vocab_size;
+struct LoadHiddenStates {
+  PerTokenCache cache;
+  AttentionMetadata metadata;
+  Index width;
+  void* out;  // [sequence, width]
+};
+
+struct ShortlistLogits {
+  const float* common_logits;  // [row, num_common]
+  const void* x;               // [row, width]
+  const Index* request_slots;  // [sequence]
+  const Index* token_ids;      // [request slot, entry]
+  const void* weights;         // [request slot, entry, width]
+  Index rows, num_seqs, num_request_slots, num_entries, width, num_common, vocab_size;
   float unlisted;
-  float* out;
+  float* out;  // [row, vocab]
 };
 
-struct Peak {
+struct PeakProbability {
   const float* scores;
   Index rows, vocab_size;
   float* out;
 };
 
-struct Truncate {
+struct TopKTopP {
   float* scores;
   Index rows, vocab_size;
   const Index* top_k;
   const float* top_p;
 };
 
-struct Draw {
-  const float* scores;
-  Index sequences, width, vocab_size;
+struct Sample {
+  const float* scores;  // [sequence, draft position, vocab]
+  Index num_seqs, num_positions, vocab_size;
   const Index *seeds, *counters;
-  Index first_slot;
+  Index first_draft_position;
   const std::uint8_t* noisy;
   Index* out;
 };
@@ -182,15 +206,16 @@ struct Kernels {
   Kernel<Linear> linear;
   Kernel<RopeStore> rope_store;
   Kernel<Attention> attention;
-  Kernel<Place> place;
-  Kernel<Keep> keep;
-  Kernel<Complete> complete;
-  Kernel<Peak> peak;
-  Kernel<Truncate> truncate;
-  Kernel<Draw> draw;
-  Kernel<Probe> probe;
   Kernel<Route> route;
-  Kernel<Grouped> grouped;
+  Kernel<GroupedLinear> grouped_linear;
+  Kernel<CopyColumns> copy_columns;
+  Kernel<StoreHiddenStates> store_hidden_states;
+  Kernel<LoadHiddenStates> load_hidden_states;
+  Kernel<ShortlistLogits> shortlist_logits;
+  Kernel<PeakProbability> peak_probability;
+  Kernel<TopKTopP> apply_top_k_top_p;
+  Kernel<Sample> sample;
+  Kernel<Probe> probe;
 };
 
 struct Level {

@@ -51,8 +51,8 @@ class Candidates {
     return sum_of(totals);
   }
 
-  // The highest score such that the weights from it up reach `needed`, or else the lowest score.
-  // This uses the candidates up.
+  // Returns the highest score such that the weights from it up reach `needed`, or else the lowest
+  // score. This uses the candidates up.
   float threshold(float needed) {
     float from_low = size_, above_high = 0;  // how many candidates lie there, at most
     while (low_ < high_) {
@@ -115,7 +115,7 @@ class Candidates {
   float low_ = 0, high_ = 0;  // scores between which the threshold lies
 };
 
-void truncate(const Truncate& op, Pool& pool) {
+void apply_top_k_top_p(const TopKTopP& op, Pool& pool) {
   const Index vocab_size = op.vocab_size, floats = Candidates::scratch_floats(vocab_size);
   float* scratch = static_cast<float*>(pool.scratch(pool.threads() * floats * sizeof(float)));
   parallel(pool, op.rows, [&](Index row, int thread) {

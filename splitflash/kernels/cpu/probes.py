@@ -1,0 +1,18 @@
+"""Bare loops that benchmarks time to find this machine's limits (native/probe.h)."""
+
+import torch
+from torch import Tensor
+
+from splitflash.kernels.cpu.fields import NULL, address, native
+from splitflash.kernels.cpu.runtime import CpuRuntime
+
+
+class CpuProbes(CpuRuntime):
+    def read_through(self, memory: Tensor) -> None:
+        """Read a tensor's whole MiBs as fast as these threads can, and do nothing else."""
+        start = address(memory, memory.dtype, *memory.shape)
+        self._recorder.launch(native.probe, torch.float32, start, memory.nbytes)
+
+    def multiply_through(self, num_flops: int, dtype: torch.dtype) -> None:
+        """Multiply and add as fast as these threads can in a product of that dtype."""
+        self._recorder.launch(native.probe, dtype, NULL, num_flops)

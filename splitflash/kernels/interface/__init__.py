@@ -1,0 +1,48 @@
+"""The op interface. Models call these ops, and know no back end.
+
+Each job has a small protocol in a file of its own, beside its data types. `Kernels` is their union.
+
+These rules hold for every op:
+
+- Activations have the model's dtype, and sums accumulate in float32. Index tensors are int64.
+- Every tensor is contiguous, unless the op says otherwise.
+- An op changes nothing but a cache, a `SlotState`, or, if it returns nothing, its first argument.
+"""
+
+from typing import Protocol
+
+from splitflash.kernels.interface.attention import AttentionMetadata, AttentionOps, Rotary
+from splitflash.kernels.interface.drafting import UNLISTED, DraftingOps, Shortlist
+from splitflash.kernels.interface.experts import ExpertChoices, ExpertOps, MoEGate
+from splitflash.kernels.interface.linear import LinearOps, Matrix, Norm
+from splitflash.kernels.interface.replay import Caches, CacheView, Forward, ReplayError, ReplayOps
+from splitflash.kernels.interface.sampling import SamplingOps, SlotState
+
+__all__ = [
+    "UNLISTED",
+    "AttentionMetadata",
+    "AttentionOps",
+    "CacheView",
+    "Caches",
+    "DraftingOps",
+    "ExpertChoices",
+    "ExpertOps",
+    "Forward",
+    "Kernels",
+    "LinearOps",
+    "Matrix",
+    "MoEGate",
+    "Norm",
+    "ReplayError",
+    "ReplayOps",
+    "Rotary",
+    "SamplingOps",
+    "Shortlist",
+    "SlotState",
+]
+
+
+class Kernels(LinearOps, AttentionOps, ExpertOps, DraftingOps, SamplingOps, ReplayOps, Protocol):
+    """A back end implements every op."""
+
+    name: str  # its value of the setting `kernels.backend`

@@ -1,0 +1,82 @@
+"""The ops on a paged KV cache: RoPE, storing K and V, and attention.
+
+A KV cache is one tensor, `[page, kv_head, layer, k/v, token, dim]`. A page is what vLLM calls a
+block. Position `p` of a sequence lies in the cache slot
+
+    block_table[request_slot, p // page_size] * page_size + p % page_size
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from splitflash.kernels.interface.linear import Norm
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    """Says what happens to queries and keys between their projection and attention."""
+
+    # [position, rotary_dim] float32: the cosines, and then the sines. The first `rotary_dim`
+    # dimensions of a head are rotated, so a layer without RoPE has a table with no columns.
+    table: Tensor
+    # These apply to each head, before the rotation. With query heads, give both or neither.
+    q_norm: Norm | None
+    k_norm: Norm | None
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionMetadata:
+    """Says where the sequences of a ragged batch lie in one cache.
+
+    The batch's tokens are the queries. A sequence's queries are its last positions.
+    """
+
+    query_start_loc: Tensor  # [sequence + 1]: where each sequence's queries start among the tokens
+    seq_lens: Tensor  # [sequence], the queries included
+    # [sequence]: no query sees a position before this one. It is at most the first query's.
+    first_visible: Tensor
+    request_slots: Tensor  # [sequence]: each sequence's row of `block_table`
+    block_table: Tensor  # [request slot, page index] -> page
+    positions: Tensor  # [token]
+    slot_mapping: Tensor  # [token]: the cache slot in which each token's K and V are stored
+    max_query_len: int  # This is kept on the host, so that a launch reads nothing from the device.
+
+
+class AttentionOps(Protocol):
+    def rope_store(
+        self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, metadata: AttentionMetadata
+    ) -> Tensor:
+        """Norm and rotate Q and K, store K and V at `metadata.slot_mapping`, and return Q.
+
+        `qkv` is `[token, (num_heads + 2 * num_kv_heads) * head_dim]`, and may be a slice of the
+        columns of a wider tensor. Q is `[token, num_heads, head_dim]`. `num_heads` may be 0, as it
+        is when a drafter stores the KV of its context. `layer` is an index into the cache.
+        """
+
+    def store_layers(
+        self, kv: Tensor, rotary: Rotary, cache: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        """Do `rope_store`, without queries, for every layer of the cache.
+
+        `kv` holds each layer's K and V in turn. The weight of `rotary.k_norm` is `[layer, dim]`.
+        """
+
+    def attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        layer: int,
+        metadata: AttentionMetadata,
+        causal: bool,
+        window: int | None,
+    ) -> Tensor:
+        """Return paged grouped-query attention, as `[token, num_heads * head_dim]`.
+
+        A query sees the keys from `first_visible` to the end of its sequence, or to its own
+        position if `causal`. With a `window`, it sees only those less than `window` positions away.
+
+        Cache slots that no query of the sequence sees may hold anything, NaN included. The result
+        depends neither on the page size nor on where the pages lie.
+        """

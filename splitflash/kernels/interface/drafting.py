@@ -1,0 +1,54 @@
+"""The ops that only drafters need.
+
+A per-token cache holds one vector for each token, such as a hidden state, cut into equal parts:
+`[page, part, token, dim]`. Its cache slots are numbered as those of a KV cache are.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from splitflash.kernels.interface.attention import AttentionMetadata
+from splitflash.kernels.interface.linear import Matrix
+
+# The logit of a token that a drafter does not score. It is finite, so that such a token can still
+# be drafted when a grammar allows no other.
+UNLISTED = -1000.0
+
+
+@dataclass(frozen=True, slots=True)
+class Shortlist:
+    """The part of an LM head that a drafter scores: common tokens, and each request's own."""
+
+    common: Matrix  # the head's rows for the lowest token ids
+    ids: Tensor  # [request slot, entry]: each request's own tokens. A common id marks a free entry.
+    rows: Tensor  # [request slot, entry, hidden]: the head's rows for those tokens
+    vocab_size: int
+
+
+class DraftingOps(Protocol):
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Concatenate `[token, width]` tensors along the width. Unlike `torch.cat`, it replays."""
+
+    def store_hidden_states(
+        self, states: Tensor, cache: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        """Store `[token, width]` in a per-token cache, and return each token's previous state.
+
+        That is the state of the position before the token, or zeros where that position lies
+        before `first_visible`. Every sequence must have at least one token.
+        """
+
+    def load_hidden_states(self, width: int, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """Return the previous state of each sequence's first token, as `[sequence, width]`."""
+
+    def shortlist_logits(self, x: Tensor, shortlist: Shortlist, request_slots: Tensor) -> Tensor:
+        """Return float32 `[row, vocab]`, with `UNLISTED` for the tokens that are not on the list.
+
+        The rows of `x` are divided equally, and in order, among the `request_slots`.
+        """
+
+    def peak_probability(self, scores: Tensor) -> Tensor:
+        """Return the highest probability in the softmax of each float32 row."""

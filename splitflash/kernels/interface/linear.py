@@ -1,0 +1,61 @@
+"""The ops on dense weights: embeddings, norms and matrix products."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from splitflash.kernels.quantized import Quantized, Weight
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """The parameters of an RMSNorm over the last dimension."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A weight in the layout of the back end that packed it. Only that back end can read it."""
+
+    data: Tensor
+    bias: Tensor | None
+    inputs: int  # torch's in_features
+    outputs: int  # the width of the result, which for a gated matrix is half the weight's rows
+    gated: bool
+    # A back end that keeps a quantized weight as it came has it here. `data` is then its codes.
+    quantized: Quantized | None = field(default=None, kw_only=True)
+
+
+class LinearOps(Protocol):
+    # This is true if a norm and a residual cost less inside `linear` than in `add_norm`.
+    fuses_products: bool
+
+    def pack(
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+    ) -> Matrix:
+        """Convert an `[outputs, inputs]` weight to this back end's layout, once, at load time.
+
+        A gated weight holds the gate projection's rows and then the up projection's. Unless
+        `exact`, the back end may round the weight to fewer bits, and `embed` may then refuse it.
+        A quantized weight stays as small as it is.
+        """
+
+    def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
+        """Return the tokens' rows of a packed weight, so that a tied LM head is held only once."""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """Return the RMSNorm of `[token, width]`."""
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Return `residual + x`, and the RMSNorm of that sum."""
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Return `residual + matrix(norm(x))`. A gated matrix computes `silu(gate) * up`."""
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Return `matrix(x)` in float32."""

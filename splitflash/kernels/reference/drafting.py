@@ -1,0 +1,60 @@
+"""The drafters' ops in plain torch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from splitflash.kernels.interface import UNLISTED, AttentionMetadata, Shortlist
+from splitflash.kernels.reference.linear import float_product
+
+
+class ReferenceDraftingOps:
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
+    def store_hidden_states(
+        self, states: Tensor, cache: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        _, num_parts, page_size, part_dim = cache.shape
+        width = states.shape[1]
+        previous_states = states.roll(1, dims=0)
+        first_tokens = metadata.query_start_loc[:-1]
+        previous_states[first_tokens] = self.load_hidden_states(width, cache, metadata)
+
+        # The write comes last: in a ring of pages, it may overwrite a state that was read above.
+        padded = F.pad(states, (0, num_parts * part_dim - width))
+        pages = metadata.slot_mapping // page_size
+        offsets = metadata.slot_mapping % page_size
+        cache[pages, :, offsets] = padded.unflatten(1, (num_parts, part_dim))
+        return previous_states
+
+    def load_hidden_states(self, width: int, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        page_size = cache.shape[2]
+        positions = metadata.positions[metadata.query_start_loc[:-1]] - 1
+        pages = metadata.block_table[metadata.request_slots, positions // page_size]
+        states = cache[pages, :, positions % page_size].flatten(1)[:, :width]
+        is_invisible = positions < metadata.first_visible
+        return states.masked_fill(is_invisible[:, None], 0).contiguous()
+
+    def shortlist_logits(self, x: Tensor, shortlist: Shortlist, request_slots: Tensor) -> Tensor:
+        common_logits = float_product(x, shortlist.common)
+        return complete_shortlist_logits(common_logits, x, shortlist, request_slots)
+
+    def peak_probability(self, scores: Tensor) -> Tensor:
+        return scores.softmax(dim=1).amax(dim=1)
+
+
+def complete_shortlist_logits(
+    common_logits: Tensor, x: Tensor, shortlist: Shortlist, request_slots: Tensor
+) -> Tensor:
+    """Return `[row, vocab]` with the common tokens' logits, and those of each request's own."""
+    x_by_sequence = x.unflatten(0, (len(request_slots), -1)).float()
+    own_logits = x_by_sequence @ shortlist.rows[request_slots].float().mT  # [sequence, row, entry]
+    own_ids = shortlist.ids[request_slots, None].expand_as(own_logits)
+    logits = own_logits.new_full((*own_logits.shape[:2], shortlist.vocab_size), UNLISTED)
+    logits = logits.scatter_(2, own_ids, own_logits).flatten(0, 1)
+    # Free entries hold a common id, so this also overwrites what they scattered.
+    logits[:, : shortlist.common.outputs] = common_logits
+    return logits

@@ -1,0 +1,96 @@
+"""The ops that the GPU back end runs in plain torch, on purpose.
+
+They run only at load time, or they gather and copy a few rows, so a kernel would gain little. None
+makes the host wait. The start-up log names them.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from splitflash.kernels.interface import (
+    AttentionMetadata,
+    Caches,
+    ExpertChoices,
+    Forward,
+    Matrix,
+    MoEGate,
+    Shortlist,
+)
+from splitflash.kernels.quantized import Weight
+from splitflash.kernels.reference import ReferenceKernels
+from splitflash.kernels.reference.drafting import complete_shortlist_logits
+
+log = logging.getLogger(__name__)
+
+TORCH_OPS = (
+    "pack",
+    "pack_experts",
+    "embed",
+    "join",
+    "store_hidden_states",
+    "load_hidden_states",
+    "shortlist_logits",
+    "peak_probability",
+    "replay",
+)
+
+_REFERENCE = ReferenceKernels()
+
+
+class TorchOps(ABC):
+    """Implements exactly the ops in `TORCH_OPS`."""
+
+    @abstractmethod
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def pack(
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+    ) -> Matrix:
+        return _REFERENCE.pack(weight, bias, gated=gated, exact=exact)
+
+    def pack_experts(self, weights: Iterable[Weight], *, gated: bool = False) -> Matrix:
+        return _REFERENCE.pack_experts(weights, gated=gated)
+
+    def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
+        return _REFERENCE.embed(token_ids, matrix)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return _REFERENCE.join(parts)
+
+    def store_hidden_states(
+        self, states: Tensor, cache: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        return _REFERENCE.store_hidden_states(states, cache, metadata)
+
+    def load_hidden_states(self, width: int, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        return _REFERENCE.load_hidden_states(width, cache, metadata)
+
+    def shortlist_logits(self, x: Tensor, shortlist: Shortlist, request_slots: Tensor) -> Tensor:
+        common_logits = self.logits(x, shortlist.common)
+        return complete_shortlist_logits(common_logits, x, shortlist, request_slots)
+
+    def peak_probability(self, scores: Tensor) -> Tensor:
+        return _REFERENCE.peak_probability(scores)
+
+    def replay(self, forward: Forward, caches: Caches, *inputs: Tensor) -> list[Tensor]:
+        # On a GPU, the engine captures whole steps as CUDA graphs instead.
+        return forward(caches, *inputs)
+
+
+class GroupedRouting:
+    """Routes in plain torch for a gate with several groups, which the kernel does not support."""
+
+    _has_warned = False
+
+    def _route_in_groups(self, logits: Tensor, gate: MoEGate) -> ExpertChoices:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "This model chooses its experts from %d groups. The triton back end has no kernel "
+                "for that, so `route` runs in plain torch.",
+                gate.groups,
+            )
+        return _REFERENCE.route(logits, gate)
