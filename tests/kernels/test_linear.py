@@ -87,12 +87,12 @@ def test_a_fused_norm_equals_a_separate_one(cpu, dtype):
 def test_compact_weights_give_the_bits_of_plain_ones(cpu, gated):
     weight, plain = (
         random(torch.bfloat16, 202, 1000, scale=0.03),
-        Packer(cpu._lanes, compacts=False),
+        Packer(cpu._packer.lanes, use_compact=False),
     )
     # Values that need patches: at both ends, side by side, and in one word.
     odd = torch.tensor([1e-20, -3e4, 0, 1e9, torch.inf], dtype=torch.bfloat16)
     weight[0, :5], weight[-1, -4:], weight[40:44, 77] = odd, odd[:4], odd[:4]
-    ours, theirs = cpu.pack(weight, gated=gated), plain.pack(weight, None, gated, True)
+    ours, theirs = cpu.pack(weight, gated=gated), plain.pack(weight, gated=gated)
     assert ours.data.nbytes / theirs.data.nbytes == (0.75 if "avx512" in cpu.level else 1)
     for rows in (1, 5, 13, 150):
         x = random(torch.bfloat16, rows, 1000)
