@@ -1,14 +1,15 @@
-"""Sequences, the pools that hold them, and ways to compare results."""
+"""Builds random sequences and the caches that hold them, and compares results."""
 
 from dataclasses import dataclass
 
 import torch
 
-from splitflash.kernels.base import AttentionMetadata, Norm
+from splitflash.kernels.interface import AttentionMetadata, Norm, Rotary
 from splitflash.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
-LAYERS, LAYER = 2, 1
+NUM_LAYERS = 2
+LAYER = 1  # the layer of a cache that the tests use
 
 
 def random(dtype, *shape, scale=1.0):
@@ -19,8 +20,19 @@ def random_norm(dtype, width):
     return Norm((torch.rand(width) + 0.5).to(dtype), 1e-5)
 
 
+def random_rotary(dtype, head_dim, *, rotary_dim=None, normed=False):
+    """Return random angles for 100 positions. By default, all of a head is rotated."""
+    if rotary_dim is None:
+        rotary_dim = head_dim
+    angles = torch.rand(100, rotary_dim // 2) * 7
+    table = torch.cat([angles.cos(), angles.sin()], dim=1)
+    if normed:
+        return Rotary(table, random_norm(dtype, head_dim), random_norm(dtype, head_dim))
+    return Rotary(table, q_norm=None, k_norm=None)
+
+
 def assert_close(actual, expected, roundings=1):
-    """Within float32's error in a sum, plus some roundings to the dtype of `actual`."""
+    """Allow float32's error in a sum, plus some roundings to the dtype of `actual`."""
     tolerance = 1e-5 + roundings * torch.finfo(actual.dtype).eps
     torch.testing.assert_close(actual.float(), expected.float(), rtol=tolerance, atol=tolerance)
 
@@ -32,60 +44,74 @@ def assert_same_bits(actual, expected):
 
 @dataclass
 class Sequence:
-    q: torch.Tensor  # [query, head, dim], of the last positions
+    q: torch.Tensor  # [query, head, dim]. The queries are the last positions.
     kv: torch.Tensor  # [position, kv_head, k/v, dim]
     first_visible: int = 0
 
-    def first_seen(self, window):
-        earliest = 0 if window is None else len(self.kv) - len(self.q) - window + 1
-        return max(self.first_visible, earliest)
+    def seen_positions(self, window):
+        """Return the positions that at least one query sees."""
+        first = self.first_visible
+        if window is not None:
+            first_query = len(self.kv) - len(self.q)
+            first = max(first, first_query - window + 1)
+        return torch.arange(first, len(self.kv))
 
 
-def sequence(dtype, queries, length, first_visible=0, *, heads=6, num_kv_heads=2, head_dim=32):
-    q = random(dtype, queries, heads, head_dim)
-    return Sequence(q, random(dtype, length, num_kv_heads, 2, head_dim), first_visible)
+def random_sequence(
+    dtype, query_len, seq_len, first_visible=0, *, num_heads=6, num_kv_heads=2, head_dim=32
+):
+    q = random(dtype, query_len, num_heads, head_dim)
+    kv = random(dtype, seq_len, num_kv_heads, 2, head_dim)
+    return Sequence(q, kv, first_visible)
 
 
-def lay_out(sequences, page_size=16, placement="scattered", window=None):
-    """Queries, a cache and a batch. Every row that no query sees is NaN.
+def paged_batch(sequences, page_size=16, placement="scattered", window=None):
+    """Return the queries, a KV cache and its metadata. Cache slots that no query sees hold NaN.
 
-    Pages are "scattered", or in order in an "arena", or in a "ring" just wide enough.
+    The pages are "scattered" at random, "consecutive", or in a "ring" that is just large enough.
     """
-    count = len(sequences)
-    width = max(len(s.kv) for s in sequences) // page_size + 1
-    table = torch.arange(count * width).view(count, width)
-    slots = torch.arange(count)
+    num_seqs = len(sequences)
+    pages_per_seq = max(len(sequence.kv) for sequence in sequences) // page_size + 1
+    num_pages = num_seqs * pages_per_seq
     if placement == "scattered":
-        table, slots = torch.randperm(count * width).view(count, width), torch.randperm(count)
-    elif placement == "ring":
-        ring = max(len(s.kv) - s.first_seen(window) for s in sequences) // page_size + 1
-        table = table[:, :1] + torch.arange(width) % ring
+        block_table = torch.randperm(num_pages).view(num_seqs, pages_per_seq)
+        request_slots = torch.randperm(num_seqs)
+    else:
+        block_table = torch.arange(num_pages).view(num_seqs, pages_per_seq)
+        request_slots = torch.arange(num_seqs)
+    if placement == "ring":
+        max_seen = max(len(sequence.seen_positions(window)) for sequence in sequences)
+        ring_size = max_seen // page_size + 1
+        block_table = block_table[:, :1] + torch.arange(pages_per_seq) % ring_size
 
     _, num_kv_heads, _, head_dim = sequences[0].kv.shape
-    shape = (count * width, num_kv_heads, LAYERS, 2, page_size, head_dim)
-    cache = torch.full(shape, torch.nan, dtype=sequences[0].kv.dtype)
-    positions, rows = [], []
-    for s, slot in zip(sequences, slots, strict=True):
-        seen = torch.arange(s.first_seen(window), len(s.kv))
-        pages, offsets = table[slot, seen // page_size], seen % page_size
-        cache[pages, :, LAYER, :, offsets] = s.kv[seen]
-        positions.append(seen[len(seen) - len(s.q) :])
-        rows.append((pages * page_size + offsets)[len(seen) - len(s.q) :])
+    cache_shape = (num_pages, num_kv_heads, NUM_LAYERS, 2, page_size, head_dim)
+    cache = torch.full(cache_shape, torch.nan, dtype=sequences[0].kv.dtype)
+    positions = []
+    slot_mapping = []
+    for sequence, request_slot in zip(sequences, request_slots, strict=True):
+        seen = sequence.seen_positions(window)
+        pages = block_table[request_slot, seen // page_size]
+        offsets = seen % page_size
+        cache[pages, :, LAYER, :, offsets] = sequence.kv[seen]
+        first_query = len(seen) - len(sequence.q)
+        positions.append(seen[first_query:])
+        slot_mapping.append((pages * page_size + offsets)[first_query:])
 
-    queries = [len(s.q) for s in sequences]
-    batch = AttentionMetadata(
-        query_start_loc=torch.tensor([0, *queries]).cumsum(0),
-        seq_lens=torch.tensor([len(s.kv) for s in sequences]),
-        first_visible=torch.tensor([s.first_visible for s in sequences]),
-        request_slots=slots,
-        block_table=table,
+    query_lens = [len(sequence.q) for sequence in sequences]
+    metadata = AttentionMetadata(
+        query_start_loc=torch.tensor([0, *query_lens]).cumsum(0),
+        seq_lens=torch.tensor([len(sequence.kv) for sequence in sequences]),
+        first_visible=torch.tensor([sequence.first_visible for sequence in sequences]),
+        request_slots=request_slots,
+        block_table=block_table,
         positions=torch.cat(positions),
-        slot_mapping=torch.cat(rows),
-        max_query_len=max(queries),
+        slot_mapping=torch.cat(slot_mapping),
+        max_query_len=max(query_lens),
     )
-    return torch.cat([s.q for s in sequences]), cache, batch
+    return torch.cat([sequence.q for sequence in sequences]), cache, metadata
 
 
-def attend(kernels, sequences, causal=True, window=None, **layout):
-    q, cache, batch = lay_out(sequences, window=window, **layout)
-    return kernels.attention(q, cache, LAYER, batch, causal, window)
+def attend(kernels, sequences, causal=True, window=None, **paging):
+    q, cache, metadata = paged_batch(sequences, window=window, **paging)
+    return kernels.attention(q, cache, LAYER, metadata, causal, window)

@@ -1,85 +1,105 @@
-"""The ops that only drafters use, and the replay of a recorded pass."""
+"""The ops that only drafters use, on the native back end."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from splitflash.kernels.base import CacheView, Shortlist
-from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, lay_out, random, sequence
+from splitflash.kernels.interface import Shortlist
+from tests.kernels.cases import (
+    REFERENCE,
+    assert_close,
+    assert_same_bits,
+    paged_batch,
+    random,
+    random_sequence,
+)
+
+PAGE_SIZE = 16
+NUM_PARTS = 2
+PART_DIM = 64
 
 
-def test_join(cpu, dtype):
+def per_token_batch(dtype, sequences):
+    """Return a per-token cache with random contents, and the sequences' metadata."""
+    _, kv_cache, metadata = paged_batch(sequences, PAGE_SIZE)
+    return random(dtype, len(kv_cache), NUM_PARTS, PAGE_SIZE, PART_DIM), metadata
+
+
+def stored_states(cache, width):
+    """Return `[page, token, width]`, without the last part's padding, which may hold anything."""
+    return cache.transpose(1, 2).flatten(2)[..., :width].clone()
+
+
+def test_join_matches_the_reference(cpu, dtype):
     parts = [random(dtype, 40, width) for width in (3, 64, 1)]
     assert_same_bits(cpu.join(parts), REFERENCE.join(parts))
 
 
-@pytest.mark.parametrize("width", [1, 70, 128])
-def test_keep_and_recall_match_the_reference(cpu, dtype, width):
-    shapes = [(3, 35, 0), (1, 17, 16), (20, 20, 0), (1, 9, 7)]
-    _, cache, batch = lay_out([sequence(dtype, *shape) for shape in shapes])
-    cache = random(dtype, len(cache), 2, cache.shape[4], 64)
-    ours, states = cache.clone(), random(dtype, 25, width)
+@pytest.mark.parametrize("width", [1, 70, NUM_PARTS * PART_DIM])
+def test_hidden_states_are_stored_and_loaded_as_in_the_reference(cpu, dtype, width):
+    sequences = [
+        random_sequence(dtype, query_len=3, seq_len=35),
+        random_sequence(dtype, query_len=1, seq_len=17, first_visible=16),
+        random_sequence(dtype, query_len=20, seq_len=20),
+        random_sequence(dtype, query_len=1, seq_len=9, first_visible=7),
+    ]
+    cache, metadata = per_token_batch(dtype, sequences)
+    expected_cache = cache.clone()
+    states = random(dtype, len(metadata.positions), width)
+
     assert_same_bits(
-        cpu.load_hidden_states(width, ours, batch),
-        REFERENCE.load_hidden_states(width, cache, batch),
+        cpu.load_hidden_states(width, cache, metadata),
+        REFERENCE.load_hidden_states(width, expected_cache, metadata),
     )
     assert_same_bits(
-        cpu.store_hidden_states(states, ours, batch),
-        REFERENCE.store_hidden_states(states, cache, batch),
+        cpu.store_hidden_states(states, cache, metadata),
+        REFERENCE.store_hidden_states(states, expected_cache, metadata),
     )
-    # What follows a state in its last part is padding, which may hold anything.
-    assert_same_bits(*(x.transpose(1, 2).flatten(2)[..., :width].clone() for x in (ours, cache)))
-    after = replace(batch, positions=batch.positions + 1)
-    assert_same_bits(cpu.load_hidden_states(width, ours, after), states[batch.query_start_loc[:-1]])
+    assert_same_bits(stored_states(cache, width), stored_states(expected_cache, width))
+
+    one_position_later = replace(metadata, positions=metadata.positions + 1)
+    first_states = states[metadata.query_start_loc[:-1]]
+    assert_same_bits(cpu.load_hidden_states(width, cache, one_position_later), first_states)
 
 
-def test_keep_refuses_what_does_not_fit(cpu):
-    _, cache, batch = lay_out([sequence(torch.float32, 3, 35)])
-    cache = torch.zeros(len(cache), 2, cache.shape[4], 64)
+def test_a_state_wider_than_the_cache_is_refused(cpu):
+    cache, metadata = per_token_batch(torch.float32, [random_sequence(torch.float32, 3, 35)])
     with pytest.raises(IndexError, match="width"):
-        cpu.load_hidden_states(129, cache, batch)
-    for field in ("block_table", "slot_mapping", "request_slots", "positions"):
-        with pytest.raises(IndexError):
-            cpu.store_hidden_states(
-                torch.ones(3, 8), cache, replace(batch, **{field: getattr(batch, field) + 99})
-            )
+        cpu.load_hidden_states(NUM_PARTS * PART_DIM + 1, cache, metadata)
 
 
-def test_short_logits_match_the_reference(cpu, dtype):
-    head, ids = random(dtype, 300, 40, scale=0.1), torch.randperm(250)[:30].view(3, 10) + 50
-    ids[0, ::2] = 0
-    x, slots = random(dtype, 6, 40), torch.tensor([2, 0])
-    ours, theirs = (Shortlist(k.pack(head[:50]), ids, head[ids], 300) for k in (cpu, REFERENCE))
-    expected = REFERENCE.shortlist_logits(x, theirs, slots)
-    assert_close(cpu.shortlist_logits(x, ours, slots).to(dtype), expected)
-    with pytest.raises(IndexError, match="slot"):
-        cpu.shortlist_logits(x, ours, slots + 1)
+@pytest.mark.parametrize("field", ["block_table", "slot_mapping", "request_slots", "positions"])
+def test_store_hidden_states_refuses_a_bad_index(cpu, field):
+    cache, metadata = per_token_batch(torch.float32, [random_sequence(torch.float32, 3, 35)])
+    out_of_range = replace(metadata, **{field: getattr(metadata, field) + 99})
+    with pytest.raises(IndexError):
+        cpu.store_hidden_states(torch.ones(3, 8), cache, out_of_range)
+
+
+def test_shortlist_logits_match_the_reference(cpu, dtype):
+    vocab_size = 300
+    num_common = 50
+    head = random(dtype, vocab_size, 40, scale=0.1)
+    own_ids = num_common + torch.randperm(vocab_size - num_common)[:30].view(3, 10)
+    own_ids[0, ::2] = 0  # free entries
+    x = random(dtype, 6, 40)
+    request_slots = torch.tensor([2, 0])
+    shortlist = Shortlist(cpu.pack(head[:num_common]), own_ids, head[own_ids], vocab_size)
+    reference_shortlist = replace(shortlist, common=REFERENCE.pack(head[:num_common]))
+
+    actual = cpu.shortlist_logits(x, shortlist, request_slots)
+
+    expected = REFERENCE.shortlist_logits(x, reference_shortlist, request_slots)
+    assert_close(actual.to(dtype), expected)
+    with pytest.raises(IndexError, match="request slot"):
+        cpu.shortlist_logits(x, shortlist, request_slots + 1)
     with pytest.raises(IndexError, match="token"):
-        cpu.shortlist_logits(x, replace(ours, ids=ids + 300), slots)
+        cpu.shortlist_logits(x, replace(shortlist, ids=own_ids + vocab_size), request_slots)
 
 
 @pytest.mark.parametrize("vocab_size", [1, 97, 49152])
 def test_peak_probability_matches_the_reference(cpu, vocab_size):
-    scores = torch.randn(4, vocab_size) * torch.tensor([[0], [1], [5], [100]])
+    spreads = torch.tensor([[0], [1], [5], [100]])
+    scores = torch.randn(4, vocab_size) * spreads
     assert_close(cpu.peak_probability(scores), REFERENCE.peak_probability(scores))
-
-
-def test_a_replay_takes_new_inputs_and_still_checks_them(cpu):
-    _, cache, batch = lay_out([sequence(torch.float32, 3, 35)])
-    weight, calls = torch.randn(50, 8), []
-    matrix = cpu.pack(weight)
-
-    def forward(caches, tokens, x):
-        calls.append(tokens)
-        return [cpu.join([cpu.embed(tokens, matrix), x])]
-
-    for _ in range(3):
-        tokens, x = torch.randint(50, (3,)), torch.randn(3, 2)
-        (joined,) = cpu.replay(forward, {"kv": CacheView(cache, batch)}, tokens, x)
-        assert_same_bits(joined, torch.cat([weight[tokens], x], dim=1))
-    assert len(calls) == 1
-    with pytest.raises(IndexError, match="token"):
-        cpu.replay(forward, {"kv": CacheView(cache, batch)}, tokens + 50, x)
-    with pytest.raises(ValueError, match="shape"):
-        cpu.replay(forward, {"kv": CacheView(cache, batch)}, tokens, x[:2])

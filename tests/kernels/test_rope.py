@@ -1,59 +1,77 @@
-from dataclasses import replace
+"""`rope_store` on the native back end. The GPU check's `stores` case covers Triton's."""
 
 import pytest
 import torch
 
-from splitflash.kernels.base import Rotary
+from splitflash.kernels.interface import Rotary
 from tests.kernels.cases import (
     LAYER,
     REFERENCE,
     assert_close,
     assert_same_bits,
-    lay_out,
+    paged_batch,
     random,
-    random_norm,
-    sequence,
+    random_rotary,
+    random_sequence,
 )
 
-
-def rotary_for(dtype, head_dim, normed):
-    angles = torch.rand(100, head_dim // 2) * 7
-    norms = [random_norm(dtype, head_dim) if normed else None for _ in "qk"]
-    return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), *norms)
+NUM_KV_HEADS = 2
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "rotated"), [(8, 8), (22, 22), (64, 64), (256, 256), (44, 22)]
+    ("head_dim", "rotary_dim"), [(8, 8), (22, 22), (64, 64), (256, 256), (44, 22), (22, 0)]
 )
-@pytest.mark.parametrize("heads", [0, 6])
+@pytest.mark.parametrize("num_heads", [0, 6])
 @pytest.mark.parametrize("normed", [False, True])
-def test_rope_store_matches_the_reference(cpu, dtype, head_dim, rotated, heads, normed):
-    sequences = [sequence(dtype, *shape, head_dim=head_dim) for shape in ((40, 90), (1, 1))]
-    _, cache, batch = lay_out(sequences, page_size=24)
-    cache, rotary = random(dtype, *cache.shape), rotary_for(dtype, head_dim, normed)
-    rotary = replace(rotary, table=rotary.table[:, :rotated].contiguous())
+def test_rope_store_matches_the_reference(cpu, dtype, head_dim, rotary_dim, num_heads, normed):
+    prefill_chunk = random_sequence(dtype, 40, 90, head_dim=head_dim)
+    first_token = random_sequence(dtype, 1, 1, head_dim=head_dim)
+    _, cache, metadata = paged_batch([prefill_chunk, first_token], page_size=24)
+    cache = random(dtype, *cache.shape)
     expected_cache = cache.clone()
-    width = (heads + 4) * head_dim
-    qkv = random(dtype, 41, width + 9)[:, 5 : 5 + width]
-    q = cpu.rope_store(qkv, rotary, cache, LAYER, batch)
-    assert_close(q, REFERENCE.rope_store(qkv, rotary, expected_cache, LAYER, batch))
+    rotary = random_rotary(dtype, head_dim, rotary_dim=rotary_dim, normed=normed)
+    width = (num_heads + 2 * NUM_KV_HEADS) * head_dim
+    qkv = random(dtype, 41, width + 9)[:, 5 : 5 + width]  # a slice of a wider tensor
+
+    q = cpu.rope_store(qkv, rotary, cache, LAYER, metadata)
+
+    assert_close(q, REFERENCE.rope_store(qkv, rotary, expected_cache, LAYER, metadata))
     assert_close(cache, expected_cache)
-    assert_same_bits(cache[:, :, :, 1], expected_cache[:, :, :, 1])
+    assert_same_bits(cache[:, :, :, 1], expected_cache[:, :, :, 1])  # V is only copied
 
 
-def test_a_token_is_rotated_alike_in_any_batch(cpu, dtype):
-    qkv, rotary = random(dtype, 40, 10 * 32), rotary_for(dtype, 32, normed=True)
-    results = []
-    for tokens in (40, 1):
-        _, cache, batch = lay_out([sequence(dtype, tokens, 50)], placement="arena")
-        q = cpu.rope_store(qkv[-tokens:], rotary, cache, LAYER, batch)
-        results.append(
-            torch.cat([q[-1].flatten(), cache[49 // 16, :, LAYER, :, 49 % 16].flatten()])
-        )
-    assert_same_bits(*results)
+@pytest.mark.parametrize(
+    "table",
+    [torch.empty(100, 0), torch.cat([torch.ones(100, 16), torch.zeros(100, 16)], dim=1)],
+    ids=["no columns", "identity"],
+)
+def test_a_layer_without_rope_keeps_q_and_k_as_they_are(cpu, dtype, table):
+    qkv = random(dtype, 5, 6 + 2 * NUM_KV_HEADS, 32)
+    expected_q, expected_k, _ = qkv.split([6, NUM_KV_HEADS, NUM_KV_HEADS], dim=1)
+    rotary = Rotary(table, q_norm=None, k_norm=None)
+    for kernels in (cpu, REFERENCE):
+        _, cache, metadata = paged_batch([random_sequence(dtype, 5, 12)])
+        q = kernels.rope_store(qkv.flatten(1), rotary, cache, LAYER, metadata)
+        stored_k = cache[0, :, LAYER, 0, 7:12].transpose(0, 1)
+        assert torch.equal(q, expected_q)
+        assert torch.equal(stored_k, expected_k)
 
 
-def test_no_tokens(cpu, dtype):
-    _, cache, batch = lay_out([sequence(dtype, 0, 5)])
-    q = cpu.rope_store(random(dtype, 0, 320), rotary_for(dtype, 32, False), cache, LAYER, batch)
+def test_rope_store_is_batch_invariant(cpu, dtype):
+    qkv = random(dtype, 40, 10 * 32)
+    rotary = random_rotary(dtype, 32, normed=True)
+
+    def last_q_and_kv(num_tokens):
+        sequence = random_sequence(dtype, num_tokens, seq_len=50)
+        _, cache, metadata = paged_batch([sequence], page_size=16, placement="consecutive")
+        q = cpu.rope_store(qkv[-num_tokens:], rotary, cache, LAYER, metadata)
+        kv = cache[49 // 16, :, LAYER, :, 49 % 16]
+        return torch.cat([q[-1].flatten(), kv.flatten()])
+
+    assert_same_bits(last_q_and_kv(num_tokens=40), last_q_and_kv(num_tokens=1))
+
+
+def test_no_tokens_give_no_queries(cpu, dtype):
+    _, cache, metadata = paged_batch([random_sequence(dtype, 0, 5)])
+    q = cpu.rope_store(random(dtype, 0, 320), random_rotary(dtype, 32), cache, LAYER, metadata)
     assert q.shape == (0, 6, 32)

@@ -13,8 +13,8 @@ _Op = TypeVar("_Op", bound=Callable[..., Any])
 
 
 def levels() -> list[str]:
-    """Return the instruction-set levels that run here, best first. Only a build has any."""
-    if native is None:
+    """Return the instruction-set levels that run here, best first."""
+    if native is None:  # the extension was not built
         return []
     return list(native.levels())
 

@@ -20,6 +20,8 @@ def rotate_and_store(
     _, num_kv_heads, num_layers, _, page_size, head_dim = cache.shape
     num_qkv_heads = qkv.shape[1] // (num_layers * head_dim)
     num_heads = num_qkv_heads - 2 * num_kv_heads
+    if num_heads and (rotary.q_norm is None) != (rotary.k_norm is None):
+        raise ValueError("the triton back end norms both Q and K, or neither")
     q = qkv.new_empty(num_tokens, num_heads, head_dim)
     # Another tensor stands in for each pointer whose values the kernel does not use.
     k_norm_weight = rotary.k_norm.weight if rotary.k_norm else qkv
