@@ -34,7 +34,7 @@ class AttentionSpec:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    rope: RopeSpec
+    rope: RopeSpec | None  # without it, the layer has no position encoding (NoPE)
     q_norm: NormSpec | None = None  # these two apply to each head, before RoPE
     k_norm: NormSpec | None = None
     window: int | None = None  # a query attends only to keys that are less than this far away

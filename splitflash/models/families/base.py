@@ -101,7 +101,7 @@ class Family(ABC):
         return MlpSpec(name="mlp", intermediate_size=self.config.intermediate_size)
 
     def attention(
-        self, *, rope: RopeSpec, window: int | None, qk_norm: bool = False
+        self, *, rope: RopeSpec | None, window: int | None, qk_norm: bool = False
     ) -> AttentionSpec:
         if window is not None and window < 1:
             raise self.unsupported("sliding_window")
