@@ -1,3 +1,5 @@
+"""DFlash and DFlash 2 draft as their authors' `dflash` package does."""
+
 from unittest import mock
 
 import pytest
@@ -10,7 +12,9 @@ from tests.support.checkpoints import BLOCK, MASK, SELECTOR, edited_copy, make_d
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
 
-SLIDING = {"use_sliding_window": True, "sliding_window": 12}
+WINDOW = {"use_sliding_window": True, "sliding_window": 12}
+ALL_SLIDING = WINDOW | {"layer_types": ["sliding_attention"] * 2}
+LOGIT_SCALES = {"output_multiplier": 0.2, "final_logit_softcapping": 20.0}
 VARIANTS = {
     "plain": {},
     "biases-and-rope": {"attention_bias": True, "rope_parameters": {"rope_theta": 500.0}},
@@ -23,75 +27,96 @@ VARIANTS = {
         }
     },
     "causal": {"is_causal": True},
-    "sliding": SLIDING | {"layer_types": ["sliding_attention"] * 2},
-    "sliding-not-causal": SLIDING | {"layer_types": ["sliding_attention"] * 2, "is_causal": False},
-    "mixed": SLIDING | {"layer_types": ["sliding_attention", "full_attention"]},
+    "sliding": ALL_SLIDING,
+    "sliding-not-causal": ALL_SLIDING | {"is_causal": False},
+    "mixed": WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
     "dflash2": {"dflash": SELECTOR},
-    "dflash2-as-published": SLIDING
-    | {
-        "layer_types": ["sliding_attention"] * 2,
+    "dflash2-as-published": {
+        **ALL_SLIDING,
         "is_causal": False,
-        "dflash": SELECTOR
-        | {"conv_kernel_size": 3, "output_multiplier": 0.2, "final_logit_softcapping": 20.0},
+        "dflash": SELECTOR | LOGIT_SCALES | {"conv_kernel_size": 3},
     },
 }
 
 
-def watch_selector(selector, logits):
-    """Replaces the last logits with the scores along the path that the selector takes."""
+def record_draft_logits(oracle):
+    """Return a list that gains the oracle's draft logits at each of its steps."""
+    recorded = []
+    compute_logits = oracle.compute_logits
+
+    def recording_compute_logits(*args):
+        recorded.append(compute_logits(*args))
+        return recorded[-1]
+
+    oracle.compute_logits = recording_compute_logits
+    if hasattr(oracle, "candidate_selector"):
+        record_selector_scores(oracle.candidate_selector, recorded)
+    return recorded
+
+
+def record_selector_scores(selector, recorded):
+    """Replace each step's logits with the selector's scores, which it shows only to `argmax`."""
     select = selector.select
 
-    def watched(hidden, plain, anchor, temperature):
+    def recording_select(hidden_states, logits, anchor, temperature):
         scores = []
-        with mock.patch("torch.argmax", lambda x, dim: scores.append(x) or x.argmax(dim)):
-            path, candidates, _ = select(hidden, plain, anchor, temperature)
-        logits[-1] = torch.full_like(plain, UNLISTED).scatter(2, candidates, torch.stack(scores, 1))
-        return path, candidates, None
 
-    selector.select = watched
+        def recording_argmax(x, dim):
+            scores.append(x)
+            return x.argmax(dim)
+
+        with mock.patch("torch.argmax", recording_argmax):
+            token_ids, candidate_ids, _ = select(hidden_states, logits, anchor, temperature)
+        unlisted = torch.full_like(logits, UNLISTED)
+        recorded[-1] = unlisted.scatter(2, candidate_ids, torch.stack(scores, dim=1))
+        return token_ids, candidate_ids, None
+
+    selector.select = recording_select
 
 
 @pytest.mark.parametrize("layout", ["paired", "unpaired"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_draft_logits_match_the_authors_model(tiny, tmp_path, variant, layout):
-    oracle, prompt, expected = make_drafter(tiny.target, **VARIANTS[variant]), random_prompt(45), []
+    oracle = make_drafter(tiny.target, **VARIANTS[variant])
     oracle.save_pretrained(tmp_path)
-    compute = oracle.compute_logits
-    oracle.compute_logits = lambda *args: expected.append(compute(*args)) or expected[-1]
-    if variant.startswith("dflash2"):
-        watch_selector(oracle.candidate_selector, expected)
-    tokens, trace = oracles.speculate(oracle, tiny.target, prompt, 24)
+    prompt = random_prompt(45)
+    expected_logits = record_draft_logits(oracle)
+    expected_tokens, trace = oracles.speculate(oracle, tiny.target, prompt, 24)
 
     settings = {"speculative.model": str(tmp_path), "speculative.kv_layout": layout}
     rig = Rig(tiny.settings | settings | {"scheduler.prefill_chunk": 20})
     spy = DraftSpy(rig)
     result = rig.generate(prompt, 24)
-    assert result.tokens == tokens
+    assert result.tokens == expected_tokens
     assert len(trace) > 10
-    for ours, theirs in zip(spy.of(result)[: len(trace)], expected, strict=False):
-        torch.testing.assert_close(ours, theirs[0], atol=2e-4, rtol=1e-4)
+    logits = spy.of(result)
+    for step in range(len(trace)):
+        oracles.assert_logits_close(logits[step], expected_logits[step][0])
 
 
 @pytest.mark.parametrize("backend", ["reference", "auto"])
 def test_accepted_counts_match_the_authors_loop(tiny, backend):
-    rig, seen = Rig(tiny.settings | {"kernels.backend": backend}), set()
-    for seed in range(8):
-        prompt = random_prompt(10 + 3 * seed)
+    rig = Rig(tiny.settings | {"kernels.backend": backend})
+    counts = set()
+    for prompt_len in range(10, 34, 3):
+        prompt = random_prompt(prompt_len)
         tokens, trace = oracles.speculate(tiny.drafter, tiny.target, prompt, 40)
         result = rig.generate(prompt, 40)
-        assert (result.tokens, result.trace[: len(trace)]) == (tokens, trace)
-        seen.update(trace)
-    assert seen == set(range(1, BLOCK + 1)), "the drafter is too poor, or too good, to test with"
+        assert result.tokens == tokens
+        assert result.trace[: len(trace)] == trace
+        counts.update(trace)
+    assert counts == set(range(1, BLOCK + 1)), "the drafter is too poor, or too good, to test with"
 
 
 def test_fewer_drafts_still_come_from_the_trained_block(tiny):
-    whole, narrow = (
-        Rig(tiny.settings | {"speculative.num_speculative_tokens": k}) for k in (BLOCK - 1, 1)
-    )
-    spies = DraftSpy(whole), DraftSpy(narrow)
-    results = [rig.generate(random_prompt(20), 30) for rig in (whole, narrow)]
-    assert max(results[1].trace) == 2
-    assert torch.equal(spies[0].of(results[0])[0][:1], spies[1].of(results[1])[0])
+    def first_draft_logits(num_draft_tokens):
+        rig = Rig(tiny.settings | {"speculative.num_speculative_tokens": num_draft_tokens})
+        spy = DraftSpy(rig)
+        result = rig.generate(random_prompt(20), 30)
+        assert 2 <= max(result.trace) <= num_draft_tokens + 1
+        return spy.of(result)[0]
+
+    assert torch.equal(first_draft_logits(1), first_draft_logits(BLOCK - 1)[:1])
 
 
 DFLASH = {"mask_token_id": MASK, "target_layer_ids": [0, 2]}
@@ -121,7 +146,15 @@ def test_an_unfit_drafter_is_refused_by_name(tiny, tmp_path, changes, named):
 
 
 def test_the_older_config_layout_means_the_same(tiny, tmp_path):
-    flat = {"rope_parameters": None, "rope_theta": 10000, "auto_map": {"AutoModel": "no.such.Code"}}
-    older = Rig(tiny.settings | {"speculative.model": edited_copy(tiny.draft, tmp_path, **flat)})
-    specs = [rig.deployment.engines["decode"].drafter for rig in (older, Rig(tiny.settings))]
-    assert specs[0].architecture == specs[1].architecture
+    def architecture_of(drafter):
+        rig = Rig(tiny.settings | {"speculative.model": drafter})
+        return rig.deployment.engines["decode"].drafter.architecture
+
+    older = {
+        "rope_parameters": None,
+        "rope_theta": 10000,
+        "auto_map": {"AutoModel": "no.such.Code"},
+    }
+    assert architecture_of(edited_copy(tiny.draft, tmp_path, **older)) == architecture_of(
+        tiny.draft
+    )

@@ -1,4 +1,4 @@
-"""What holds for every family."""
+"""These properties hold for every drafter family, or for every one that has the feature."""
 
 import pytest
 import torch
@@ -15,65 +15,94 @@ from tests.support.families import FAMILIES
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
 
-AGGREGATED = {"prefill.replicas": 0}
+
+def spied_rig(settings):
+    """Return a rig, and a function that generates on it and also gives the draft logits."""
+    rig = Rig(settings)
+    spy = DraftSpy(rig)
+
+    def generate(prompt, max_tokens, **fields):
+        result = rig.generate(prompt, max_tokens, **fields)
+        return result, torch.cat(spy.of(result))
+
+    return rig, generate
+
+
+def fix_draft_length(rig, draft_length):
+    rig.decode.engine.draft_length_policy.choose = lambda num_decodes: draft_length
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a1_the_hand_off_changes_no_draft(tiny, settings_for, family):
-    cases = (AGGREGATED, {"scheduler.prefill_chunk": 7}, {"transfer.draft_kv": "off"})
-    rigs = [Rig(settings_for(family) | case) for case in cases]
-    spies, counts = [DraftSpy(rig) for rig in rigs], set()
-    for prompt in map(random_prompt, (1, 12, 16, 17, 33, 48)):
-        local, sent, blind = results = [rig.generate(prompt, 32) for rig in rigs]
-        assert local.tokens == sent.tokens == blind.tokens == tiny.ref(prompt, 32)
-        assert (local.trace, sent.prefill_stats.route) == (sent.trace, "disaggregated")
-        logits = [torch.cat(spy.of(r)) for spy, r in zip(spies, results, strict=True)]
-        assert torch.equal(logits[0], logits[1])
-        assert not torch.equal(logits[0][0], logits[2][0]), "the test is blind"
-        counts.update(local.trace)
+def test_the_hand_off_changes_no_draft(tiny, settings_for, family):
+    settings = settings_for(family)
+    _, generate_aggregated = spied_rig(settings | {"prefill.replicas": 0})
+    rig, generate_with_hand_off = spied_rig(settings | {"scheduler.prefill_chunk": 7})
+    _, generate_without_draft_kv = spied_rig(settings | {"transfer.draft_kv": "off"})
+    counts = set()
+    for prompt_len in (1, 12, 16, 17, 33, 48):
+        prompt = random_prompt(prompt_len)
+        aggregated, aggregated_logits = generate_aggregated(prompt, 32)
+        handed_off, handed_off_logits = generate_with_hand_off(prompt, 32)
+        lacking, lacking_logits = generate_without_draft_kv(prompt, 32)
+
+        assert aggregated.tokens == handed_off.tokens == lacking.tokens == tiny.ref(prompt, 32)
+        assert handed_off.prefill_stats.route == "disaggregated"
+        assert handed_off.trace == aggregated.trace
+        assert torch.equal(handed_off_logits, aggregated_logits)
+        assert not torch.equal(lacking_logits[0], aggregated_logits[0]), "lost KV would not show"
+        counts.update(aggregated.trace)
     assert counts == {1, 2, 3, 4}
-    rigs[1].assert_clean()
+    rig.assert_clean()
 
 
 @pytest.mark.parametrize("family", ["eagle3", "draft_model"])
 def test_a_page_made_without_the_prompts_draft_kv_is_not_reused(settings_for, family):
-    """The answer starts on a page's edge, so that only its first row misses anything."""
-    rigs = [Rig(settings_for(family) | {"transfer.draft_kv": "off"}) for _ in range(2)]
-    spies, prompt = [DraftSpy(rig) for rig in rigs], random_prompt(32)
-    longer = prompt + rigs[0].generate(prompt, 20).tokens
-    rigs[0].generate([*prompt, 5], 2, local=True)  # the prompt's own pages gain their draft KV
-    warm, cold = (rig.generate(longer, 8, local=True) for rig in rigs)
-    assert warm.prefill_stats.cached_tokens == 32
-    assert torch.equal(torch.cat(spies[0].of(warm)), torch.cat(spies[1].of(cold)))
+    """The answer starts at a page's start, so only its first token's draft KV lacks anything."""
+    settings = settings_for(family) | {"transfer.draft_kv": "off"}
+    rig, generate_warm = spied_rig(settings)
+    _, generate_cold = spied_rig(settings)
+    prompt = random_prompt(32)
+    prompt_and_answer = prompt + rig.generate(prompt, 20).tokens
+    rig.generate([*prompt, 5], 2, local=True)  # the prompt's own pages gain their draft KV
+
+    warm, warm_logits = generate_warm(prompt_and_answer, 8, local=True)
+    _, cold_logits = generate_cold(prompt_and_answer, 8, local=True)
+    assert warm.prefill_stats.cached_tokens == len(prompt)
+    assert torch.equal(warm_logits, cold_logits)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_siblings_and_steering_leave_answers_exact(tiny, settings_for, family):
-    fields = {"constraints": Constraints(repetition_penalty=1.3), "siblings": {"b": 1}}
-    rigs = Rig(settings_for(family)), Rig(tiny.settings | {"speculative.model": "none"})
-    for rig in rigs:
-        rig.submit(random_prompt(21), 24, **fields)
-    (first, second), (plain, _) = (rig.finish(*rig.results.values()) for rig in rigs)
-    assert first.tokens == second.tokens == plain.tokens != tiny.ref(random_prompt(21), 24)
+def test_several_choices_with_a_penalty_are_as_without_speculation(tiny, settings_for, family):
+    prompt = random_prompt(21)
+
+    def generate_two_choices(settings):
+        rig = Rig(settings)
+        rig.submit(prompt, 24, constraints=Constraints(repetition_penalty=1.3), siblings={"b": 1})
+        return rig.finish(*rig.results.values())
+
+    first, second = generate_two_choices(settings_for(family))
+    plain, _ = generate_two_choices(tiny.settings | {"speculative.model": "none"})
+    assert first.tokens == second.tokens == plain.tokens
     assert first.trace == second.trace
+    assert plain.tokens != tiny.ref(prompt, 24), "the penalty has no effect"
 
 
 @pytest.mark.parametrize("family", ["dspark", "eagle3", "draft_model"])
-def test_confidence_ends_blocks_early_and_changes_no_answer(tiny, settings_for, family):
-    rig, widths = Rig(settings_for(family) | {"speculative.adaptive": True}), set()
-    assert any(rig.decode.engine.draft_length_policy.choose(1).verify_threshold for _ in range(2))
+def test_low_confidence_ends_a_draft_early_and_changes_no_answer(tiny, settings_for, family):
+    rig = Rig(settings_for(family) | {"speculative.adaptive": True})
+    policy = rig.decode.engine.draft_length_policy
+    assert any(policy.choose(1).verify_threshold for _ in range(2))
+
+    draft_lengths = set()
     for tenths in range(1, 8):
-        rig.decode.engine.draft_length_policy.choose = lambda blocks, bar=tenths / 10: DraftLength(
-            3, bar
-        )
+        fix_draft_length(rig, DraftLength(3, verify_threshold=tenths / 10))
         prompt = random_prompt(7 + tenths)
         result = rig.generate(prompt, 32)
         assert result.tokens == tiny.ref(prompt, 32)
-        assert all(
-            len(output.token_ids) <= output.num_draft_tokens + 1 for output in result.outputs
-        )
-        widths.update(output.num_draft_tokens for output in result.outputs[1:])
-    assert len(widths) > 2
+        for output in result.outputs:
+            assert len(output.token_ids) <= output.num_draft_tokens + 1
+        draft_lengths.update(output.num_draft_tokens for output in result.outputs[1:])
+    assert len(draft_lengths) > 2
 
 
 @pytest.mark.parametrize("family", ["eagle3", "draft_model"])
@@ -100,40 +129,51 @@ def test_a_method_must_agree_with_the_checkpoint(settings_for, family, method):
 def test_shortcuts_apply_only_when_adaptive_and_barely_change_the_drafts(
     tiny, settings_for, tmp_path, family
 ):
-    settings, logits, steps = settings_for(family), [], []
-    drafter = edited_copy(settings["speculative.model"], tmp_path, shortlist_size=200)
+    """The shortcuts are rounded weights, and an LM head that scores only a shortlist."""
+    num_common = 200
+    settings = settings_for(family)
+    drafter = edited_copy(settings["speculative.model"], tmp_path, shortlist_size=num_common)
     settings = settings | {"speculative.model": drafter, "scheduler.pad_batches": True}
-    for adaptive in (False, True):
+
+    def first_draft_logits(adaptive):
         rig = Rig(settings | {"speculative.adaptive": adaptive})
-        rig.decode.engine.draft_length_policy.choose, spy = (
-            lambda blocks: DraftLength(3),
-            DraftSpy(rig),
-        )
         assert isinstance(rig.decode.engine.runner.proposer.head, ShortlistHead) == adaptive
-        results = rig.finish(*(rig.submit(random_prompt(n), 30) for n in (9, 20, 31)))
-        assert all(result.tokens == tiny.ref(result.job.prompt_token_ids, 30) for result in results)
-        logits.append(torch.stack([spy.of(result)[0][0] for result in results]))
-        steps.append(sum(len(result.trace) for result in results))
-    exact, quick = logits
-    both = (exact > UNLISTED / 2) & (quick > UNLISTED / 2)
-    assert both[:, :200].any()
-    assert both[:, 200:].any() or family == "dflash2"  # its few candidates may all be common
-    assert 0 < (exact - quick)[both].abs().max() < 0.1 * exact[both].std()
-    assert steps[1] < 3 * 29
+        fix_draft_length(rig, DraftLength(3))
+        spy = DraftSpy(rig)
+        results = rig.finish(*[rig.submit(random_prompt(length), 30) for length in (9, 20, 31)])
+        for result in results:
+            assert result.tokens == tiny.ref(result.job.prompt_token_ids, 30)
+        assert any(max(result.trace) > 1 for result in results), "no draft was accepted"
+        return torch.stack([spy.of(result)[0][0] for result in results])
+
+    exact = first_draft_logits(adaptive=False)
+    approximate = first_draft_logits(adaptive=True)
+    in_both = (exact > UNLISTED / 2) & (approximate > UNLISTED / 2)
+    assert in_both[:, :num_common].any()
+    if family != "dflash2":  # its few candidates may all be common tokens
+        assert in_both[:, num_common:].any()
+    assert 0 < (exact - approximate)[in_both].abs().max() < 0.1 * exact[in_both].std()
 
 
-def test_a_short_head_scores_the_common_tokens_and_each_requests_latest():
+def test_a_shortlist_has_the_common_tokens_and_each_requests_latest():
+    vocab_size = 900
     kernels = select_kernels("auto", "cpu", torch.float32, 1)
-    weight = torch.randint(-127, 128, (900, 32)) / 64  # which eight bits hold exactly
+    # Rounding to eight bits keeps these values exactly, as each token's largest is 127 / 64.
+    weight = torch.randint(-127, 128, (vocab_size, 32)) / 64
     weight[:, 0] = 127 / 64
-    head = ShortlistHead(VocabTable(kernels, kernels.pack(weight), 900), 100, num_request_slots=3)
+    table = VocabTable(kernels, kernels.pack(weight), vocab_size)
+    head = ShortlistHead(table, num_common_tokens=100, num_request_slots=3)
     head.note_tokens(0, [7, 800], new_request=True)
-    head.note_tokens(2, range(100, 356), new_request=True)
-    head.note_tokens(2, [100, 500])  # 101 is now the one that came up longest ago
+    head.note_tokens(2, range(100, 356), new_request=True)  # these fill the request's list
+    head.note_tokens(2, [100, 500])  # 500 replaces 101, which is then the least recently seen
     head.note_tokens(0, [700], new_request=True)
-    states, slots = torch.randn(2, 3, 32), torch.tensor([2, 0])
-    logits = head.to_target_vocab(head.logits(states.flatten(0, 1), slots).unflatten(0, (2, 3)))
-    for row, own in enumerate([[100, *range(102, 356), 500], [700]]):
-        expected, listed = torch.full((3, 900), UNLISTED), [*range(100), *own]
-        expected[:, listed] = states[row] @ weight[listed].T
-        torch.testing.assert_close(logits[row], expected, atol=1e-4, rtol=1e-4)
+    rare_ids_by_slot = {2: [100, *range(102, 356), 500], 0: [700]}
+
+    hidden_states = torch.randn(2, 3, 32)
+    logits = head.logits(hidden_states.flatten(0, 1), torch.tensor(list(rare_ids_by_slot)))
+    logits = head.to_target_vocab(logits.unflatten(0, (2, 3)))
+    for sequence, rare_ids in enumerate(rare_ids_by_slot.values()):
+        listed_ids = [*range(100), *rare_ids]
+        expected = torch.full((3, vocab_size), UNLISTED)
+        expected[:, listed_ids] = hidden_states[sequence] @ weight[listed_ids].T
+        torch.testing.assert_close(logits[sequence], expected, atol=1e-4, rtol=1e-4)

@@ -1,4 +1,4 @@
-"""Against checkpoints and logits that the `speculators` package made (tests/data/speculators)."""
+"""Drafters give the logits that the `speculators` package recorded in tests/data/speculators."""
 
 import copy
 import json
@@ -13,71 +13,83 @@ from splitflash.errors import SetupError
 from splitflash.kernels.base import UNLISTED
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
-from tests.support.checkpoints import edited_copy
+from tests.support import oracles
+from tests.support.checkpoints import add_tensors, edited_copy
 from tests.support.rig import Rig
 
 DATA = Path(__file__).parents[1] / "data" / "speculators"
 EXPECTED = load_file(DATA / "expected.safetensors")
 CASES = sorted(key.removesuffix(".logits") for key in EXPECTED if key.endswith(".logits"))
+LAYER = {"model_type": "llama", "hidden_size": 16, "vocab_size": 48, "num_attention_heads": 2}
 
 
-def guesses(drafter, **settings):
-    """Of the first block after a chunked prefill and a hand-off, told of the recorded drafts."""
-    base = {"model": str(DATA / "target"), "speculative.model": str(drafter)}
-    rig = Rig(base | {"kv_cache.page_size": 16, "scheduler.prefill_chunk": 16} | settings)
-    proposer, seen = rig.decode.engine.runner.proposer, []
+def first_proposal(drafter, **settings):
+    """Return the `DraftLogits` of the first step after a chunked prefill and a hand-off.
+
+    The drafter is sent the recorded draft tokens, whatever its logits say.
+    """
+    defaults = {
+        "model": str(DATA / "target"),
+        "speculative.model": str(drafter),
+        "kv_cache.page_size": 16,
+        "scheduler.prefill_chunk": 16,
+    }
+    rig = Rig(defaults | settings)
+    proposer = rig.decode.engine.runner.proposer
     propose = proposer.propose
+    parts = []
 
-    def replayed(*arguments):
-        proposal, slots = propose(*arguments), 0
-        while slots < len(EXPECTED["drafts"]):
-            guess = proposal.send(EXPECTED["drafts"][slots - 1, None] if slots else None)
-            seen.append(copy.deepcopy(guess))
-            slots += seen[-1].logits.shape[1]
-        return propose(*arguments)
+    def recording_propose(*arguments):
+        proposal = propose(*arguments)
+        last_draft = None
+        num_drafted = 0
+        while num_drafted < len(EXPECTED["drafts"]):
+            parts.append(copy.deepcopy(proposal.send(last_draft)))
+            num_drafted += parts[-1].logits.shape[1]
+            last_draft = EXPECTED["drafts"][num_drafted - 1 : num_drafted]
+        return propose(*arguments)  # the engine gets a fresh proposal
 
-    proposer.propose = replayed
+    proposer.propose = recording_propose
     rig.generate(EXPECTED["prompt"].tolist(), 2)
-    return seen
+    return parts
 
 
-def assert_logits(seen, case, slots=None):
-    ours = torch.cat([guess.logits[0] for guess in seen])
-    theirs = EXPECTED[f"{case}.logits"].clamp(min=UNLISTED)
-    torch.testing.assert_close(ours[:slots], theirs[:slots], atol=2e-4, rtol=1e-4)
+def assert_recorded_logits(parts, case, num_positions=None):
+    logits = torch.cat([part.logits[0] for part in parts])
+    expected = EXPECTED[f"{case}.logits"].clamp(min=UNLISTED)
+    oracles.assert_logits_close(logits[:num_positions], expected[:num_positions])
 
 
 @pytest.mark.parametrize("backend", ["reference", "auto"])
 @pytest.mark.parametrize("case", CASES)
 def test_draft_logits_match(case, backend):
-    seen = guesses(DATA / case, **{"kernels.backend": backend})
-    # That package holds a window still for a whole block. Ours moves with each draft.
-    assert_logits(seen, case, slots=1 if case == "eagle3-window" else None)
+    parts = first_proposal(DATA / case, **{"kernels.backend": backend})
+    # That package keeps a window where it is for a whole step. Ours moves with each draft position.
+    assert_recorded_logits(parts, case, num_positions=1 if case == "eagle3-window" else None)
     if case.startswith("dspark"):
-        confidence = torch.cat([guess.confidence for guess in seen])
+        confidence = torch.cat([part.confidence for part in parts])
         torch.testing.assert_close(confidence, EXPECTED[f"{case}.confidence"], atol=1e-4, rtol=0)
 
 
-def in_the_authors_format(case, folder, rename=lambda name: name, **keys):
-    layer = json.loads((DATA / case / "config.json").read_text())["transformer_layer_config"]
+def save_in_authors_format(case, folder, layer_prefix="layers.0", **keys):
+    """Save a recorded drafter with a flat config: its layer's keys, and then `keys`."""
+    layer_config = json.loads((DATA / case / "config.json").read_text())["transformer_layer_config"]
+    (folder / "config.json").write_text(json.dumps(layer_config | keys))
     tensors = load_file(DATA / case / "model.safetensors")
-    save_file({rename(name): x for name, x in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(layer | keys))
-    return folder
+    renamed = {name.replace("layers.0", layer_prefix): tensor for name, tensor in tensors.items()}
+    save_file(renamed, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize("architecture", ["LlamaForCausalLMEagle3", "LlamaForCausalLM"])
-def test_eagle3_in_its_authors_format(tmp_path, architecture):
-    def rename(name):
-        return name.replace("layers.0", "midlayer")
-
+def test_eagle3_in_its_authors_format_drafts_the_same(tmp_path, architecture):
     keys = {"architectures": [architecture], "draft_vocab_size": 20}
-    folder = in_the_authors_format("eagle3", tmp_path, rename, **keys)
-    assert_logits(guesses(folder, **{"speculative.num_speculative_tokens": 3}), "eagle3")
+    save_in_authors_format("eagle3", tmp_path, layer_prefix="midlayer", **keys)
+    parts = first_proposal(tmp_path, **{"speculative.num_speculative_tokens": 3})
+    assert_recorded_logits(parts, "eagle3")
 
 
 @pytest.mark.parametrize(
-    ("keys", "taps", "window"),
+    ("keys", "aux_layer_ids", "window"),
     [
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}, (0, 1, 2), None),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}}, (1, 2, 3), None),
@@ -85,14 +97,15 @@ def test_eagle3_in_its_authors_format(tmp_path, architecture):
         ({"use_sliding_window": True, "sliding_window": 5}, (1, 2, 2), 5),
     ],
 )
-def test_eagle3_taps_and_windows_as_their_writers_mean_them(tmp_path, keys, taps, window):
-    folder = in_the_authors_format("eagle3", tmp_path, architectures=["Eagle3Speculator"], **keys)
+def test_eagle3s_layer_ids_and_window_are_read_as_meant(tmp_path, keys, aux_layer_ids, window):
+    save_in_authors_format("eagle3", tmp_path, architectures=["Eagle3Speculator"], **keys)
     target = describe_model(Checkpoint.find(str(DATA / "target")))
-    spec = describe_drafter(Checkpoint.find(str(folder)), target)
-    assert (spec.aux_layer_ids, spec.architecture.window) == (taps, window)
+    spec = describe_drafter(Checkpoint.find(str(tmp_path)), target)
+    assert spec.aux_layer_ids == aux_layer_ids
+    assert spec.architecture.window == window
 
 
-def test_dspark_in_its_authors_format(tmp_path):
+def test_dspark_in_its_authors_format_drafts_the_same(tmp_path):
     keys = {
         "architectures": ["Qwen3DSparkModel"],
         "block_size": 3,
@@ -100,18 +113,20 @@ def test_dspark_in_its_authors_format(tmp_path):
         "markov_rank": 8,
         "target_layer_ids": [1, 2, 3],
     }
-    assert_logits(guesses(in_the_authors_format("dspark", tmp_path, **keys)), "dspark")
+    save_in_authors_format("dspark", tmp_path, **keys)
+    # In this format, a drafter has no confidence head unless its config says so.
+    tensors = load_file(DATA / "dspark" / "model.safetensors")
+    kept = {name: tensor for name, tensor in tensors.items() if "confidence_head" not in name}
+    save_file(kept, tmp_path / "model.safetensors")
+    assert_recorded_logits(first_proposal(tmp_path), "dspark")
 
 
-def test_a_broken_vocabulary_map_is_refused(tmp_path):
-    edited_copy(DATA / "eagle3", tmp_path)
-    tensors = load_file(DATA / "eagle3" / "model.safetensors")
-    save_file(tensors | {"d2t": tensors["d2t"] + 48}, tmp_path / "model.safetensors")
+def test_a_vocabulary_map_that_leaves_the_vocabulary_is_refused(tmp_path):
+    drafter = edited_copy(DATA / "eagle3", tmp_path)
+    offsets = load_file(DATA / "eagle3" / "model.safetensors")["d2t"]
+    add_tensors(tmp_path, {"d2t": offsets + LAYER["vocab_size"]})
     with pytest.raises(SetupError, match="d2t"):
-        guesses(tmp_path)
-
-
-LAYER = {"model_type": "llama", "hidden_size": 16, "vocab_size": 48, "num_attention_heads": 2}
+        first_proposal(drafter)
 
 
 @pytest.mark.parametrize(
@@ -136,4 +151,4 @@ LAYER = {"model_type": "llama", "hidden_size": 16, "vocab_size": 48, "num_attent
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, case, changes, named):
     with pytest.raises(SetupError, match=named):
-        guesses(edited_copy(DATA / case, tmp_path, **changes))
+        first_proposal(edited_copy(DATA / case, tmp_path, **changes))

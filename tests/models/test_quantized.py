@@ -1,6 +1,7 @@
+"""FP8 and NVFP4 checkpoints compute what their dequantized weights do, or are refused by name."""
+
 import dataclasses
 import json
-import shutil
 import subprocess
 import sys
 
@@ -10,14 +11,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from splitflash.errors import SetupError
+from splitflash.kernels.base import Rotary
 from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support import checkpoints, oracles
+from tests.support.checkpoints import add_tensors, edited_copy
 from tests.support.quantize import FORMATS
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import logits_of
 
-SHAPE = {
-    **checkpoints.QWEN3_MOE,
+# The sizes are multiples of 128, which is the size of an FP8 block.
+SHAPE = checkpoints.QWEN3_MOE | {
     "hidden_size": 256,
     "head_dim": 64,
     "num_hidden_layers": 2,
@@ -30,107 +33,121 @@ PROMPT = random_prompt(40)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """A model with a dense layer and one of experts, in every format."""
-    folder = tmp_path_factory.mktemp("quantized")
-    model = checkpoints.save_target(folder / "plain", "qwen3_moe", **SHAPE)
-    model.to(torch.bfloat16).save_pretrained(folder / "plain")
-    command = [sys.executable, "-m", "tests.support.quantize", folder / "plain", folder]
-    subprocess.run(command, check=True)
-    return folder
+def quantized(build_once):
+    """Give a folder with one model, of a dense layer and one with experts, in every format."""
+
+    def fill(folder):
+        model = checkpoints.save_target(folder / "plain", "qwen3_moe", **SHAPE)
+        model.to(torch.bfloat16).save_pretrained(folder / "plain")
+        command = [sys.executable, "-m", "tests.support.quantize", folder / "plain", folder]
+        subprocess.run(command, check=True)
+
+    return build_once("quantized", fill)
 
 
 def settings(model, **others):
     return {"model": str(model), "prefill.replicas": 0, "kv_cache.max_tokens": 256} | others
 
 
-def oracle(folder, name):
-    return AutoModelForCausalLM.from_pretrained(folder / f"{name}-unpacked", dtype=torch.float32)
+def load_dequantized(quantized, format_name):
+    folder = quantized / f"{format_name}-unpacked"
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-@torch.no_grad()
 def assert_logits_match(model, oracle, backend="auto"):
     rig = Rig(settings(model, dtype="float32", **{"kernels.backend": backend}))
-    expected = oracle(torch.tensor([PROMPT])).logits[0]
-    print("off by", (logits := logits_of(rig, PROMPT)).sub(expected).abs().max())
-    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
+    oracles.assert_logits_close(logits_of(rig, PROMPT), oracles.logits(oracle, PROMPT))
 
 
-@pytest.mark.parametrize("backend", ["reference", "auto"])
-@pytest.mark.parametrize("name", FORMATS)
-def test_logits_match_the_weights_that_the_library_unpacks(folder, name, backend):
-    assert_logits_match(folder / name, oracle(folder, name), backend)
-
-
-def held_bytes(value, seen):
+def find_tensors(value):
+    """Yield the tensors that a model holds, except for RoPE's tables, which are not weights."""
     if isinstance(value, torch.Tensor):
-        return 0 if value.data_ptr() in seen else seen.add(value.data_ptr()) or value.nbytes
-    if dataclasses.is_dataclass(value):
-        parts = [getattr(value, f.name) for f in dataclasses.fields(value) if f.name != "table"]
+        yield value
+        return
+    if isinstance(value, Rotary):
+        children = [value.q_norm, value.k_norm]
+    elif dataclasses.is_dataclass(value):
+        children = [getattr(value, field.name) for field in dataclasses.fields(value)]
     elif type(value).__module__.startswith("splitflash.models") and hasattr(value, "__dict__"):
-        parts = list(vars(value).values())
+        children = vars(value).values()
+    elif isinstance(value, list | tuple):
+        children = value
     else:
-        parts = value if isinstance(value, list | tuple) else []
-    return sum(held_bytes(part, seen) for part in parts)
+        children = []
+    for child in children:
+        yield from find_tensors(child)
 
 
 @pytest.mark.parametrize("backend", ["reference", "auto"])
-@pytest.mark.parametrize("name", FORMATS)
-def test_weights_stay_packed(folder, name, backend):
-    """`reference` holds them as `triton` does."""
-    model = Rig(settings(folder / name, **{"kernels.backend": backend})).decode.engine.runner.model
-    ratio = held_bytes(model, set()) / (folder / name / "model.safetensors").stat().st_size
-    print("held", ratio)
-    assert 0.85 < ratio < 1.15
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_logits_match_the_dequantized_weights(quantized, format_name, backend):
+    assert_logits_match(quantized / format_name, load_dequantized(quantized, format_name), backend)
 
 
-@pytest.mark.parametrize("name", ["FP8_DYNAMIC", "FP8_BLOCK", "modelopt-nvfp4"])
-def test_ranks_split_no_scale(folder, name, monkeypatch):
+@pytest.mark.parametrize("backend", ["reference", "auto"])
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_weights_stay_as_small_as_in_their_file(quantized, format_name, backend):
+    """The reference back end stores weights as the Triton one does, so it stands in for that."""
+    rig = Rig(settings(quantized / format_name, **{"kernels.backend": backend}))
+    tensors = find_tensors(rig.decode.engine.runner.model)
+    bytes_by_address = {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
+    file_bytes = (quantized / format_name / "model.safetensors").stat().st_size
+    assert 0.85 < sum(bytes_by_address.values()) / file_bytes < 1.15
+
+
+@pytest.mark.parametrize("format_name", ["FP8_DYNAMIC", "FP8_BLOCK", "modelopt-nvfp4"])
+def test_two_ranks_give_the_dequantized_models_tokens(quantized, format_name, monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    expected = oracles.greedy(load_dequantized(quantized, format_name), PROMPT, 12)
     ranks = {"prefill.replicas": 1, "decode.tensor_parallel": 2}
-    with Rig(settings(folder / name, dtype="float32", **ranks), transport=NixlTransport) as rig:
-        assert rig.generate(PROMPT, 12).tokens == oracles.greedy(oracle(folder, name), PROMPT, 12)
+    sharded = settings(quantized / format_name, dtype="float32", **ranks)
+    with Rig(sharded, transport=NixlTransport) as rig:
+        assert rig.generate(PROMPT, 12).tokens == expected
 
 
-def test_a_sharding_that_would_split_a_block_is_refused(folder):
+def test_a_sharding_that_would_split_a_block_is_refused(quantized):
     with pytest.raises(SetupError, match=r"128 inputs.*one of \[1, 2\]"):
-        Rig(settings(folder / "FP8_BLOCK", **{"decode.tensor_parallel": 4}))
+        Rig(settings(quantized / "FP8_BLOCK", **{"decode.tensor_parallel": 4}))
 
 
-def test_an_older_modelopt_checkpoint_has_only_its_own_config(folder, tmp_path):
-    model = checkpoints.edited_copy(folder / "modelopt-nvfp4", tmp_path, quantization_config=None)
-    assert_logits_match(model, oracle(folder, "modelopt-nvfp4"))
+def test_an_older_modelopt_checkpoint_is_read_by_its_separate_config(quantized, tmp_path):
+    model = edited_copy(quantized / "modelopt-nvfp4", tmp_path, quantization_config=None)
+    assert_logits_match(model, load_dequantized(quantized, "modelopt-nvfp4"))
     (tmp_path / "hf_quant_config.json").unlink()
     with pytest.raises(SetupError, match="q_proj"):
         Rig(settings(model))
 
 
-def test_other_spellings_of_the_config(folder, tmp_path):
-    older = json.loads((folder / "FP8" / "config.json").read_text())["quantization_config"]
-    for index, (name, config) in enumerate(
-        [
-            ("FP8", {"quantization_config": None, "compression_config": older}),
-            (
-                "modelopt-nvfp4",
-                {"quantization_config": {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}},
-            ),
-            (
-                "modelopt-tensor",
-                {
-                    "quantization_config": {
-                        "quant_method": "modelopt",
-                        "quantization": {"quant_algo": "FP8"},
-                    }
-                },
-            ),
-        ]
-    ):
-        model = checkpoints.edited_copy(folder / name, tmp_path / str(index), **config)
-        assert_logits_match(model, oracle(folder, name))
+def test_an_older_compressed_tensors_checkpoint_is_read_by_compression_config(quantized, tmp_path):
+    config = json.loads((quantized / "FP8" / "config.json").read_text())["quantization_config"]
+    changes = {"quantization_config": None, "compression_config": config}
+    model = edited_copy(quantized / "FP8", tmp_path, **changes)
+    assert_logits_match(model, load_dequantized(quantized, "FP8"))
 
 
-def test_a_modelopt_config_that_quantizes_no_weight(tiny, tmp_path):
-    drafter = checkpoints.edited_copy(tiny.draft, tmp_path)
+@pytest.mark.parametrize(
+    ("format_name", "config"),
+    [
+        ("modelopt-nvfp4", {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}),
+        ("modelopt-tensor", {"quant_method": "modelopt", "quantization": {"quant_algo": "FP8"}}),
+    ],
+)
+def test_modelopts_other_configs_mean_the_same(quantized, tmp_path, format_name, config):
+    model = edited_copy(quantized / format_name, tmp_path, quantization_config=config)
+    assert_logits_match(model, load_dequantized(quantized, format_name))
+
+
+def test_the_block_layout_of_transformers_means_the_same(quantized, tmp_path):
+    config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    model = edited_copy(quantized / "FP8_BLOCK", tmp_path, quantization_config=config)
+    tensors = load_file(quantized / "FP8_BLOCK" / "model.safetensors")
+    renamed = {name.replace("_scale", "_scale_inv"): tensor for name, tensor in tensors.items()}
+    save_file(renamed, tmp_path / "model.safetensors")
+    assert_logits_match(model, load_dequantized(quantized, "FP8_BLOCK"))
+
+
+def test_a_modelopt_config_that_quantizes_only_kv_changes_nothing(tiny, tmp_path):
+    drafter = edited_copy(tiny.draft, tmp_path)
     kv_only = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(kv_only))
     rig = Rig(tiny.settings | {"speculative.model": drafter})
@@ -138,7 +155,7 @@ def test_a_modelopt_config_that_quantizes_no_weight(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "scale", "value"),
+    ("format_name", "suffix", "scale"),
     [
         ("FP8", "weight_scale", torch.ones(1, dtype=torch.uint8)),
         ("FP8", "weight_scale", torch.ones(3)),
@@ -146,28 +163,16 @@ def test_a_modelopt_config_that_quantizes_no_weight(tiny, tmp_path):
         ("NVFP4", "weight_global_scale", torch.ones(2)),
     ],
 )
-def test_a_scale_that_we_would_misread_is_named(folder, tmp_path, name, scale, value):
-    model, key = (
-        checkpoints.edited_copy(folder / name, tmp_path),
-        f"layers.0.self_attn.o_proj.{scale}",
-    )
-    tensors = load_file(folder / name / "model.safetensors") | {f"model.{key}": value}
-    save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(SetupError, match=key):
+def test_a_scale_that_we_would_misread_is_named(quantized, tmp_path, format_name, suffix, scale):
+    name = f"model.layers.0.self_attn.o_proj.{suffix}"
+    model = edited_copy(quantized / format_name, tmp_path)
+    add_tensors(tmp_path, {name: scale})
+    with pytest.raises(SetupError, match=name):
         Rig(settings(model))
 
 
-def test_the_block_layout_of_transformers(folder, tmp_path):
-    config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
-    model = checkpoints.edited_copy(folder / "FP8_BLOCK", tmp_path, quantization_config=config)
-    tensors = load_file(folder / "FP8_BLOCK" / "model.safetensors")
-    renamed = {name.replace("_scale", "_scale_inv"): x for name, x in tensors.items()}
-    save_file(renamed, tmp_path / "model.safetensors")
-    assert_logits_match(model, oracle(folder, "FP8_BLOCK"))
-
-
 @pytest.mark.parametrize(
-    ("name", "right", "wrong", "named"),
+    ("format_name", "valid", "unsupported", "named"),
     [
         ("FP8", '"compressed-tensors"', '"gptq"', "gptq"),
         ("FP8", '"float-quantized"', '"pack-quantized"', "pack-quantized"),
@@ -181,21 +186,22 @@ def test_the_block_layout_of_transformers(folder, tmp_path):
         ("modelopt-nvfp4", '"NVFP4"', '"NVFP4_AWQ"', "NVFP4_AWQ"),
     ],
 )
-def test_another_scheme_is_refused_by_name(folder, tmp_path, name, right, wrong, named):
-    text = json.dumps(json.loads((folder / name / "config.json").read_text()))
-    assert right in text
-    (tmp_path / "config.json").write_text(text.replace(right, wrong))
-    with pytest.raises(SetupError, match=named):  # there are no weights, so before they load
+def test_another_scheme_is_refused_by_name_before_any_weights_load(
+    quantized, tmp_path, format_name, valid, unsupported, named
+):
+    one_line = json.dumps(json.loads((quantized / format_name / "config.json").read_text()))
+    assert valid in one_line
+    (tmp_path / "config.json").write_text(one_line.replace(valid, unsupported))
+    with pytest.raises(SetupError, match=named):
         Rig(settings(tmp_path))
 
 
-def test_modules_of_one_product_must_be_quantized_alike(folder, tmp_path):
-    shutil.copytree(folder / "FP8", tmp_path, dirs_exist_ok=True)
-    tensors, key = (
-        load_file(folder / "FP8" / "model.safetensors"),
-        "model.layers.0.self_attn.k_proj",
-    )
-    tensors[f"{key}.weight"] = tensors[f"{key}.weight"].float() * tensors.pop(f"{key}.weight_scale")
+def test_modules_of_one_matmul_must_be_quantized_alike(quantized, tmp_path):
+    model = edited_copy(quantized / "FP8", tmp_path)
+    tensors = load_file(quantized / "FP8" / "model.safetensors")
+    module = "model.layers.0.self_attn.k_proj"
+    scale = tensors.pop(f"{module}.weight_scale")
+    tensors[f"{module}.weight"] = tensors[f"{module}.weight"].float() * scale
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(SetupError, match=r"in different ways.*k_proj"):
-        Rig(settings(tmp_path))
+        Rig(settings(model))

@@ -1,45 +1,42 @@
+"""Every family computes transformers' logits, or refuses a checkpoint by name."""
+
 import pytest
-import torch
 
 from splitflash.errors import SetupError
+from splitflash.models.families import FAMILIES
+from tests.support import oracles
 from tests.support.checkpoints import GLM, QWEN3_MOE, edited_copy, save_target
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import logits_of
 
-LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+SLIDING = {"use_sliding_window": True, "sliding_window": 20}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 160}
+# Each is a `model_type`, and what is passed to `save_target`.
 VARIANTS = {
     "llama": ("llama", {}),
     "llama-tied-sharded": ("llama", {"tie_word_embeddings": True, "shard_size": "100KB"}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama3-rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8.0, **LLAMA3}}),
+    "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
     "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     "qwen2": ("qwen2", {}),
-    "qwen2-sliding": (
-        "qwen2",
-        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
-    ),
+    "qwen2-sliding": ("qwen2", SLIDING | {"max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3-yarn": ("qwen3", {"head_dim": 24, "rope_parameters": YARN_ROPE}),
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE),
     "qwen3-moe-sliding": (
         "qwen3_moe",
-        QWEN3_MOE
-        | {"norm_topk_prob": False, "decoder_sparse_step": 3}
-        | {"use_sliding_window": True, "sliding_window": 20},
+        QWEN3_MOE | SLIDING | {"norm_topk_prob": False, "decoder_sparse_step": 3},
     ),
     "glm": ("glm4_moe", GLM),
     "glm-grouped": ("glm4_moe", GLM | {"use_qk_norm": True, "n_group": 4, "topk_group": 2}),
-    "qwen3-yarn": (
-        "qwen3",
-        {
-            "head_dim": 24,
-            "rope_parameters": {
-                "rope_type": "yarn",
-                "factor": 4.0,
-                "original_max_position_embeddings": 160,
-            },
-        },
-    ),
 }
 
 
@@ -47,39 +44,53 @@ def serve(folder, **settings):
     return Rig({"model": str(folder), "prefill.replicas": 0, "kv_cache.max_tokens": 512} | settings)
 
 
+def test_every_family_is_compared_with_transformers():
+    tested = {model_type for model_type, _ in VARIANTS.values()}
+    assert tested == {family.model_type for family in FAMILIES}
+
+
 @pytest.mark.parametrize("backend", ["reference", "auto"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tmp_path, variant, backend):
-    family, overrides = VARIANTS[variant]
-    oracle, prompt = save_target(tmp_path, family, **overrides), random_prompt(90)
+    model_type, overrides = VARIANTS[variant]
+    oracle = save_target(tmp_path, model_type, **overrides)
+    prompt = random_prompt(90)
     rig = serve(tmp_path, **{"kernels.backend": backend, "scheduler.prefill_chunk": 37})
-    with torch.no_grad():
-        expected = oracle(torch.tensor([prompt])).logits[0]
-    torch.testing.assert_close(logits_of(rig, prompt), expected, atol=2e-4, rtol=1e-4)
+    oracles.assert_logits_close(logits_of(rig, prompt), oracles.logits(oracle, prompt))
 
 
 @pytest.mark.parametrize(("dtype", "margin"), [("bfloat16", 0.25), ("float16", 0.04)])
 def test_half_precision_stays_near_float32(tiny, dtype, margin):
     prompt = random_prompt(60)
-    with torch.no_grad():
-        expected = tiny.target(torch.tensor([prompt])).logits[0]
-    assert (logits_of(serve(tiny.model, dtype=dtype), prompt) - expected).abs().max() < margin
+    error = logits_of(serve(tiny.model, dtype=dtype), prompt) - oracles.logits(tiny.target, prompt)
+    assert error.abs().max() < margin
 
 
 @pytest.mark.parametrize(
-    ("changes", "named"),
+    ("variant", "changes", "named"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"intermediate_size": 100}, "gate_proj.weight has the shape"),
-        ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3"),
-        ({"hidden_size": "wide"}, "config.json is not valid"),
+        ("llama", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("llama", {"intermediate_size": 100}, "gate_proj.weight has the shape"),
+        ("llama", {"num_hidden_layers": 4}, "lacks the tensor model.layers.3"),
+        ("llama", {"hidden_size": "wide"}, "config.json is not valid"),
+        ("qwen2", {"layer_types": ["chunked_attention"] * 3}, "layer_types to 'chunked_attention'"),
+        ("qwen2-sliding", {"sliding_window": 0}, "sliding_window to 0"),
+        ("qwen3-moe", {"num_experts_per_tok": 9}, "num_experts_per_tok to 9"),
+        ("glm", {"n_group": 3}, "n_group to 3"),
+        ("glm", {"n_group": 8}, "n_group to 8"),
+        ("glm-grouped", {"topk_group": 5}, "topk_group to 5"),
+        ("glm-grouped", {"topk_group": 1}, "num_experts_per_tok to 3"),
     ],
 )
-def test_what_we_would_compute_wrongly_is_refused_by_name(tiny, tmp_path, changes, named):
+def test_what_we_would_compute_wrongly_is_refused_by_name(tmp_path, variant, changes, named):
+    model_type, overrides = VARIANTS[variant]
+    save_target(tmp_path / "valid", model_type, **overrides)
     with pytest.raises(SetupError, match=named):
-        serve(edited_copy(tiny.model, tmp_path, **changes))
+        serve(edited_copy(tmp_path / "valid", tmp_path / "edited", **changes))
 
 
 def test_missing_and_damaged_weights_are_named(tmp_path):
