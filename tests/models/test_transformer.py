@@ -1,6 +1,7 @@
 """Every family computes transformers' logits, or refuses a checkpoint by name."""
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from splitflash.errors import SetupError
 from splitflash.models.families import FAMILIES
@@ -10,6 +11,7 @@ from tests.support.rig import Rig, random_prompt
 from tests.support.spies import logits_of
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 20}
+SECOND_SLIDES = ["full_attention", "sliding_attention", "full_attention"]
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -26,6 +28,9 @@ VARIANTS = {
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
     "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "mistral-sliding": ("mistral", {"sliding_window": 20}),
+    "mistral-layer-types": ("mistral", {"sliding_window": 20, "layer_types": SECOND_SLIDES}),
     "qwen2": ("qwen2", {}),
     "qwen2-sliding": ("qwen2", SLIDING | {"max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
@@ -53,7 +58,8 @@ def test_every_family_is_compared_with_transformers():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tmp_path, variant, backend):
     model_type, overrides = VARIANTS[variant]
-    oracle = save_target(tmp_path, model_type, **overrides)
+    save_target(tmp_path, model_type, **overrides)
+    oracle = AutoModelForCausalLM.from_pretrained(tmp_path)
     prompt = random_prompt(90)
     rig = serve(tmp_path, **{"kernels.backend": backend, "scheduler.prefill_chunk": 37})
     oracles.assert_logits_close(logits_of(rig, prompt), oracles.logits(oracle, prompt))

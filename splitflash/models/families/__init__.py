@@ -3,12 +3,14 @@
 from splitflash.models.families.base import Family
 from splitflash.models.families.glm4_moe import Glm4Moe
 from splitflash.models.families.llama import Llama
+from splitflash.models.families.mistral import Mistral
 from splitflash.models.families.qwen2 import Qwen2
 from splitflash.models.families.qwen3 import Qwen3
 from splitflash.models.families.qwen3_moe import Qwen3Moe
 
 FAMILIES: list[type[Family]] = [
     Llama,
+    Mistral,
     Qwen2,
     Qwen3,
     Qwen3Moe,
