@@ -14,9 +14,15 @@ from tests.support.rig import Rig, random_prompt
 WINDOW = 24  # every prompt is longer
 NUM_NEW_TOKENS = 32
 TOLERANCE = 2e-4
+SMOLLM3 = {"no_rope_layer_interval": 2, "tie_word_embeddings": False}
 # Each is a `model_type`, and the config keys in which the model differs from the Llama.
 VARIANTS = {
     "mistral": ("mistral", {"sliding_window": WINDOW}),
+    "smollm3": ("smollm3", SMOLLM3),
+    "smollm3-sliding": (
+        "smollm3",
+        SMOLLM3 | {"use_sliding_window": True, "sliding_window": WINDOW},
+    ),
 }
 
 

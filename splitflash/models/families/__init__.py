@@ -7,10 +7,12 @@ from splitflash.models.families.mistral import Mistral
 from splitflash.models.families.qwen2 import Qwen2
 from splitflash.models.families.qwen3 import Qwen3
 from splitflash.models.families.qwen3_moe import Qwen3Moe
+from splitflash.models.families.smollm3 import SmolLM3
 
 FAMILIES: list[type[Family]] = [
     Llama,
     Mistral,
+    SmolLM3,
     Qwen2,
     Qwen3,
     Qwen3Moe,
