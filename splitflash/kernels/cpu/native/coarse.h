@@ -1,5 +1,5 @@
-// Panels of 8-bit integers, with a scale for each column. They lose precision, so only drafters,
-// whose every guess is checked, may have them.
+// A coarse panel holds 8-bit integers, with a scale for each column. That loses precision, so only
+// drafters use it: the target verifies every draft.
 //
 // A run is a word for each column, with its four steps of depth from the lowest byte up.
 #pragma once

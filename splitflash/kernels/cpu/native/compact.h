@@ -1,4 +1,5 @@
-// Panels of bfloat16 in 12 bits a value, with no loss. A small step's time is that of its bytes.
+// A compact panel holds bfloat16 in 12 bits a value, with no loss. A small step waits for memory,
+// so fewer bytes make it faster.
 //
 // A value's high byte is its sign and most of its exponent, and nearly all of a matrix uses only
 // 16 different ones. So a run is three vectors: the low bytes of each slice, and then a code of
@@ -11,7 +12,7 @@
 namespace splitflash {
 namespace {
 
-// Reading it uses it up: runs must be taken in order of depth.
+// The panel keeps track of its next patch, so its runs must be read once, in order of depth.
 struct CompactPanel {
   using Factor = Operand<BFloat16>;
   static constexpr Index RUN_BYTES = 3 * sizeof(Words);
@@ -33,6 +34,7 @@ struct CompactPanel {
     }
   }
 
+  // Decodes the whole panel into a plain one.
   void expand(const Panel<Factor>& whole, Index depth) const {
     each_slice(depth, [&](Index step, Words left, Words right) {
       Factor* to = whole.at(step, 0);

@@ -92,9 +92,9 @@ template <class W>
 Vec dot_pairs(W, W, Vec);  // never called
 #endif
 
-// Two work within each 16 bytes. `look_up` takes indices below 16, and `zip` alternates the bytes
-// of the first halves of a and b, or of the second. `pick` is `look_up` for floats, by the lowest
-// four bits of each word.
+// `look_up` and `zip` work within each 16 bytes. `look_up` takes indices below 16, and `zip`
+// alternates the bytes of the first halves of a and b, or of the second. `pick` is `look_up` for
+// floats, by the lowest four bits of each word.
 #if defined(__AVX512F__)
 constexpr bool HAS_LOOK_UP = true;
 INLINE Vec pick(Vec table, Words at) { return _mm512_permutexvar_ps((__m512i)at, table); }
@@ -112,7 +112,7 @@ INLINE Words look_up(Words, Words) { __builtin_trap(); }
 INLINE Words zip(Words, Words, bool) { __builtin_trap(); }
 #endif
 
-// Lanes of a and b, where b's are numbered after a's.
+// Returns the given lanes of a and b, where b's are numbered after a's.
 template <int... LANE>
 INLINE Vec shuffle(Vec a, Vec b) {
 #ifdef __clang__

@@ -1,4 +1,4 @@
-// Products with packed weights, and look-ups in them.
+// `linear` multiplies by a packed weight, and `embed` looks rows up in one.
 //
 // A gated matrix's panel has LANES columns of the gate and then the same ones of the up
 // projection, so the activation needs nothing from another panel.
@@ -11,9 +11,10 @@
 namespace splitflash {
 namespace {
 
-// Small enough that threads finish together, and large enough that claiming it costs nothing.
+// A task reads about this much of the weight. That is small enough that threads finish together,
+// and large enough that claiming a task costs nothing.
 constexpr Index TASK_BYTES = 32 << 10;
-// In each stream. Covers the latency of memory.
+// Each stream is prefetched this far ahead, which covers the latency of memory.
 constexpr Index PREFETCH_BYTES = 512;
 // From this many tiles on, decoding a compact panel once beats decoding it for each.
 constexpr Index EXPANDING_TILES = 4;
@@ -27,7 +28,8 @@ INLINE P panel_of(const Matrix& matrix, Index index) {
   return {matrix, index, panel_count(matrix), round_up(matrix.inputs, DEPTH_STEP)};
 }
 
-// Rows of T, times a matrix whose panels are of the kind P.
+// Multiplies rows of T by a matrix whose panels are of the kind P. It first copies the rows into
+// tiles, and then multiplies each panel with each tile.
 template <class T, class P>
 class Product {
   using Factor = typename P::Factor;
@@ -45,9 +47,10 @@ class Product {
             (tiling_.tiles * tile_size_ + pool.threads() * spare_size_) * sizeof(Factor)))) {}
 
   void run() const {
-    // A second tile is not worth a second thread.
+    // Each task fills two tiles, since one is too little work to hand to another thread.
     parallel(pool_, ceil_div(tiling_.tiles, 2), [&](Index task, int) {
-      for (Index tile = 2 * task; tile < min(2 * task + 2, tiling_.tiles); ++tile) fill(tile);
+      for (Index tile = 2 * task; tile < min(2 * task + 2, tiling_.tiles); ++tile)
+        fill_tile(tile);
     });
 
     const Index panels = panel_count(op_.matrix);
@@ -60,14 +63,15 @@ class Product {
       const Index block = task / groups, first = task % groups * task_panels;
       const Span tiles = {tiling_.tiles * block / blocks, tiling_.tiles * (block + 1) / blocks};
       for (Index panel = first; panel < min(first + task_panels, panels); ++panel)
-        take(panel, tiles, thread);
+        multiply_panel(panel, tiles, thread);
     });
   }
 
  private:
   Factor* tile_at(Index tile) const { return tiles_ + tile * tile_size_; }
 
-  void fill(Index tile) const {
+  // Copies a tile's rows of x, with the norm applied.
+  void fill_tile(Index tile) const {
     const Index width = op_.matrix.inputs, first = tiling_.first(tile);
     for (Index row = 0; row < tiling_.count(tile); ++row) {
       const Index from = op_.out_rows ? op_.out_rows[first + row] / op_.fan_out : first + row;
@@ -76,22 +80,23 @@ class Product {
     }
   }
 
-  void take(Index index, Span tiles, int thread) const {
+  // A compact panel that many tiles need is first decoded into this thread's scratch memory.
+  void multiply_panel(Index index, Span tiles, int thread) const {
     const P panel = panel_of<P>(op_.matrix, index);
     if constexpr (IS_COMPACT) {
       if (tiles.end - tiles.begin >= EXPANDING_TILES) {
         const Panel<Factor> whole(tile_at(tiling_.tiles) + thread * spare_size_, 0, 1, depth_);
         panel.expand(whole, depth_);
-        return sweep<CACHE_LINE>(whole, panel.cursor, index, tiles);
+        return multiply_tiles<CACHE_LINE>(whole, panel.cursor, index, tiles);
       }
     }
-    sweep<P::RUN_BYTES>(panel, panel.cursor, index, tiles);
+    multiply_tiles<P::RUN_BYTES>(panel, panel.cursor, index, tiles);
   }
 
-  // One panel times some tiles. Each tile prefetches its share of the weights that come after
+  // Multiplies one panel with some tiles. Each tile prefetches its share of the weights after
   // `ahead`, so memory is read at an even pace while the first tile never has to wait.
   template <Index FETCH_BYTES, class Read>
-  void sweep(const Read& panel, Cursor ahead, Index index, Span tiles) const {
+  void multiply_tiles(const Read& panel, Cursor ahead, Index index, Span tiles) const {
     const Index count = tiles.end - tiles.begin;
     const Index length = depth_ / DEPTH_STEP * P::RUN_BYTES, share = length / count;
     ahead.first += length - share + PREFETCH_BYTES;
@@ -100,11 +105,13 @@ class Product {
     for (Index tile = tiles.begin; tile < tiles.end; ++tile, ahead.first += share) {
       const Index rows = tiling_.count(tile);
       multiply<FETCH_BYTES>(tile_at(tile), rows, panel, depth_, ahead, sums[0], PANEL_WIDTH);
-      for (Index row = 0; row < rows; ++row) finish(tiling_.first(tile) + row, index, sums[row]);
+      for (Index row = 0; row < rows; ++row)
+        store_sums(tiling_.first(tile) + row, index, sums[row]);
     }
   }
 
-  INLINE void finish(Index row, Index panel, const float* sums) const {
+  // Applies scales, bias and gate to one row's sums for one panel, and stores the result.
+  INLINE void store_sums(Index row, Index panel, const float* sums) const {
     if (op_.out_rows) row = op_.out_rows[row];
     Vec left = load(sums), right = load(sums + LANES);
     if (const float* scales = op_.matrix.scales) {
@@ -115,12 +122,13 @@ class Product {
       left += load(bias + panel * PANEL_WIDTH);
       right += load(bias + panel * PANEL_WIDTH + LANES);
     }
-    if (op_.matrix.gated) return emit(row, panel * LANES, silu(left) * right);
-    emit(row, panel * PANEL_WIDTH, left);
-    emit(row, panel * PANEL_WIDTH + LANES, right);
+    if (op_.matrix.gated) return store_vector(row, panel * LANES, silu(left) * right);
+    store_vector(row, panel * PANEL_WIDTH, left);
+    store_vector(row, panel * PANEL_WIDTH + LANES, right);
   }
 
-  INLINE void emit(Index row, Index column, Vec y) const {
+  // Adds the residual to one vector of results, and stores those that lie within the row.
+  INLINE void store_vector(Index row, Index column, Vec y) const {
     const Index at = row * op_.matrix.outputs + column, count = op_.matrix.outputs - column;
     if (op_.residual) y += load(static_cast<const T*>(op_.residual) + at, count);
     if (op_.float_out) store(static_cast<float*>(op_.out) + at, y, count);
@@ -131,7 +139,7 @@ class Product {
   Pool& pool_;
   const Tiling tiling_;
   const Index depth_, tile_size_, spare_size_;
-  Factor* const tiles_;  // and after them, room for each thread to expand a panel
+  Factor* const tiles_;  // After the tiles, each thread has room to expand one panel.
 };
 
 template <class T>

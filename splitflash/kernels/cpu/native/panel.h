@@ -1,5 +1,8 @@
 // The inner loop of every product: a tile of rows times a panel of columns.
 //
+// A row is one token's activations, and a column is the weights of one output. Depth counts along
+// the inputs, which is K in the usual M, N and K. A panel is two vectors of columns.
+//
 //   tile    [depth / DEPTH_STEP, TILE_ROWS, DEPTH_STEP], so that every offset is a constant
 //   slice   two steps of depth: [PANEL_WIDTH, 2] in bfloat16, and [2, PANEL_WIDTH] otherwise
 //   run     two slices. compact.h and coarse.h hold one in fewer bytes.
@@ -18,20 +21,20 @@ constexpr Index PANEL_WIDTH = 2 * LANES, SLICE = 2 * PANEL_WIDTH;
 // A core reads several distant stretches of memory faster than it reads one.
 constexpr Index STREAMS = 4, RUN_STEPS = DEPTH_STEP / STREAMS, RUN = RUN_STEPS * PANEL_WIDTH;
 
-// Values that share a lane of a slice.
+// This many values share a lane of a slice.
 template <class T>
 constexpr Index PAIR = IS_BFLOAT16<T> ? 2 : 1;
 
-// What a tile holds, to be multiplied with a panel of T.
+// A tile holds values of this type when it is multiplied with a panel of T.
 template <class T>
 using Operand = std::conditional_t<IS_BFLOAT16<T> && HAS_DOT_PAIRS, BFloat16, float>;
 
-// The next run of each stream, and the way to those after them.
+// A cursor points to a panel's next run in each stream, and steps along the depth.
 struct Cursor {
   char* first;
   Index stream_bytes, stride;
 
-  // At the start of the panel at `index`, of a matrix that has `count`.
+  // Returns a cursor at the start of panel `index`, in a matrix of `count` panels.
   static Cursor to(void* matrix, Index index, Index count, Index depth, Index run_bytes) {
     const Index length = depth / DEPTH_STEP * run_bytes;
     return {static_cast<char*>(matrix) + index * length, count * length, run_bytes};
@@ -80,7 +83,7 @@ INLINE void accumulate(Vec (&sums)[ROWS][2], const float* x, Index stride, Vec l
   }
 }
 
-// The two steps of depth in a slice of bfloat16.
+// Accumulates both steps of depth of a slice of bfloat16.
 template <int ROWS, class O>
 INLINE void accumulate_pairs(Vec (&sums)[ROWS][2], const O* x, Words left, Words right) {
   if constexpr (IS_BFLOAT16<O>) {
@@ -96,7 +99,8 @@ INLINE void accumulate_pairs(Vec (&sums)[ROWS][2], const O* x, Words left, Words
   }
 }
 
-// Values of T as they are. Every kind of panel has the members that `multiply` uses.
+// A plain panel holds values of T as they are. Every kind of panel has the members that
+// `multiply` uses: Factor, RUN_BYTES, cursor and accumulate_run.
 template <class T>
 struct Panel {
   using Factor = Operand<T>;

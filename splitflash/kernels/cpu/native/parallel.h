@@ -1,4 +1,4 @@
-// Lambdas as the pool's tasks.
+// These helpers run a lambda as the pool's tasks.
 #pragma once
 
 #include "pool.h"

@@ -12,7 +12,8 @@
 namespace splitflash {
 namespace {
 
-// Outlasts the gap between two steps of a model, so that helpers sleep only when the engine does.
+// An idle helper thread spins this long before it sleeps. That outlasts the gap between two steps
+// of a model, so helpers sleep only when the engine does.
 constexpr std::chrono::microseconds SPIN_TIME{1000};
 
 struct alignas(64) CacheLine {
@@ -24,8 +25,8 @@ class alignas(64) Share {
  public:
   void deal(std::uint64_t begin, std::uint64_t end) { span_ = end << 32 | begin; }
 
-  // A task, or -1. A slow thread may swap against an equal span of a later job: that is a sound
-  // claim too, since threads look at the job only after they have claimed a task.
+  // Returns a task, or -1 if none is left. A slow thread may swap against an equal span of a later
+  // job. That is a sound claim too, since threads look at the job only after they have a task.
   Index claim(bool front) {
     for (std::uint64_t span = span_;;) {
       const Index begin = span & 0xffffffff, end = span >> 32;

@@ -1,4 +1,4 @@
-// Threads and scratch memory, for one op at a time.
+// The pool provides threads and scratch memory, to one op at a time.
 //
 // Every level includes this header, so it defines no function: the linker would keep one level's
 // copy of an inline function for all of them.
@@ -24,7 +24,7 @@ class Pool {
   // mostly gets consecutive tasks, so a task may prefetch for the next.
   void run(Index count, Task task, const void* context);
 
-  // Memory aligned to a cache line, valid until the next call. It holds whatever was left there.
+  // Returns uninitialized memory that is aligned to a cache line, and valid until the next call.
   void* scratch(Index bytes);
 
  private:

@@ -8,7 +8,7 @@ namespace {
 
 constexpr Index PROBE_TASK = 1 << 20;
 
-// As a product reads its weights.
+// Reads memory in the pattern in which a product reads its weights.
 INLINE Vec read_all(const char* from, Index bytes) {
   Words seen = {};
   for (Index i = 0; i < bytes / STREAMS; i += CACHE_LINE)
@@ -20,7 +20,7 @@ INLINE Vec read_all(const char* from, Index bytes) {
   return (Vec)seen;
 }
 
-// With the fastest instruction that products of T use.
+// Multiplies and adds with the fastest instruction that products of T use.
 template <class T>
 INLINE Vec multiply_and_add(Index operations) {
   constexpr int CHAINS = 2 * TILE_ROWS;

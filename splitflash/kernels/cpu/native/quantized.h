@@ -1,4 +1,4 @@
-// Panels of FP8 or NVFP4 codes, which become floats as they are multiplied.
+// A quantized panel holds FP8 or NVFP4 codes, which become floats as they are multiplied.
 //
 // Either code is a float16 with fewer bits, so a shift and a mask make it one, smaller by a power
 // of two. The matrix's scale for each column makes up for that.
@@ -15,7 +15,7 @@ namespace {
 
 typedef std::int16_t SignedShorts __attribute__((vector_size(2 * LANES)));
 
-// The code at `index`, from the lowest bits up. The shift to the right keeps its sign on top.
+// Decodes the code at `index`, counted from the lowest bits. The right shift keeps its sign on top.
 template <int BITS>
 INLINE Vec shifted(Shorts codes, int index) {
   constexpr int EXPONENT_BITS = BITS / 2;
@@ -59,7 +59,7 @@ struct QuantizedPanel {
                  value(stream, step, 1, right));
   }
 
-  // Consumes the panel.
+  // Writes one column's dequantized values. This advances the cursor, so it can be called once.
   template <class T>
   void copy_column(Index column, float factor, T* out, Index width) {
     const int side = column / LANES;

@@ -23,7 +23,7 @@ constexpr float INFINITE = __builtin_inff();
 constexpr float LOG2_E = 1.44269504f;
 constexpr Index CACHE_LINE = 64;
 
-// For scalars and vectors. If either is NaN, the result is b.
+// This works on scalars and on vectors. If either is NaN, the result is b.
 template <class V>
 INLINE V min(V a, V b) {
   return a < b ? a : b;
@@ -68,7 +68,7 @@ INLINE void write(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// The nearest bfloat16, ties to even, in the high half of each word.
+// Returns the nearest bfloat16, ties to even, in the high half of each word.
 INLINE Words round_to_bfloat16(Vec x) {
   const Words bits = (Words)x;
   return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) & 0xffff0000;
@@ -78,7 +78,7 @@ INLINE Vec load(const float* from) { return read<Vec>(from); }
 INLINE Vec load(const BFloat16* from) { return (Vec)(widen(read<Shorts>(from)) << 16); }
 INLINE Vec load(const Float16* from) { return from_float16(read<Shorts>(from)); }
 
-// Every other one of 2 * LANES values, which is cheaper than widening consecutive ones.
+// These widen every other one of 2 * LANES bfloat16, which is cheaper than consecutive ones.
 INLINE Vec evens(Words pairs) { return (Vec)(pairs << 16); }
 INLINE Vec odds(Words pairs) { return (Vec)(pairs & 0xffff0000); }
 INLINE Vec evens(const BFloat16* from) { return evens(read<Words>(from)); }
@@ -107,13 +107,13 @@ INLINE void store(T* to, Vec x, Index count) {
   if (count > 0) __builtin_memcpy(to, padded, count * sizeof(T));
 }
 
-// Other lanes load as -inf.
+// Loads at most `count` scores. The other lanes are -inf.
 INLINE Vec load_scores(const float* from, Index count) {
   if (__builtin_expect(count >= LANES, true)) return load(from);
   return LANE_NUMBERS < static_cast<int>(count) ? load(from, count) : splat(-INFINITE);
 }
 
-// What storing as T and loading again would give.
+// Returns what storing as T and loading again would give.
 template <class T>
 INLINE Vec rounded(Vec x) {
   if constexpr (IS_BFLOAT16<T>) return (Vec)round_to_bfloat16(x);
@@ -153,7 +153,7 @@ INLINE void transpose(Vec (&rows)[LANES], std::integer_sequence<int, LANE...> la
   if constexpr (SPAN > 1) transpose<SPAN / 2>(rows, lanes);
 }
 
-// 2^x for x <= 0, to about a float's precision. Exactly 1 at 0, and 0 from -127 down.
+// Returns 2^x for x <= 0, to about a float's precision: exactly 1 at 0, and 0 from -127 down.
 INLINE Vec exp2(Vec x) {
   constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves the biased exponent in the lowest bits
   x = max(splat(-127), x);

@@ -9,7 +9,7 @@
 namespace splitflash {
 namespace {
 
-// Weighted scores in scratch memory, padded with -inf to whole vectors.
+// Holds the weighted scores that may be kept, in scratch memory, padded with -inf to whole vectors.
 class Candidates {
  public:
   static Index scratch_floats(Index vocab_size) {
