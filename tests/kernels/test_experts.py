@@ -1,4 +1,4 @@
-"""Routing, grouped products and quantized weights, on the native back end."""
+"""Routing, experts and quantized weights on the native back end."""
 
 from dataclasses import replace
 
@@ -8,70 +8,99 @@ import torch
 from splitflash.bench.gpu.check_setup import CheckSetup
 from splitflash.bench.gpu.ops import KINDS, random_weight
 from splitflash.bench.gpu.sizes import QWEN3_8B
-from splitflash.kernels.base import ExpertChoices, MoEGate
 from splitflash.kernels.cpu import CpuKernels
+from splitflash.kernels.interface import ExpertChoices, MoEGate
 from splitflash.kernels.quantized import Quantized
 from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, random
 
+E4M3_ONE = 0x38
 
-def weight_of(dtype, rows, inputs, kind):
+
+def random_cpu_weight(dtype, num_rows, num_inputs, kind):
     setup = CheckSetup(
         kernels=REFERENCE, open_device=None, device="cpu", dtype=dtype, shape=QWEN3_8B
     )
-    return random_weight(setup, rows, inputs, kind)
+    return random_weight(setup, num_rows, num_inputs, kind)
 
 
-@pytest.mark.parametrize("kind", [*KINDS[1:], (8, 16)], ids=str)
+@pytest.mark.parametrize("kind", [*filter(None, KINDS), (8, 16)], ids=str)
 @pytest.mark.parametrize("gated", [False, True])
 def test_quantized_products_match_the_unpacked_weight(cpu, dtype, kind, gated):
-    weight, x = weight_of(dtype, 74, 304, kind), random(dtype, 29, 304)
-    matrix, exact = cpu.pack(weight, gated=gated), REFERENCE.pack(weight.unpacked(), gated=gated)
-    assert_close(whole := cpu.linear(x, matrix), REFERENCE.linear(x.float(), exact))
-    assert_same_bits(cpu.linear(x[5:6], matrix), whole[5:6])
+    weight = random_cpu_weight(dtype, 74, 304, kind)
+    x = random(dtype, 29, 304)
+    matrix = cpu.pack(weight, gated=gated)
+    unpacked = REFERENCE.pack(weight.unpacked(), gated=gated)
+
+    outputs = cpu.linear(x, matrix)
+
+    assert_close(outputs, REFERENCE.linear(x.float(), unpacked))
+    assert_same_bits(cpu.linear(x[5:6], matrix), outputs[5:6])
     if not gated:
-        assert_close(cpu.embed(torch.arange(74), matrix), exact.data)
+        assert_close(cpu.embed(torch.arange(74), matrix), unpacked.data)
 
 
-def test_every_code_has_its_value(cpu):
-    codes, one = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 16), torch.ones(256)
-    numbers = codes[:, 0] & 0x7F != 0x7F
-    fp8 = Quantized(codes, one, None, 0, 8, torch.float32)
-    values = cpu.logits(torch.eye(16), cpu.pack(fp8))[3]
-    assert torch.equal(values[numbers], codes.view(torch.float8_e4m3fn)[numbers, 0].float())
-    fp4 = Quantized(codes[:, :8], one, torch.full_like(codes[:, :1], 0x38), 16, 4, torch.float32)
-    low, high = cpu.logits(torch.eye(16), cpu.pack(fp4))[:2]
-    sizes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
-    assert low[:16].tolist() == high[::16].tolist() == sizes + [-size for size in sizes]
+def test_every_fp8_code_has_its_value(cpu):
+    every_code = torch.arange(256, dtype=torch.uint8)
+    codes = every_code[:, None].repeat(1, 16)
+    weight = Quantized(codes, torch.ones(256), scales=None, group=0, bits=8, dtype=torch.float32)
+    actual = cpu.logits(torch.eye(16), cpu.pack(weight))[3]
+    expected = every_code.view(torch.float8_e4m3fn).float()
+    is_number = ~expected.isnan()
+    assert torch.equal(actual[is_number], expected[is_number])
 
 
-@pytest.mark.parametrize("groups", [None, (1, 1), (5, 2)])
+def test_every_fp4_code_has_its_value_in_both_halves_of_a_byte(cpu):
+    codes = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 8)
+    scales = torch.full((256, 1), E4M3_ONE, dtype=torch.uint8)
+    weight = Quantized(codes, torch.ones(256), scales, group=16, bits=4, dtype=torch.float32)
+    low_halves, high_halves = cpu.logits(torch.eye(16), cpu.pack(weight))[:2]
+    magnitudes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    expected = magnitudes + [-magnitude for magnitude in magnitudes]
+    assert low_halves[:16].tolist() == expected
+    assert high_halves[::16].tolist() == expected
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sigmoid in groups"])
 @pytest.mark.parametrize("normalized", [False, True])
-def test_routing_matches_the_reference(cpu, groups, normalized):
-    router, logits = MoEGate(6, normalized), torch.randn(40, 35) * 3
-    if groups:
-        router = MoEGate(6, normalized, 2.5, torch.randn(35) / 4, *groups)
-    ours, expected = cpu.route(logits, router), REFERENCE.route(logits, router)
-    assert_same_bits(ours.ids, expected.ids)
-    assert_close(ours.shares, expected.shares)
-    assert_same_bits(cpu.route(logits[7:8], router).shares, ours.shares[7:8])
-    hopeless = cpu.route(torch.full_like(logits, torch.nan), router).ids
-    assert ((hopeless >= 0) & (hopeless < 35)).all()
+def test_routing_matches_the_reference(cpu, scoring, normalized):
+    num_experts = 35
+    logits = torch.randn(40, num_experts) * 3
+    gate = MoEGate(chosen=6, normalized=normalized)
+    if scoring != "softmax":
+        gate = replace(gate, scale=2.5, bias=torch.randn(num_experts) / 4)
+    if scoring == "sigmoid in groups":
+        gate = replace(gate, groups=5, groups_chosen=2)
+
+    actual = cpu.route(logits, gate)
+
+    expected = REFERENCE.route(logits, gate)
+    assert_same_bits(actual.ids, expected.ids)
+    assert_close(actual.shares, expected.shares)
+    assert_same_bits(cpu.route(logits[7:8], gate).shares, actual.shares[7:8])
+    ids_from_nan = cpu.route(torch.full_like(logits, torch.nan), gate).ids
+    assert ((ids_from_nan >= 0) & (ids_from_nan < num_experts)).all()
     with pytest.raises(IndexError, match="choices"):
-        cpu.route(logits, replace(router, chosen=36))
+        cpu.route(logits, replace(gate, chosen=num_experts + 1))
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_experts_match_the_reference_in_any_company(cpu, dtype, kind):
-    gate_up = [weight_of(dtype, 96, 80, kind) for _ in range(3)]
-    down = [weight_of(dtype, 80, 48, kind) for _ in range(3)]
-    x, routing = random(dtype, 50, 80), REFERENCE.route(torch.randn(50, 7), MoEGate(2, True))
+def test_experts_match_the_reference_and_are_batch_invariant(cpu, dtype, kind):
+    local_experts = range(2, 5)  # of seven
+    gate_ups = [random_cpu_weight(dtype, 96, 80, kind) for _ in local_experts]
+    downs = [random_cpu_weight(dtype, 80, 48, kind) for _ in local_experts]
+    x = random(dtype, 50, 80)
+    ids, shares = REFERENCE.route(torch.randn(50, 7), MoEGate(chosen=2, normalized=True))
 
-    def run(ops, rows=slice(None)):
-        matrices = ops.pack_experts(gate_up, gated=True), ops.pack_experts(down)
-        return ops.experts(x[rows], ExpertChoices(*(part[rows] for part in routing)), *matrices, 2)
+    def run_experts(kernels, tokens=slice(None)):
+        gate_up = kernels.pack_experts(gate_ups, gated=True)
+        down = kernels.pack_experts(downs)
+        choices = ExpertChoices(ids[tokens], shares[tokens])
+        return kernels.experts(x[tokens], choices, gate_up, down, local_experts.start)
 
-    whole, elsewhere = run(cpu), ((routing.ids < 2) | (routing.ids > 4)).all(dim=1)
-    assert_close(whole, run(REFERENCE), roundings=8)
-    assert elsewhere.any()
-    assert not whole[elsewhere].any()
-    assert_same_bits(run(CpuKernels(1, cpu.level), slice(9, 12)), whole[9:12])
+    outputs = run_experts(cpu)
+
+    assert_close(outputs, run_experts(REFERENCE), roundings=8)
+    has_no_local_expert = ((ids < local_experts.start) | (ids >= local_experts.stop)).all(dim=1)
+    assert has_no_local_expert.any()
+    assert not outputs[has_no_local_expert].any()
+    assert_same_bits(run_experts(CpuKernels(1, cpu.level), slice(9, 12)), outputs[9:12])

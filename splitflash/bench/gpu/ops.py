@@ -1,4 +1,4 @@
-"""Every kernel against `reference`, at the model's shapes and at awkward ones."""
+"""Compares every kernel with `reference`, at the checked model's shapes and at awkward ones."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,235 +8,334 @@ import torch
 from torch import Tensor
 
 from splitflash.bench.gpu.check_setup import CheckError, CheckSetup
-from splitflash.kernels.base import AttentionMetadata, Kernels, MoEGate, Norm, Rotary, SlotState
+from splitflash.kernels.interface import (
+    AttentionMetadata,
+    Kernels,
+    MoEGate,
+    Norm,
+    Rotary,
+    SlotState,
+)
+from splitflash.kernels.noise import STREAMS
 from splitflash.kernels.quantized import Quantized, Weight
 from splitflash.kernels.reference import ReferenceKernels
 
 Case = Callable[[CheckSetup, Kernels], Iterator[Tensor]]
-"""Its results on those kernels. It is run on both, from the same random state."""
+"""A case yields its results on the given kernels. Both back ends run it from the same seed."""
 
 _PAGE_SIZE = 32
-KINDS = [None, (8, 0), (8, 128), (4, 16)]
+
+# The formats of a weight, each as its bits and its scales' group size.
+_QUANTIZED_KINDS = [(8, 0), (8, 128), (4, 16)]
+KINDS = [None, *_QUANTIZED_KINDS]
 
 
 def check_op(setup: CheckSetup, case: Case) -> str:
-    """Integers must be equal, and others within a few roundings of their largest value."""
-    runs, worst = [], 0.0
-    for kernels in (setup.kernels, ReferenceKernels()):
-        torch.manual_seed(0)
-        runs.append([result.clone() for result in case(setup, kernels)])
-    for index, (ours, expected) in enumerate(zip(*runs, strict=True)):
-        if (ours.shape, ours.dtype) != (expected.shape, expected.dtype):
-            raise CheckError(f"result {index} is {ours.dtype}{list(ours.shape)}")
-        compared = expected.isfinite() & expected.is_floating_point()
-        if not ((ours == expected) | compared).all():
+    """Run a case on both back ends, and return a line for the report or raise `CheckError`.
+
+    Integers and infinities must be equal. Other values may differ by a few roundings of the
+    result's largest value.
+    """
+    results = _run_case(setup, case, setup.kernels)
+    expected_results = _run_case(setup, case, ReferenceKernels())
+    worst_error = 0.0
+    for index, (actual, expected) in enumerate(zip(results, expected_results, strict=True)):
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            raise CheckError(f"result {index} is {actual.dtype}{list(actual.shape)}")
+        may_differ = expected.isfinite() & expected.is_floating_point()
+        if not ((actual == expected) | may_differ).all():
             raise CheckError(f"result {index} differs in values that must be equal")
-        if compared.any():
-            coarse = torch.float16 if ours.dtype == torch.float32 != setup.dtype else setup.dtype
-            ours, expected = ours[compared].float(), expected[compared].float()
-            error = float((ours - expected).abs().max() / expected.abs().max())
-            if not error <= 2e-5 + 3 * torch.finfo(coarse).eps:
-                raise CheckError(f"result {index} is off by {error:.1e} of its largest value")
-            worst = max(worst, error)
-    return f"{len(runs[0])} results, off by at most {worst:.0e}"
+        if not may_differ.any():
+            continue
+        expected_values = expected[may_differ].float()
+        differences = actual[may_differ].float() - expected_values
+        error = float(differences.abs().max() / expected_values.abs().max())
+        if not error <= _tolerance(actual.dtype, setup.dtype):  # a NaN fails too
+            raise CheckError(f"result {index} is off by {error:.1e} of its largest value")
+        worst_error = max(worst_error, error)
+    return f"{len(results)} results, off by at most {worst_error:.0e}"
 
 
 def scattered_batch(
     sequences: list[tuple[int, int]], page_size: int, device: str, first_visible: int = 0
 ) -> AttentionMetadata:
-    """Each sequence is its queries and its length. The pages are those below `table.numel()`."""
-    (queries, lengths), count = zip(*sequences, strict=True), len(sequences)
-    table = torch.randperm(count * -(-max(lengths) // page_size)).view(count, -1)
-    slots = torch.randperm(count)
-    positions = torch.cat([torch.arange(length - own, length) for own, length in sequences])
-    pages = table[slots.repeat_interleave(torch.tensor(queries)), positions // page_size]
-    hidden = [min(first_visible, length - own) for own, length in sequences]
-    fields = (
-        *map(torch.tensor, ([0, *accumulate(queries)], lengths, hidden)),
-        *(slots, table, positions, pages * page_size + positions % page_size),
-    )
-    starts, ends, first_outputs, slots, table, positions, rows = (x.to(device) for x in fields)
+    """Return the metadata of `(query_len, seq_len)` pairs, with their pages in random order.
+
+    The cache needs `block_table.numel()` pages.
+    """
+    query_lens = [query_len for query_len, _ in sequences]
+    seq_lens = [seq_len for _, seq_len in sequences]
+    context_lens = [seq_len - query_len for query_len, seq_len in sequences]
+    num_seqs = len(sequences)
+    pages_per_seq = -(-max(seq_lens) // page_size)
+    block_table = torch.randperm(num_seqs * pages_per_seq).view(num_seqs, pages_per_seq)
+    request_slots = torch.randperm(num_seqs)
+    positions = torch.cat(list(map(torch.arange, context_lens, seq_lens)))
+    request_slot_of_token = request_slots.repeat_interleave(torch.tensor(query_lens))
+    pages = block_table[request_slot_of_token, positions // page_size]
     return AttentionMetadata(
-        starts, ends, first_outputs, slots, table, positions, rows, max(queries)
+        query_start_loc=torch.tensor([0, *accumulate(query_lens)]).to(device),
+        seq_lens=torch.tensor(seq_lens).to(device),
+        first_visible=torch.tensor(context_lens).clamp(max=first_visible).to(device),
+        request_slots=request_slots.to(device),
+        block_table=block_table.to(device),
+        positions=positions.to(device),
+        slot_mapping=(pages * page_size + positions % page_size).to(device),
+        max_query_len=max(query_lens),
     )
-
-
-def _norm(setup: CheckSetup, *shape: int) -> Norm:
-    return Norm(1 + setup.random(*shape, scale=0.2), 1e-6)
-
-
-def _rotary(setup: CheckSetup, dims: int, positions: int) -> Rotary:
-    angles = torch.rand(positions, dims // 2, device=setup.device) * 7
-    return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), None, None)
-
-
-def norms(setup: CheckSetup, ops: Kernels) -> Iterator[Tensor]:
-    for width in (setup.shape.hidden_size, 77):
-        x, residual, norm = setup.random(3, width), setup.random(3, width), _norm(setup, width)
-        yield ops.norm(x * 300, norm)
-        yield from ops.add_norm(x, residual, norm)
-
-
-def products(setup: CheckSetup, ops: Kernels) -> Iterator[Tensor]:
-    for inputs, outputs in ((setup.shape.hidden_size, setup.shape.intermediate_size), (24, 37)):
-        weight, x = setup.random(2 * outputs, inputs, scale=inputs**-0.5), setup.random(33, inputs)
-        gated = ops.pack(weight, setup.random(2 * outputs), gated=True)
-        yield ops.linear(x[:2], gated, _norm(setup, inputs), setup.random(2, outputs))
-        yield ops.linear(x, gated)
-        exact = setup.device == "cuda" and ops.name == "reference"  # a GPU's logits are not rounded
-        yield x.float() @ weight.float().T if exact else ops.logits(x, ops.pack(weight))
 
 
 def random_weight(
-    setup: CheckSetup, rows: int, inputs: int, kind: tuple[int, int] | None
+    setup: CheckSetup, num_rows: int, num_inputs: int, kind: tuple[int, int] | None
 ) -> Weight:
-    """`kind` is its bits and its group, or None for a plain one."""
+    """Return a weight in one of `KINDS`, scaled so that its products are of the order of 1."""
     if kind is None:
-        return setup.random(rows, inputs, scale=inputs**-0.5)
-    (bits, group), scales = kind, None
+        return setup.random(num_rows, num_inputs, scale=num_inputs**-0.5)
+    bits, group = kind
+    scales = None
     with torch.device(setup.device):
-        codes = torch.randint(256, (rows, inputs * bits // 8), dtype=torch.uint8)
-        factors = (torch.rand(rows) + 0.5) / (100 if bits == 8 else 20) / inputs**0.5
+        codes = torch.randint(256, (num_rows, num_inputs * bits // 8), dtype=torch.uint8)
+        factors = (torch.rand(num_rows) + 0.5) / (100 if bits == 8 else 20) / num_inputs**0.5
         if bits == 4:
-            scales = torch.randint(0x58, (rows, inputs // 16), dtype=torch.uint8)
+            scales = torch.randint(0x58, (num_rows, num_inputs // 16), dtype=torch.uint8)
         else:
-            codes.masked_fill_(codes & 0x7F == 0x7F, 0)  # those two are NaN
-            scales = torch.rand(rows, -(-inputs // group)) + 0.5 if group else None
-    return Quantized(codes, factors, scales, group, bits, setup.dtype)
+            codes.masked_fill_(codes & 0x7F == 0x7F, 0)  # these two E4M3 codes are NaN
+            if group:
+                scales = torch.rand(num_rows, -(-num_inputs // group)) + 0.5
+    return Quantized(codes, factors, scales, group=group, bits=bits, dtype=setup.dtype)
 
 
-def quantized_products(setup: CheckSetup, ops: Kernels) -> Iterator[Tensor]:
-    usual = setup.shape.hidden_size, setup.shape.intermediate_size
-    for kind, (inputs, outputs) in product(KINDS[1:], (usual, (176, 19))):
-        weight, x = random_weight(setup, 2 * outputs, inputs, kind), setup.random(70, inputs)
-        yield ops.linear(x[:3], ops.pack(weight, setup.random(2 * outputs)))
-        yield ops.linear(x, ops.pack(weight, gated=True))
-        yield ops.logits(x[:1], ops.pack(weight)).to(setup.dtype)
+def _run_case(setup: CheckSetup, case: Case, kernels: Kernels) -> list[Tensor]:
+    torch.manual_seed(0)
+    # A case may yield a tensor and then change it in place.
+    return [result.clone() for result in case(setup, kernels)]
 
 
-def routing(setup: CheckSetup, ops: Kernels) -> Iterator[Tensor]:
+def _tolerance(result_dtype: torch.dtype, model_dtype: torch.dtype) -> float:
+    """Allow three roundings. A 16-bit model's float32 results get those of float16."""
+    rounded_as = model_dtype
+    if result_dtype == torch.float32 and model_dtype != torch.float32:
+        rounded_as = torch.float16
+    return 2e-5 + 3 * torch.finfo(rounded_as).eps
+
+
+def _random_norm(setup: CheckSetup, *shape: int) -> Norm:
+    return Norm(1 + setup.random(*shape, scale=0.2), 1e-6)
+
+
+def _random_rotary(setup: CheckSetup, rotary_dim: int, num_positions: int) -> Rotary:
+    angles = torch.rand(num_positions, rotary_dim // 2, device=setup.device) * 7
+    return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), q_norm=None, k_norm=None)
+
+
+def norms(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    for width in (setup.shape.hidden_size, 77):
+        x = setup.random(3, width)
+        residual = setup.random(3, width)
+        norm = _random_norm(setup, width)
+        yield kernels.norm(x * 300, norm)  # the squares of these overflow float16
+        yield from kernels.add_norm(x, residual, norm)
+
+
+def products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    model_size = (setup.shape.hidden_size, setup.shape.intermediate_size)
+    for num_inputs, num_outputs in (model_size, (24, 37)):
+        weight = setup.random(2 * num_outputs, num_inputs, scale=num_inputs**-0.5)
+        x = setup.random(33, num_inputs)
+        gated = kernels.pack(weight, bias=setup.random(2 * num_outputs), gated=True)
+        norm = _random_norm(setup, num_inputs)
+        yield kernels.linear(x[:2], gated, norm, residual=setup.random(2, num_outputs))
+        yield kernels.linear(x, gated)
+        if setup.device == "cuda" and kernels.name == "reference":
+            # The reference rounds its logits to the model's dtype, and cuBLAS does not.
+            yield x.float() @ weight.float().T
+        else:
+            yield kernels.logits(x, kernels.pack(weight))
+
+
+def quantized_products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    model_size = (setup.shape.hidden_size, setup.shape.intermediate_size)
+    for kind, (num_inputs, num_outputs) in product(_QUANTIZED_KINDS, (model_size, (176, 19))):
+        weight = random_weight(setup, 2 * num_outputs, num_inputs, kind)
+        x = setup.random(70, num_inputs)
+        yield kernels.linear(x[:3], kernels.pack(weight, bias=setup.random(2 * num_outputs)))
+        yield kernels.linear(x, kernels.pack(weight, gated=True))
+        yield kernels.logits(x[:1], kernels.pack(weight)).to(setup.dtype)
+
+
+def routing(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     bias = torch.randn(160, device=setup.device) / 4
-    for experts, router in (
-        (128, MoEGate(8, True)),
-        (6, MoEGate(1, False)),
-        (160, MoEGate(8, True, 2.5, bias)),
+    for num_experts, gate in (
+        (128, MoEGate(chosen=8, normalized=True)),
+        (6, MoEGate(chosen=1, normalized=False)),
+        (160, MoEGate(chosen=8, normalized=True, scale=2.5, bias=bias)),
     ):
-        yield from ops.route(torch.randn(3, experts, device=setup.device), router)
+        yield from kernels.route(torch.randn(3, num_experts, device=setup.device), gate)
 
 
-def experts(setup: CheckSetup, ops: Kernels) -> Iterator[Tensor]:
-    """As a rank that holds the middle half of them."""
-    count, hidden, inner, many = (4, 32, 16, 70) if setup.is_rehearsal else (32, 2048, 768, 700)
+def experts(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Run as a rank that holds the middle half of the experts."""
+    if setup.is_rehearsal:
+        num_experts, hidden_size, expert_size, many_tokens = 4, 32, 16, 70
+    else:
+        num_experts, hidden_size, expert_size, many_tokens = 32, 2048, 768, 700
+    local_experts = range(num_experts // 4, 3 * num_experts // 4)
     for kind in KINDS:
-        held = range(count // 2)
-        gate_up = [random_weight(setup, 2 * inner, hidden, kind) for _ in held]
-        down = ops.pack_experts([random_weight(setup, hidden, inner, kind) for _ in held])
-        matrices = ops.pack_experts(gate_up, gated=True), down
-        for tokens in (2, many):
-            logits = torch.randn(tokens, count, device=setup.device)
-            chosen = ReferenceKernels().route(logits, MoEGate(3, True))
-            yield ops.experts(setup.random(tokens, hidden), chosen, *matrices, count // 4)
+        gate_ups = [random_weight(setup, 2 * expert_size, hidden_size, kind) for _ in local_experts]
+        downs = [random_weight(setup, hidden_size, expert_size, kind) for _ in local_experts]
+        gate_up = kernels.pack_experts(gate_ups, gated=True)
+        down = kernels.pack_experts(downs)
+        for num_tokens in (2, many_tokens):
+            logits = torch.randn(num_tokens, num_experts, device=setup.device)
+            choices = ReferenceKernels().route(logits, MoEGate(chosen=3, normalized=True))
+            x = setup.random(num_tokens, hidden_size)
+            yield kernels.experts(x, choices, gate_up, down, local_experts.start)
 
 
-def stores(setup: CheckSetup, ops: Kernels) -> Iterator[Tensor]:
-    shape, layers = setup.shape, 3
-    batch = scattered_batch([(1, 40), (3, 33)], _PAGE_SIZE, setup.device)
-    usual = (shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.head_dim)
-    for heads, num_kv_heads, dims, rotated in (usual, (9, 3, 24, 12)):
-        cache = setup.random(batch.block_table.numel(), num_kv_heads, layers, 2, _PAGE_SIZE, dims)
-        plain = _rotary(setup, rotated, 40)
-        normed = replace(plain, q_norm=_norm(setup, dims), k_norm=_norm(setup, dims))
-        for layer, rotary in enumerate((plain, normed)):
-            qkv = setup.random(4, (heads + 2 * num_kv_heads) * dims + 16)[:, 16:]
-            yield ops.rope_store(qkv, rotary, cache, layer, batch)
-        yield cache
-        kv = setup.random(4, layers * 2 * num_kv_heads * dims)
-        ops.store_layers(kv, replace(plain, k_norm=_norm(setup, layers, dims)), cache, batch)
-        yield cache
-
-
-def attention(setup: CheckSetup, ops: Kernels) -> Iterator[Tensor]:
-    """Each size of tile, with the context split and whole."""
-    shape, long, many = setup.shape, *((150, 3) if setup.is_rehearsal else (3000, 150))
-    prompt = 70 if setup.is_rehearsal else 1500
-    for sequences, causal, window in (
-        ([(1, long)], True, None),
-        ([(16, long)], False, None),
-        ([(16, long)], False, long // 3),
-        ([(1, 1 + 37 * i % long) for i in range(many)], True, None),
-        ([(16, 16 + 37 * i % long) for i in range(many)], True, 21),
-        ([(4, 9), (prompt, long), (40, 40)], True, None),
-        ([(prompt // 2, long)], True, None),
+def stores(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Store K and V with RoPE on all of a head, on a part of it, and on none of it."""
+    shape = setup.shape
+    num_layers = 3
+    metadata = scattered_batch([(1, 40), (3, 33)], _PAGE_SIZE, setup.device)
+    num_tokens = len(metadata.positions)
+    num_pages = metadata.block_table.numel()
+    for num_heads, num_kv_heads, head_dim, rotary_dim in (
+        (shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.head_dim),
+        (9, 3, 24, 12),
+        (2, 1, 24, 0),
     ):
-        batch = scattered_batch(sequences, _PAGE_SIZE, setup.device, first_visible=5)
-        cache = setup.random(
-            batch.block_table.numel(), shape.num_kv_heads, 2, 2, _PAGE_SIZE, shape.head_dim
-        )
-        q = setup.random(len(batch.positions), shape.num_heads, shape.head_dim, scale=2)
-        yield ops.attention(q, cache, 1, batch, causal, window)
+        cache = setup.random(num_pages, num_kv_heads, num_layers, 2, _PAGE_SIZE, head_dim)
+        plain = _random_rotary(setup, rotary_dim, num_positions=40)
+        q_norm = _random_norm(setup, head_dim)
+        k_norm = _random_norm(setup, head_dim)
+        for layer, rotary in enumerate((plain, Rotary(plain.table, q_norm, k_norm))):
+            wider = setup.random(num_tokens, (num_heads + 2 * num_kv_heads) * head_dim + 16)
+            yield kernels.rope_store(wider[:, 16:], rotary, cache, layer, metadata)
+        yield cache
+
+        kv = setup.random(num_tokens, num_layers * 2 * num_kv_heads * head_dim)
+        k_norms = _random_norm(setup, num_layers, head_dim)
+        kernels.store_layers(kv, replace(plain, k_norm=k_norms), cache, metadata)
+        yield cache
 
 
-def far_pages(setup: CheckSetup, ops: Kernels) -> Iterator[Tensor]:
-    """Past 2**31 elements into a pool. Only the pages in use are ever touched."""
-    shape, batch = setup.shape, scattered_batch([(5, 40)], _PAGE_SIZE, setup.device)
-    page = (shape.num_kv_heads, 64, 2, _PAGE_SIZE, shape.head_dim)
-    first = 2**31 // torch.Size(page).numel() + 1
-    cache = torch.empty(first + 2, *page, dtype=setup.dtype, device=setup.device)
-    cache[first:] = setup.random(2, *page)
-    batch = replace(
-        batch,
-        block_table=batch.block_table + first,
-        slot_mapping=batch.slot_mapping + first * _PAGE_SIZE,
+def attention(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Reach each size of tile, with the context both split and whole."""
+    shape = setup.shape
+    if setup.is_rehearsal:
+        seq_len, num_seqs, chunk_len = 150, 3, 70
+    else:
+        seq_len, num_seqs, chunk_len = 3000, 150, 1500
+    context_lens = [37 * seq % seq_len for seq in range(num_seqs)]
+    for sequences, causal, window in (
+        ([(1, seq_len)], True, None),
+        ([(16, seq_len)], False, None),
+        ([(16, seq_len)], False, seq_len // 3),
+        ([(1, 1 + context_len) for context_len in context_lens], True, None),
+        ([(16, 16 + context_len) for context_len in context_lens], True, 21),
+        ([(4, 9), (chunk_len, seq_len), (40, 40)], True, None),
+        ([(chunk_len // 2, seq_len)], True, None),
+    ):
+        metadata = scattered_batch(sequences, _PAGE_SIZE, setup.device, first_visible=5)
+        num_pages = metadata.block_table.numel()
+        cache = setup.random(num_pages, shape.num_kv_heads, 2, 2, _PAGE_SIZE, shape.head_dim)
+        q = setup.random(len(metadata.positions), shape.num_heads, shape.head_dim, scale=2)
+        yield kernels.attention(q, cache, 1, metadata, causal, window)
+
+
+def far_pages(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Use pages that lie more than 2**31 elements into a pool. Only those are ever touched."""
+    shape = setup.shape
+    num_layers = 64
+    layer = num_layers - 1
+    page_shape = torch.Size((shape.num_kv_heads, num_layers, 2, _PAGE_SIZE, shape.head_dim))
+    first_page = 2**31 // page_shape.numel() + 1
+    near = scattered_batch([(5, 40)], _PAGE_SIZE, setup.device)
+    metadata = replace(
+        near,
+        block_table=near.block_table + first_page,
+        slot_mapping=near.slot_mapping + first_page * _PAGE_SIZE,
     )
+    cache = torch.empty(first_page + 2, *page_shape, dtype=setup.dtype, device=setup.device)
+    cache[first_page:] = setup.random(2, *page_shape)
     qkv = setup.random(5, (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim)
-    q = ops.rope_store(qkv, _rotary(setup, shape.head_dim, 40), cache, 63, batch)
-    yield cache[first:, :, 63]
-    yield ops.attention(q, cache, 63, batch, True, None)
+    rotary = _random_rotary(setup, shape.head_dim, num_positions=40)
+    q = kernels.rope_store(qkv, rotary, cache, layer, metadata)
+    yield cache[first_page:, :, layer]
+    yield kernels.attention(q, cache, layer, metadata, causal=True, window=None)
 
 
-def shaping(setup: CheckSetup, ops: Kernels) -> Iterator[Tensor]:
-    """Scores are multiples of 1/8, so that ties abound and no cut rests on a rounding."""
+def shaping(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Apply temperature, min-p, top-k and top-p.
+
+    The scores are multiples of 1/8, so that there are many ties and no cut depends on a rounding.
+    """
     for vocab_size in (setup.shape.vocab_size, 4200):
         with torch.device(setup.device):
             scores = (torch.randn(4, 2, vocab_size) * 24).round() / 8
             scores[1, :, ::3] = -torch.inf
             temperatures = torch.tensor([1, 0.5, 1, 2.0])
-            floors = torch.tensor([0, 0, 0.01, 0.001]).log()
+            log_min_p = torch.tensor([0, 0, 0.01, 0.001]).log()
             top_k = torch.tensor([0, 20, 1, 0, 4100, 0, 10**6, 50])
             top_p = torch.tensor([1, 0.95, 1, 0.31, 1, 0, 0.9, 0.6])
-        ops.apply_temperature(scores, temperatures, floors)
+        kernels.apply_temperature(scores, temperatures, log_min_p)
         yield scores
-        ops.apply_top_k_top_p(scores.flatten(0, 1), top_k, top_p)
+        kernels.apply_top_k_top_p(scores.flatten(0, 1), top_k, top_p)
         yield scores
 
 
-def verification(setup: CheckSetup, ops: Kernels) -> Iterator[Tensor]:
-    """Greedy, coupled and rejecting sequences, and two of padding.
+def verification(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Draft, verify and commit a batch.
 
-    A draft's fate is one bit, so only a crowd of them shows that the right noise decided it.
+    The first sequence is greedy, the second shares its noise with the drafter, and the others use
+    rejection sampling. The last two are padding. Whether a draft is accepted is a single bit, so
+    one batch has many sequences, to show that the right noise decided it.
     """
     shape = setup.shape
-    sizes = (7, shape.draft_block_size - 1, shape.vocab_size), (7, 1, 4200), (48, 1, 9)
-    for count, width, vocab_size in sizes:
+    for num_seqs, num_draft_tokens, vocab_size in (
+        (7, shape.draft_block_size - 1, shape.vocab_size),
+        (7, 1, 4200),
+        (48, 1, 9),
+    ):
+        padding_slot = num_seqs - 1
         with torch.device(setup.device):
-            scores = torch.randn(count, width + 1, vocab_size)
+            scores = torch.randn(num_seqs, num_draft_tokens + 1, vocab_size)
             scores[2, :, 1::2] = -torch.inf
-            guesses = scores[:, :-1] + torch.randn(count, width, vocab_size) * 0.6
-            seeds, counters = torch.randint(-(1 << 62), 1 << 62, (2, count))
-            noisy, rejecting = torch.arange(count) > 0, torch.arange(count) > 1
-            slots = torch.cat([torch.randperm(count - 1)[1:], torch.full((2,), count - 1)])
-            slot_state = SlotState(torch.arange(count).flip(0), torch.zeros_like(slots), slots)
-        yield (drafts := ops.sample(guesses, seeds, counters + rejecting - 3, noisy, 1))
-        yield (picks := ops.sample(scores, seeds, counters, noisy))
-        ops.rejection_sample(picks, scores, drafts, guesses, seeds, counters, rejecting)
-        yield (counts := ops.count_accepted(picks, drafts, slot_state))
-        yield picks * (torch.arange(width + 1, device=setup.device) < counts[:, None])
-        yield from (slot_state.lengths, slot_state.anchors[:-1])
-        ops.advance_slots(
-            slot_state, ops.count_accepted(picks[:, :1].contiguous(), drafts[:, :0]), picks
+            draft_errors = torch.randn(num_seqs, num_draft_tokens, vocab_size) * 0.6
+            draft_scores = scores[:, :-1] + draft_errors
+            seeds, counters = torch.randint(-(1 << 62), 1 << 62, (2, num_seqs))
+            noisy = torch.arange(num_seqs) > 0
+            use_rejection = torch.arange(num_seqs) > 1
+            real_slots = torch.randperm(padding_slot)[1:]
+            slot_state = SlotState(
+                lengths=torch.arange(num_seqs).flip(0),
+                anchors=torch.zeros(num_seqs, dtype=torch.int64),
+                slots=torch.cat([real_slots, torch.full((2,), padding_slot)]),
+            )
+            draft_positions = torch.arange(num_draft_tokens + 1)
+
+        # Starting at draft position 1 with counters one position earlier gives the same noise.
+        draft_counters = counters + use_rejection - STREAMS
+        draft_ids = kernels.sample(draft_scores, seeds, draft_counters, noisy, 1)
+        yield draft_ids
+        sampled_ids = kernels.sample(scores, seeds, counters, noisy)
+        yield sampled_ids
+        kernels.rejection_sample(
+            sampled_ids, scores, draft_ids, draft_scores, seeds, counters, use_rejection
         )
-        ops.advance_slots(slot_state, counts)
-        yield from (slot_state.lengths, slot_state.anchors[:-1])
+        num_new_tokens = kernels.count_accepted(sampled_ids, draft_ids, slot_state)
+        yield num_new_tokens
+        # The ids after a rejection mean nothing, and neither does the padding slot's anchor.
+        yield sampled_ids * (draft_positions < num_new_tokens[:, None])
+        yield slot_state.lengths
+        yield slot_state.anchors[:padding_slot]
+
+        # Commit in a launch of its own: first a step without drafts, and then lengths alone.
+        ones = kernels.count_accepted(sampled_ids[:, :1].contiguous(), draft_ids[:, :0])
+        kernels.advance_slots(slot_state, ones, sampled_ids)
+        kernels.advance_slots(slot_state, num_new_tokens)
+        yield slot_state.lengths
+        yield slot_state.anchors[:padding_slot]
 
 
 CASES: list[Case] = [
