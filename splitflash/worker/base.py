@@ -133,11 +133,12 @@ class Worker:
         )
 
     def status(self) -> WorkerStatus:
+        num_pages_in_use, num_pages = self.scheduler.kv_cache.usage()
         return WorkerStatus(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
-            pages_in_use=self.scheduler.kv_cache.num_pages_in_use,
-            pages_total=self.scheduler.kv_cache.num_pages,
+            pages_in_use=num_pages_in_use,
+            pages_total=num_pages,
             preemptions=self.scheduler.num_preemptions,
             eager_steps=self.engine.runner.num_eager_steps,
             step_s=int(self.engine.busy_s),

@@ -123,6 +123,23 @@ def test_a_hit_ends_at_the_last_window_that_is_whole(sliding, evicted, num_hit_p
     assert (warm.tokens, warm.trace) == (sliding.ref(prompt, 10), cold.trace)
 
 
+def test_a_shared_system_prompt_outlives_the_text_after_it(sliding):
+    rig = Rig(sliding.settings | AGGREGATED | {"kv_cache.max_tokens": 32 * PAGE})
+    system_prompt = random_prompt(10 * PAGE)
+    rig.generate(system_prompt + random_prompt(15 * PAGE), 2)
+    rig.generate(random_prompt(17 * PAGE), 2)  # this evicts part of the first request's pages
+    result = rig.generate(system_prompt + random_prompt(20), 2)
+    assert result.prefill_stats.cached_tokens == len(system_prompt)
+
+
+def test_a_full_cache_is_reported_as_full(sliding):
+    rig = Rig(sliding.settings | AGGREGATED | {"kv_cache.max_tokens": 32 * PAGE})
+    result = rig.submit(random_prompt(31 * PAGE), 10)
+    rig.until(lambda: result.tokens)
+    status = rig.decode.status()
+    assert (status.pages_in_use, status.pages_total) == (32, 32)
+
+
 def test_decode_pulls_only_the_window_pages_that_it_lacks(sliding):
     rig = Rig(sliding.settings)
     prompt = random_prompt(10 * PAGE + 3)

@@ -122,7 +122,7 @@ def simulate(seed, seen):
             scheduler.commit(*in_flight.popleft())
 
     assert all(request.num_output_tokens == request.job.max_tokens for request in requests)
-    assert scheduler.kv_cache.num_pages_in_use == 0
+    assert not any(manager.pool.num_in_use for manager in scheduler.kv_cache.managers.values())
     seen["prefix hits"] += sum(request.num_cached_tokens > 0 for request in requests)
     seen["preemptions"] += scheduler.num_preemptions
 

@@ -19,13 +19,21 @@ class KVCacheManager:
         self.spec = spec
         self.managers = {pool.name: make_pool_manager(pool, limits) for pool in spec.pools}
 
-    @property
-    def num_pages(self) -> int:
-        return sum(manager.pool.num_pages for manager in self.managers.values())
+    def usage(self) -> tuple[int, int]:
+        """Return how many pages are in use, and how many there are.
 
-    @property
-    def num_pages_in_use(self) -> int:
-        return sum(manager.pool.num_in_use for manager in self.managers.values())
+        The target's pools each have room for `kv_cache.max_tokens`, and the fullest is the one that
+        stops admission. So only that one counts, beside an unpaired draft pool.
+        """
+        like_target = []
+        pools = []
+        for manager in self.managers.values():
+            if manager.spec.for_drafter and self.spec.draft_layout != "paired":
+                pools.append(manager.pool)
+            else:
+                like_target.append(manager.pool)
+        pools.append(max(like_target, key=lambda pool: pool.num_in_use))
+        return sum(pool.num_in_use for pool in pools), sum(pool.num_pages for pool in pools)
 
     def manager_of(self, group_name: str) -> PoolManager:
         return self.managers[self.spec.pool_of[group_name].name]
@@ -113,6 +121,8 @@ class KVCacheManager:
     def free(self, request: Request) -> None:
         """Release all of a request's pages. Calling it again does nothing."""
         self.unpin(request.held_pages)
+        for manager in self.managers.values():
+            manager.touch_freed_pages(request)
         request.block_tables = {}
 
     def pin(self, pages: PagesByPool) -> PagesByPool:

@@ -66,6 +66,18 @@ class PoolManager(ABC):
         """Return the position up to which a request needs pages in order to be admitted."""
         return end
 
+    def touch_freed_pages(self, request: Request) -> None:
+        """As a request ends, make the cached pages behind its window outlive those that it held.
+
+        They were freed from the start, and would be evicted in that order. But the start is what
+        other prompts share, and a full pool keeps it longest too.
+        """
+        table = request.block_tables.get(self.spec.name)
+        if table is None or self.prefix_cache is None:
+            return
+        for page_index in reversed(range(table.first_held_index)):
+            self.prefix_cache.touch(request, page_index)
+
     def count_missing_pages(self, table: BlockTable, end: int) -> int:
         return pages_for(end, self.page_size) - len(table.page_ids)
 
