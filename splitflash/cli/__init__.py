@@ -12,6 +12,7 @@ app = typer.Typer(
     help="An LLM server that splits prefill from decode and keeps its speculative speed.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
 for command in (

@@ -50,6 +50,8 @@ def run_batch(
     from splitflash.offline.batch.remote import RemoteBackend
     from splitflash.offline.settings import single_worker_config
 
+    if "-" in (str(input_file), str(output_file)):
+        raise SetupError("`-` names no file here. For a pipe, give /dev/stdin or /dev/stdout.")
     config = flags.load(served_model_name=served_model_name)
     open_backend: Callable[[], Backend]
     if url is None:

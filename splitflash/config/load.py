@@ -227,7 +227,9 @@ def _explain_unknown_path(path: str) -> str:
     suggestions = [known for known in _SETTING_PATHS if known.endswith(f".{path}")]
     if not suggestions:
         all_paths = [*_SETTING_PATHS, *_SECTION_PATHS]
-        suggestions = difflib.get_close_matches(path, all_paths, n=1, cutoff=0)
+        suggestions = difflib.get_close_matches(path, all_paths, n=1, cutoff=0.7)
+    if not suggestions:
+        return f"unknown setting {path}. docs/configuration.md lists the settings."
     return f"unknown setting {path}. Did you mean {suggestions[0]}?"
 
 

@@ -77,6 +77,8 @@ def _shared_fields(params: SamplingParams) -> dict[str, Any]:
         raise ValueError(f"prompt_logprobs must be from 0 to {limits.MAX_TOP_LOGPROBS}, or None.")
     if params.max_tokens == 0:
         raise ValueError("max_tokens must be at least 1.")
+    if isinstance(params.logit_bias, dict):  # The json module takes no numpy integer as a key.
+        fields["logit_bias"] = {str(key): bias for key, bias in params.logit_bias.items()}
     return fields
 
 

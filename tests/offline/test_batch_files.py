@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from splitflash.errors import SetupError
+from splitflash.offline.batch.input_file import read_input
 from splitflash.offline.batch.output_file import Response
 from splitflash.offline.batch.run import run_batch
 from splitflash.router.protocol.errors import ApiError
@@ -170,7 +171,7 @@ def test_retry_failed_runs_only_the_failed_lines_again(run, output_path):
 )
 def test_the_output_of_another_input_is_left_alone(run, output_path, earlier_line, message):
     run([earlier_line])
-    saved = output_path.read_bytes() + b'{"id": "batch_req_torn'
+    saved = output_path.read_bytes() + b'{"id": "batch_req_v1_torn'
     output_path.write_bytes(saved)
     with pytest.raises(SetupError, match=message):
         run([request_line("a")])
@@ -236,3 +237,12 @@ def test_the_output_may_be_a_pipe(run, output_path):
     run([request_line("a")])
     reader.join(timeout=30)
     assert [result["custom_id"] for result in results] == ["a"]
+
+
+def test_a_lines_id_is_that_of_format_1_whatever_the_order_of_its_keys(input_path):
+    """Users' output files hold these ids, so a later release has to make the same."""
+    line = {"url": "/v1/completions", "custom_id": "q", "body": {"prompt": "é", "max_tokens": 2}}
+    for sort_keys in (False, True):
+        input_path.write_text(json.dumps(line, sort_keys=sort_keys))
+        (parsed,) = read_input(input_path)
+        assert parsed.id == "batch_req_v1_08e7eec77d097516854d0b473258a0a0"

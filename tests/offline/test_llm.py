@@ -201,7 +201,7 @@ def test_bad_input_is_refused_before_any_step(
         ({"decode": {"replicas": 2}}, "decode.replicas=2 cannot apply"),
         ({"prefill": {"replicas": 1}}, "prefill.replicas cannot apply"),
         ({"cluster": {"ray_address": "auto"}}, "cluster.ray_address cannot apply"),
-        ({"tensor_parallel_size": 2}, "Did you mean decode.tensor_parallel"),
+        ({"tensor_parallel_size": 2}, "decode.tensor_parallel=2 cannot apply"),
         ({"speculative_config": {"method": "medusa"}}, "'medusa' is not supported"),
     ],
 )
@@ -275,3 +275,37 @@ def test_a_script_imports_neither_ray_nor_nixl_and_exits_cleanly(tiny):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
     assert json.loads(done.stdout) == tiny.ref([5, 6, 7], SamplingParams().max_tokens)
+
+
+def test_vllms_usual_keywords_reach_the_engine(tiny):
+    llm = LLM(
+        tiny.model,
+        draft="none",
+        dtype="half",
+        max_num_seqs=3,
+        max_num_batched_tokens=50,
+        block_size=64,
+        enable_prefix_caching=False,
+        tensor_parallel_size=1,
+        gpu_memory_utilization=0.5,
+        enforce_eager=True,
+        trust_remote_code=True,
+    )
+    spec = llm._engine.worker.engine.spec
+    (pool,) = spec.cache.pools
+    assert (spec.dtype, spec.limits.max_running, spec.limits.max_batch_tokens) == ("float16", 3, 50)
+    assert (pool.page_size, pool.caches_prefixes) == (64, False)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "advice"),
+    [("seed", "SamplingParams"), ("swap_space", "lists the settings"), ("dtyp", "mean dtype")],
+)
+def test_an_unknown_keyword_gets_no_misleading_advice(tiny, keyword, advice):
+    with pytest.raises(SetupError, match=advice):
+        LLM(tiny.model, **{keyword: 1})
+
+
+def test_a_numpy_integer_can_name_a_biased_token(llm):
+    (output,) = llm.generate([5, 6], greedy(3, logit_bias={np.int64(7): 100}))
+    assert output.outputs[0].token_ids == [7, 7, 7]

@@ -14,7 +14,8 @@ BODY_TYPES: dict[str, type[RequestBody]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
 }
-LINE_ID_PREFIX = "batch_req_"
+# An output file is read again on resuming, so this has the version of how its ids are made.
+LINE_ID_PREFIX = "batch_req_v1_"
 
 CustomId = str | int
 
@@ -123,7 +124,9 @@ def _url_and_body(fields: dict[str, Any]) -> tuple[str, bytes]:
     # A result is always one whole reply.
     body.pop("stream", None)
     body.pop("stream_options", None)
-    return url, encode_json(body)
+    # The order of the body's own keys must not change the line's id. The order within them stays,
+    # because that of a schema's properties shapes the answer.
+    return url, encode_json(dict(sorted(body.items())))
 
 
 def _line_id(content: bytes) -> str:

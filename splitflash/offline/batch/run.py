@@ -72,7 +72,7 @@ def _log_summary(output: OutputFile, output_path: Path, *, num_lines: int) -> No
     num_done = len(output.done_ids)
     summary = f"{num_done} of {num_lines} lines have a result in {output_path}."
     if output.num_failed:
-        summary += f" Errors among them: {output.num_failed}."
+        summary += f" Errors among them: {output.num_failed}. --retry-failed runs them again."
     if 0 < num_done < num_lines:
         summary += " The same command goes on from there."
     log.info("%s", summary)
