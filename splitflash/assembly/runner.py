@@ -13,7 +13,7 @@ from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.runner.warmup import MemoryProfile, warm_up
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.spec import EngineSpec
-from splitflash.kernels.base import Kernels
+from splitflash.kernels.interface import Kernels
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
 from splitflash.models.weights import Weights
 

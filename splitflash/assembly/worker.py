@@ -18,7 +18,7 @@ from splitflash.engine.core import Engine
 from splitflash.engine.runner.device import Device
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.spec import EngineSpec
-from splitflash.kernels.base import Kernels
+from splitflash.kernels.interface import Kernels
 from splitflash.kernels.select import select_kernels, verified_page_sizes
 from splitflash.models.spec import Architecture
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup

@@ -21,8 +21,8 @@ from splitflash.config.schema import Config
 from splitflash.engine.cache.memory import allocate
 from splitflash.engine.cache.spec import pages_for
 from splitflash.errors import SetupError
-from splitflash.kernels.base import AttentionMetadata, Caches, CacheView, Matrix
 from splitflash.kernels.cpu import CpuKernels
+from splitflash.kernels.interface import AttentionMetadata, Caches, CacheView, Matrix
 from splitflash.kernels.select import select_kernels
 from splitflash.models.cache_groups import target_groups
 from splitflash.models.checkpoint import Checkpoint
@@ -73,8 +73,8 @@ def bench_kernels(
     page_size = config.role("decode").kv_cache.page_size
     workload = _Workload(spec, kernels, dtype, context + max(row_counts), page_size)
     probe_memory = allocate((_PROBE_BYTES,), torch.uint8, "cpu").fill_(1)
-    read_probe = partial(kernels.read_through, probe_memory)
-    multiply_probe = partial(kernels.multiply_through, _PROBE_OPERATIONS, dtype)
+    read_probe = partial(kernels.probe_bandwidth, probe_memory)
+    multiply_probe = partial(kernels.probe_flops, _PROBE_OPERATIONS, dtype)
     runs = []
     for num_tokens in track(row_counts, "Rows", console=Console(stderr=True), auto_refresh=False):
         ops = workload.ops(num_tokens, context)

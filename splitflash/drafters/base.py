@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from splitflash.drafters.head import DraftHead
-from splitflash.kernels.base import AttentionMetadata, Caches, CacheView
+from splitflash.kernels.interface import AttentionMetadata, Caches, CacheView
 from splitflash.models.cache_groups import DRAFT_KV, CacheGroup, draft_kv_group
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import Architecture

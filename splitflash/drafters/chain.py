@@ -20,7 +20,7 @@ from splitflash.drafters.base import (
     with_metadata,
 )
 from splitflash.drafters.head import DraftHead
-from splitflash.kernels.base import Caches, Forward
+from splitflash.kernels.interface import Caches, Forward
 from splitflash.models.cache_groups import (
     DRAFT_HIDDEN_STATES,
     DRAFT_KV,

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from splitflash.drafters.base import DrafterSpec, DraftKVWriter, DraftLogits, Proposal, Proposer
 from splitflash.drafters.head import load_embedding, load_head
-from splitflash.kernels.base import Caches, Norm, Rotary
+from splitflash.kernels.interface import Caches, Norm, Rotary
 from splitflash.models.cache_groups import DRAFT_KV
 from splitflash.models.layers.attention import load_kv_proj
 from splitflash.models.layers.decoder import DecoderLayer, run_layers, with_replay
@@ -116,9 +116,9 @@ class DFlashKVWriter:
     def _store(self, caches: Caches, *aux_hidden_states: Tensor) -> list[Tensor]:
         kernels = self.kernels
         pages, metadata = caches[DRAFT_KV]
-        context = kernels.linear(kernels.join(aux_hidden_states), self.fc)
+        context = kernels.linear(kernels.concat_columns(aux_hidden_states), self.fc)
         kv = kernels.linear(context, self.kv_proj, self.hidden_norm)
-        kernels.store_layers(kv, self.rotary, pages, metadata)
+        kernels.store_kv_all_layers(kv, self.rotary, pages, metadata)
         return []
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from splitflash.drafters.base import DraftLogits, Proposal, Proposer
 from splitflash.drafters.dflash import DFlashBackbone, DFlashSpec
-from splitflash.kernels.base import UNLISTED, Caches
+from splitflash.kernels.interface import UNLISTED_LOGIT, Caches
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ class DFlash2Proposer:
             candidate_ids = top_ids[:, position]
             query = self.predecessor_codebook[previous_ids] * gates[:, position]
             pair_scores = (self.successor_codebook[candidate_ids] * query[:, None]).sum(dim=2)
-            position_logits = torch.full_like(logits[:, 0], UNLISTED)
+            position_logits = torch.full_like(logits[:, 0], UNLISTED_LOGIT)
             position_logits.scatter_(1, candidate_ids, top_logits[:, position] + pair_scores)
             previous_ids = yield DraftLogits(position_logits[:, None])
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from splitflash.drafters.base import DraftLogits, Proposal, Proposer
 from splitflash.drafters.dflash import DFlashBackbone, DFlashSpec
-from splitflash.kernels.base import Caches
+from splitflash.kernels.interface import Caches
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:

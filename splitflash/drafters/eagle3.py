@@ -12,7 +12,7 @@ from torch import Tensor
 from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.drafters.chain import ChainProposer, ChainSpec, HiddenStateCache
 from splitflash.drafters.head import load_embedding, load_head
-from splitflash.kernels.base import Caches
+from splitflash.kernels.interface import Caches
 from splitflash.models.cache_groups import DRAFT_KV
 from splitflash.models.layers.attention import load_kv_proj, load_rotary
 from splitflash.models.layers.decoder import DecoderLayer, load_norm, with_replay
@@ -120,14 +120,16 @@ class Eagle3KVWriter:
     def attention_input(self, token_ids: Tensor, normed_hidden_states: Tensor) -> Tensor:
         """Return `[token, 2 * hidden]`: each token's normed embedding, and then its state."""
         embeddings = self.kernels.norm(self.embedding.embed(token_ids), self.embedding_norm)
-        return self.kernels.join([embeddings, normed_hidden_states])
+        return self.kernels.concat_columns([embeddings, normed_hidden_states])
 
     def _store(self, caches: Caches, token_ids: Tensor, *aux_hidden_states: Tensor) -> list[Tensor]:
         kernels = self.kernels
         if self.aux_norms:
             pairs = zip(aux_hidden_states, self.aux_norms, strict=True)
             aux_hidden_states = tuple(kernels.norm(states, norm) for states, norm in pairs)
-        hidden_states = kernels.linear(kernels.join(aux_hidden_states), self.fc, self.fc_input_norm)
+        hidden_states = kernels.linear(
+            kernels.concat_columns(aux_hidden_states), self.fc, self.fc_input_norm
+        )
         previous_states = self.hidden_state_cache.store_and_shift(hidden_states, caches)
         x = self.attention_input(token_ids, kernels.norm(previous_states, self.hidden_norm))
         pages, metadata = caches[DRAFT_KV]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from splitflash.errors import SetupError
-from splitflash.kernels.base import UNLISTED, Shortlist
+from splitflash.kernels.interface import UNLISTED_LOGIT, Shortlist
 from splitflash.models.layers.embedding import VocabTable
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
@@ -33,10 +33,10 @@ class DraftHead:
         return self._table.logits(hidden_states)
 
     def to_target_vocab(self, logits: Tensor) -> Tensor:
-        """Widen `[sequence, draft position, draft vocab]`. Tokens that it lacks get `UNLISTED`."""
+        """Widen `[sequence, draft position, draft vocab]`. Other tokens get `UNLISTED_LOGIT`."""
         if self._target_ids is None:
             return logits
-        widened = logits.new_full((*logits.shape[:2], self._vocab_size), UNLISTED)
+        widened = logits.new_full((*logits.shape[:2], self._vocab_size), UNLISTED_LOGIT)
         return widened.index_copy_(2, self._target_ids, logits)
 
     def note_tokens(

@@ -13,7 +13,7 @@ from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.drafters.chain import ChainProposer, ChainSpec, HiddenStateCache
 from splitflash.drafters.head import DraftHead
 from splitflash.errors import SetupError
-from splitflash.kernels.base import Caches
+from splitflash.kernels.interface import Caches
 from splitflash.models.cache_groups import DRAFT_KV
 from splitflash.models.layers.attention import load_kv_proj, load_rotary
 from splitflash.models.layers.decoder import DecoderLayer, load_norm, run_layers, with_replay
@@ -99,7 +99,7 @@ class MtpKVWriter:
         kernels = self.kernels
         embeddings = kernels.norm(self.target.embedding.embed(token_ids), self.embedding_norm)
         hidden_states = kernels.norm(hidden_states, self.hidden_norm)
-        return kernels.linear(kernels.join([embeddings, hidden_states]), self.eh_proj)
+        return kernels.linear(kernels.concat_columns([embeddings, hidden_states]), self.eh_proj)
 
 
 class MtpProposer(ChainProposer):

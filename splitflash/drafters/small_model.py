@@ -16,7 +16,7 @@ from splitflash.drafters.base import (
 )
 from splitflash.drafters.head import DraftHead
 from splitflash.errors import SetupError
-from splitflash.kernels.base import UNLISTED, Caches
+from splitflash.kernels.interface import UNLISTED_LOGIT, Caches
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import ModelSpec
 from splitflash.models.transformer import Transformer
@@ -91,7 +91,7 @@ class SmallModel:
         for position_caches in split_by_draft_position(caches):
             logits = self.model.logits(self._forward(token_ids, position_caches))
             if self._num_missing_tokens:  # negative padding cuts the logits to the target's size
-                logits = F.pad(logits, (0, self._num_missing_tokens), value=UNLISTED)
+                logits = F.pad(logits, (0, self._num_missing_tokens), value=UNLISTED_LOGIT)
             confidence = self.model.kernels.peak_probability(logits)
             token_ids = yield DraftLogits(logits[:, None], confidence)
 

@@ -17,7 +17,7 @@ from splitflash.kernels.interface import (
     Rotary,
     SlotState,
 )
-from splitflash.kernels.noise import STREAMS, NoiseStream, counters_by_position, uniform
+from splitflash.kernels.noise import NUM_NOISE_STREAMS, NoiseStream, counters_by_position, uniform
 
 
 class ComposedLinearOps(ABC):
@@ -32,14 +32,14 @@ class ComposedLinearOps(ABC):
 
 
 class ComposedAttentionOps(ABC):
-    """Composes `store_layers` from `rope_store`."""
+    """Composes `store_kv_all_layers` from `rope_store`."""
 
     @abstractmethod
     def rope_store(
         self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, metadata: AttentionMetadata
     ) -> Tensor: ...
 
-    def store_layers(
+    def store_kv_all_layers(
         self, kv: Tensor, rotary: Rotary, cache: Tensor, metadata: AttentionMetadata
     ) -> None:
         num_layers = cache.shape[2]
@@ -68,7 +68,7 @@ class ComposedExpertOps(ABC):
         activations = self.grouped_linear(x, gate_up, local_ids)
         outputs = self.grouped_linear(activations.flatten(0, 1), down, local_ids)
         # The order of torch's own sum depends on the number of tokens, so add one by one.
-        total, *others = (outputs * choices.shares[..., None]).unbind(1)
+        total, *others = (outputs * choices.weights[..., None]).unbind(1)
         for other in others:
             total = total + other
         return total.to(x.dtype)
@@ -128,7 +128,10 @@ class ComposedSamplingOps(ABC):
         q = draft_probs[sequences, rejected_position]
         residual_scores = torch.maximum(p - q, p * 1e-12).clamp_(min=1e-37).log_()
         replacement_ids = self.sample(
-            residual_scores[:, None], seeds, counters + rejected_position * STREAMS, use_rejection
+            residual_scores[:, None],
+            seeds,
+            counters + rejected_position * NUM_NOISE_STREAMS,
+            use_rejection,
         )
 
         # The offset is negative at accepted drafts, and 0 at the rejected one.
@@ -138,7 +141,7 @@ class ComposedSamplingOps(ABC):
         old_ids = sampled_ids[:, :num_draft_tokens]
         sampled_ids[:, :num_draft_tokens] = torch.where(overwritten, new_ids, old_ids)
 
-    def count_accepted(
+    def count_new_tokens(
         self, sampled_ids: Tensor, draft_ids: Tensor, slot_state: SlotState | None = None
     ) -> Tensor:
         num_new_tokens = _count_leading_true(sampled_ids[:, :-1] == draft_ids) + 1

@@ -18,7 +18,7 @@ class NoiseStream(IntEnum):
     ACCEPT = 2
 
 
-STREAMS = len(NoiseStream)
+NUM_NOISE_STREAMS = len(NoiseStream)
 _MASK_32 = 0xFFFFFFFF
 _LAST_FLOAT_BELOW_ONE = 1 - 2**-24
 
@@ -27,7 +27,7 @@ def counters_by_position(counters: Tensor, first_draft_position: int, num_positi
     """Return `[sequence, draft position]` counters, from those of draft position 0."""
     end = first_draft_position + num_positions
     draft_positions = torch.arange(first_draft_position, end, device=counters.device)
-    return counters[:, None] + draft_positions * STREAMS
+    return counters[:, None] + draft_positions * NUM_NOISE_STREAMS
 
 
 def uniform(seeds: Tensor, counters: Tensor) -> Tensor:

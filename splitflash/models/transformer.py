@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from splitflash.kernels.base import Caches
+from splitflash.kernels.interface import Caches
 from splitflash.models.cache_groups import CacheGroup
 from splitflash.models.layers.decoder import DecoderLayer, run_layers, with_replay
 from splitflash.models.layers.embedding import VocabTable

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from splitflash.errors import SetupError
-from splitflash.kernels.base import Kernels, Matrix, Norm
+from splitflash.kernels.interface import Kernels, Matrix, Norm
 from splitflash.kernels.quantized import Quantized, Weight, joined
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.quantization import QuantizationConfig, read_quantization_config

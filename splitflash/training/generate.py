@@ -12,7 +12,7 @@ from splitflash.engine.core import Engine
 from splitflash.engine.request import Request
 from splitflash.engine.runner.recorder import HiddenStateRecorder
 from splitflash.engine.spec import EngineSpec, SchedulerLimits
-from splitflash.kernels.base import Kernels
+from splitflash.kernels.interface import Kernels
 from splitflash.messages import Job
 from splitflash.models.cache_groups import recorded_hidden_states_group, target_groups
 from splitflash.models.spec import ModelSpec

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from splitflash.errors import SetupError
-from splitflash.kernels.base import UNLISTED
+from splitflash.kernels.interface import UNLISTED_LOGIT
 from tests.support import oracles
 from tests.support.checkpoints import BLOCK, MASK, SELECTOR, edited_copy, make_drafter
 from tests.support.rig import Rig, random_prompt
@@ -67,7 +67,7 @@ def record_selector_scores(selector, recorded):
 
         with mock.patch("torch.argmax", recording_argmax):
             token_ids, candidate_ids, _ = select(hidden_states, logits, anchor, temperature)
-        unlisted = torch.full_like(logits, UNLISTED)
+        unlisted = torch.full_like(logits, UNLISTED_LOGIT)
         recorded[-1] = unlisted.scatter(2, candidate_ids, torch.stack(scores, dim=1))
         return token_ids, candidate_ids, None
 

@@ -6,7 +6,7 @@ import torch
 from splitflash.drafters.head import ShortlistHead
 from splitflash.engine.plan import DraftLength
 from splitflash.errors import SetupError
-from splitflash.kernels.base import UNLISTED
+from splitflash.kernels.interface import UNLISTED_LOGIT
 from splitflash.kernels.select import select_kernels
 from splitflash.messages import Constraints
 from splitflash.models.layers.embedding import VocabTable
@@ -148,7 +148,7 @@ def test_shortcuts_apply_only_when_adaptive_and_barely_change_the_drafts(
 
     exact = first_draft_logits(adaptive=False)
     approximate = first_draft_logits(adaptive=True)
-    in_both = (exact > UNLISTED / 2) & (approximate > UNLISTED / 2)
+    in_both = (exact > UNLISTED_LOGIT / 2) & (approximate > UNLISTED_LOGIT / 2)
     assert in_both[:, :num_common].any()
     if family != "dflash2":  # its few candidates may all be common tokens
         assert in_both[:, num_common:].any()
@@ -174,6 +174,6 @@ def test_a_shortlist_has_the_common_tokens_and_each_requests_latest():
     logits = head.to_target_vocab(logits.unflatten(0, (2, 3)))
     for sequence, rare_ids in enumerate(rare_ids_by_slot.values()):
         listed_ids = [*range(100), *rare_ids]
-        expected = torch.full((3, vocab_size), UNLISTED)
+        expected = torch.full((3, vocab_size), UNLISTED_LOGIT)
         expected[:, listed_ids] = hidden_states[sequence] @ weight[listed_ids].T
         torch.testing.assert_close(logits[sequence], expected, atol=1e-4, rtol=1e-4)

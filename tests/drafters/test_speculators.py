@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from splitflash.drafters.describe import describe_drafter
 from splitflash.errors import SetupError
-from splitflash.kernels.base import UNLISTED
+from splitflash.kernels.interface import UNLISTED_LOGIT
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
 from tests.support import oracles
@@ -56,7 +56,7 @@ def first_proposal(drafter, **settings):
 
 def assert_recorded_logits(parts, case, num_positions=None):
     logits = torch.cat([part.logits[0] for part in parts])
-    expected = EXPECTED[f"{case}.logits"].clamp(min=UNLISTED)
+    expected = EXPECTED[f"{case}.logits"].clamp(min=UNLISTED_LOGIT)
     oracles.assert_logits_close(logits[:num_positions], expected[:num_positions])
 
 

@@ -68,7 +68,7 @@ def test_the_wheel_holds_no_test_machinery(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert "splitflash/__init__.py" in names
-    test_machinery = re.compile(r"(^|/)(tests/|benchmarks/|test_|conftest)|replayer")
+    test_machinery = re.compile(r"(^|/)(tests/|benchmarks/|test_|conftest)|fake_|rehears")
     assert list(filter(test_machinery.search, names)) == []
 
 

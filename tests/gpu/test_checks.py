@@ -54,10 +54,10 @@ def shares_slightly_too_large(route, *args):
     return token_experts, shares * 1.001
 
 
-def first_norm_for_every_layer(store_layers, kv, rotary, *args):
+def first_norm_for_every_layer(store_kv_all_layers, kv, rotary, *args):
     weight = rotary.k_norm.weight
     k_norm = replace(rotary.k_norm, weight=weight[:1].repeat(len(weight), 1))
-    store_layers(kv, replace(rotary, k_norm=k_norm), *args)
+    store_kv_all_layers(kv, replace(rotary, k_norm=k_norm), *args)
 
 
 def window_one_too_wide(attention, queries, cache, layer, metadata, causal, window):
@@ -87,7 +87,7 @@ OP_FAULTS = {
     "linear": (slightly_too_large, {"products", "quantized products"}),
     "route": (shares_slightly_too_large, {"routing"}),
     "experts": (slightly_too_large, {"experts"}),
-    "store_layers": (first_norm_for_every_layer, {"stores"}),
+    "store_kv_all_layers": (first_norm_for_every_layer, {"stores"}),
     "attention": (window_one_too_wide, {"attention"}),
     "rope_store": (offsets_wrap_at_32_bits, {"far pages"}),
     "apply_top_k_top_p": (top_p_ignored, {"shaping"}),
@@ -176,10 +176,12 @@ def test_a_lost_store_fails_the_comparisons_that_have_a_side_stream(setup):
 
 
 def test_a_lost_commit_fails_the_comparisons_that_fold_it(setup):
-    def without_commit(count_accepted, token_ids, draft_token_ids, slot_state=None):
-        return count_accepted(token_ids, draft_token_ids)
+    def without_commit(count_new_tokens, token_ids, draft_token_ids, slot_state=None):
+        return count_new_tokens(token_ids, draft_token_ids)
 
-    setup = replace(setup, kernels=WrappedKernels(setup.kernels, "count_accepted", without_commit))
+    setup = replace(
+        setup, kernels=WrappedKernels(setup.kernels, "count_new_tokens", without_commit)
+    )
     assert failing_checks("steps", setup) == {"fast paths against plain", *WITH_EVERY_FAST_PATH}
 
 

@@ -23,7 +23,7 @@ from splitflash.engine.request import Request
 from splitflash.engine.scheduler import Scheduler
 from splitflash.engine.spec import FastPaths
 from splitflash.kernels import triton as triton_package
-from splitflash.kernels.base import MoEGate
+from splitflash.kernels.interface import MoEGate
 from splitflash.kernels.triton import TritonKernels
 from splitflash.messages import Job, SamplingOptions
 from tests.gpu.compiler import GPUS, CompileOnLaunch, MetaDevice

@@ -61,7 +61,9 @@ def test_the_triton_back_end_logs_its_plain_torch_ops_at_start_up(triton, caplog
 def test_routing_in_groups_warns_once_that_it_is_plain_torch(triton, caplog):
     kernels = start(triton)
     logits = torch.randn(3, 12)
-    gate = MoEGate(chosen=2, normalized=True, bias=torch.zeros(12), groups=3, groups_chosen=2)
+    gate = MoEGate(
+        top_k=2, normalized=True, bias=torch.zeros(12), num_groups=3, num_groups_chosen=2
+    )
     caplog.clear()
     for _ in range(2):
         assert_same_bits(kernels.route(logits, gate).ids, REFERENCE.route(logits, gate).ids)

@@ -33,7 +33,7 @@ def stored_states(cache, width):
 
 def test_join_matches_the_reference(cpu, dtype):
     parts = [random(dtype, 40, width) for width in (3, 64, 1)]
-    assert_same_bits(cpu.join(parts), REFERENCE.join(parts))
+    assert_same_bits(cpu.concat_columns(parts), REFERENCE.concat_columns(parts))
 
 
 @pytest.mark.parametrize("width", [1, 70, NUM_PARTS * PART_DIM])

@@ -65,22 +65,22 @@ def test_every_fp4_code_has_its_value_in_both_halves_of_a_byte(cpu):
 def test_routing_matches_the_reference(cpu, scoring, normalized):
     num_experts = 35
     logits = torch.randn(40, num_experts) * 3
-    gate = MoEGate(chosen=6, normalized=normalized)
+    gate = MoEGate(top_k=6, normalized=normalized)
     if scoring != "softmax":
         gate = replace(gate, scale=2.5, bias=torch.randn(num_experts) / 4)
     if scoring == "sigmoid in groups":
-        gate = replace(gate, groups=5, groups_chosen=2)
+        gate = replace(gate, num_groups=5, num_groups_chosen=2)
 
     actual = cpu.route(logits, gate)
 
     expected = REFERENCE.route(logits, gate)
     assert_same_bits(actual.ids, expected.ids)
-    assert_close(actual.shares, expected.shares)
-    assert_same_bits(cpu.route(logits[7:8], gate).shares, actual.shares[7:8])
+    assert_close(actual.weights, expected.weights)
+    assert_same_bits(cpu.route(logits[7:8], gate).weights, actual.weights[7:8])
     ids_from_nan = cpu.route(torch.full_like(logits, torch.nan), gate).ids
     assert ((ids_from_nan >= 0) & (ids_from_nan < num_experts)).all()
     with pytest.raises(IndexError, match="choices"):
-        cpu.route(logits, replace(gate, chosen=num_experts + 1))
+        cpu.route(logits, replace(gate, top_k=num_experts + 1))
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -89,7 +89,7 @@ def test_experts_match_the_reference_and_are_batch_invariant(cpu, dtype, kind):
     gate_ups = [random_cpu_weight(dtype, 96, 80, kind) for _ in local_experts]
     downs = [random_cpu_weight(dtype, 80, 48, kind) for _ in local_experts]
     x = random(dtype, 50, 80)
-    ids, shares = REFERENCE.route(torch.randn(50, 7), MoEGate(chosen=2, normalized=True))
+    ids, shares = REFERENCE.route(torch.randn(50, 7), MoEGate(top_k=2, normalized=True))
 
     def run_experts(kernels, tokens=slice(None)):
         gate_up = kernels.pack_experts(gate_ups, gated=True)

@@ -93,7 +93,7 @@ def test_a_replay_takes_new_inputs_and_still_checks_them(cpu):
 
     def forward(caches, token_ids, x):
         calls.append(token_ids)
-        return [cpu.join([cpu.embed(token_ids, matrix), x])]
+        return [cpu.concat_columns([cpu.embed(token_ids, matrix), x])]
 
     for _ in range(3):
         token_ids = torch.randint(50, (NUM_TOKENS,))
@@ -159,7 +159,7 @@ def test_views_follow_each_replays_inputs(cpu, take_view):
     caches = {"kv": random_group()}
 
     def forward(caches, x):
-        return [cpu.join([take_view(cpu.join([x]))])]
+        return [cpu.concat_columns([take_view(cpu.concat_columns([x]))])]
 
     for _ in range(2):
         x = torch.randn(NUM_TOKENS, 8)
@@ -214,7 +214,7 @@ def test_a_torch_op_is_refused_by_name(cpu, name, compute):
         "experts",
         "apply_temperature",
         "rejection_sample",
-        "count_accepted",
+        "count_new_tokens",
         "advance_slots",
     ],
 )
@@ -229,11 +229,11 @@ def test_an_op_that_cannot_be_recorded_is_refused_by_name(cpu, op_name):
         "pack": (x,),
         "pack_experts": ([x],),
         "add_norm": (x, x, random_norm(torch.float32, 8)),
-        "route": (x, MoEGate(chosen=2, normalized=True)),
+        "route": (x, MoEGate(top_k=2, normalized=True)),
         "experts": (x, ExpertChoices(ids, torch.ones(3, 2)), gate_up, down, 0),
         "apply_temperature": (scores, torch.ones(3), None),
         "rejection_sample": (ids, scores, ids[:, :1], scores[:, :1], counts, counts, counts > 0),
-        "count_accepted": (ids, ids[:, :1]),
+        "count_new_tokens": (ids, ids[:, :1]),
         "advance_slots": (SlotState(counts.clone(), counts.clone(), torch.arange(3)), counts),
     }
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from splitflash.errors import SetupError
-from splitflash.kernels.base import Rotary
+from splitflash.kernels.interface import Rotary
 from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support import checkpoints, oracles
 from tests.support.checkpoints import add_tensors, edited_copy

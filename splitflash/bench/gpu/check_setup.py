@@ -17,7 +17,7 @@ from splitflash.engine.request import Request
 from splitflash.engine.runner.device import Accelerator
 from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.spec import EngineSpec, FastPaths, SchedulerLimits
-from splitflash.kernels.base import Kernels
+from splitflash.kernels.interface import Kernels
 from splitflash.messages import Job
 from splitflash.models.cache_groups import target_groups
 

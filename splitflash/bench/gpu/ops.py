@@ -16,7 +16,7 @@ from splitflash.kernels.interface import (
     Rotary,
     SlotState,
 )
-from splitflash.kernels.noise import STREAMS
+from splitflash.kernels.noise import NUM_NOISE_STREAMS
 from splitflash.kernels.quantized import Quantized, Weight
 from splitflash.kernels.reference import ReferenceKernels
 
@@ -166,9 +166,9 @@ def quantized_products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
 def routing(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     bias = torch.randn(160, device=setup.device) / 4
     for num_experts, gate in (
-        (128, MoEGate(chosen=8, normalized=True)),
-        (6, MoEGate(chosen=1, normalized=False)),
-        (160, MoEGate(chosen=8, normalized=True, scale=2.5, bias=bias)),
+        (128, MoEGate(top_k=8, normalized=True)),
+        (6, MoEGate(top_k=1, normalized=False)),
+        (160, MoEGate(top_k=8, normalized=True, scale=2.5, bias=bias)),
     ):
         yield from kernels.route(torch.randn(3, num_experts, device=setup.device), gate)
 
@@ -187,7 +187,7 @@ def experts(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         down = kernels.pack_experts(downs)
         for num_tokens in (2, many_tokens):
             logits = torch.randn(num_tokens, num_experts, device=setup.device)
-            choices = ReferenceKernels().route(logits, MoEGate(chosen=3, normalized=True))
+            choices = ReferenceKernels().route(logits, MoEGate(top_k=3, normalized=True))
             x = setup.random(num_tokens, hidden_size)
             yield kernels.experts(x, choices, gate_up, down, local_experts.start)
 
@@ -208,14 +208,14 @@ def stores(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         plain = _random_rotary(setup, rotary_dim, num_positions=40)
         q_norm = _random_norm(setup, head_dim)
         k_norm = _random_norm(setup, head_dim)
-        for layer, rotary in enumerate((plain, Rotary(plain.table, q_norm, k_norm))):
+        for layer, rotary in enumerate((plain, Rotary(plain.cos_sin, q_norm, k_norm))):
             wider = setup.random(num_tokens, (num_heads + 2 * num_kv_heads) * head_dim + 16)
             yield kernels.rope_store(wider[:, 16:], rotary, cache, layer, metadata)
         yield cache
 
         kv = setup.random(num_tokens, num_layers * 2 * num_kv_heads * head_dim)
         k_norms = _random_norm(setup, num_layers, head_dim)
-        kernels.store_layers(kv, replace(plain, k_norm=k_norms), cache, metadata)
+        kernels.store_kv_all_layers(kv, replace(plain, k_norm=k_norms), cache, metadata)
         yield cache
 
 
@@ -315,7 +315,7 @@ def verification(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
             draft_positions = torch.arange(num_draft_tokens + 1)
 
         # Starting at draft position 1 with counters one position earlier gives the same noise.
-        draft_counters = counters + use_rejection - STREAMS
+        draft_counters = counters + use_rejection - NUM_NOISE_STREAMS
         draft_ids = kernels.sample(draft_scores, seeds, draft_counters, noisy, 1)
         yield draft_ids
         sampled_ids = kernels.sample(scores, seeds, counters, noisy)
@@ -323,7 +323,7 @@ def verification(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         kernels.rejection_sample(
             sampled_ids, scores, draft_ids, draft_scores, seeds, counters, use_rejection
         )
-        num_new_tokens = kernels.count_accepted(sampled_ids, draft_ids, slot_state)
+        num_new_tokens = kernels.count_new_tokens(sampled_ids, draft_ids, slot_state)
         yield num_new_tokens
         # The ids after a rejection mean nothing, and neither does the padding slot's anchor.
         yield sampled_ids * (draft_positions < num_new_tokens[:, None])
@@ -331,7 +331,7 @@ def verification(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         yield slot_state.anchors[:padding_slot]
 
         # Commit in a launch of its own: first a step without drafts, and then lengths alone.
-        ones = kernels.count_accepted(sampled_ids[:, :1].contiguous(), draft_ids[:, :0])
+        ones = kernels.count_new_tokens(sampled_ids[:, :1].contiguous(), draft_ids[:, :0])
         kernels.advance_slots(slot_state, ones, sampled_ids)
         kernels.advance_slots(slot_state, num_new_tokens)
         yield slot_state.lengths

@@ -9,7 +9,7 @@ from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.engine.cache.memory import out_of_memory
 from splitflash.engine.runner.recorder import HiddenStateRecorder
 from splitflash.engine.spec import EngineSpec
-from splitflash.kernels.base import Kernels
+from splitflash.kernels.interface import Kernels
 from splitflash.models.cache_groups import target_groups
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import ModelSpec

@@ -26,7 +26,7 @@ from splitflash.engine.sampling.logprobs import compute_prompt_logprobs
 from splitflash.engine.sampling.sampler import Drafts, Sampler
 from splitflash.engine.sampling.tensors import SamplingTensors
 from splitflash.engine.spec import EngineSpec
-from splitflash.kernels.base import AttentionMetadata, Caches, CacheView, Kernels
+from splitflash.kernels.interface import AttentionMetadata, Caches, CacheView, Kernels
 from splitflash.messages import Job, SamplingOptions
 from splitflash.models.cache_groups import CacheGroup, target_groups
 

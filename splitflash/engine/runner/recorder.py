@@ -7,7 +7,7 @@ share is computed once.
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import Caches
+from splitflash.kernels.interface import Caches
 from splitflash.models.cache_groups import RECORDED_HIDDEN_STATES
 
 

@@ -14,7 +14,7 @@ from splitflash.engine.cache.spec import pages_for
 from splitflash.engine.plan import BlockTableUpdate, NewRequest, StepPlan
 from splitflash.engine.runner.device import Device
 from splitflash.engine.spec import EngineSpec
-from splitflash.kernels.base import AttentionMetadata, SlotState
+from splitflash.kernels.interface import AttentionMetadata, SlotState
 from splitflash.models.cache_groups import CacheGroup
 
 

@@ -15,7 +15,7 @@ from splitflash.engine.runner.loader import LoadedModels
 from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.spec import EngineSpec
 from splitflash.errors import SetupError
-from splitflash.kernels.base import Kernels
+from splitflash.kernels.interface import Kernels
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from splitflash.engine.outputs import DraftStats
 from splitflash.engine.plan import DraftLength
 from splitflash.engine.sampling.logits_processor import LogitsProcessor
 from splitflash.engine.sampling.tensors import SamplingTensors
-from splitflash.kernels.base import Kernels, SlotState
-from splitflash.kernels.noise import STREAMS, NoiseStream
+from splitflash.kernels.interface import SamplingOps, SlotState
+from splitflash.kernels.noise import NUM_NOISE_STREAMS, NoiseStream
 
 
 class Drafts(NamedTuple):
@@ -37,7 +37,7 @@ class Sampler:
 
     def __init__(
         self,
-        kernels: Kernels,
+        kernels: SamplingOps,
         options: SamplingTensors,
         processors: Sequence[LogitsProcessor | None],
         positions: Tensor,
@@ -49,7 +49,7 @@ class Sampler:
             index: processor for index, processor in enumerate(processors) if processor
         }
         # Each position has several streams of noise. These counters select the target's.
-        self._counters = positions * STREAMS
+        self._counters = positions * NUM_NOISE_STREAMS
 
     def no_drafts(self) -> Drafts:
         return Drafts(self._counters.new_empty(len(self._counters), 0))
@@ -127,7 +127,7 @@ class Sampler:
                 self._counters,
                 options.uses_rejection,
             )
-        num_tokens = self._kernels.count_accepted(token_ids, drafts.token_ids, slot_state)
+        num_tokens = self._kernels.count_new_tokens(token_ids, drafts.token_ids, slot_state)
         return SamplerOutput(token_ids, num_tokens)
 
     def _apply_processors(self, logits: Tensor, draft_token_ids: Tensor) -> None:

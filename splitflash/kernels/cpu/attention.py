@@ -29,7 +29,7 @@ class CpuAttentionOps(CpuRuntime, ComposedAttentionOps):
         if not qkv.is_cpu or (num_tokens and column_stride != 1):
             raise ValueError("qkv must have contiguous rows on the CPU")
 
-        max_positions, rotary_dim = rotary.table.shape
+        max_positions, rotary_dim = rotary.cos_sin.shape
         q = torch.empty(num_tokens, num_heads, head_dim, dtype=dtype)
         self._recorder.launch(
             native.rope_store,
@@ -38,7 +38,7 @@ class CpuAttentionOps(CpuRuntime, ComposedAttentionOps):
             layer,
             *norm_fields(rotary.q_norm, dtype, head_dim),
             *norm_fields(rotary.k_norm, dtype, head_dim),
-            address(rotary.table, torch.float32, max_positions, rotary_dim),
+            address(rotary.cos_sin, torch.float32, max_positions, rotary_dim),
             max_positions,
             rotary_dim,
             qkv.data_ptr(),

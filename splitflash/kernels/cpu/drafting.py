@@ -8,14 +8,14 @@ from torch import Tensor
 
 from splitflash.kernels.cpu.fields import PerTokenPaging, address, native
 from splitflash.kernels.cpu.runtime import CpuRuntime
-from splitflash.kernels.interface import UNLISTED, AttentionMetadata, Matrix, Shortlist
+from splitflash.kernels.interface import UNLISTED_LOGIT, AttentionMetadata, Matrix, Shortlist
 
 
 class CpuDraftingOps(CpuRuntime, ABC):
     @abstractmethod
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
         num_tokens = parts[0].shape[0]
         dtype = parts[0].dtype
         widths = [part.shape[1] for part in parts]
@@ -80,7 +80,7 @@ class CpuDraftingOps(CpuRuntime, ABC):
             width,
             num_common,
             shortlist.vocab_size,
-            UNLISTED,
+            UNLISTED_LOGIT,
             out.data_ptr(),
         )
         return out

@@ -31,8 +31,8 @@ class CpuExpertOps(CpuRuntime, ComposedExpertOps):
     @not_recordable
     def route(self, logits: Tensor, gate: MoEGate) -> ExpertChoices:
         num_tokens, num_experts = logits.shape
-        expert_ids = torch.empty(num_tokens, gate.chosen, dtype=torch.int64)
-        shares = torch.empty(num_tokens, gate.chosen, dtype=torch.float32)
+        expert_ids = torch.empty(num_tokens, gate.top_k, dtype=torch.int64)
+        shares = torch.empty(num_tokens, gate.top_k, dtype=torch.float32)
         self._recorder.launch(
             native.route,
             torch.float32,
@@ -40,9 +40,9 @@ class CpuExpertOps(CpuRuntime, ComposedExpertOps):
             NULL if gate.bias is None else address(gate.bias, torch.float32, num_experts),
             num_tokens,
             num_experts,
-            gate.chosen,
-            gate.groups,
-            gate.groups_chosen,
+            gate.top_k,
+            gate.num_groups,
+            gate.num_groups_chosen,
             gate.normalized,
             gate.scale,
             expert_ids.data_ptr(),

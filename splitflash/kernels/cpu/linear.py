@@ -11,7 +11,7 @@ from splitflash.kernels.quantized import Weight
 
 
 class CpuLinearOps(CpuRuntime, ComposedLinearOps):
-    fuses_products = True
+    fuses_norm_and_residual = True
 
     @not_recordable
     def pack(

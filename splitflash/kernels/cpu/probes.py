@@ -8,11 +8,11 @@ from splitflash.kernels.cpu.runtime import CpuRuntime
 
 
 class CpuProbes(CpuRuntime):
-    def read_through(self, memory: Tensor) -> None:
+    def probe_bandwidth(self, memory: Tensor) -> None:
         """Read a tensor's whole MiBs as fast as these threads can, and do nothing else."""
         start = address(memory, memory.dtype, *memory.shape)
         self._recorder.launch(native.probe, torch.float32, start, memory.nbytes)
 
-    def multiply_through(self, num_flops: int, dtype: torch.dtype) -> None:
+    def probe_flops(self, num_flops: int, dtype: torch.dtype) -> None:
         """Multiply and add as fast as these threads can in a product of that dtype."""
         self._recorder.launch(native.probe, dtype, NULL, num_flops)

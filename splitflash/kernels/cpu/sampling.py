@@ -12,7 +12,7 @@ class CpuSamplingOps(CpuRuntime, ComposedSamplingOps):
     # These are torch code, which a replay would skip.
     apply_temperature = not_recordable(ComposedSamplingOps.apply_temperature)
     rejection_sample = not_recordable(ComposedSamplingOps.rejection_sample)
-    count_accepted = not_recordable(ComposedSamplingOps.count_accepted)
+    count_new_tokens = not_recordable(ComposedSamplingOps.count_new_tokens)
     advance_slots = not_recordable(ComposedSamplingOps.advance_slots)
 
     def apply_top_k_top_p(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:

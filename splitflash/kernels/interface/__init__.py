@@ -12,14 +12,14 @@ These rules hold for every op:
 from typing import Protocol
 
 from splitflash.kernels.interface.attention import AttentionMetadata, AttentionOps, Rotary
-from splitflash.kernels.interface.drafting import UNLISTED, DraftingOps, Shortlist
+from splitflash.kernels.interface.drafting import UNLISTED_LOGIT, DraftingOps, Shortlist
 from splitflash.kernels.interface.experts import ExpertChoices, ExpertOps, MoEGate
 from splitflash.kernels.interface.linear import LinearOps, Matrix, Norm
 from splitflash.kernels.interface.replay import Caches, CacheView, Forward, ReplayError, ReplayOps
 from splitflash.kernels.interface.sampling import SamplingOps, SlotState
 
 __all__ = [
-    "UNLISTED",
+    "UNLISTED_LOGIT",
     "AttentionMetadata",
     "AttentionOps",
     "CacheView",

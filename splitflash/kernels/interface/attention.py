@@ -20,7 +20,7 @@ class Rotary:
 
     # [position, rotary_dim] float32: the cosines, and then the sines. The first `rotary_dim`
     # dimensions of a head are rotated, so a layer without RoPE has a table with no columns.
-    table: Tensor
+    cos_sin: Tensor
     # These apply to each head, before the rotation. With query heads, give both or neither.
     q_norm: Norm | None
     k_norm: Norm | None
@@ -55,7 +55,7 @@ class AttentionOps(Protocol):
         is when a drafter stores the KV of its context. `layer` is an index into the cache.
         """
 
-    def store_layers(
+    def store_kv_all_layers(
         self, kv: Tensor, rotary: Rotary, cache: Tensor, metadata: AttentionMetadata
     ) -> None:
         """Do `rope_store`, without queries, for every layer of the cache.

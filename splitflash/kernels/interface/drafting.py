@@ -15,7 +15,7 @@ from splitflash.kernels.interface.linear import Matrix
 
 # The logit of a token that a drafter does not score. It is finite, so that such a token can still
 # be drafted when a grammar allows no other.
-UNLISTED = -1000.0
+UNLISTED_LOGIT = -1000.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Shortlist:
 
 
 class DraftingOps(Protocol):
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
         """Concatenate `[token, width]` tensors along the width. Unlike `torch.cat`, it replays."""
 
     def store_hidden_states(
@@ -45,7 +45,7 @@ class DraftingOps(Protocol):
         """Return the previous state of each sequence's first token, as `[sequence, width]`."""
 
     def shortlist_logits(self, x: Tensor, shortlist: Shortlist, request_slots: Tensor) -> Tensor:
-        """Return float32 `[row, vocab]`, with `UNLISTED` for the tokens that are not on the list.
+        """Return float32 `[row, vocab]`, with `UNLISTED_LOGIT` for the tokens off the list.
 
         The rows of `x` are divided equally, and in order, among the `request_slots`.
         """

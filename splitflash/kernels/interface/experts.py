@@ -14,23 +14,23 @@ from splitflash.kernels.quantized import Weight
 class MoEGate:
     """Says how a token's router logits choose its experts, and how those are weighted."""
 
-    chosen: int  # the number of experts for each token, or top-k
+    top_k: int  # the number of experts for each token, or top-k
     normalized: bool  # whether a token's weights add up to 1, before `scale`
     scale: float = 1.0
     # [expert] float32. With a bias, scores are sigmoids instead of a softmax. The bias counts when
     # experts are chosen, and not in their weights.
     bias: Tensor | None = None
-    # Experts are chosen only from the `groups_chosen` best of so many equal groups. A group's score
+    # Experts come only from the `num_groups_chosen` best of so many equal groups. A group's score
     # is the sum of its two best experts' scores.
-    groups: int = 1
-    groups_chosen: int = 1
+    num_groups: int = 1
+    num_groups_chosen: int = 1
 
 
 class ExpertChoices(NamedTuple):
     """The experts that each token was routed to, the best first."""
 
     ids: Tensor  # [token, choice]
-    shares: Tensor  # [token, choice] float32: the weight of each expert's result
+    weights: Tensor  # [token, choice] float32: the weight of each expert's result
 
 
 class ExpertOps(Protocol):

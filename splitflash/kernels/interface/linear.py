@@ -31,7 +31,7 @@ class Matrix:
 
 class LinearOps(Protocol):
     # This is true if a norm and a residual cost less inside `linear` than in `add_norm`.
-    fuses_products: bool
+    fuses_norm_and_residual: bool
 
     def pack(
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True

@@ -71,7 +71,7 @@ class SamplingOps(Protocol):
         token from max(p - q, 0) is written instead, and the later ids mean nothing.
         """
 
-    def count_accepted(
+    def count_new_tokens(
         self, sampled_ids: Tensor, draft_ids: Tensor, slot_state: SlotState | None = None
     ) -> Tensor:
         """Return how many tokens each sequence gains: its accepted drafts, and one more.

@@ -17,7 +17,7 @@ class ReferenceAttentionOps(ComposedAttentionOps):
         heads = qkv.unflatten(1, (-1, head_dim))  # [token, head, dim]
         num_heads = heads.shape[1] - 2 * num_kv_heads
         q, k, v = heads.split([num_heads, num_kv_heads, num_kv_heads], dim=1)
-        cos_sin = rotary.table[metadata.positions, None]
+        cos_sin = rotary.cos_sin[metadata.positions, None]
         pages = metadata.slot_mapping // page_size
         offsets = metadata.slot_mapping % page_size
         cache[pages, :, layer, 0, offsets] = _norm_and_rotate(k, rotary.k_norm, cos_sin)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.kernels.interface import UNLISTED, AttentionMetadata, Shortlist
+from splitflash.kernels.interface import UNLISTED_LOGIT, AttentionMetadata, Shortlist
 from splitflash.kernels.reference.linear import float_product
 
 
 class ReferenceDraftingOps:
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
 
     def store_hidden_states(
@@ -53,7 +53,7 @@ def complete_shortlist_logits(
     x_by_sequence = x.unflatten(0, (len(request_slots), -1)).float()
     own_logits = x_by_sequence @ shortlist.rows[request_slots].float().mT  # [sequence, row, entry]
     own_ids = shortlist.ids[request_slots, None].expand_as(own_logits)
-    logits = own_logits.new_full((*own_logits.shape[:2], shortlist.vocab_size), UNLISTED)
+    logits = own_logits.new_full((*own_logits.shape[:2], shortlist.vocab_size), UNLISTED_LOGIT)
     logits = logits.scatter_(2, own_ids, own_logits).flatten(0, 1)
     # Free entries hold a common id, so this also overwrites what they scattered.
     logits[:, : shortlist.common.outputs] = common_logits

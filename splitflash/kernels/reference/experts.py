@@ -24,9 +24,9 @@ class ReferenceExpertOps(ComposedExpertOps):
         else:
             scores = logits.sigmoid()
             choice_scores = scores + gate.bias
-        if gate.groups > 1:
+        if gate.num_groups > 1:
             choice_scores = _keep_best_groups(choice_scores, gate)
-        expert_ids = choice_scores.topk(gate.chosen, dim=1).indices
+        expert_ids = choice_scores.topk(gate.top_k, dim=1).indices
         shares = scores.gather(1, expert_ids)
         if gate.normalized:
             shares = shares / (shares.sum(dim=1, keepdim=True) + 1e-20)
@@ -46,8 +46,8 @@ class ReferenceExpertOps(ComposedExpertOps):
 
 def _keep_best_groups(choice_scores: Tensor, gate: MoEGate) -> Tensor:
     """Return `[token, expert]` scores with -inf for the experts outside a token's best groups."""
-    by_group = choice_scores.unflatten(1, (gate.groups, -1))
+    by_group = choice_scores.unflatten(1, (gate.num_groups, -1))
     group_scores = by_group.topk(2, dim=2).values.sum(dim=2)
-    best_groups = group_scores.topk(gate.groups_chosen, dim=1).indices
+    best_groups = group_scores.topk(gate.num_groups_chosen, dim=1).indices
     penalties = torch.full_like(group_scores, -torch.inf).scatter_(1, best_groups, 0)
     return (by_group + penalties[..., None]).flatten(1)

@@ -10,7 +10,7 @@ from splitflash.kernels.quantized import Quantized, Weight
 
 
 class ReferenceLinearOps(ComposedLinearOps):
-    fuses_products = False
+    fuses_norm_and_residual = False
 
     def pack(
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True

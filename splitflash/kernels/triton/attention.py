@@ -28,7 +28,7 @@ class TritonAttentionOps:
     ) -> Tensor:
         return rotate_and_store(qkv, rotary, cache[:, :, layer : layer + 1], metadata)
 
-    def store_layers(
+    def store_kv_all_layers(
         self, kv: Tensor, rotary: Rotary, cache: Tensor, metadata: AttentionMetadata
     ) -> None:
         rotate_and_store(kv, rotary, cache, metadata)

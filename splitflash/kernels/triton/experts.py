@@ -15,10 +15,10 @@ _BLOCK = 1024
 
 class TritonExpertOps(GroupedRouting):
     def route(self, logits: Tensor, gate: MoEGate) -> ExpertChoices:
-        if gate.groups > 1:
+        if gate.num_groups > 1:
             return self._route_in_groups(logits, gate)
         num_tokens, num_experts = logits.shape
-        shares = logits.new_empty(num_tokens, gate.chosen)
+        shares = logits.new_empty(num_tokens, gate.top_k)
         expert_ids = torch.empty_like(shares, dtype=torch.int64)
         launch(
             choose_experts,
@@ -29,7 +29,7 @@ class TritonExpertOps(GroupedRouting):
             shares,
             gate.scale,
             NUM_EXPERTS=num_experts,
-            TOP_K=gate.chosen,
+            TOP_K=gate.top_k,
             HAS_BIAS=gate.bias is not None,
             NORMALIZE=gate.normalized,
             BLOCK=next_power_of_two(num_experts),
@@ -65,7 +65,7 @@ class TritonExpertOps(GroupedRouting):
             (num_tokens, ceil_div(down.outputs, _BLOCK)),
             expert_outputs,
             choices.ids,
-            choices.shares,
+            choices.weights,
             out,
             first_expert,
             num_local_experts,

@@ -13,7 +13,7 @@ _GATE_BLOCK = 1024
 
 
 class TritonLinearOps:
-    fuses_products = False
+    fuses_norm_and_residual = False
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         _, normed = _add_and_normalize(x, None, norm)

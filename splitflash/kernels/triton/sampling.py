@@ -18,7 +18,7 @@ from splitflash.kernels.triton.scores import (
     total_from,
 )
 
-_NUM_STREAMS = tl.constexpr(noise.STREAMS)
+_NUM_STREAMS = tl.constexpr(noise.NUM_NOISE_STREAMS)
 _ACCEPT_STREAM = tl.constexpr(int(noise.NoiseStream.ACCEPT))
 
 
@@ -102,7 +102,7 @@ class TritonSamplingOps:
             **row_tiling(scores.shape[2]),
         )
 
-    def count_accepted(
+    def count_new_tokens(
         self, sampled_ids: Tensor, draft_ids: Tensor, slot_state: SlotState | None = None
     ) -> Tensor:
         num_seqs = len(sampled_ids)
@@ -111,7 +111,7 @@ class TritonSamplingOps:
         # Another tensor stands in for each pointer that the kernel does not read.
         state = slot_state or SlotState(num_new_tokens, num_new_tokens, num_new_tokens)
         launch(
-            count_new_tokens,
+            count_and_advance,
             (num_seqs,),
             sampled_ids,
             draft_ids if num_draft_tokens else sampled_ids,
@@ -283,7 +283,7 @@ def advance_request_slots(
 
 
 @kernel()
-def count_new_tokens(
+def count_and_advance(
     sampled_ids: tl.tensor,  # [sequence, K + 1]
     draft_ids: tl.tensor,  # [sequence, K]
     num_new_tokens: tl.tensor,  # [sequence]

@@ -29,7 +29,7 @@ TORCH_OPS = (
     "pack",
     "pack_experts",
     "embed",
-    "join",
+    "concat_columns",
     "store_hidden_states",
     "load_hidden_states",
     "shortlist_logits",
@@ -57,8 +57,8 @@ class TorchOps(ABC):
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         return _REFERENCE.embed(token_ids, matrix)
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
-        return _REFERENCE.join(parts)
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        return _REFERENCE.concat_columns(parts)
 
     def store_hidden_states(
         self, states: Tensor, cache: Tensor, metadata: AttentionMetadata
@@ -91,6 +91,6 @@ class GroupedRouting:
             log.warning(
                 "This model chooses its experts from %d groups. The triton back end has no kernel "
                 "for that, so `route` runs in plain torch.",
-                gate.groups,
+                gate.num_groups,
             )
         return _REFERENCE.route(logits, gate)

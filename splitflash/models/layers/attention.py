@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from splitflash.kernels.base import Caches, Matrix, Norm, Rotary
+from splitflash.kernels.interface import Caches, Matrix, Norm, Rotary
 from splitflash.models.cache_groups import CacheLocation
 from splitflash.models.layers.rope import RopeTables
 from splitflash.models.spec import AttentionSpec, NormSpec

@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import Tensor
 
-from splitflash.kernels.base import Caches, Forward, Norm
+from splitflash.kernels.interface import Caches, Forward, Norm
 from splitflash.models.cache_groups import CacheGroup, locate_layer
 from splitflash.models.layers.attention import Attention
 from splitflash.models.layers.mlp import Mlp
@@ -98,7 +98,7 @@ def run_layers(
     """Return the final hidden states, after their norm, and the outputs of the kept layers."""
     kernels = layers[0].kernels
     kept = {}
-    if kernels.fuses_products:
+    if kernels.fuses_norm_and_residual:
         for layer_id, layer in enumerate(layers):
             x = layer.forward(x, caches)
             if layer_id in kept_layer_ids:

@@ -5,7 +5,7 @@ from typing import Self
 
 from torch import Tensor
 
-from splitflash.kernels.base import Kernels, Matrix
+from splitflash.kernels.interface import Kernels, Matrix
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
 from splitflash.models.weights import Weights
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from splitflash.kernels.base import Norm
+from splitflash.kernels.interface import Norm
 from splitflash.models.spec import Architecture, MlpSpec
 from splitflash.models.weights import Weights
 

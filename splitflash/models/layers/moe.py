@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from splitflash.kernels.base import MoEGate, Norm
+from splitflash.kernels.interface import MoEGate, Norm
 from splitflash.models.layers.mlp import Mlp
 from splitflash.models.spec import Architecture, MoESpec
 from splitflash.models.weights import Weights
@@ -59,10 +59,10 @@ def _load_gate(spec: MoESpec, weights: Weights, name: str) -> MoEGate:
         bias_name = f"{name}.{spec.score_bias_name}"
         bias = weights.tensor(bias_name, spec.num_experts, dtype=torch.float32)
     return MoEGate(
-        chosen=spec.num_experts_per_token,
+        top_k=spec.num_experts_per_token,
         normalized=spec.renormalize,
         scale=spec.routed_scale,
         bias=bias,
-        groups=spec.num_groups,
-        groups_chosen=spec.num_groups_per_token,
+        num_groups=spec.num_groups,
+        num_groups_chosen=spec.num_groups_per_token,
     )
