@@ -158,7 +158,7 @@ class Hello(Tagged, frozen=True):
 class Submit(Tagged, frozen=True):
     job: Job
     prefill_worker: str | None = None  # the worker to fetch the prompt's pages from
-    moved: bool = False  # it has waited on another worker, and goes to the front
+    is_failover: bool = False  # it has waited on another worker, and goes to the front
 
 
 class Abort(Tagged, frozen=True):
@@ -260,7 +260,7 @@ class Confirm(Tagged, frozen=True):
 
 class Confirmed(Tagged, frozen=True):
     lease: LeaseId
-    stood: bool
+    was_valid: bool  # the lease stood until now, so what was read is sound
 
 
 class Cancel(Tagged, frozen=True):

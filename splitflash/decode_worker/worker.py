@@ -86,8 +86,10 @@ class DecodeWorker(Worker):
         if sender in self._unreachable and self.transport:
             self._unreachable.note_answer(self.transport, *self._peers[sender])
         match message:
-            case Submit(job=job, prefill_worker=peer_name, moved=moved) if peer_name in self._peers:
-                self._add_remote_prefill(job, peer_name, at_front=moved)
+            case Submit(job=job, prefill_worker=peer_name, is_failover=is_failover) if (
+                peer_name in self._peers
+            ):
+                self._add_remote_prefill(job, peer_name, at_front=is_failover)
             case Heartbeat(leases=lease_ids):
                 for lease_id in lease_ids:
                     self._renew_pull(lease_id)
@@ -218,7 +220,7 @@ class DecodeWorker(Worker):
             )
 
     def _on_confirmed(self, pull: Pull, confirmed: Confirmed) -> None:
-        if confirmed.stood and pull.is_confirming:
+        if confirmed.was_valid and pull.is_confirming:
             self._start_decoding(pull)
             return
         if pull.open_reads and self.clock() - pull.reading_since > self.transfer_timeout_s / 2:

@@ -21,7 +21,7 @@ class Request:
     # The engine has no roles. These fields say how a request enters and leaves it.
     remote_prefill: bool = False  # another worker computes its prompt
     remote_decode: bool = False  # another worker reads its pages, and decodes
-    decodes: bool = True  # otherwise it stops at its first token, and keeps its pages until ended
+    will_decode: bool = True  # otherwise it stops at its first token, and keeps its pages
     # The drafter sees no position before this one, because that draft KV never came.
     draft_context_start: int = 0
 
@@ -71,7 +71,7 @@ class Request:
     def is_ready_to_decode(self) -> bool:
         """Whether its prompt is all scheduled, and the steps in flight may leave it unfinished."""
         return (
-            self.decodes
+            self.will_decode
             and self.status is RequestStatus.RUNNING
             and self.num_scheduled_tokens == self.num_prefill_tokens
             and self.num_output_tokens + self.min_tokens_in_flight < self.job.max_tokens
@@ -84,7 +84,7 @@ class Request:
         """
         return Request(
             job,
-            decodes=self.decodes,
+            will_decode=self.will_decode,
             draft_context_start=self.draft_context_start,
             status=RequestStatus.FINISHED,
             num_cached_tokens=self.num_cached_tokens,

@@ -96,7 +96,7 @@ class Scheduler:
         request.num_scheduled_tokens = request.num_prefill_tokens
         request.num_computed_tokens = request.num_prefill_tokens
         request.prompt_logprobs = output.prompt_logprobs
-        self.kv_cache.commit(request)
+        self.kv_cache.cache_and_free_pages(request)
         return self._commit_first_tokens(request, output.first_tokens)
 
     def admit(self) -> None:
@@ -107,7 +107,7 @@ class Scheduler:
             if request.num_output_tokens > 0:
                 request.num_prefill_tokens -= 1  # it resumes, and its last token is its anchor
             end = request.num_prefill_tokens
-            if request.decodes:
+            if request.will_decode:
                 end += self.limits.num_lookahead_tokens
             if not self.kv_cache.reserve(request, self._free_slots[-1], end, len(self.running)):
                 return
@@ -170,7 +170,7 @@ class Scheduler:
         return self._build_step(decoding, chunk_sizes, draft_length)
 
     def _plan_page_copies(self) -> ScheduledStep:
-        """Give a fork's copies a step of their own, before a ring can overwrite their sources."""
+        """Copy a fork's pages at once, before the `dense` layout's ring buffer overwrites them."""
         plan = StepPlan(page_copies=tuple(self._pending_copies))
         step = ScheduledStep(plan, pinned_pages=tuple(self._pending_pins))
         self._pending_copies = []
@@ -301,7 +301,7 @@ class Scheduler:
             # After a preemption the prompt starts over, and replaces the logprobs that it had.
             request.prompt_logprobs[chunk.start :] = output.prompt_logprobs
         request.num_computed_tokens = chunk.end
-        self.kv_cache.commit(request)
+        self.kv_cache.cache_and_free_pages(request)
         if not chunk.samples_first_token:
             return []
         return self._commit_first_tokens(request, output.first_tokens)
@@ -315,16 +315,16 @@ class Scheduler:
             sibling = request.new_sibling(job)
             output = _append_tokens(sibling, sampled)
             sibling_outputs.append(output)
-            if request.decodes and not output.finish_reason:
+            if request.will_decode and not output.finish_reason:
                 self._fork(request, sibling)
         return [self._commit_tokens(request, first_tokens[0]), *sibling_outputs]
 
     def _commit_tokens(self, request: Request, sampled: SampledTokens) -> EngineOutput:
         output = _append_tokens(request, sampled)
         request.num_computed_tokens = len(request.token_ids) - 1  # the anchor has no KV yet
-        self.kv_cache.commit(request)
+        self.kv_cache.cache_and_free_pages(request)
         # A request that does not decode here is ended by its worker: a peer may need its pages.
-        if output.finish_reason and request.decodes:
+        if output.finish_reason and request.will_decode:
             self.finish_request(request)
         return output
 

@@ -91,7 +91,7 @@ class EngineSpec:
         return self.drafter.aux_layer_ids if self.drafter else self.recorded_layer_ids
 
     @property
-    def drafts_on_host(self) -> bool:
+    def allows_draft_shortcuts(self) -> bool:
         """Whether drafting may stop by confidence, and use coarse weights and a shortlist.
 
         All of these make the host take part in the step. A queued step, a graph and other ranks

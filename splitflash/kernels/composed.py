@@ -152,11 +152,11 @@ class ComposedSamplingOps(ABC):
     def advance_slots(
         self, slot_state: SlotState, num_new_tokens: Tensor, sampled_ids: Tensor | None = None
     ) -> None:
-        slot_state.lengths.index_add_(0, slot_state.slots, num_new_tokens)
-        slot_state.lengths[-1].zero_()  # the padding slot
+        slot_state.num_computed_tokens.index_add_(0, slot_state.request_slots, num_new_tokens)
+        slot_state.num_computed_tokens[-1].zero_()  # the padding slot
         if sampled_ids is not None:
             last_ids = sampled_ids.gather(1, num_new_tokens[:, None] - 1)[:, 0]
-            slot_state.anchors[slot_state.slots] = last_ids
+            slot_state.anchors[slot_state.request_slots] = last_ids
 
 
 def _count_leading_true(flags: Tensor) -> Tensor:

@@ -50,7 +50,8 @@ class Transformer:
         self.norm = weights.norm(names.final_norm, architecture.hidden_size, architecture.norm_eps)
         if spec.tie_word_embeddings:
             self.lm_head = self.embedding
-            weights.skip(names.lm_head)  # some checkpoints save a copy of the embedding there
+            # Some checkpoints save a copy of the embedding there. Any other head gets the warning.
+            weights.skip_if_copy(names.lm_head, original=names.embedding)
         else:
             self.lm_head = VocabTable.load(weights, names.lm_head, *table_shape, exact=True)
         self._run_forward = with_replay(self._forward, weights, architecture)

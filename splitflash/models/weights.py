@@ -133,6 +133,17 @@ class Weights:
         """Declare that a tensor, or all of a module, is left unread on purpose."""
         self._skipped_names.add(name)
 
+    def skip_if_copy(self, module: str, *, original: str) -> None:
+        """Leave a module unread on purpose, if its weight is the same as another module's."""
+        if f"{module}.weight" not in self:
+            return
+        copy, source = (
+            self._files[name].get_tensor(name)
+            for name in (f"{module}.weight", f"{original}.weight")
+        )
+        if copy.dtype == source.dtype and torch.equal(copy, source):
+            self.skip(module)
+
     def warn_of_unread_tensors(self) -> None:
         """Log one warning that names the tensors that were neither read nor skipped."""
         # The other ranks would only repeat the first, and they leave some biases to it.

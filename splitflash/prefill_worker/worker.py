@@ -65,11 +65,11 @@ class PrefillWorker(Worker):
     def receive(self, sender: str, message: Message) -> None:
         match message:
             case Fetch(lease=lease_id) if lease_id.incarnation != self.incarnation:
-                self.outbox[sender].append(Confirmed(lease_id, stood=False))
+                self.outbox[sender].append(Confirmed(lease_id, was_valid=False))
             case Fetch():
                 self._open_lease(sender, message)
             case Confirm(lease=lease_id):
-                self.outbox[sender].append(Confirmed(lease_id, stood=lease_id in self._leases))
+                self.outbox[sender].append(Confirmed(lease_id, was_valid=lease_id in self._leases))
                 self._close_lease(lease_id)
             case Cancel(lease=lease_id):
                 self._close_lease(lease_id)
@@ -98,7 +98,7 @@ class PrefillWorker(Worker):
                 self._offer_finished_pages(lease)
             elif self.clock() >= lease.expires_at:
                 log.warning("[%s] %s did not confirm in time", request.job.id, lease.holder)
-                self.outbox[lease.holder].append(Confirmed(lease.id, stood=False))
+                self.outbox[lease.holder].append(Confirmed(lease.id, was_valid=False))
                 self._close_lease(lease.id)
         self._send_heartbeats()
 
@@ -112,7 +112,7 @@ class PrefillWorker(Worker):
         job = fetch.job
         if job.id in self._lease_by_job:  # from an earlier attempt
             self._close_lease(self._lease_by_job[job.id].id)
-        request = Request(job, remote_decode=True, decodes=False)
+        request = Request(job, remote_decode=True, will_decode=False)
         lease = Lease(fetch.lease, holder, request, dict(fetch.first_missing_pages))
         self._leases[lease.id] = lease
         for job_id in (job.id, *job.siblings):

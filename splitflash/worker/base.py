@@ -58,8 +58,8 @@ class Worker:
         match message:
             case Hello():
                 self._last_status = None
-            case Submit(job=job, moved=moved):
-                self.add_request(Request(job, decodes=job.max_tokens > 1), at_front=moved)
+            case Submit(job=job, is_failover=is_failover):
+                self.add_request(Request(job, will_decode=job.max_tokens > 1), at_front=is_failover)
             case Abort(id=job_id):
                 if job_id in self.requests:
                     self.end_request(self.requests[job_id], "aborted")

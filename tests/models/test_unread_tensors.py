@@ -102,7 +102,6 @@ def test_tensors_that_we_knowingly_ignore_raise_no_alarm(tmp_path, warnings):
     save_target(tmp_path / "tied", tie_word_embeddings=True)
     attention = "model.layers.0.self_attn"
     ignored = (
-        "lm_head.weight",
         f"{attention}.rotary_emb.inv_freq",
         f"{attention}.q_proj.input_scale",
         f"{attention}.k_scale",
@@ -111,6 +110,16 @@ def test_tensors_that_we_knowingly_ignore_raise_no_alarm(tmp_path, warnings):
     model = with_extra_tensors(tmp_path / "tied", tmp_path / "extra", *ignored)
     Rig({"model": model, "kv_cache.max_tokens": 256})
     assert warnings == []
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_a_tied_models_saved_head_is_named_unless_it_is_the_embedding(tmp_path, warnings, is_copy):
+    """transformers would use a head that differs, and so give other answers."""
+    embedding = save_target(tmp_path, tie_word_embeddings=True).lm_head.weight.detach()
+    add_tensors(tmp_path, {"lm_head.weight": embedding.clone() if is_copy else embedding + 1})
+    Rig({"model": str(tmp_path), "kv_cache.max_tokens": 256} | DECODE_ONLY)
+    expected = [] if is_copy else ["lm_head.weight"]
+    assert list(map(unread_names, warnings)) == expected
 
 
 def test_a_vocabulary_map_of_the_whole_vocabulary_raises_no_alarm(tiny, tmp_path, warnings):

@@ -191,8 +191,8 @@ def test_no_page_is_offered_before_every_rank_has_written_it(tiny):
     """The drafter's context is stored after the last collective of a chunk's pass."""
     with sharded(tiny.settings, 2, 1) as rig:
         follower, stored, at_offers = rig.ranks["prefill"][1].runner, [], []
-        store = follower._store
-        follower._store = lambda *rows: time.sleep(0.3) or stored.append(store(*rows))
+        store = follower._store_draft_kv
+        follower._store_draft_kv = lambda *rows: time.sleep(0.3) or stored.append(store(*rows))
 
         def watch(message):
             if isinstance(message, Offer):

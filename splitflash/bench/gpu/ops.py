@@ -308,9 +308,9 @@ def verification(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
             use_rejection = torch.arange(num_seqs) > 1
             real_slots = torch.randperm(padding_slot)[1:]
             slot_state = SlotState(
-                lengths=torch.arange(num_seqs).flip(0),
+                num_computed_tokens=torch.arange(num_seqs).flip(0),
                 anchors=torch.zeros(num_seqs, dtype=torch.int64),
-                slots=torch.cat([real_slots, torch.full((2,), padding_slot)]),
+                request_slots=torch.cat([real_slots, torch.full((2,), padding_slot)]),
             )
             draft_positions = torch.arange(num_draft_tokens + 1)
 
@@ -327,14 +327,14 @@ def verification(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         yield num_new_tokens
         # The ids after a rejection mean nothing, and neither does the padding slot's anchor.
         yield sampled_ids * (draft_positions < num_new_tokens[:, None])
-        yield slot_state.lengths
+        yield slot_state.num_computed_tokens
         yield slot_state.anchors[:padding_slot]
 
         # Commit in a launch of its own: first a step without drafts, and then lengths alone.
         ones = kernels.count_new_tokens(sampled_ids[:, :1].contiguous(), draft_ids[:, :0])
         kernels.advance_slots(slot_state, ones, sampled_ids)
         kernels.advance_slots(slot_state, num_new_tokens)
-        yield slot_state.lengths
+        yield slot_state.num_computed_tokens
         yield slot_state.anchors[:padding_slot]
 
 

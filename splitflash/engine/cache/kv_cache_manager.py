@@ -59,7 +59,7 @@ class KVCacheManager:
             ends[name] = manager.end_at_admission(request, num_cached_tokens, end)
             num_needed = manager.count_missing_pages(tables[name], ends[name])
             num_needed += manager.pool.count_evictable(tables[name].held_page_ids)
-            if request.decodes:
+            if request.will_decode:
                 num_needed += _watermark(manager, num_running)
             if num_needed > manager.pool.num_available:
                 return False
@@ -113,10 +113,10 @@ class KVCacheManager:
                 copies.append(PageCopy(name, source, destination=table.page_ids[index]))
         return copies
 
-    def commit(self, request: Request) -> None:
+    def cache_and_free_pages(self, request: Request) -> None:
         """After a step, cache the request's full pages, and free those behind a window."""
         for manager in self.managers.values():
-            manager.commit(request)
+            manager.cache_and_free_pages(request)
 
     def free(self, request: Request) -> None:
         """Release all of a request's pages. Calling it again does nothing."""

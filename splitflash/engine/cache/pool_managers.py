@@ -37,7 +37,7 @@ class PoolManager(ABC):
         """Return the first position that is still read once so many tokens are computed."""
 
     @abstractmethod
-    def commit(self, request: Request) -> None:
+    def cache_and_free_pages(self, request: Request) -> None:
         """After a step, cache the request's full pages and free those that it no longer needs."""
 
     @abstractmethod
@@ -152,7 +152,7 @@ class FullAttentionManager(PoolManager):
     def first_needed_position(self, request: Request, num_computed_tokens: int) -> int:
         return self._context_start(request)
 
-    def commit(self, request: Request) -> None:
+    def cache_and_free_pages(self, request: Request) -> None:
         self._cache_pages(request, request.num_computed_tokens // self.page_size)
 
     def _count_hit_pages(self, request: Request, max_pages: int) -> int:
@@ -185,7 +185,7 @@ class SlidingWindowManager(PoolManager):
         span = self._window + self.page_size + self._limits.max_prefill_tokens_in_flight
         return min(end, num_cached_tokens + span)
 
-    def commit(self, request: Request) -> None:
+    def cache_and_free_pages(self, request: Request) -> None:
         if self.spec.sends_all_pages and request.remote_decode:
             return  # the decode worker has yet to read the pages behind the window
         table = request.block_tables[self.spec.name]

@@ -61,7 +61,7 @@ def load_models(
         draft_kv_writer = spec.drafter.load_kv_writer(draft_weights, target, max_positions)
         if spec.limits.max_draft_tokens:
             # Only the proposer may have coarse weights. Draft KV is exact, since peers share it.
-            draft_weights.exact = not spec.drafts_on_host
+            draft_weights.exact = not spec.allows_draft_shortcuts
             proposer = draft_kv_writer.load_proposer(draft_weights, spec.limits.max_running + 1)
 
     # Only a worker with a proposer reads all of a drafter, so only it can tell what is left over.

@@ -83,7 +83,7 @@ class ModelRunner:
         self._vocabulary = vocabulary
         self._target_groups = target_groups(spec.model.architecture)
         # The other groups are written after the target's pass, from its hidden states.
-        self._aux_groups = [
+        self._non_target_groups = [
             group for group in spec.cache.groups.values() if group not in self._target_groups
         ]
         padding = RequestState(Job("padding", prompt_token_ids=[], max_tokens=0))
@@ -151,7 +151,7 @@ class ModelRunner:
         """Draft, forward, verify and commit. Graphs are captured from this very function."""
         drafts = self._draft(decodes) if decodes else None
         forward = self._forward(decodes, drafts, chunks)
-        finish_store = self._start_store(forward)
+        finish_store = self._start_draft_kv_store(forward)
         output = self._verify(decodes, drafts, chunks, forward)
         self._commit(decodes, chunks, output, finish_store)
         return output
@@ -204,8 +204,8 @@ class ModelRunner:
             return decodes.sampler.no_drafts()
         assert self.proposer and self.spec.drafter
         query_lens = [self.spec.drafter.num_query_tokens(num_draft_tokens)] * len(decodes.slots)
-        metadata = self.slots.build_metadata(decodes.slots, query_lens, self._aux_groups)
-        caches = self._cache_views(self._aux_groups, metadata)
+        metadata = self.slots.build_metadata(decodes.slots, query_lens, self._non_target_groups)
+        caches = self._cache_views(self._non_target_groups, metadata)
         proposal = self.proposer.propose(decodes.anchors, caches, num_draft_tokens)
         return decodes.sampler.draft(proposal, decodes.draft_length, len(decodes.requests))
 
@@ -291,8 +291,8 @@ class ModelRunner:
         first_tokens = DeviceTokens(choices, sampled, raw_logits, are_choices=True)
         return DeviceChunkOutput(prompt_logprobs, first_tokens)
 
-    # Stage 5: commit. It advances the slots and stores draft KV. A fast path moves one of the two
-    # earlier, and never has a copy of its rules.
+    # Stage 5: commit. It advances the slots and stores draft KV. Two fast paths call the same code
+    # earlier: `folded_commit` advances during verify, and `side_store` starts the store before it.
 
     def _commit(
         self,
@@ -313,21 +313,21 @@ class ModelRunner:
                 self.slots.anchors[chunk.slot] = chunk_output.first_tokens.sampled.token_ids[0, 0]
         finish_store()
 
-    def _start_store(self, forward: _ForwardOutput) -> Callable[[], object]:
+    def _start_draft_kv_store(self, forward: _ForwardOutput) -> Callable[[], object]:
         """Return the function that completes the store. On a side stream, it starts right now."""
         if self.spec.fast_paths.side_store:
             accelerator = cast(Accelerator, self.device)
-            return accelerator.run_on_side_stream(lambda: self._store(forward))
-        return lambda: self._store(forward)
+            return accelerator.run_on_side_stream(lambda: self._store_draft_kv(forward))
+        return lambda: self._store_draft_kv(forward)
 
-    def _store(self, forward: _ForwardOutput) -> None:
+    def _store_draft_kv(self, forward: _ForwardOutput) -> None:
         """Write draft KV for every token of the pass. This is the one place where it grows.
 
         Rejected drafts are stored too. They lie past the new length, where nothing reads them.
         """
         writer = self.draft_kv_writer or self.loaded_models.recorder
         if writer:
-            caches = self._cache_views(self._aux_groups, forward.metadata)
+            caches = self._cache_views(self._non_target_groups, forward.metadata)
             writer.store(forward.token_ids, forward.aux_hidden_states, caches)
 
     def _note_sampled_tokens(self, plan: StepPlan, output: StepOutput) -> None:

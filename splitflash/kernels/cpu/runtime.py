@@ -20,7 +20,7 @@ def levels() -> list[str]:
 
 
 class CpuRuntime:
-    """Owns the native threads of one instruction-set level. Each job's ops derive from it."""
+    """Owns the native threads of one instruction-set level. All the ops derive from it."""
 
     def __init__(self, threads: int, level: str | None = None) -> None:
         runnable = levels()

@@ -1,6 +1,6 @@
 """The op interface. Models call these ops, and know no back end.
 
-Each job has a small protocol in a file of its own, beside its data types. `Kernels` is their union.
+Related ops form a small protocol, in one file with their data types. `Kernels` is the union.
 
 These rules hold for every op:
 

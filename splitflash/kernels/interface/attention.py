@@ -19,7 +19,7 @@ class Rotary:
     """Says what happens to queries and keys between their projection and attention."""
 
     # [position, rotary_dim] float32: the cosines, and then the sines. The first `rotary_dim`
-    # dimensions of a head are rotated, so a layer without RoPE has a table with no columns.
+    # dimensions of a head are rotated, and the others pass through unchanged.
     cos_sin: Tensor
     # These apply to each head, before the rotation. With query heads, give both or neither.
     q_norm: Norm | None

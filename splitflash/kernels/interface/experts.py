@@ -14,7 +14,7 @@ from splitflash.kernels.quantized import Weight
 class MoEGate:
     """Says how a token's router logits choose its experts, and how those are weighted."""
 
-    top_k: int  # the number of experts for each token, or top-k
+    top_k: int  # the number of experts for each token
     normalized: bool  # whether a token's weights add up to 1, before `scale`
     scale: float = 1.0
     # [expert] float32. With a bias, scores are sigmoids instead of a softmax. The bias counts when

@@ -1,7 +1,8 @@
 """The ops that sample tokens, verify drafts, and advance the requests by the accepted tokens.
 
-Scores are float32 logits, `[sequence, draft position, vocab]`. A sequence with K drafts has K + 1
-draft positions: one for each draft, and one for the bonus token after them.
+Scores are float32 logits, `[sequence, draft position, vocab]`, which these ops process in place.
+A sequence with K drafts has K + 1 draft positions: one for each draft, and one for the bonus token
+after them.
 """
 
 from dataclasses import dataclass
@@ -17,9 +18,9 @@ class SlotState:
     The last request slot belongs to no request. The padding of a batch uses it.
     """
 
-    lengths: Tensor  # [request slot]: the number of positions with target KV, and so with draft KV
+    num_computed_tokens: Tensor  # [request slot]: the positions with target KV and draft KV
     anchors: Tensor  # [request slot]: the last sampled token, which has no KV yet
-    slots: Tensor  # [sequence]: each sequence's request slot
+    request_slots: Tensor  # [sequence]: each sequence's request slot
 
 
 class SamplingOps(Protocol):

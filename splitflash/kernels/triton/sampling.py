@@ -117,10 +117,10 @@ class TritonSamplingOps:
             draft_ids if num_draft_tokens else sampled_ids,
             num_new_tokens,
             num_draft_tokens,
-            state.lengths,
+            state.num_computed_tokens,
             state.anchors,
-            state.slots,
-            len(state.lengths) - 1,
+            state.request_slots,
+            len(state.num_computed_tokens) - 1,
             ADVANCE=slot_state is not None,
             num_warps=1,
         )
@@ -135,10 +135,10 @@ class TritonSamplingOps:
             num_new_tokens,
             num_new_tokens if sampled_ids is None else sampled_ids,
             0 if sampled_ids is None else sampled_ids.shape[1],
-            slot_state.lengths,
+            slot_state.num_computed_tokens,
             slot_state.anchors,
-            slot_state.slots,
-            len(slot_state.lengths) - 1,
+            slot_state.request_slots,
+            len(slot_state.num_computed_tokens) - 1,
             num_warps=1,
         )
 

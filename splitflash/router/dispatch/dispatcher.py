@@ -232,7 +232,7 @@ class Dispatcher:
         loads[assignment.prefill_worker].num_pending_prompt_tokens += num_tokens_to_prefill
 
         peer_name = assignment.prefill_worker.name if assignment.is_disaggregated else None
-        assignment.owner.send(Submit(job, prefill_worker=peer_name, moved=state.has_moved))
+        assignment.owner.send(Submit(job, prefill_worker=peer_name, is_failover=state.has_moved))
         return True
 
     def _has_room_for_suspect(self, state: _JobState) -> bool:
