@@ -104,16 +104,10 @@ class ModelRunner:
         read = on_device.download(self.device)
         self._is_in_step = False
 
-        @torch.inference_mode()
-        def get_output() -> StepOutput:
-            output = read()
-            self._note_sampled_tokens(plan, output)
-            return output
-
         if on_device.needs_host:
-            output = get_output()
+            output = self._read_output(plan, read)
             return lambda: output
-        return get_output
+        return lambda: self._read_output(plan, read)
 
     @torch.inference_mode()
     def capture_graphs(self, shapes: Sequence[GraphShape]) -> None:
@@ -329,6 +323,12 @@ class ModelRunner:
         if writer:
             caches = self._cache_views(self._non_target_groups, forward.metadata)
             writer.store(forward.token_ids, forward.aux_hidden_states, caches)
+
+    @torch.inference_mode()
+    def _read_output(self, plan: StepPlan, read: Callable[[], StepOutput]) -> StepOutput:
+        output = read()
+        self._note_sampled_tokens(plan, output)
+        return output
 
     def _note_sampled_tokens(self, plan: StepPlan, output: StepOutput) -> None:
         """Tell the drafter's head of the new tokens, since its shortlist follows each request."""
