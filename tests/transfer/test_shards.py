@@ -47,7 +47,7 @@ def serve(rig, count=16):
         *[("mtp", 4, 1), ("eagle3", 2, 1), ("draft_model", 1, 2), ("dspark", 1, 2)],
     ],
 )
-def test_tokens_are_transformers_and_drafts_the_unsharded(
+def test_tokens_equal_transformers_and_drafts_equal_one_ranks(
     tiny, glm, settings_for, family, prefill, decode
 ):
     settings = settings_for(family) | {"scheduler.prefill_chunk": 20, "scheduler.overlap": True}
@@ -68,7 +68,7 @@ def test_tokens_are_transformers_and_drafts_the_unsharded(
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     ],
 )
-def test_other_models(tmp_path, family, overrides):
+def test_other_models_equal_transformers_when_sharded(tmp_path, family, overrides):
     oracle = checkpoints.save_target(tmp_path, family, **overrides)
     with sharded({"model": str(tmp_path), "kv_cache.max_tokens": 256}, 2, 4) as rig:
         result = rig.generate(PROMPTS[1], 12, logprobs=0)
@@ -100,8 +100,9 @@ def test_ranks_keep_in_step_under_options_forks_and_preemption(tiny):
 
 @pytest.mark.parametrize(("prefill", "decode"), [*SHARDINGS, (4, 2)])
 def test_a_rank_reads_exactly_the_bytes_of_its_own_heads(glm, monkeypatch, prefill, decode):
-    """Every descriptor that NIXL is given, traced back to the heads that lie there."""
-    lists, make = [], nixl_agent.nixl.nixlXferDList
+    """Trace every descriptor that NIXL is given back to the heads that lie there."""
+    lists = []
+    make = nixl_agent.nixl.nixlXferDList
     with sharded(glm.settings, prefill, decode) as rig:
         monkeypatch.setattr(
             nixl_agent.nixl, "nixlXferDList", lambda *args: lists.append(args[1]) or make(*args)
@@ -112,7 +113,8 @@ def test_a_rank_reads_exactly_the_bytes_of_its_own_heads(glm, monkeypatch, prefi
         for rank, builder in enumerate(rig.ranks[role]):
             for group, cache in builder.runner.caches.items():
                 if 0 <= (offset := address - cache.data_ptr()) < cache.nbytes:
-                    head_bytes, ranks = cache[0, 0].nbytes, len(rig.ranks[role])
+                    head_bytes = cache[0, 0].nbytes
+                    ranks = len(rig.ranks[role])
                     start, rest = divmod(offset % cache[0].nbytes, head_bytes)
                     assert rest == size % head_bytes == 0
                     assert start + size // head_bytes <= cache.shape[1] == max(1, 2 // ranks)
@@ -150,7 +152,8 @@ def test_copies_of_a_head_share_the_readers():
 
 
 def test_a_failure_waits_for_the_other_reads():
-    failed, slow = ManualRead({}, {}, [], ended=True, failed=True), ManualRead({}, {}, [])
+    failed = ManualRead({}, {}, [], ended=True, failed=True)
+    slow = ManualRead({}, {}, [])
     read = JointRead([lambda: failed, lambda: slow])
     assert not read.done()
     slow.finish()
@@ -173,8 +176,15 @@ def test_a_follower_runs_no_step_after_one_that_failed(tiny):
     """The next one has the same shape, so its collectives would fit the first rank's."""
     settings = {"prefill.replicas": 0, "scheduler.overlap": True, "scheduler.max_batch_tokens": 16}
     with sharded(tiny.settings | settings, 1, 2) as rig:
-        follower, prepared = rig.ranks["decode"][1].runner, []
-        follower._prepare = lambda plan: prepared.append(plan) or time.sleep(0.1) or 1 / 0
+        follower = rig.ranks["decode"][1].runner
+        prepared = []
+
+        def fail_slowly(plan):
+            prepared.append(plan)
+            time.sleep(0.1)  # so that the next plan is queued behind this one
+            raise RuntimeError("this step fails on purpose")
+
+        follower._prepare = fail_slowly
         for seed in (0, 1):
             rig.submit(random_prompt(16, seed), 1)
         rig.executors["decode"].run_one = lambda: None
@@ -190,9 +200,17 @@ def test_a_follower_runs_no_step_after_one_that_failed(tiny):
 def test_no_page_is_offered_before_every_rank_has_written_it(tiny):
     """The drafter's context is stored after the last collective of a chunk's pass."""
     with sharded(tiny.settings, 2, 1) as rig:
-        follower, stored, at_offers = rig.ranks["prefill"][1].runner, [], []
+        follower = rig.ranks["prefill"][1].runner
+        stored = []
+        at_offers = []
         store = follower._store_draft_kv
-        follower._store_draft_kv = lambda *rows: time.sleep(0.3) or stored.append(store(*rows))
+
+        def store_slowly(forward):
+            time.sleep(0.3)
+            store(forward)
+            stored.append(forward)
+
+        follower._store_draft_kv = store_slowly
 
         def watch(message):
             if isinstance(message, Offer):
