@@ -228,6 +228,15 @@ def test_a_grammar_that_fails_midway_costs_no_other_answer(tiny, llm, worker, mo
     assert_idle(worker)
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell starts a background job with SIGINT ignored, and Python then installs no handler."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_aborts_the_requests_and_leaves_the_llm_usable(tiny, llm, worker, monkeypatch):
     plans = []
 

@@ -176,9 +176,15 @@ def routing(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
 def experts(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     """Run as a rank that holds the middle half of the experts."""
     if setup.is_rehearsal:
-        num_experts, hidden_size, expert_size, many_tokens = 4, 32, 16, 70
+        num_experts = 4
+        hidden_size = 32
+        expert_size = 16
+        many_tokens = 70
     else:
-        num_experts, hidden_size, expert_size, many_tokens = 32, 2048, 768, 700
+        num_experts = 32
+        hidden_size = 2048
+        expert_size = 768
+        many_tokens = 700
     local_experts = range(num_experts // 4, 3 * num_experts // 4)
     for kind in KINDS:
         gate_ups = [random_weight(setup, 2 * expert_size, hidden_size, kind) for _ in local_experts]
@@ -223,9 +229,13 @@ def attention(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     """Reach each size of tile, with the context both split and whole."""
     shape = setup.shape
     if setup.is_rehearsal:
-        seq_len, num_seqs, chunk_len = 150, 3, 70
+        seq_len = 150
+        num_seqs = 3
+        chunk_len = 70
     else:
-        seq_len, num_seqs, chunk_len = 3000, 150, 1500
+        seq_len = 3000
+        num_seqs = 150
+        chunk_len = 1500
     context_lens = [37 * seq % seq_len for seq in range(num_seqs)]
     for sequences, causal, window in (
         ([(1, seq_len)], True, None),

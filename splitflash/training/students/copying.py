@@ -35,9 +35,12 @@ from splitflash.training.teacher import Teacher
 
 # These index the two query heads of a KV head, the two halves of the attention's input, and the
 # first two inputs of `fc`.
-_SELF_HEAD, _COPY_HEAD = 0, 1
-_EMBEDDING_HALF, _STATE_HALF = 0, 1
-_EMBEDDING_INPUT, _MIDDLE_LAYER_INPUT = 0, 1
+_SELF_HEAD = 0
+_COPY_HEAD = 1
+_EMBEDDING_HALF = 0
+_STATE_HALF = 1
+_EMBEDDING_INPUT = 0
+_MIDDLE_LAYER_INPUT = 1
 
 # The random initial weights are scaled down, so that they do not drown the circuit.
 _RANDOM_ATTENTION_SCALE = 0.1
