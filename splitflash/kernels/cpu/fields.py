@@ -5,6 +5,7 @@ here. The native code itself checks the indices that tensors hold.
 """
 
 import importlib
+from abc import ABC, abstractmethod
 from typing import Any, TypeVar
 
 import torch
@@ -39,7 +40,7 @@ def norm_fields(norm: Norm | None, dtype: torch.dtype, width: int) -> tuple[int,
     return address(norm.weight, dtype, width), norm.eps
 
 
-class Paging:
+class Paging(ABC):
     """A cache and its metadata, checked. `fields` are those of the two native structs, in turn."""
 
     def __init__(self, cache: Tensor, metadata: AttentionMetadata) -> None:
@@ -67,9 +68,9 @@ class Paging:
             max_pages_per_seq,
         )
 
+    @abstractmethod
     def _cache_sizes(self) -> tuple[int, ...]:
         """Check the cache's shape, and return the sizes that its native struct holds."""
-        raise NotImplementedError
 
 
 class KVPaging(Paging):
