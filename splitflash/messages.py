@@ -58,6 +58,7 @@ class Job(Record, frozen=True):
     sampling: SamplingOptions = SamplingOptions()
     stop_token_ids: frozenset[int] = frozenset()
     cache_salt: str = ""
+    priority: int = 0  # the lowest is served first, as in vLLM
     constraints: Constraints | None = None
     # These two say how many of the likeliest tokens to list. None asks for no logprobs at all.
     logprobs: int | None = None

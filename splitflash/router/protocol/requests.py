@@ -129,6 +129,7 @@ class GenerationRequest(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
     return_token_ids: bool = False
     return_meta_info: bool = False
 

@@ -46,6 +46,7 @@ def make_jobs(
             sampling=_sampling_options(model, body, seeds[0]),
             stop_token_ids=stop_token_ids,
             cache_salt=body.cache_salt,
+            priority=body.priority,
             constraints=constraints,
             logprobs=body.num_top_logprobs,
             prompt_logprobs=body.num_top_logprobs if echo else None,
