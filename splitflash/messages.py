@@ -1,5 +1,6 @@
 """Everything that travels over ZeroMQ. A frame is a msgpack list of these typed messages."""
 
+import struct
 from dataclasses import dataclass
 from typing import Literal
 
@@ -82,6 +83,40 @@ class Logprob(Record, frozen=True, array_like=True):
     value: float
     top_ids: list[int]
     top_values: list[float]
+
+
+class LogprobTable(msgspec.Struct, array_like=True):
+    """Holds the logprobs of many tokens in one buffer. A slice of it is a list of `Logprob`.
+
+    As Python objects, a long prompt's logprobs would stall the router whenever it decoded them,
+    collected garbage or freed them.
+    """
+
+    num_top: int = 0  # Every row lists this many of the likeliest tokens.
+    rows: bytearray = bytearray()
+
+    @classmethod
+    def pack(cls, logprobs: list[Logprob]) -> "LogprobTable":
+        table = cls()
+        table.extend(logprobs)
+        return table
+
+    def extend(self, logprobs: list[Logprob]) -> None:
+        if logprobs:
+            self.num_top = len(logprobs[0].top_ids)
+        row_format = self._row_format()
+        for logprob in logprobs:
+            self.rows += row_format.pack(logprob.value, *logprob.top_ids, *logprob.top_values)
+
+    def __getitem__(self, positions: slice) -> list[Logprob]:
+        row_format = self._row_format()
+        start, stop, _ = positions.indices(len(self.rows) // row_format.size)
+        rows = row_format.iter_unpack(self.rows[start * row_format.size : stop * row_format.size])
+        num_top = self.num_top
+        return [Logprob(value, top[:num_top], top[num_top:]) for value, *top in rows]
+
+    def _row_format(self) -> struct.Struct:
+        return struct.Struct(f"<d{self.num_top}i{self.num_top}d")
 
 
 class PrefillStats(Record, frozen=True):
@@ -191,7 +226,8 @@ class JobOutput(Tagged, frozen=True):
     prefill_stats: PrefillStats | None = None
     num_draft_tokens: int = 0  # that the step verified
     logprobs: list[Logprob] = []
-    prompt_logprobs: list[Logprob] = []  # from the second token on. Siblings' outputs lack them.
+    # These begin at the prompt's second token. Siblings' outputs lack them.
+    prompt_logprobs: LogprobTable | None = None
     error: str = ""
 
 

@@ -234,7 +234,8 @@ class DecodeWorker(Worker):
             SampledTokens(output.token_ids, output.logprobs, error=output.error)
             for output in pull.first_outputs
         ]
-        last_chunk = ChunkOutput(pull.first_outputs[0].prompt_logprobs, first_tokens)
+        prompt_logprobs = pull.first_outputs[0].prompt_logprobs
+        last_chunk = ChunkOutput(prompt_logprobs[:] if prompt_logprobs else [], first_tokens)
         for output in self.scheduler.finish_remote_prefill(pull.request, last_chunk):
             self.send_output(output, prefill_stats)
 

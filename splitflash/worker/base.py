@@ -13,6 +13,7 @@ from splitflash.messages import (
     GroupMetadata,
     Hello,
     JobOutput,
+    LogprobTable,
     Message,
     PeerMetadata,
     PrefillStats,
@@ -121,6 +122,9 @@ class Worker:
                 queue_s=request.admitted_at - request.arrived_at,
                 prefill_s=self.clock() - request.admitted_at,
             )
+        prompt_logprobs = None
+        if prefill_stats and request.prompt_logprobs:
+            prompt_logprobs = LogprobTable.pack(request.prompt_logprobs)
         return JobOutput(
             id=request.job.id,
             token_ids=sampled.token_ids,
@@ -128,7 +132,7 @@ class Worker:
             prefill_stats=prefill_stats,
             num_draft_tokens=sampled.num_draft_tokens,
             logprobs=sampled.logprobs,
-            prompt_logprobs=request.prompt_logprobs if prefill_stats else [],
+            prompt_logprobs=prompt_logprobs,
             error=sampled.error,
         )
 

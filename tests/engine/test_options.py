@@ -151,7 +151,8 @@ def test_logprobs_of_the_prompt_and_the_answer_equal_transformers(tiny):
         logprobs=3,
         prompt_logprobs=3,
     )
-    ours = result.outputs[0].prompt_logprobs + [lp for out in result.outputs for lp in out.logprobs]
+    ours = result.outputs[0].prompt_logprobs[:]
+    ours += [lp for out in result.outputs for lp in out.logprobs]
     sequence = torch.tensor(PROMPT + result.tokens)
     with torch.no_grad():
         expected = tiny.target(sequence[None]).logits[0, :-1].log_softmax(dim=1)

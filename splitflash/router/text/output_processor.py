@@ -105,7 +105,8 @@ class ChoiceState:
         now = time.monotonic()
         if job_output.prefill_stats:
             self.prefill_stats = job_output.prefill_stats
-            self.prompt_logprobs = job_output.prompt_logprobs
+            if job_output.prompt_logprobs:
+                self.prompt_logprobs = job_output.prompt_logprobs[:]
             self.first_token_at = now
         else:
             self.num_tokens_per_step.append(num_tokens)
