@@ -43,6 +43,13 @@ class Tokenizer:
         # Under a byte-level decoder, a token of whole characters has one text wherever it stands.
         self.is_byte_level = isinstance(self._backend.decoder, ByteLevel)
         self.decode_token = cache(self._decode_token)
+        # With byte fallback, a rare character is spelled in tokens that each stand for one byte.
+        self.fallback_bytes: dict[int, bytes] = {}
+        for byte in range(256):
+            name = f"<0x{byte:02X}>"
+            token_id = self._backend.token_to_id(name)
+            if token_id is not None and self.decode([token_id]) != name:
+                self.fallback_bytes[token_id] = bytes([byte])
 
         template = str(self._hf_tokenizer.chat_template or "")
         self.can_chat = bool(template)
@@ -68,6 +75,12 @@ class Tokenizer:
         if skip_special:
             token_ids = [each for each in token_ids if each not in self._special_token_ids]
         return self._backend.decode(token_ids, skip_special_tokens=False)
+
+    def is_skipped(self, token_id: int, *, skip_special: bool) -> bool:
+        """Return whether `decode` leaves a token out, as it does any id beyond the vocabulary."""
+        if skip_special and token_id in self._special_token_ids:
+            return True
+        return self._backend.id_to_token(token_id) is None
 
     def render_chat(
         self, messages: list[dict[str, Any]], variables: dict[str, Any], **options: Any
