@@ -70,7 +70,10 @@ class Server:
     Entering waits until it serves. Leaving ends all its processes, and prints its log.
     """
 
-    def __init__(self, settings=None, *arguments, command=COMMAND, env=None, cwd=None):
+    def __init__(
+        self, settings=None, *arguments, command=COMMAND, env=None, cwd=None, prints_log=True
+    ):
+        self._prints_log = prints_log
         with tempfile.NamedTemporaryFile("w", suffix=".log", delete=False) as log_file:
             self._log_path = Path(log_file.name)
             self.process = subprocess.Popen(
@@ -103,7 +106,8 @@ class Server:
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        print(self.log)
+        if self._prints_log:
+            print(self.log)
         self._log_path.unlink()
 
     @property
