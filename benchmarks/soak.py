@@ -54,7 +54,9 @@ def find_pids(server):
     """Return the pid of the router, of each worker and of Ray's two servers, by name."""
     pids = {"router": server.process.pid}
     pids |= {worker["name"]: worker["pid"] for worker in server.workers()}
-    return pids | {each.name(): each.pid for each in server.family() if each.name() in RAY_PROCESSES}
+    return pids | {
+        each.name(): each.pid for each in server.family() if each.name() in RAY_PROCESSES
+    }
 
 
 def draw_request(rng):
