@@ -214,6 +214,21 @@ class RemovePeer(Tagged, frozen=True):
     name: str
 
 
+# Supervisor to decode worker, and back
+
+
+class Probe(Tagged, frozen=True):
+    """Asks for a test read from a prefill worker. One of the two workers is not yet ready."""
+
+    peer_metadata: PeerMetadata
+    timeout_s: float
+
+
+class ProbeResult(Tagged, frozen=True):
+    peer_name: str
+    error: str = ""
+
+
 # Worker to router
 
 
@@ -310,6 +325,8 @@ Message = (
     | Abort
     | AddPeer
     | RemovePeer
+    | Probe
+    | ProbeResult
     | Ping
     | JobOutput
     | WorkerStatus
