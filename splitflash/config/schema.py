@@ -116,6 +116,7 @@ class Router(Section):
     """Controls how the router queues, routes, parses and logs requests."""
 
     max_queue: Count = 1024
+    client_timeout_s: Seconds = 30
     policy: Policy = "kv_aware"
     local_prefill_below: Annotated[int, NotBool, Field(ge=0)] = 0
     tool_format: Literal["auto", ToolFormat] = "auto"

@@ -6,6 +6,7 @@ Those that vLLM has keep its names and meanings, so that its dashboards work.
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import (
@@ -23,6 +24,9 @@ _SECONDS_BUCKETS = [
 ]
 _TOKENS_BUCKETS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
 _BYTES_BUCKETS = [4**power for power in range(6, 19)]
+_REFUSAL_STATUSES = (400, 401, 403, 404, 405, 408, 409, 413, 429, 431, 500, 503)
+
+DropReason = Literal["no_request", "reply_unread", "open_files"]
 
 # Each row has a metric's type, its name, the field of `WorkerStatus` that it shows, and its help.
 _PER_WORKER_METRICS = [
@@ -92,9 +96,26 @@ class Metrics:
         self._prompts = self._counter(
             "splitflash:prompts", "Prompts, by where they were computed.", label="route"
         )
+        self._refusals = self._counter(
+            "splitflash:requests_refused", "Requests that got an error status.", label="status"
+        )
+        self._dropped_connections = self._counter(
+            "splitflash:connections_dropped", "Connections that the router cut.", label="reason"
+        )
+        # A series that begins at 1 would hide its first event from `rate`.
+        for status in _REFUSAL_STATUSES:
+            self._refusals.labels(model_name, str(status))
+        for reason in get_args(DropReason):
+            self._dropped_connections.labels(model_name, reason)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+    def record_refusal(self, status: int) -> None:
+        self._refusals.labels(self._model_name, str(status)).inc()
+
+    def record_dropped_connection(self, reason: DropReason) -> None:
+        self._dropped_connections.labels(self._model_name, reason).inc()
 
     def record_first_token(self, choice: ChoiceState, arrived_at: float) -> None:
         self._time_to_first_token.observe(choice.first_token_at - arrived_at)

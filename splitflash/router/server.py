@@ -5,11 +5,13 @@ import gc
 import logging
 import math
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from ipaddress import ip_address
-from typing import Self
+from typing import Any, Self
 
 import uvicorn
 import uvloop
@@ -17,6 +19,8 @@ import uvloop
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
 from splitflash.router.api.app import AppState, create_app
+from splitflash.router.api.connections import KEEP_ALIVE_S, Connections, HttpConnection
+from splitflash.router.api.intake import Intake
 from splitflash.router.api.scale import Scaler
 from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.router.dispatch.dispatcher import Dispatcher
@@ -31,8 +35,9 @@ _LISTEN_BACKLOG = 4096
 _LAST_BYTES_TIMEOUT_S = 2  # At shutdown, clients get this long to read the end of their replies.
 # At Python's default threshold, the outputs of a single step would start a garbage collection.
 _GC_THRESHOLD = 50_000
-# This is longer than clients keep an idle connection, so that they are the ones to close it.
-_KEEP_ALIVE_S = 75
+# While a thread parses, the loop waits this long for the GIL after each system call. Python's
+# default is 5 ms.
+_GIL_SWITCH_INTERVAL_S = 0.001
 
 
 class HttpServer:
@@ -52,16 +57,19 @@ class HttpServer:
 
         self._dispatcher = Dispatcher(config, keys, on_gone)
         metrics = Metrics(config.served_model_name or config.model, self._dispatcher)
-        self._state = AppState(self._dispatcher, metrics)
+        connections = Connections(config.router.client_timeout_s, metrics)
+        self._state = AppState(self._dispatcher, metrics, connections, Intake(config.router))
+        make_connection: Any = partial(HttpConnection, connections)
         shutdown_timeout_s = math.ceil(config.cluster.drain_timeout_s + _LAST_BYTES_TIMEOUT_S)
         uvicorn_config = uvicorn.Config(
             create_app(config, self._state),
+            http=make_connection,
             log_level="warning",
             access_log=False,
             lifespan="off",
             ws="none",
             backlog=_LISTEN_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=KEEP_ALIVE_S,
             timeout_graceful_shutdown=shutdown_timeout_s,
         )
         self._uvicorn = uvicorn.Server(uvicorn_config)
@@ -97,6 +105,7 @@ class HttpServer:
         # A full collection over all that has been imported would stall every stream.
         gc.freeze()
         gc.set_threshold(_GC_THRESHOLD)
+        sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
         self._state.model = model
         self._state.scaler = scaler
 
@@ -115,9 +124,11 @@ class HttpServer:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
+        deadlines = asyncio.create_task(self._state.connections.enforce_deadlines())
         try:
             await self._uvicorn.serve([self._socket])
         finally:
+            deadlines.cancel()
             await self._dispatcher.disconnect()
 
 

@@ -3,11 +3,7 @@
 The route functions' names and docstrings appear in /openapi.json.
 """
 
-import asyncio
-import logging
-import re
 import time
-import uuid
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,22 +14,20 @@ from starlette.exceptions import HTTPException
 
 from splitflash.config.schema import Config
 from splitflash.router.api.auth import ApiKeyMiddleware
-from splitflash.router.api.http import GenerationResponse, error_response, read_body
+from splitflash.router.api.connections import Connections, OpenFilesMiddleware
+from splitflash.router.api.http import GenerationResponse, error_response
+from splitflash.router.api.intake import Intake
 from splitflash.router.api.openapi import add_body_schemas, request_body_spec
+from splitflash.router.api.refusals import RefusalMiddleware
 from splitflash.router.api.request_handler import RequestHandler
 from splitflash.router.api.scale import Scaler, ScaleRequest, add_scale_routes
+from splitflash.router.api.trimming import TrimHeapMiddleware
 from splitflash.router.dispatch.connection import WorkerConnection
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.metrics import Metrics
 from splitflash.router.protocol.errors import ApiError
-from splitflash.router.protocol.parsing import parse_body
 from splitflash.router.protocol.requests import ChatRequest, CompletionRequest, RequestBody
-from splitflash.router.text.input_processor import PreparedRequest, prepare_request
 from splitflash.router.text.served_model import ServedModel
-
-log = logging.getLogger(__name__)
-
-_VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 @dataclass
@@ -42,6 +36,8 @@ class AppState:
 
     dispatcher: Dispatcher
     metrics: Metrics
+    connections: Connections
+    intake: Intake
     scaler: Scaler | None = None
     model: ServedModel | None = None
 
@@ -58,8 +54,14 @@ class AppState:
 
 def create_app(config: Config, state: AppState) -> FastAPI:
     app = FastAPI(title="splitflash", docs_url=None, redoc_url=None)
+    app.add_middleware(TrimHeapMiddleware)
     if config.api_key:
         app.add_middleware(ApiKeyMiddleware, key=config.api_key)
+    app.add_middleware(OpenFilesMiddleware, connections=state.connections)
+    # The middleware that is added last is the outermost, and so sees what the others refuse.
+    app.add_middleware(
+        RefusalMiddleware, metrics=state.metrics, log_prompts=config.router.log_prompts
+    )
 
     @app.exception_handler(ApiError)
     async def on_api_error(_: Request, error: ApiError) -> Response:
@@ -72,9 +74,9 @@ def create_app(config: Config, state: AppState) -> FastAPI:
         return response
 
     _add_operator_routes(app, state)
-    add_scale_routes(app, state.require_scaler, has_api_key=bool(config.api_key))
+    add_scale_routes(app, state.intake, state.require_scaler, has_api_key=bool(config.api_key))
     _add_model_routes(app, state)
-    _add_generation_routes(app, state, log_prompts=config.router.log_prompts)
+    _add_generation_routes(app, state)
     add_body_schemas(app, ChatRequest, CompletionRequest, ScaleRequest)
     return app
 
@@ -138,42 +140,25 @@ def _add_model_routes(app: FastAPI, state: AppState) -> None:
         return model_card()
 
 
-def _add_generation_routes(app: FastAPI, state: AppState, *, log_prompts: bool) -> None:
+def _add_generation_routes(app: FastAPI, state: AppState) -> None:
     @app.post("/v1/chat/completions", openapi_extra=request_body_spec(ChatRequest))
     async def chat(request: Request) -> Response:
-        return await _generate(state, request, ChatRequest, log_prompts=log_prompts)
+        return await _generate(state, request, ChatRequest)
 
     @app.post("/v1/completions", openapi_extra=request_body_spec(CompletionRequest))
     async def completions(request: Request) -> Response:
-        return await _generate(state, request, CompletionRequest, log_prompts=log_prompts)
+        return await _generate(state, request, CompletionRequest)
 
 
 async def _generate(
-    state: AppState, http_request: Request, body_type: type[RequestBody], *, log_prompts: bool
+    state: AppState, http_request: Request, body_type: type[RequestBody]
 ) -> Response:
     """Prepare a request and submit it. The response that is returned waits for its tokens."""
     arrived_at = time.monotonic()
     model = state.require_model()
     # Submitting checks this again. Checking now as well spares a full server the preparation.
     state.dispatcher.check_queue_has_room()
-    data = await read_body(http_request)
-    request_id = _choose_request_id(http_request)
-
-    def parse_and_prepare() -> PreparedRequest:
-        return prepare_request(model, parse_body(data, body_type), request_id)
-
-    request = await asyncio.to_thread(parse_and_prepare)
-    if log_prompts:
-        for job in request.jobs:
-            prompt_text = model.tokenizer.decode(job.prompt_token_ids, skip_special=False)
-            log.info("[%s] prompt: %r", job.id, prompt_text)
+    request_id = http_request.state.request_id
+    request = await state.intake.prepare(http_request, body_type, model, request_id)
     handler = RequestHandler(request, model, state.dispatcher, state.metrics, arrived_at)
     return GenerationResponse(handler, request_id, stream=request.body.stream)
-
-
-def _choose_request_id(http_request: Request) -> str:
-    """Take the client's X-Request-Id if it is safe to log, and otherwise make an id."""
-    request_id = http_request.headers.get("x-request-id", "")
-    if _VALID_REQUEST_ID.fullmatch(request_id):
-        return request_id
-    return uuid.uuid4().hex

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from splitflash.router.api.http import error_response
 from splitflash.router.protocol.errors import ApiError
 
-_OPEN_PATHS = ("/health", "/live")
+PROBE_PATHS = ("/health", "/live")
 
 
 class ApiKeyMiddleware:
@@ -20,7 +20,7 @@ class ApiKeyMiddleware:
         self._key_digest = hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _OPEN_PATHS or self._has_key(scope):
+        if scope["path"] in PROBE_PATHS or self._has_key(scope):
             await self._app(scope, receive, send)
             return
         error = ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")

@@ -10,10 +10,9 @@ from pydantic import ConfigDict, Field
 
 from splitflash.config.schema import RoleName
 from splitflash.errors import SetupError
-from splitflash.router.api.http import read_body
+from splitflash.router.api.intake import Intake
 from splitflash.router.api.openapi import request_body_spec
 from splitflash.router.protocol.errors import ApiError
-from splitflash.router.protocol.parsing import parse_body
 from splitflash.router.protocol.requests import Body
 
 _MAX_REPLICAS = 1024
@@ -36,7 +35,9 @@ class Scaler(Protocol):
         """Return the body of `GET /scale`."""
 
 
-def add_scale_routes(app: FastAPI, get_scaler: Callable[[], Scaler], *, has_api_key: bool) -> None:
+def add_scale_routes(
+    app: FastAPI, intake: Intake, get_scaler: Callable[[], Scaler], *, has_api_key: bool
+) -> None:
     @app.get("/scale")
     async def progress() -> dict[str, Any]:
         """Returns the numbers wanted, whether they are reached, and why a start last failed."""
@@ -47,7 +48,7 @@ def add_scale_routes(app: FastAPI, get_scaler: Callable[[], Scaler], *, has_api_
         """Sets the numbers of workers wanted, and returns without waiting for them."""
         if not has_api_key and not _is_from_local_program(request):
             raise ApiError("Without an API key, only this host may scale the server.", status=403)
-        body = parse_body(await read_body(request), ScaleRequest)
+        body = await intake.parse(request, ScaleRequest)
         replicas: Any = body.model_dump(exclude_none=True)
         try:
             await asyncio.to_thread(get_scaler().scale, replicas)

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# A message or a field's name may quote the request, which may be megabytes long.
+_MAX_TEXT_CHARS = 1000
+
 
 class ApiError(Exception):
     """The request cannot be served. `param` names the field at fault, if there is one."""
@@ -9,8 +12,8 @@ class ApiError(Exception):
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
     ) -> None:
-        super().__init__(message)
-        self.param = param
+        super().__init__(message[:_MAX_TEXT_CHARS])
+        self.param = param and param[:_MAX_TEXT_CHARS]
         self.status = status
         self.code = code
 
@@ -24,6 +27,8 @@ class ApiError(Exception):
         if self.status == 500:
             # OpenAI's clients retry a 500 twice, and this request may be what kills the workers.
             return {"X-Should-Retry": "false"}
+        if self.status == 408:
+            return {"Connection": "close"}
         if self.status in (429, 503):
             return {"Retry-After": "1"}
         return {}

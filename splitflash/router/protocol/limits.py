@@ -1,9 +1,12 @@
 """These limits bound what one request may ask for. docs/api.md states them."""
 
+MAX_HEADER_BYTES = 64 << 10
 MAX_BODY_BYTES = 8 << 20
 MAX_JSON_DEPTH = 64
-# Validating each array or object holds the GIL, and so takes time from the open streams.
+# Parsing, validating or writing JSON holds the GIL, and so takes time from the open streams.
 MAX_JSON_CONTAINERS = 1 << 16
+MAX_JSON_VALUES = 1 << 18  # A prompt's token ids and unknown fields do not count.
+MAX_NUMBER_DIGITS = 400  # Converting a number takes quadratic time. The largest float has 309.
 
 MAX_CHOICES_PER_PROMPT = 128  # This bounds `n`.
 MAX_CHOICES_PER_REQUEST = 2048  # This bounds the number of prompts times `n`.

@@ -3,6 +3,7 @@
 Class names and docstrings appear in /openapi.json. A null means the same as a missing field.
 """
 
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -42,6 +43,7 @@ _UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "no_repeat_ngram_size": (0,),
 }
 DEFAULT_COMPLETION_MAX_TOKENS = 16
+_MAX_CHECKED_KEYS = 64  # This is more than the fields of any object that forbids unknown ones.
 
 JsonSchema = dict[str, Any]
 TokenId = Annotated[int, Field(ge=0)]
@@ -51,7 +53,14 @@ LogitBias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 NumTopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_STRING_CHARS)]
-AllowedTexts = Annotated[list[str], Field(min_length=1)]
+AllowedTexts = Annotated[list[str], Field(min_length=1, fail_fast=True)]
+
+
+def _check_num_biases(logit_bias: Any) -> Any:
+    """Refuse too many entries at once. pydantic would validate them all before it counts them."""
+    if isinstance(logit_bias, dict) and len(logit_bias) > limits.MAX_LISTED_TOKEN_IDS:
+        raise ValueError(f"Dictionary should have at most {limits.MAX_LISTED_TOKEN_IDS} items")
+    return logit_bias
 
 
 class Body(BaseModel):
@@ -71,6 +80,9 @@ class Body(BaseModel):
                 normalized[key] = int(value)
             elif value is not None:
                 normalized[key] = value
+        if len(normalized) > _MAX_CHECKED_KEYS and cls.model_config.get("extra") == "forbid":
+            # Each unknown key would become an error, and only the first is reported.
+            return dict(islice(normalized.items(), _MAX_CHECKED_KEYS))
         return normalized
 
 
@@ -119,7 +131,9 @@ class GenerationRequest(SamplingFields):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: Annotated[
-        dict[TokenIdAsKey, LogitBias], Field(max_length=limits.MAX_LISTED_TOKEN_IDS)
+        dict[TokenIdAsKey, LogitBias],
+        Field(max_length=limits.MAX_LISTED_TOKEN_IDS),
+        BeforeValidator(_check_num_biases),
     ] = {}
     stop: StopString | Annotated[list[StopString], Field(max_length=limits.MAX_STOP_STRINGS)] = []
     stop_token_ids: Annotated[list[TokenId], Field(max_length=limits.MAX_LISTED_TOKEN_IDS)] = []
@@ -141,6 +155,11 @@ class GenerationRequest(SamplingFields):
     guided_json: JsonSchema | str | None = None
     guided_regex: str | None = None
     guided_choice: AllowedTexts | None = None
+
+    @classmethod
+    def known_field_names(cls) -> list[str]:
+        """Return the names that are either used or refused. All others are ignored."""
+        return [*cls.model_fields, *_UNSUPPORTED_OPTIONS, "best_of"]
 
     @model_validator(mode="before")
     @classmethod
@@ -236,10 +255,11 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[TextPart],
+        Field(fail_fast=True),
         BeforeValidator(_wrap_plain_text, json_schema_input_type=str | list[TextPart]),
     ] = []
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None

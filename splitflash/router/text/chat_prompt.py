@@ -4,7 +4,9 @@ import json
 from typing import Any
 
 from splitflash.config.schema import ToolFormat
+from splitflash.router.protocol import limits
 from splitflash.router.protocol.errors import ApiError
+from splitflash.router.protocol.json_size import count_json_values, too_many_values
 from splitflash.router.protocol.parsing import parse_json
 from splitflash.router.protocol.requests import ChatRequest, Message, ToolCall
 from splitflash.router.text.markers import TOOL_CALL_SYNTAX
@@ -15,6 +17,7 @@ Json = dict[str, Any]
 
 def render_chat_prompt(tokenizer: Tokenizer, body: ChatRequest, tool_format: ToolFormat) -> str:
     """Apply the model's chat template to the request."""
+    _check_size_of_arguments(body.messages)
     messages = [_template_message(message) for message in body.messages]
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
     if not tokenizer.renders_tools:
@@ -36,6 +39,18 @@ def render_chat_prompt(tokenizer: Tokenizer, body: ChatRequest, tool_format: Too
         add_generation_prompt=body.add_generation_prompt and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
     )
+
+
+def _check_size_of_arguments(messages: list[Message]) -> None:
+    """Bound the JSON in all earlier tool calls together. As strings, it has not been counted."""
+    texts = [
+        call.function.arguments
+        for message in messages
+        for call in message.tool_calls
+        if isinstance(call.function.arguments, str)
+    ]
+    if texts and count_json_values("".join(texts).encode()) > limits.MAX_JSON_VALUES:
+        raise too_many_values("The JSON in the tool calls' `arguments`", "messages")
 
 
 def _template_message(message: Message) -> Json:

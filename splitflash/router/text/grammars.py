@@ -7,6 +7,7 @@ demands the rule `answer`, which the request defines.
 import json
 import time
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
@@ -45,23 +46,34 @@ class _OutputFormat(NamedTuple):
     rules: str
 
 
-def build_grammar(model: ServedModel, body: GenerationRequest, chat_prompt: str = "") -> str:
-    """Return the request's grammar, or "" if its answer is free. Refuse one that cannot be used.
+class RequestGrammar(NamedTuple):
+    """Holds a whole grammar, and the request's field that asked for it."""
+
+    param: str
+    source: str
+
+
+def build_grammar(
+    model: ServedModel, body: GenerationRequest, chat_prompt: str = ""
+) -> RequestGrammar | None:
+    """Return the request's grammar, not yet compiled, or None if its answer is free.
 
     The end of a chat's prompt shows whether the model may reason before it answers.
     """
     output_format = _choose_output_format(model, body)
     if output_format is None:
-        return ""
+        return None
     param, rules = output_format
-    if len(rules.encode()) > limits.MAX_GRAMMAR_BYTES:
-        raise ApiError(f"{param} is over {limits.MAX_GRAMMAR_BYTES >> 10} KiB.", param)
+    _check_size(len(rules.encode()), param)
     if model.vocabulary.compiled is None:
         raise ApiError("This model's tokenizer does not support structured output.", param)
-    grammar = f"{_start_rules(model.tokenizer, chat_prompt)}\n{rules}"
-    if problem := _try_first_mask(grammar, model.vocabulary):
-        raise ApiError(f"{param} cannot be enforced: {problem}", param)
-    return grammar
+    return RequestGrammar(param, f"{_start_rules(model.tokenizer, chat_prompt)}\n{rules}")
+
+
+def check_grammar(model: ServedModel, grammar: RequestGrammar) -> None:
+    """Compile a grammar, and refuse it if it cannot be used. This may take seconds."""
+    if problem := _try_first_mask(grammar.source, model.vocabulary):
+        raise ApiError(f"{grammar.param} cannot be enforced: {problem}", grammar.param)
 
 
 def forced_functions(body: ChatRequest) -> list[Function]:
@@ -78,11 +90,16 @@ def forced_functions(body: ChatRequest) -> list[Function]:
     return functions
 
 
+def _check_size(num_bytes: int, param: str) -> None:
+    if num_bytes > limits.MAX_GRAMMAR_BYTES:
+        raise ApiError(f"{param} is over {limits.MAX_GRAMMAR_BYTES >> 10} KiB.", param)
+
+
 def _choose_output_format(model: ServedModel, body: GenerationRequest) -> _OutputFormat | None:
     """Return the one format that the request asks for. A forced tool call overrides any other."""
-    formats = list(_structured_output_formats(body))
+    formats = list(islice(_structured_output_formats(body), 2))
     if len(formats) > 1:
-        first, second = formats[:2]
+        first, second = formats
         raise ApiError(f"Give {first.param} or {second.param}, not both.", second.param)
     if isinstance(body, ChatRequest) and (functions := forced_functions(body)):
         allow_several = body.parallel_tool_calls and body.tool_choice == "required"
@@ -133,6 +150,7 @@ def _structured_output_formats(body: GenerationRequest) -> Iterator[_OutputForma
     }
     for param, pattern in patterns.items():
         if pattern is not None:
+            _check_size(len(pattern), param)
             # Lark has no empty regex, so an empty group stands for it.
             lark_pattern = regex_to_lark(pattern, "") or "(?:)"
             yield _OutputFormat(param, f"answer: /{lark_pattern}/")
@@ -140,6 +158,7 @@ def _structured_output_formats(body: GenerationRequest) -> Iterator[_OutputForma
     text_lists = {"structured_outputs": structured.choice, "guided_choice": body.guided_choice}
     for param, texts in text_lists.items():
         if texts is not None:
+            _check_size(len(texts) + sum(map(len, texts)), param)
             alternatives = " | ".join(map(_lark_string, texts))
             yield _OutputFormat(param, f"answer: CHOICE\nCHOICE: {alternatives}")
 

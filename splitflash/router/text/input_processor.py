@@ -10,14 +10,19 @@ from splitflash.router.protocol import limits
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.requests import ChatRequest, CompletionRequest, RequestBody
 from splitflash.router.text.chat_prompt import render_chat_prompt
-from splitflash.router.text.grammars import build_grammar, forced_functions
-from splitflash.router.text.jobs import make_jobs
+from splitflash.router.text.grammars import (
+    RequestGrammar,
+    build_grammar,
+    check_grammar,
+    forced_functions,
+)
+from splitflash.router.text.jobs import check_prompt_length, make_jobs
 from splitflash.router.text.served_model import ServedModel
 
 
 @dataclass(frozen=True)
 class PreparedRequest:
-    """Holds a request that has passed every check, and the jobs that will answer it."""
+    """Holds a valid request, and the jobs that will answer it."""
 
     id: str
     body: RequestBody
@@ -25,10 +30,21 @@ class PreparedRequest:
     # Each job's prompt as text. A prompt of token ids has None, unless it is to be echoed.
     prompt_texts: list[str | None]
     may_call_tools: bool = False
+    grammar: RequestGrammar | None = None
 
 
 def prepare_request(model: ServedModel, body: RequestBody, request_id: str) -> PreparedRequest:
     """Turn a body into jobs, or raise the `ApiError` that says why it cannot be served."""
+    request = prepare_unchecked_request(model, body, request_id)
+    if request.grammar:
+        check_grammar(model, request.grammar)
+    return request
+
+
+def prepare_unchecked_request(
+    model: ServedModel, body: RequestBody, request_id: str
+) -> PreparedRequest:
+    """Do all of `prepare_request` but `check_grammar`, which the server runs on other threads."""
     model.check_name(body.model)
     if isinstance(body, ChatRequest):
         return _prepare_chat(model, body, f"chatcmpl-{request_id}")
@@ -41,6 +57,7 @@ def _prepare_chat(model: ServedModel, body: ChatRequest, request_id: str) -> Pre
     prompt_text = render_chat_prompt(model.tokenizer, body, model.tool_format)
     prompt_token_ids = model.encode_prompt(prompt_text, add_special_tokens=body.add_special_tokens)
     grammar = build_grammar(model, body, chat_prompt=prompt_text)
+    source = grammar.source if grammar else ""
 
     # With a grammar for the content, the model has no way to write a call of its own accord.
     is_free_to_call = bool(body.tools) and body.tool_choice == "auto" and not grammar
@@ -48,9 +65,10 @@ def _prepare_chat(model: ServedModel, body: ChatRequest, request_id: str) -> Pre
     return PreparedRequest(
         id=request_id,
         body=body,
-        jobs=make_jobs(model, request_id, [prompt_token_ids], body, grammar=grammar),
+        jobs=make_jobs(model, request_id, [prompt_token_ids], body, grammar=source),
         prompt_texts=[prompt_text],
         may_call_tools=must_call or is_free_to_call,
+        grammar=grammar,
     )
 
 
@@ -65,9 +83,11 @@ def _prepare_completion(
     for prompt in body.prompts:
         if isinstance(prompt, str):
             prompt = model.encode_prompt(prompt, add_special_tokens=body.add_special_tokens)
+        check_prompt_length(model, len(prompt))  # A refusal spares the prompts after this one.
         tokenized_prompts.append(prompt)
     grammar = build_grammar(model, body)
-    jobs = make_jobs(model, request_id, tokenized_prompts, body, grammar=grammar, echo=body.echo)
+    source = grammar.source if grammar else ""
+    jobs = make_jobs(model, request_id, tokenized_prompts, body, grammar=source, echo=body.echo)
 
     # Token ids are decoded only now, since `make_jobs` has checked that they are in range.
     prompt_texts: list[str | None] = []
@@ -78,4 +98,6 @@ def _prepare_completion(
             prompt_texts.append(model.tokenizer.decode(prompt, skip_special=False))
         else:
             prompt_texts.append(None)
-    return PreparedRequest(id=request_id, body=body, jobs=jobs, prompt_texts=prompt_texts)
+    return PreparedRequest(
+        id=request_id, body=body, jobs=jobs, prompt_texts=prompt_texts, grammar=grammar
+    )

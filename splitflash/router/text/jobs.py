@@ -35,8 +35,8 @@ def make_jobs(
 
     jobs = []
     for prompt_token_ids in prompts:
+        check_prompt_length(model, len(prompt_token_ids))
         _check_token_ids(model, prompt_token_ids, "prompt")
-        _check_prompt_length(model, len(prompt_token_ids))
         job_ids = [f"{request_id}/{next(_job_serials)}" for _ in range(body.n)]
         seeds = [_choice_seed(body.seed, choice_index) for choice_index in range(body.n)]
         job = Job(
@@ -67,7 +67,7 @@ def _check_token_ids(model: ServedModel, token_ids: Iterable[int], param: str) -
         raise ApiError(f"{param}: token ids go from 0 to {model.vocabulary.size - 1}.", param)
 
 
-def _check_prompt_length(model: ServedModel, num_prompt_tokens: int) -> None:
+def check_prompt_length(model: ServedModel, num_prompt_tokens: int) -> None:
     if num_prompt_tokens == 0:
         raise ApiError("The prompt is empty.", "prompt")
     if num_prompt_tokens > model.max_prompt_tokens:

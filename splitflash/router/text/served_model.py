@@ -8,6 +8,11 @@ from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.tokenizer import Tokenizer
 
+_CHARS_PER_TOKEN_OF_PROSE = 4
+_PIECE_CHARS = 1 << 16
+# A cut may fall inside a word or a special token, whose two parts then take more tokens.
+_MAX_TOKENS_ADDED_BY_CUT = 256
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -31,14 +36,30 @@ class ServedModel:
             raise ApiError(message, "model", status=404, code="model_not_found")
 
     def encode_prompt(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Tokenize a prompt, unless its length alone shows that it cannot fit.
+        """Tokenize a prompt, unless it plainly cannot fit.
 
-        Tokenizing megabytes of text would take seconds.
+        Tokenizing megabytes of text would take seconds, and a gigabyte.
         """
-        if len(text) > self.max_prompt_tokens * self.tokenizer.max_token_chars:
+        if self._is_far_too_long(text):
             problem = f"The prompt has over {self.max_prompt_tokens} tokens"
             raise self.context_length_error(problem, "prompt")
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _is_far_too_long(self, text: str) -> bool:
+        """Count a long text's tokens piece by piece, and stop once they are too many."""
+        if len(text) > self.max_prompt_tokens * self.tokenizer.max_token_chars:
+            return True
+        # Text that is not much longer than prose that fits is cheaper to tokenize just once.
+        if len(text) <= max(_PIECE_CHARS, self.max_prompt_tokens * _CHARS_PER_TOKEN_OF_PROSE):
+            return False
+        num_tokens = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            piece = text[start : start + _PIECE_CHARS]
+            num_tokens += len(self.tokenizer.encode(piece, add_special_tokens=False))
+            num_tokens -= _MAX_TOKENS_ADDED_BY_CUT
+            if num_tokens > self.max_prompt_tokens:
+                return True
+        return False
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return a token's exact bytes. Decoding would lose a leading space or half a character."""

@@ -14,6 +14,9 @@ from splitflash.errors import SetupError
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.markers import MARKERS, THINK_START, TOOL_CALL_START
 
+# Only the decoder for batches releases the GIL, which would cost more than a short text takes.
+_MAX_TOKENS_DECODED_WITH_GIL = 2048
+
 
 class Tokenizer:
     """Encodes, decodes and renders chats. Its attributes say what the chat template can do."""
@@ -74,6 +77,8 @@ class Tokenizer:
         """Return the text. Markers of reasoning and tool calls stay, even if they are special."""
         if skip_special:
             token_ids = [each for each in token_ids if each not in self._special_token_ids]
+        if len(token_ids) > _MAX_TOKENS_DECODED_WITH_GIL:
+            return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
         return self._backend.decode(token_ids, skip_special_tokens=False)
 
     def is_skipped(self, token_id: int, *, skip_special: bool) -> bool:
