@@ -69,17 +69,21 @@ class LLM:
         sampling_params: OneOrManyParams = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue one prompt or many, with no chat template. The outputs are in the same order.
 
         `sampling_params` is one for all prompts, or a list with one for each. An invalid prompt
         raises before any is run. `use_tqdm` shows a progress bar, if stderr is a terminal.
+        `priority` has a number for each prompt, and the lowest is served first.
         """
 
         def make_body(prompt: Prompt, params: SamplingParams) -> RequestBody:
             return completion_body(params, _text_or_token_ids(prompt))
 
         requests = self._prepare(_list_prompts(prompts), sampling_params, make_body, "prompts")
+        if priority is not None:
+            requests = _with_priorities(requests, priority)
         return self._run(requests, show_progress=use_tqdm)
 
     def chat(
@@ -146,7 +150,9 @@ class LLM:
     def _run(self, requests: list[PreparedRequest], *, show_progress: bool) -> list[RequestOutput]:
         outputs_by_id = {}
         progress = ProgressBar(len(requests), enabled=show_progress)
-        with progress, closing(self._engine.run(requests)) as ended_requests:
+        # The worker holds only a few batches at a time, so it cannot order all the requests itself.
+        in_order = sorted(requests, key=lambda request: request.jobs[0].priority)
+        with progress, closing(self._engine.run(in_order)) as ended_requests:
             for state in ended_requests:
                 if state.error:
                     # Raising would throw away the answers to all the other prompts.
@@ -155,6 +161,20 @@ class LLM:
                 outputs_by_id[output.request_id] = output
                 progress.advance(sum(len(answer.token_ids) for answer in output.outputs))
         return [outputs_by_id[request.id] for request in requests]
+
+
+def _with_priorities(
+    requests: list[PreparedRequest], priorities: Sequence[int]
+) -> list[PreparedRequest]:
+    if len(priorities) != len(requests):
+        raise ValueError(f"There are {len(requests)} prompts, but {len(priorities)} priorities.")
+    if not all(isinstance(priority, Integral) for priority in priorities):
+        raise TypeError("priority must be a list of integers.")
+    prioritized = []
+    for request, priority in zip(requests, priorities, strict=True):
+        jobs = [replace(job, priority=int(priority)) for job in request.jobs]
+        prioritized.append(dataclasses.replace(request, jobs=jobs))
+    return prioritized
 
 
 def _list_prompts(prompts: Any) -> list[Any]:

@@ -55,7 +55,7 @@ def make_request_output(model: ServedModel, state: LocalRequest) -> RequestOutpu
     job = first_choice.job
     prompt_logprobs: list[PositionLogprobs | None] | None = None
     if job.prompt_logprobs is not None:
-        scored = _convert_logprobs(model, job.prompt_token_ids[1:], first_choice.prompt_logprobs)
+        scored = _convert_logprobs(model, job.prompt_token_ids[1:], first_choice.prompt_logprobs[:])
         prompt_logprobs = [None, *scored]
     return RequestOutput(
         request_id=state.request.id,
@@ -69,20 +69,22 @@ def make_request_output(model: ServedModel, state: LocalRequest) -> RequestOutpu
 
 def _make_completion_output(model: ServedModel, choice: ChoiceState) -> CompletionOutput:
     output = choice.output
+    token_ids = output.token_ids.tolist()
     logprobs = None
     cumulative_logprob = None
     if choice.job.logprobs is not None:
-        logprobs = _convert_logprobs(model, output.token_ids, output.logprobs)
-        cumulative_logprob = sum(logprob.value for logprob in output.logprobs)
+        sampled_logprobs = output.logprobs[:]
+        logprobs = _convert_logprobs(model, token_ids, sampled_logprobs)
+        cumulative_logprob = sum(logprob.value for logprob in sampled_logprobs)
     return CompletionOutput(
         index=output.index,
         text=output.text,
-        token_ids=output.token_ids,
+        token_ids=token_ids,
         cumulative_logprob=cumulative_logprob,
         logprobs=logprobs,
         finish_reason=output.finish_reason or "error",
         stop_reason=output.stop_reason,
-        spec_accepted_per_step=choice.num_tokens_per_step,
+        spec_accepted_per_step=choice.num_tokens_per_step.tolist(),
     )
 
 

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
+import msgspec
+
 from splitflash.config.schema import Config
 from splitflash.offline.batch.input_file import BODY_TYPES, InputLine
 from splitflash.offline.batch.output_file import Response
 from splitflash.offline.engine import LocalEngine
+from splitflash.router.api.fragments import encode_fragments
 from splitflash.router.api.replies import ReplyBuilder
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_body
@@ -44,4 +47,5 @@ class LocalBackend:
                     on_response(line, Response(state.error.status, state.error.body()))
                 else:
                     reply = ReplyBuilder(model, state.request, state.processor).whole_reply()
+                    reply = msgspec.json.decode(b"".join(encode_fragments(reply)))
                     on_response(line, Response(200, reply))

@@ -1,7 +1,8 @@
 """This module reads request bodies and writes responses, at the level of ASGI."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -9,11 +10,17 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from splitflash.router.api.fragments import encode_fragments
+from splitflash.router.api.pacing import wait_for_turn
 from splitflash.router.api.request_handler import RequestHandler
 from splitflash.router.protocol import limits
 from splitflash.router.protocol.errors import ApiError
 
 Json = dict[str, Any]
+
+# A piece of a reply ends at either of these, and takes a few milliseconds to render.
+_BYTES_PER_PIECE = 64 << 10
+_FRAGMENTS_PER_PIECE = 100
 
 
 async def read_body(request: Request) -> bytes:
@@ -56,51 +63,110 @@ class GenerationResponse(Response):
         self._handler = handler
         self._request_id_header = (b"x-request-id", request_id.encode())
         self._stream = stream
+        self._failure_status: int | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._stream:
-            sending = asyncio.create_task(self._send_events(self._handler.stream(), send))
+            sending = asyncio.create_task(self._send_events(send))
         else:
             sending = asyncio.create_task(self._send_whole_reply(scope, receive, send))
         disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+        outcome = "abandoned"
         try:
             await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if sending.done():
                 sending.result()  # This raises whatever the task raised.
+                outcome = "answered"
+        except Exception:
+            self._failure_status = 500
+            raise
         finally:
             sending.cancel()
             disconnect.cancel()
-            self._handler.close()
+            if self._failure_status:
+                outcome = f"failed with {self._failure_status}"
+            self._handler.close(outcome)
 
     async def _send_whole_reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = json_response(await self._handler.whole_reply())
+            reply = await self._handler.whole_reply()
         except ApiError as error:
+            self._failure_status = error.status
             response = error_response(error)
-        response.raw_headers.append(self._request_id_header)
-        await response(scope, receive, send)
+            response.raw_headers.append(self._request_id_header)
+            await response(scope, receive, send)
+            return
+        writer = _BodyWriter(
+            send, [(b"content-type", b"application/json"), self._request_id_header]
+        )
+        await writer.write(encode_fragments(reply))
+        await writer.end()
 
-    async def _send_events(self, chunk_lists: AsyncIterator[list[Json]], send: Send) -> None:
+    async def _send_events(self, send: Send) -> None:
         headers = [
             (b"content-type", b"text/event-stream"),
             (b"cache-control", b"no-cache"),
             self._request_id_header,
         ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        last_events = b"data: [DONE]\n\n"
+        writer = _BodyWriter(send, headers)
+        await writer.start()
         try:
-            async for chunks in chunk_lists:
-                # Chunks that are ready together go out in one write.
-                if events := b"".join(map(_encode_event, chunks)):
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
+            async for chunks in self._handler.stream():
+                # Chunks that are ready together go out in one write, unless they are large.
+                await writer.write(itertools.chain.from_iterable(map(_encode_event, chunks)))
+                await writer.flush()
         except ApiError as error:
             # The status has been sent already, so the error becomes an event.
-            last_events = _encode_event(error.body()) + last_events
-        await send({"type": "http.response.body", "body": last_events})
+            self._failure_status = error.status
+            await writer.write(_encode_event(error.body()))
+        await writer.write([b"data: [DONE]\n\n"])
+        await writer.end()
 
 
-def _encode_event(data: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(data) + b"\n\n"
+class _BodyWriter:
+    """Sends a response of status 200, and pauses between bounded pieces of its body.
+
+    Fragments are made as they are taken, and `send` waits for a slow client. So a reply of any size
+    has about one piece in memory.
+    """
+
+    def __init__(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        self._send = send
+        self._headers = headers
+        self._has_started = False
+        self._unsent = bytearray()
+
+    async def start(self) -> None:
+        self._has_started = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
+
+    async def write(self, fragments: Iterable[bytes]) -> None:
+        for num_fragments, fragment in enumerate(fragments, start=1):
+            self._unsent += fragment
+            if len(self._unsent) >= _BYTES_PER_PIECE:
+                await self.flush()
+                await wait_for_turn()
+            elif num_fragments % _FRAGMENTS_PER_PIECE == 0:
+                await wait_for_turn()
+
+    async def flush(self) -> None:
+        if not self._has_started:
+            await self.start()
+        if self._unsent:
+            body = bytes(self._unsent)
+            self._unsent.clear()
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def end(self) -> None:
+        """Send the rest. A body that is all here is sent with its length, and not in chunks."""
+        if not self._has_started:
+            self._headers.append((b"content-length", b"%d" % len(self._unsent)))
+            await self.start()
+        await self._send({"type": "http.response.body", "body": bytes(self._unsent)})
+
+
+def _encode_event(data: Json) -> Iterator[bytes]:
+    return encode_fragments(data, prefix=b"data: ", suffix=b"\n\n")
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -1,6 +1,10 @@
-"""This module builds the JSON of a chat or completion reply, whole or in chunks."""
+"""This module builds the JSON of a chat or completion reply, whole or in chunks.
+
+Its results have `Deferred` parts, and are encoded with `encode_fragments`.
+"""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from splitflash.router.api.choices import (
@@ -8,9 +12,13 @@ from splitflash.router.api.choices import (
     ChoiceFormatter,
     CompletionChoiceFormatter,
 )
-from splitflash.router.protocol.requests import ChatRequest, RequestBody
+from splitflash.router.api.fragments import Deferred, encode_fragments, number_array
+from splitflash.router.api.logprobs import PromptLogprobs
+from splitflash.router.protocol.requests import ChatRequest, CompletionRequest, RequestBody
+from splitflash.router.text.chat_parser import ChatParser
 from splitflash.router.text.input_processor import PreparedRequest
-from splitflash.router.text.output_processor import ChoiceOutput, OutputProcessor
+from splitflash.router.text.markers import THINK_START
+from splitflash.router.text.output_processor import ChoiceDelta, ChoiceOutput, OutputProcessor
 from splitflash.router.text.served_model import ServedModel
 
 Json = dict[str, Any]
@@ -22,9 +30,11 @@ class ReplyBuilder:
     def __init__(
         self, model: ServedModel, request: PreparedRequest, processor: OutputProcessor
     ) -> None:
+        self._model = model
+        self._request = request
         self._body = request.body
         self._processor = processor
-        self._formatters = _choice_formatters(model, request, processor)
+        self._formatters: dict[int, ChoiceFormatter] = {}  # These are by the choice's index.
         self._common_fields = {
             "id": request.id,
             "object": _object_name(request.body),
@@ -34,73 +44,106 @@ class ReplyBuilder:
 
     def whole_reply(self) -> Json:
         """Return the reply to a request that is not streamed. Every choice must have finished."""
-        choices = [self._format_choice(choice.output) for choice in self._processor.choices]
-        reply = self._common_fields | {"choices": choices, "usage": self.usage()}
+        choices = Deferred(self._encode_whole_choices())
+        reply = self._common_fields | {"choices": choices, "usage": self._usage()}
         if self._body.return_meta_info:
             reply["meta_info"] = self._meta_info()
         return reply
 
-    def chunk(self, delta: ChoiceOutput) -> Json:
-        """Return the chunk for one delta. Each choice's deltas must come in order."""
-        chunk = self._common_fields | {"choices": [self._format_choice(delta)]}
+    def chunks(self, delta: ChoiceDelta) -> list[Json]:
+        """Return the chunk for the delta that was processed last, and after it any usage chunk."""
+        chunks = [self._common_fields | {"choices": [self._format_choice(delta)]}]
         options = self._body.stream_options
         if options.include_usage:
-            chunk["usage"] = self.usage() if options.continuous_usage_stats else None
-        return chunk
+            chunks[0]["usage"] = self._usage() if options.continuous_usage_stats else None
+        if delta.finish_reason and self._processor.finished:
+            if options.include_usage:
+                chunks.append(self._common_fields | {"choices": [], "usage": self._usage()})
+            if self._body.return_meta_info:
+                chunks[-1]["meta_info"] = self._meta_info()
+        return chunks
 
-    def end_stream(self, last_chunks: list[Json]) -> None:
-        """Add the usage chunk and `meta_info` to a stream's last chunks, if they are wanted."""
-        if self._body.stream_options.include_usage:
-            last_chunks.append(self._common_fields | {"choices": [], "usage": self.usage()})
-        if self._body.return_meta_info:
-            last_chunks[-1]["meta_info"] = self._meta_info()
-
-    def usage(self) -> Json:
-        """Count the tokens so far. A prompt counts once, however many choices it has."""
-        first_choices = self._processor.first_choices
-        num_prompt_tokens = sum(len(choice.job.prompt_token_ids) for choice in first_choices)
-        num_cached_tokens = sum(choice.prefill_stats.cached_tokens for choice in first_choices)
-        num_output_tokens = sum(len(choice.output.token_ids) for choice in self._processor.choices)
+    def _usage(self) -> Json:
+        processor = self._processor
         return {
-            "prompt_tokens": num_prompt_tokens,
-            "completion_tokens": num_output_tokens,
-            "total_tokens": num_prompt_tokens + num_output_tokens,
-            "prompt_tokens_details": {"cached_tokens": num_cached_tokens},
+            "prompt_tokens": processor.num_prompt_tokens,
+            "completion_tokens": processor.num_output_tokens,
+            "total_tokens": processor.num_prompt_tokens + processor.num_output_tokens,
+            "prompt_tokens_details": {"cached_tokens": processor.num_cached_tokens},
         }
 
-    def _format_choice(self, output: ChoiceOutput) -> Json:
+    def _encode_whole_choices(self) -> Iterator[bytes]:
+        prefix = b"["
+        for choice in self._processor.choices:
+            yield from encode_fragments(self._format_choice(choice.output), prefix=prefix)
+            prefix = b","
+        yield b"]"
+
+    def _format_choice(self, output: ChoiceDelta | ChoiceOutput) -> Json:
+        if output.index not in self._formatters:
+            self._add_formatters(prompt_index=output.index // self._body.n)
         choice = {"index": output.index} | self._formatters[output.index].format(output)
         if output.finish_reason:
             choice["stop_reason"] = output.stop_reason
+            del self._formatters[output.index]
         if self._body.return_token_ids:
-            choice["token_ids"] = output.token_ids
+            choice["token_ids"] = number_array(output.token_ids)
         return choice
 
+    def _add_formatters(self, prompt_index: int) -> None:
+        """Make a formatter for each choice of one prompt."""
+        if isinstance(self._body, ChatRequest):
+            formatters = self._chat_formatters(self._body)
+        else:
+            formatters = self._completion_formatters(self._body, prompt_index)
+        self._formatters.update(enumerate(formatters, start=prompt_index * self._body.n))
+
+    def _chat_formatters(self, body: ChatRequest) -> Iterator[ChoiceFormatter]:
+        prompt_text = self._request.prompt_texts[0] or ""
+        starts_in_reasoning = prompt_text.rstrip().endswith(THINK_START)
+        for _ in range(body.n):
+            parser = ChatParser(
+                starts_in_reasoning=starts_in_reasoning,
+                tool_format=self._model.tool_format if self._request.may_call_tools else None,
+                max_tool_calls=None if body.parallel_tool_calls else 1,
+            )
+            yield ChatChoiceFormatter(self._model, body, parser)
+
+    def _completion_formatters(
+        self, body: CompletionRequest, prompt_index: int
+    ) -> Iterator[ChoiceFormatter]:
+        prompt_text = self._request.prompt_texts[prompt_index] or ""
+        prompt_logprobs = None
+        if body.echo and body.logprobs is not None:
+            job = self._request.jobs[prompt_index]
+            table = self._processor.choice(job.id).prompt_logprobs
+            prompt_logprobs = PromptLogprobs(
+                self._model, job.prompt_token_ids, table, is_shared=body.n > 1
+            )
+        for _ in range(body.n):
+            yield CompletionChoiceFormatter(self._model, body, prompt_text, prompt_logprobs)
+
     def _meta_info(self) -> Json:
-        """Report the steps of all choices, the transfers of all prompts, and the first's timing."""
-        num_tokens_per_step = []
-        for choice in self._processor.choices:
-            num_tokens_per_step += choice.num_tokens_per_step
-        num_steps = len(num_tokens_per_step)
+        """Report the steps of all choices, the transfers of all prompts, and one's timing."""
+        choices = self._processor.choices
+        steps_by_choice = [choice.num_tokens_per_step for choice in choices]
+        num_steps = sum(map(len, steps_by_choice))
+        # Each choice's first token is prefill's, unless the client asked for no token at all.
+        num_decoded_tokens = self._processor.num_output_tokens - len(choices)
         prefills = [choice.prefill_stats for choice in self._processor.first_choices]
         all_disaggregated = all(prefill.route == "disaggregated" for prefill in prefills)
-        first = self._processor.choices[0]
+        assert self._processor.longest_queued
         return {
-            "spec_accepted_per_step": num_tokens_per_step,
+            "spec_accepted_per_step": number_array(*steps_by_choice),
             "spec_verify_ct": num_steps,
-            "spec_accept_length": sum(num_tokens_per_step) / num_steps if num_steps else 0.0,
+            "spec_accept_length": num_decoded_tokens / num_steps if num_steps else 0.0,
             "route": "disaggregated" if all_disaggregated else "local",
             "transfer": {
                 "target_bytes": sum(prefill.target_bytes for prefill in prefills),
                 "draft_bytes": sum(prefill.draft_bytes for prefill in prefills),
                 "seconds": sum(prefill.transfer_s for prefill in prefills),
             },
-            "timing": {
-                "queue": first.prefill_stats.queue_s,
-                "prefill": first.prefill_stats.prefill_s,
-                "handoff": first.prefill_stats.handoff_s,
-                "decode": first.last_token_at - first.first_token_at,
-            },
+            "timing": self._processor.longest_queued.timing(),
         }
 
 
@@ -108,24 +151,3 @@ def _object_name(body: RequestBody) -> str:
     if not isinstance(body, ChatRequest):
         return "text_completion"
     return "chat.completion.chunk" if body.stream else "chat.completion"
-
-
-def _choice_formatters(
-    model: ServedModel, request: PreparedRequest, processor: OutputProcessor
-) -> list[ChoiceFormatter]:
-    """Make a formatter for each choice, in the order of the choices' indexes."""
-    body = request.body
-    formatters: list[ChoiceFormatter] = []
-    for prompt_text, first_choice in zip(
-        request.prompt_texts, processor.first_choices, strict=True
-    ):
-        for _ in range(body.n):
-            formatter: ChoiceFormatter
-            if isinstance(body, ChatRequest):
-                formatter = ChatChoiceFormatter(
-                    model, body, prompt_text or "", may_call_tools=request.may_call_tools
-                )
-            else:
-                formatter = CompletionChoiceFormatter(model, body, prompt_text or "", first_choice)
-            formatters.append(formatter)
-    return formatters

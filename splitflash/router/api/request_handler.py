@@ -2,15 +2,18 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from splitflash.messages import JobOutput
+from splitflash.router.api.pacing import wait_for_turn
 from splitflash.router.api.replies import ReplyBuilder
+from splitflash.router.api.reply_limit import output_limit
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.metrics import Metrics
+from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.input_processor import PreparedRequest
-from splitflash.router.text.output_processor import ChoiceOutput, OutputProcessor
+from splitflash.router.text.output_processor import ChoiceDelta, OutputProcessor
 from splitflash.router.text.served_model import ServedModel
 
 log = logging.getLogger(__name__)
@@ -38,46 +41,66 @@ class RequestHandler:
         self._arrived_at = arrived_at
         self._processor = OutputProcessor(request.jobs, request.body, model.tokenizer)
         self._reply = ReplyBuilder(model, request, self._processor)
-        self._collector = dispatcher.submit(request.jobs)
+        self._submitted_at = time.monotonic()
+        self._collector = dispatcher.submit(request.jobs, output_limit(request))
 
     async def whole_reply(self) -> Json:
         """Wait until every choice has finished, and return the reply."""
         while not self._processor.finished:
-            for job_output in await self._collector.get():
+            for job_output in await self._next_outputs():
                 self._process(job_output)
         return self._reply.whole_reply()
 
-    async def stream(self) -> AsyncIterator[list[Json]]:
-        """Yield lists of the chunks that are ready. A chunk is one step of one choice."""
-        while not self._processor.finished:
-            chunks = []
-            for job_output in await self._collector.get():
-                if delta := self._process(job_output):
-                    chunks.append(self._reply.chunk(delta))
-            if self._processor.finished:
-                self._reply.end_stream(chunks)
-            yield chunks
+    async def stream(self) -> AsyncIterator[Iterator[Json]]:
+        """Yield the chunks that are ready together. A chunk is one step of one choice.
 
-    def close(self) -> None:
+        Each chunk must have been encoded before the next is taken.
+        """
+        while not self._processor.finished:
+            yield self._chunks(await self._next_outputs())
+
+    def close(self, outcome: str) -> None:
         """Abort the jobs that have not finished, and log how the request ended."""
-        for choice in self._processor.choices:
-            self._dispatcher.abort(choice.job.id)
-        usage = self._reply.usage()
+        self._dispatcher.abort_request(self._collector)
+        ended_at = time.monotonic()
+        phases = {"preparing": self._submitted_at - self._arrived_at}
+        if self._processor.longest_queued:
+            phases |= self._processor.longest_queued.timing()
+        else:
+            # Workers report their phases with the first token, so these two cannot be told apart.
+            phases["queue and prefill"] = ended_at - self._submitted_at
         log.info(
-            "[%s] %s after %.2f s: %d prompt and %d generated tokens",
+            "[%s] %s after %.2f s: %d prompt and %d generated tokens (%s)",
             self._request.id,
-            "answered" if self._processor.finished else "abandoned",
-            time.monotonic() - self._arrived_at,
-            usage["prompt_tokens"],
-            usage["completion_tokens"],
+            outcome,
+            ended_at - self._arrived_at,
+            self._processor.num_prompt_tokens,
+            self._processor.num_output_tokens,
+            ", ".join(f"{name} {seconds:.3f} s" for name, seconds in phases.items()),
         )
 
-    def _process(self, job_output: JobOutput) -> ChoiceOutput | None:
+    async def _next_outputs(self) -> list[JobOutput]:
+        if self._collector.has_outputs:
+            # `get` would not wait now, so a backlog would keep the loop until it was worked off.
+            await wait_for_turn()
+        return await self._collector.get()
+
+    def _chunks(self, job_outputs: list[JobOutput]) -> Iterator[Json]:
+        for job_output in job_outputs:
+            if delta := self._process(job_output):
+                yield from self._reply.chunks(delta)
+
+    def _process(self, job_output: JobOutput) -> ChoiceDelta | None:
         """Decode one step's output and count it. Return its delta, if it has one."""
-        delta = self._processor.process(job_output)
+        try:
+            delta = self._processor.process(job_output)
+        except ApiError:
+            # The other choices stop now, since a slow client may take long to accept the error.
+            self._dispatcher.abort_request(self._collector)
+            raise
         if delta is None:
             return None
-        choice = self._processor.choices[delta.index]
+        choice = self._processor.choice(job_output.id)
         if job_output.prefill_stats:
             self._metrics.record_first_token(choice, self._arrived_at)
             is_first_choice_of_prompt = delta.index % self._request.body.n == 0

@@ -56,10 +56,10 @@ class WorkerConnection:
         """This is true while the worker may be given new jobs."""
         return self.has_answered.is_set() and not self.draining
 
-    def send(self, message: Message) -> None:
-        """Send a message. This never waits, since the socket has no high-water mark."""
+    def send(self, *messages: Message) -> None:
+        """Send messages in one frame. This never waits, since the socket has no high-water mark."""
         if not self._socket.closed:
-            self._socket.send(encode([message]))
+            self._socket.send(encode(list(messages)))
 
     async def run_until_lost(
         self, on_output: Callable[[JobOutput], None], stall_timeout_s: float

@@ -10,7 +10,9 @@ and a job is failed only once a worker has died with that job as the only suspec
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from array import array
+from collections import defaultdict, deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import zmq.asyncio
@@ -20,6 +22,7 @@ from splitflash.config.schema import Config
 from splitflash.messages import Abort, Job, JobOutput, Submit
 from splitflash.router.dispatch.collector import OutputCollector
 from splitflash.router.dispatch.connection import WorkerAddress, WorkerConnection
+from splitflash.router.dispatch.prompt_queue import OpenRequest, OutputLimit, PromptQueue
 from splitflash.router.dispatch.registry import Assignment, WorkerRegistry
 from splitflash.router.protocol.errors import ApiError
 from splitflash.wire import Keys
@@ -31,6 +34,11 @@ _MAX_RUNNING_SUSPECTS = {2: 16, 3: 4, 4: 1}
 _MAX_CRASHES_IN_A_ROW = 5
 _MAX_CRASHES = 16  # This also ends a job that gains a few tokens between crashes.
 _POLL_INTERVAL_S = 0.1
+# Waiting jobs are sent in portions of about this much work, one in each pass of the event loop.
+# The unit is the work of hashing and encoding one token of a prompt.
+_WORK_PER_PASS = 16_384
+_WORK_PER_JOB = 512
+_WORK_PER_SIBLING = 32
 
 
 @dataclass(eq=False)
@@ -41,9 +49,11 @@ class _JobState:
     """
 
     job: Job
-    collector: OutputCollector
+    request: OpenRequest
     assignment: Assignment | None = None
-    output_token_ids: list[int] = field(default_factory=list)
+    output_token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    # This runs from the request's submission until the job went to its present worker.
+    router_queue_s: float = 0.0
     # These tokens count towards the prefill worker's load, until the first output comes.
     num_pending_prompt_tokens: int = 0
     has_moved: bool = False
@@ -53,6 +63,11 @@ class _JobState:
     @property
     def is_suspect(self) -> bool:
         return self.num_crashes_in_a_row in _MAX_RUNNING_SUSPECTS
+
+    @property
+    def work_to_send(self) -> int:
+        num_tokens = len(self.job.prompt_token_ids) + len(self.output_token_ids)
+        return _WORK_PER_JOB + _WORK_PER_SIBLING * len(self.job.siblings) + num_tokens
 
 
 class Dispatcher:
@@ -69,7 +84,9 @@ class Dispatcher:
         self._context = zmq.asyncio.Context()
         self._registry = WorkerRegistry(config)
         self._jobs: dict[str, _JobState] = {}
-        self._queued_job_ids: set[str] = set()  # These prompts have no token yet.
+        self._requests: dict[OutputCollector, OpenRequest] = {}
+        self._queue = PromptQueue(config.router.max_queue)
+        self._is_dispatch_scheduled = False
         self._unassigned_deadlines: dict[_JobState, float] = {}  # These jobs wait for a worker.
         self._running_suspects: set[_JobState] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -84,6 +101,11 @@ class Dispatcher:
     def can_serve(self) -> bool:
         return bool(self._registry.ready_workers("decode"))
 
+    @property
+    def num_waiting(self) -> int:
+        """This many jobs wait in the router, so that no worker's status counts them."""
+        return self._queue.num_waiting + len(self._unassigned_deadlines)
+
     # Adding and removing workers
 
     async def connect(self, address: WorkerAddress) -> bool:
@@ -97,7 +119,7 @@ class Dispatcher:
         if running.done():
             return False
         self._registry.add(worker)
-        self._dispatch_unassigned()
+        self._schedule_dispatch()
         return True
 
     def drain(self, name: str) -> None:
@@ -157,14 +179,15 @@ class Dispatcher:
         self._on_gone(worker.name)
 
         for state in orphans:
-            self._fail_over(state)
-        self._dispatch_unassigned()
+            if state.job.id in self._jobs:  # Its request may have failed with an earlier orphan.
+                self._fail_over(state)
+        self._schedule_dispatch()
 
     def _fail_over(self, state: _JobState) -> None:
         """Queue a job whose worker is gone, unless too many workers have crashed under it."""
         if state.num_crashes_in_a_row >= _MAX_CRASHES_IN_A_ROW or state.num_crashes >= _MAX_CRASHES:
             log.error("[%s] is given up: workers keep dying under it", state.job.id)
-            self._fail(state, ApiError("Workers keep failing on this request.", status=500))
+            self._fail(state.request, ApiError("Workers keep failing on this request.", status=500))
             return
         log.info("[%s] moves on after %d tokens", state.job.id, len(state.output_token_ids))
         self.num_failovers += 1
@@ -175,39 +198,65 @@ class Dispatcher:
 
     def check_queue_has_room(self) -> None:
         """Raise a 429 if `router.max_queue` prompts are waiting for their first token."""
-        if len(self._queued_job_ids) >= self._config.router.max_queue:
+        if self._queue.is_full:
             raise ApiError("The queue is full. Try again shortly.", status=429)
 
-    def submit(self, jobs: list[Job]) -> OutputCollector:
-        """Start one request's jobs. The outputs of all their choices go to the collector."""
+    def submit(self, jobs: list[Job], output_limit: OutputLimit | None = None) -> OutputCollector:
+        """Start one request. The outputs of all its choices go to the collector.
+
+        The first job enters the queue now, and the others as room frees.
+        """
         self.check_queue_has_room()
-        collector = OutputCollector()
-        for job in jobs:
-            for choice_job in job.choices():
-                self._jobs[choice_job.id] = _JobState(choice_job, collector)
-            self._queued_job_ids.add(job.id)
-            state = self._jobs[job.id]
-            if not self._try_dispatch(state):
-                self._wait_for_worker(state)
-        return collector
+        request = OpenRequest(deque(jobs), output_limit)
+        self._requests[request.collector] = request
+        self._enter_next_job(request)
+        self._schedule_dispatch()
+        return request.collector
 
     def abort(self, job_id: str) -> None:
-        """Stop one choice's job. This does nothing if the job has already ended."""
-        state = self._jobs.get(job_id)
-        if state is None:
-            return
-        if state.assignment:
-            state.assignment.owner.send(Abort(job_id))
-            if not state.output_token_ids:
-                # The worker may have forked the siblings, with their first tokens still on the way.
-                for sibling_id in state.job.siblings:
-                    state.assignment.owner.send(Abort(sibling_id))
-        self._forget(state)
+        """Stop one choice's job. This does nothing unless the job has entered, and is open."""
+        if job_id in self._jobs:
+            self._abort_jobs([job_id])
+
+    def abort_request(self, collector: OutputCollector) -> None:
+        """Stop all that is left of a request, including the prompts that have not entered."""
+        if request := self._requests.pop(collector, None):
+            self._queue.drop_waiting_jobs(request)
+            self._abort_jobs(list(request.open_job_ids))
 
     def fail_all(self, error: ApiError) -> None:
         """End every open request with this error."""
-        for state in self._jobs.values():
-            state.collector.fail(error)
+        for request in list(self._requests.values()):
+            self._fail(request, error)
+
+    def _fail(self, request: OpenRequest, error: ApiError) -> None:
+        request.collector.fail(error)
+        self.abort_request(request.collector)
+
+    def _abort_jobs(self, job_ids: Iterable[str]) -> None:
+        """Forget open jobs, and tell each of their workers in one frame."""
+        aborted_ids: defaultdict[WorkerConnection, list[str]] = defaultdict(list)
+        for job_id in job_ids:
+            state = self._jobs[job_id]
+            if state.assignment:
+                aborted_ids[state.assignment.owner].append(job_id)
+                if not state.output_token_ids:
+                    # The worker may have forked the siblings, whose first tokens are on the way.
+                    aborted_ids[state.assignment.owner] += state.job.siblings
+            self._forget(state)
+        for worker, ids in aborted_ids.items():
+            worker.send(*map(Abort, ids))
+
+    def _enter_next_job(self, request: OpenRequest) -> _JobState:
+        """Put a request's next prompt in the queue, and send it to a worker if one can take it."""
+        job = self._queue.enter(request)
+        for choice_job in job.choices():
+            self._jobs[choice_job.id] = _JobState(choice_job, request)
+            request.open_job_ids.add(choice_job.id)
+        state = self._jobs[job.id]
+        if not self._try_dispatch(state):
+            self._wait_for_worker(state)
+        return state
 
     def _try_dispatch(self, state: _JobState) -> bool:
         """Send a job to a worker, and return whether one could take it."""
@@ -215,8 +264,10 @@ class Dispatcher:
             return False
         job = state.job
         if state.output_token_ids:
+            if not self.can_serve:
+                return False  # This spares copying the tokens of every job that waits.
             # After the first token, each sibling is a job of its own, and moves by itself.
-            job = replace(job, output_token_ids=state.output_token_ids, siblings={})
+            job = replace(job, output_token_ids=state.output_token_ids.tolist(), siblings={})
         # A suspect stays off the prefill workers, so that it can kill only its owner.
         assignment = self._registry.assign(job, force_local_prefill=state.is_suspect)
         if assignment is None:
@@ -226,6 +277,7 @@ class Dispatcher:
             self._running_suspects.add(state)
         num_tokens_to_prefill = len(job.prompt_token_ids) + len(job.output_token_ids)
         state.assignment = assignment
+        state.router_queue_s = time.monotonic() - state.request.submitted_at
         state.num_pending_prompt_tokens = num_tokens_to_prefill
         loads = self._registry.loads
         loads[assignment.owner].num_open_jobs += 1
@@ -246,32 +298,49 @@ class Dispatcher:
             return
         if state.num_pending_prompt_tokens:
             self._on_prefill_done(state)
-        state.output_token_ids += output.token_ids
-        state.collector.put(output)
+        if stats := output.prefill_stats:
+            stats = replace(stats, queue_s=state.router_queue_s + stats.queue_s)
+            output = replace(output, prefill_stats=stats)
+        state.output_token_ids.fromlist(output.token_ids)
+
+        request = state.request
+        request.num_output_tokens += len(output.token_ids)
+        limit = request.output_limit
+        if limit and request.num_output_tokens > limit.max_tokens:
+            self._fail(request, limit.error)
+            return
+        request.collector.put(output)
         if output.finish_reason:
             self._forget(state)
 
     def _on_prefill_done(self, state: _JobState) -> None:
         """Handle a job's first output from its present worker, which has survived the prompt."""
         assert state.assignment
+        request = state.request
         if not state.output_token_ids:
             for sibling_id in state.job.siblings:
                 if sibling := self._jobs.get(sibling_id):
                     sibling.assignment = state.assignment
+                    sibling.router_queue_s = state.router_queue_s
                     self._registry.loads[state.assignment.owner].num_open_jobs += 1
-        self._queued_job_ids.discard(state.job.id)
+                    request.decoding_job_ids.add(sibling_id)
+        request.decoding_job_ids.add(state.job.id)
+        self._queue.leave(request, state.job.id)
         self._end_prefill(state)
         state.num_crashes_in_a_row = 0
 
-    def _fail(self, state: _JobState, error: ApiError) -> None:
-        state.collector.fail(error)
-        self._forget(state)
-
     def _forget(self, state: _JobState) -> None:
+        job_id = state.job.id
+        request = state.request
         self._unassign(state)
-        self._queued_job_ids.discard(state.job.id)
+        self._queue.leave(request, job_id)
         self._unassigned_deadlines.pop(state, None)
-        del self._jobs[state.job.id]
+        del self._jobs[job_id]
+        request.decoding_job_ids.discard(job_id)
+        request.open_job_ids.remove(job_id)
+        if not request.open_job_ids and not request.waiting_jobs:
+            self._requests.pop(request.collector, None)
+        self._schedule_dispatch()
 
     def _unassign(self, state: _JobState) -> None:
         """Take a job off its workers' loads."""
@@ -281,17 +350,16 @@ class Dispatcher:
             state.assignment = None
 
     def _end_prefill(self, state: _JobState) -> None:
-        """Take a job's prompt off its prefill worker's load, and let the next suspect run."""
+        """Take a job's prompt off its prefill worker's load, and let a waiting job run."""
         assert state.assignment
         # The prefill worker may have been removed since the job was sent.
         if load := self._registry.loads.get(state.assignment.prefill_worker):
             load.num_pending_prompt_tokens -= state.num_pending_prompt_tokens
         state.num_pending_prompt_tokens = 0
-        if state in self._running_suspects:
-            self._running_suspects.remove(state)
-            asyncio.get_running_loop().call_soon(self._dispatch_unassigned)
+        self._running_suspects.discard(state)
+        self._schedule_dispatch()
 
-    # Jobs that wait for a worker
+    # Jobs that wait for a worker, or for room in the queue
 
     def _wait_for_worker(self, state: _JobState) -> None:
         if not self._unassigned_deadlines:
@@ -299,10 +367,34 @@ class Dispatcher:
         deadline = time.monotonic() + self._config.cluster.failover_timeout_s
         self._unassigned_deadlines[state] = deadline
 
-    def _dispatch_unassigned(self) -> None:
-        for state in list(self._unassigned_deadlines):
+    def _schedule_dispatch(self) -> None:
+        """Look at the waiting jobs in the loop's next pass, since there may be room for some."""
+        if self._is_dispatch_scheduled:
+            return
+        if self._unassigned_deadlines or self._queue.has_waiting:
+            self._is_dispatch_scheduled = True
+            asyncio.get_running_loop().call_soon(self._dispatch_waiting)
+
+    def _dispatch_waiting(self) -> None:
+        """Send one portion of the waiting jobs, and schedule the next if the portion was full."""
+        self._is_dispatch_scheduled = False
+        work = 0
+        for state in self._send_waiting_jobs():
+            work += state.work_to_send
+            if work >= _WORK_PER_PASS:
+                self._schedule_dispatch()
+                return
+
+    def _send_waiting_jobs(self) -> Iterator[_JobState]:
+        """Send and yield the jobs that have lost a worker or found none, and then new prompts."""
+        for state in sorted(self._unassigned_deadlines, key=lambda state: state.job.priority):
             if self._try_dispatch(state):
                 del self._unassigned_deadlines[state]
+                yield state
+        # With no worker ready, each list still enters a prompt, whose deadline then ends it.
+        num_request_slots = max(1, self._registry.num_request_slots())
+        while request := self._queue.choose_request(num_request_slots):
+            yield self._enter_next_job(request)
 
     async def _expire_unassigned(self) -> None:
         """Fail the jobs that have waited too long, oldest first. This ends when none waits."""
@@ -310,7 +402,8 @@ class Dispatcher:
             state, deadline = next(iter(self._unassigned_deadlines.items()))
             # A job that waits although a worker is ready is a suspect, whose turn will come.
             if time.monotonic() > deadline and not self.can_serve:
-                self._fail(state, ApiError("No decode worker came back in time.", status=503))
+                error = ApiError("No decode worker came back in time.", status=503)
+                self._fail(state.request, error)
             else:
                 await asyncio.sleep(_POLL_INTERVAL_S)
 

@@ -25,6 +25,7 @@ class WorkerRegistry:
 
     def __init__(self, config: Config) -> None:
         self.loads: dict[WorkerConnection, WorkerLoad] = {}
+        self._max_running = {role: config.role(role).scheduler.max_running for role in config.roles}
         self._local_prefill_below = config.router.local_prefill_below
         self._balancers = {
             role: LoadBalancer(config.router.policy, config.role(role).kv_cache.page_size)
@@ -49,6 +50,13 @@ class WorkerRegistry:
 
     def ready_workers(self, role: RoleName) -> list[WorkerConnection]:
         return [worker for worker in self.loads if worker.role == role and worker.ready]
+
+    def num_request_slots(self) -> int:
+        """Return how many jobs the ready workers can run at once, in the role that can run most."""
+        return max(
+            max_running * len(self.ready_workers(role))
+            for role, max_running in self._max_running.items()
+        )
 
     def assign(self, job: Job, *, force_local_prefill: bool = False) -> Assignment | None:
         """Pick the workers for a job, or return None if no worker can take it now."""

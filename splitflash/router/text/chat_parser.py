@@ -1,10 +1,12 @@
 """This module splits a chat answer into reasoning, content and tool calls, as its text arrives.
 
 It does the work of vLLM's reasoning parser and tool parser. The result does not depend on where the
-text is cut, so the deltas of a stream join to the whole message.
+text is cut, so the deltas of a stream join to the whole message. Text that is held back is not
+read again at each step, so the cost is linear in the answer's length.
 """
 
 import json
+import re
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,6 +20,10 @@ from splitflash.router.text.markers import (
     TOOL_CALL_START,
     partial_match_length,
 )
+
+# These are all that matters in finding a call's end: escapes, quotes, and the end marker.
+_HERMES_CALL_SYNTAX = re.compile(rf'\\.|"|{TOOL_CALL_END}', re.DOTALL)
+_CALL_SEPARATOR = re.compile(r"[; \t\r\n]*")
 
 
 @dataclass
@@ -51,6 +57,10 @@ class ChatParser:
         self._max_tool_calls = max_tool_calls
         self._state: _State = self._parse_reasoning if starts_in_reasoning else self._parse_start
         self._buffer = ""
+        self._buffer_is_blank = False
+        self._held_whitespace: list[str] = []  # This follows a blank buffer, and changes no state.
+        self._call_texts: list[str] = []  # These are the parts so far of an unfinished call.
+        self._is_in_json_string = False
         self._is_final = False
         self._delta = DeltaMessage()
         # Whitespace that follows a marker belongs to the marker, and is dropped with it.
@@ -58,11 +68,19 @@ class ChatParser:
 
     def push(self, text: str, *, final: bool = False) -> DeltaMessage:
         """Parse more text. With `final` no more will come, so nothing is held back."""
+        self._delta = DeltaMessage()
+        if self._buffer_is_blank:
+            self._held_whitespace.append(text)
+            if not final and not text.strip():
+                return self._delta
+            text = "".join(self._held_whitespace)
+            self._held_whitespace.clear()
+
         self._buffer += text
         self._is_final = final
-        self._delta = DeltaMessage()
         while next_state := self._state():
             self._state = next_state
+        self._buffer_is_blank = self._buffer.isspace()
         return self._delta
 
     def _parse_start(self) -> "_State | None":
@@ -104,22 +122,53 @@ class ChatParser:
         return self._parse_hermes_call
 
     def _parse_hermes_call(self) -> "_State | None":
-        # A string in the arguments may hold the end marker, so each occurrence is tried in turn.
-        end = self._buffer.find(TOOL_CALL_END)
-        while end >= 0:
-            if self._add_tool_calls(self._buffer[:end]):
-                self._continue_after_marker(self._buffer[end + len(TOOL_CALL_END) :])
-                return self._parse_content
-            end = self._buffer.find(TOOL_CALL_END, end + 1)
-        # The answer may end without the end marker, and the call still counts if it parses.
-        if self._is_final and not self._add_tool_calls(self._buffer):
-            self._delta.content += TOOL_CALL_START + self._buffer
+        has_ended = self._read_to_end_of_call()
+        if not has_ended and not self._is_final:
+            return None
+        call_text = "".join(self._call_texts)
+        self._call_texts.clear()
+        if not has_ended:
+            # The answer may end without the end marker, and the call still counts if it parses.
+            call_text += self._buffer
+            self._buffer = ""
+        if self._add_tool_calls(call_text):
+            self._continue_after_marker(self._buffer.removeprefix(TOOL_CALL_END))
+            return self._parse_content
+        self._delta.content += TOOL_CALL_START + call_text
+        return self._parse_after_invalid_call
+
+    def _read_to_end_of_call(self) -> bool:
+        """Move the call's text out of the buffer, and return whether its end marker comes next."""
+        num_read_chars = 0
+        for match in _HERMES_CALL_SYNTAX.finditer(self._buffer):
+            # A string in the arguments may hold the end marker, which does not end the call.
+            if match[0] == TOOL_CALL_END and not self._is_in_json_string:
+                self._move_to_call(match.start())
+                return True
+            if match[0] == '"':
+                self._is_in_json_string = not self._is_in_json_string
+            num_read_chars = match.end()
+        rest = self._buffer[num_read_chars:]
+        num_held_chars = 1 if rest.endswith("\\") else partial_match_length(rest, TOOL_CALL_END)
+        self._move_to_call(len(self._buffer) - num_held_chars)
+        return False
+
+    def _move_to_call(self, num_chars: int) -> None:
+        self._call_texts.append(self._buffer[:num_chars])
+        self._buffer = self._buffer[num_chars:]
+
+    def _parse_after_invalid_call(self) -> "_State | None":
+        """Pass all further text on as content, since it is not known where the call ends."""
+        self._delta.content += self._buffer
+        self._buffer = ""
         return None
 
     def _parse_llama3_calls(self) -> "_State | None":
-        if self._is_final and not self._add_tool_calls(self._buffer):
-            return self._parse_content
-        return None
+        self._move_to_call(len(self._buffer))
+        if not self._is_final:
+            return None
+        self._buffer = "".join(self._call_texts)
+        return None if self._add_tool_calls(self._buffer) else self._parse_content
 
     def _continue_after_marker(self, text: str) -> None:
         self._buffer = text
@@ -168,9 +217,10 @@ def _parse_function_calls(text: str) -> list[dict[str, str]]:
     """Return each call's name and JSON arguments, or nothing unless the whole text is calls."""
     functions = []
     decoder = json.JSONDecoder()
-    while text := text.lstrip("; \t\r\n"):
+    end = 0
+    while (separator := _CALL_SEPARATOR.match(text, end)) and separator.end() < len(text):
         try:
-            call, end = decoder.raw_decode(text)
+            call, end = decoder.raw_decode(text, separator.end())
             arguments = call.get("arguments", call.get("parameters"))
             name = call["name"]
             if not isinstance(name, str) or not isinstance(arguments, dict):
@@ -181,5 +231,4 @@ def _parse_function_calls(text: str) -> list[dict[str, str]]:
         except (ValueError, KeyError, AttributeError, RecursionError):
             return []
         functions.append({"name": name, "arguments": arguments_json})
-        text = text[end:]
     return functions

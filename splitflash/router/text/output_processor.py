@@ -1,19 +1,21 @@
-"""This module turns the tokens that workers send into text, and finds the stop strings in it."""
+"""This module turns the tokens that workers send into text, and ends it at a stop string."""
 
+import io
 import time
+from array import array
 from dataclasses import dataclass, field
 
-from splitflash.messages import FinishReason, Job, JobOutput, Logprob, PrefillStats
+from splitflash.messages import FinishReason, Job, JobOutput, Logprob, LogprobTable, PrefillStats
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.requests import GenerationRequest
 from splitflash.router.text.detokenizer import IncrementalDetokenizer
-from splitflash.router.text.markers import partial_match_length
+from splitflash.router.text.stop_strings import StopStrings
 from splitflash.router.text.tokenizer import Tokenizer
 
 
 @dataclass(slots=True)
-class ChoiceOutput:
-    """Holds one choice's output: either what one step added to it (a delta), or all of it."""
+class ChoiceDelta:
+    """Holds what one step added to one choice."""
 
     index: int  # A request's choices are numbered prompt by prompt, `n` for each.
     text: str = ""
@@ -23,36 +25,104 @@ class ChoiceOutput:
     stop_reason: str | int | None = None  # This is the client's stop string or stop token, if any.
 
 
+class ChoiceOutput:
+    """Joins a choice's deltas.
+
+    It keeps them in flat buffers, so a long answer takes no longer to collect as garbage or to free
+    than a short one.
+    """
+
+    def __init__(self, index: int, *, is_streamed: bool) -> None:
+        """A streamed choice has sent its text and its logprobs, and so does not keep them."""
+        self.index = index
+        self.token_ids = array("i")
+        self.logprobs = LogprobTable()
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self._text = io.StringIO()
+        self._is_streamed = is_streamed
+
+    @property
+    def text(self) -> str:
+        return self._text.getvalue()
+
+    def add(self, delta: ChoiceDelta) -> None:
+        self.token_ids.fromlist(delta.token_ids)
+        self.finish_reason = delta.finish_reason
+        self.stop_reason = delta.stop_reason
+        if not self._is_streamed:
+            self._text.write(delta.text)
+            if delta.logprobs:
+                self.logprobs.extend(delta.logprobs)
+
+
 class OutputProcessor:
-    """Follows all the choices of one request, from their first tokens until they have finished."""
+    """Follows all the choices of one request, from their first tokens until they have finished.
+
+    A prompt's choices are set up at its first output, so that a long list is not set up at once.
+    """
 
     def __init__(self, jobs: list[Job], body: GenerationRequest, tokenizer: Tokenizer) -> None:
-        self.choices: list[ChoiceState] = []
-        for job in jobs:
-            for choice_job in job.choices():
-                self.choices.append(ChoiceState(len(self.choices), choice_job, body, tokenizer))
-        # A prompt is computed once. Its first choice has the figures and logprobs of that.
-        self.first_choices = self.choices[:: body.n]
-        self._choices_by_job_id = {choice.job.id: choice for choice in self.choices}
-        self._num_unfinished = len(self.choices)
+        # A prompt counts once in these totals, however many choices it has.
+        self.num_prompt_tokens = sum(len(job.prompt_token_ids) for job in jobs)
+        self.num_cached_tokens = 0
+        self.num_output_tokens = 0
+        # This is the first choice of the prompt that has queued longest, of those with a token.
+        self.longest_queued: ChoiceState | None = None
+
+        self._jobs = jobs
+        self._body = body
+        self._tokenizer = tokenizer
+        self._prompt_indexes = {job.id: index for index, job in enumerate(jobs)}
+        self._choices_by_job_id: dict[str, ChoiceState] = {}
+        self._num_unfinished = len(jobs) * body.n
 
     @property
     def finished(self) -> bool:
         return self._num_unfinished == 0
 
-    def process(self, job_output: JobOutput) -> ChoiceOutput | None:
+    @property
+    def choices(self) -> list["ChoiceState"]:
+        """These are all the choices, in the order of their indexes."""
+        return [self.choice(job_id) for job in self._jobs for job_id in (job.id, *job.siblings)]
+
+    @property
+    def first_choices(self) -> list["ChoiceState"]:
+        """A prompt is computed once. Its first choice has the figures and logprobs of that."""
+        return [self.choice(job.id) for job in self._jobs]
+
+    def choice(self, job_id: str) -> "ChoiceState":
+        """Return a job's choice. A prompt's first choice must be asked for before its siblings."""
+        if job_id not in self._choices_by_job_id:
+            prompt_index = self._prompt_indexes[job_id]
+            choice_jobs = self._jobs[prompt_index].choices()
+            for index, job in enumerate(choice_jobs, start=prompt_index * self._body.n):
+                choice = ChoiceState(index, job, self._body, self._tokenizer)
+                self._choices_by_job_id[job.id] = choice
+        return self._choices_by_job_id[job_id]
+
+    def process(self, job_output: JobOutput) -> ChoiceDelta | None:
         """Add one step's output to its choice, and return the delta.
 
         Workers know nothing of stop strings, so the caller must abort the job when the delta has
         a finish reason. Outputs that were already on their way then yield None.
         """
-        choice = self._choices_by_job_id[job_output.id]
+        choice = self.choice(job_output.id)
         if choice.output.finish_reason:
             return None
         delta = choice.update(job_output)
+        self.num_output_tokens += len(delta.token_ids)
+        if job_output.prefill_stats and job_output.id in self._prompt_indexes:
+            self._record_prompt(choice)
         if delta.finish_reason:
             self._num_unfinished -= 1
         return delta
+
+    def _record_prompt(self, first_choice: "ChoiceState") -> None:
+        stats = first_choice.prefill_stats
+        self.num_cached_tokens += stats.cached_tokens
+        if not self.longest_queued or stats.queue_s > self.longest_queued.prefill_stats.queue_s:
+            self.longest_queued = first_choice
 
 
 class ChoiceState:
@@ -60,28 +130,37 @@ class ChoiceState:
 
     def __init__(self, index: int, job: Job, body: GenerationRequest, tokenizer: Tokenizer) -> None:
         self.job = job
-        self.output = ChoiceOutput(index)
-        self.prompt_logprobs: list[Logprob] = []
+        self.output = ChoiceOutput(index, is_streamed=body.stream)
+        self.prompt_logprobs = LogprobTable()
         self.prefill_stats = PrefillStats(route="local", cached_tokens=0, queue_s=0, prefill_s=0)
-        self.num_tokens_per_step: list[int] = []  # The first token is prefill's, and not in here.
+        self.num_tokens_per_step = array("i")  # The first token is prefill's, and not in here.
         self.first_token_at = 0.0
         self.last_token_at = 0.0
         self.last_gap_s = 0.0  # This is the time between the last two steps' outputs.
 
         self._body = body
-        self._stop_strings = body.stop_strings
+        self._stop_strings = StopStrings(body.stop_strings) if body.stop_strings else None
         self._scores_prompt_only = body.requested_max_tokens == 0
         self._detokenizer = IncrementalDetokenizer(
             tokenizer, job.prompt_token_ids, skip_special=body.skip_special_tokens
         )
         self._held_text = ""  # This text may yet turn out to begin a stop string.
 
-    def update(self, job_output: JobOutput) -> ChoiceOutput:
+    def timing(self) -> dict[str, float]:
+        """Return the seconds that the choice has spent in each phase so far."""
+        return {
+            "queue": self.prefill_stats.queue_s,
+            "prefill": self.prefill_stats.prefill_s,
+            "handoff": self.prefill_stats.handoff_s,
+            "decode": self.last_token_at - self.first_token_at,
+        }
+
+    def update(self, job_output: JobOutput) -> ChoiceDelta:
         """Add one step's output, and return the delta. Raise `ApiError` if the job has failed."""
         if job_output.finish_reason == "error":
-            raise ApiError(f"The grammar is too complex to follow: {job_output.error}")
+            raise ApiError(f"The grammar cannot be used: {job_output.error}.")
 
-        delta = ChoiceOutput(self.output.index)
+        delta = ChoiceDelta(self.output.index)
         if self._scores_prompt_only:
             delta.finish_reason = "length"
         # A step's tokens are added one at a time, so that speculation never moves the stop.
@@ -94,10 +173,7 @@ class ChoiceState:
             delta.text += self._held_text + self._detokenizer.pending_text()
         delta.logprobs = job_output.logprobs[: len(delta.token_ids)]
 
-        self.output.text += delta.text
-        self.output.logprobs += delta.logprobs
-        self.output.finish_reason = delta.finish_reason
-        self.output.stop_reason = delta.stop_reason
+        self.output.add(delta)
         self._record_step(job_output, len(delta.token_ids))
         return delta
 
@@ -106,16 +182,15 @@ class ChoiceState:
         if job_output.prefill_stats:
             self.prefill_stats = job_output.prefill_stats
             if job_output.prompt_logprobs:
-                self.prompt_logprobs = job_output.prompt_logprobs[:]
+                self.prompt_logprobs = job_output.prompt_logprobs
             self.first_token_at = now
         else:
             self.num_tokens_per_step.append(num_tokens)
             self.last_gap_s = now - self.last_token_at
         self.last_token_at = now
 
-    def _add_token(self, token_id: int, delta: ChoiceOutput) -> None:
+    def _add_token(self, token_id: int, delta: ChoiceDelta) -> None:
         delta.token_ids.append(token_id)
-        self.output.token_ids.append(token_id)
         if token_id in self.job.stop_token_ids:
             # EOS is a stop token of the job too, but is reported as no stop reason.
             delta.stop_reason = token_id if token_id in self._body.stop_token_ids else None
@@ -123,15 +198,15 @@ class ChoiceState:
                 return
         new_text = self._detokenizer.push(token_id)
         if self._stop_strings:
-            self._add_text_up_to_stop(new_text, delta)
+            self._add_text_up_to_stop(new_text, self._stop_strings, delta)
         else:
             delta.text += new_text
 
-    def _add_text_up_to_stop(self, new_text: str, delta: ChoiceOutput) -> None:
+    def _add_text_up_to_stop(self, new_text: str, stops: StopStrings, delta: ChoiceDelta) -> None:
         """Finish the delta at a stop string, or else hold back what could be the start of one."""
         text = self._held_text + new_text
-        may_stop = len(self.output.token_ids) > self._body.min_tokens
-        if may_stop and (match := self._find_stop_string(text, len(self._held_text))):
+        may_stop = len(self.output.token_ids) + len(delta.token_ids) > self._body.min_tokens
+        if may_stop and (match := stops.find(text, len(self._held_text))):
             start, stop_string = match
             delta.text += text[:start]
             if self._body.include_stop_str_in_output:
@@ -139,16 +214,6 @@ class ChoiceState:
             delta.finish_reason = "stop"
             delta.stop_reason = stop_string
             return
-        num_held_chars = max(partial_match_length(text, stop) for stop in self._stop_strings)
-        num_safe_chars = len(text) - num_held_chars
+        num_safe_chars = stops.num_safe_chars(text)
         delta.text += text[:num_safe_chars]
         self._held_text = text[num_safe_chars:]
-
-    def _find_stop_string(self, text: str, num_old_chars: int) -> tuple[int, str] | None:
-        """Return the earliest stop string that ends in the new text, and where it starts."""
-        matches = []
-        for stop_string in self._stop_strings:
-            start = text.find(stop_string, max(0, num_old_chars - len(stop_string) + 1))
-            if start >= 0:
-                matches.append((start, stop_string))
-        return min(matches, default=None)
