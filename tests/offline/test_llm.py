@@ -16,7 +16,7 @@ from msgspec.structs import replace
 import splitflash
 from splitflash import LLM, SamplingParams
 from splitflash.errors import SetupError
-from splitflash.messages import Constraints
+from splitflash.messages import Constraints, Submit
 from splitflash.offline import llm as llm_module
 from tests.support.checkpoints import edited_copy
 from tests.support.rig import random_prompt
@@ -318,3 +318,20 @@ def test_an_unknown_keyword_gets_no_misleading_advice(tiny, keyword, advice):
 def test_a_numpy_integer_can_name_a_biased_token(llm):
     (output,) = llm.generate([5, 6], greedy(3, logit_bias={np.int64(7): 100}))
     assert output.outputs[0].token_ids == [7, 7, 7]
+
+
+def test_prompts_of_a_lower_priority_are_sent_first(llm, worker, monkeypatch):
+    priorities = []
+    receive = worker.receive
+
+    def record_priority(sender, message):
+        if isinstance(message, Submit):
+            priorities.append(message.job.priority)
+        receive(sender, message)
+
+    monkeypatch.setattr(worker, "receive", record_priority)
+    outputs = llm.generate(["a", "b", "c"], greedy(1), priority=[2, -1, 0])
+    assert priorities == [-1, 0, 2]
+    assert [output.prompt for output in outputs] == ["a", "b", "c"]
+    with pytest.raises(ValueError, match="3 prompts, but 1 priorities"):
+        llm.generate(["a", "b", "c"], priority=[0])

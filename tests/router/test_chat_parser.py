@@ -100,3 +100,30 @@ def test_the_prompt_may_have_opened_the_reasoning():
 
 def test_calls_beyond_the_limit_are_dropped():
     assert parse([HERMES_ADD * 2], "hermes", max_tool_calls=1) == message(calls=[ADD_CALL])
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "start", "repeated"),
+    [
+        ("hermes", "", " "),
+        ("hermes", "<think>a", "\n"),
+        ("hermes", "a", " "),
+        ("hermes", '<tool_call>{"name": "', "a"),
+        ("hermes", '<tool_call>{"name": "', "</tool_call>"),
+        ("hermes", "<tool_call>", "</tool_call>"),
+        ("llama3", "<think></think>", " "),
+        ("llama3", "{", "a"),
+    ],
+)
+def test_text_that_is_held_back_is_not_read_again(tool_format, start, repeated):
+    parser = ChatParser(starts_in_reasoning=False, tool_format=tool_format, max_tool_calls=None)
+    parser.push(start)
+    for _ in range(1000):
+        parser.push(repeated)
+        assert len(parser._buffer) <= len(repeated)  # The buffer is all that a step searches.
+
+
+def test_an_escaped_quote_does_not_end_a_string_in_a_call():
+    arguments = {"a": '\\" </tool_call> \\', "b": '"</tool_call>'}
+    text = f"<tool_call>{json.dumps({'name': 'f', 'arguments': arguments})}</tool_call> ok"
+    assert parse(list(text), "hermes") == message(content="ok", calls=[("f", arguments)])

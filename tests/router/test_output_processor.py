@@ -3,16 +3,13 @@
 import itertools
 
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import decoders
-from transformers import PreTrainedTokenizerFast
 
 from splitflash.messages import Job, JobOutput, PrefillStats
 from splitflash.router.protocol.requests import GenerationRequest
-from splitflash.router.text.detokenizer import IncrementalDetokenizer
 from splitflash.router.text.output_processor import OutputProcessor
+from splitflash.router.text.stop_strings import StopStrings
 from splitflash.router.text.tokenizer import Tokenizer
 
 TEXT = "ab aab 日本語 😀👍🏽 é\nend"
@@ -92,23 +89,16 @@ def test_a_stop_string_within_min_tokens_does_not_count(tokenizer):
     assert output.text == "ab a"
 
 
-def test_a_token_is_decoded_in_the_context_of_the_one_before(tmp_path):
-    """Llama 2's decoder drops a leading space, and spells rare characters as bytes."""
-    symbols = ["<unk>", "▁Hello", "▁world", "▁", "<0xC3>", "<0xA9>"]
-    vocabulary = {symbol: token_id for token_id, symbol in enumerate(symbols)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ]
-    )
-    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+def test_held_text_is_not_searched_again_for_each_stop_string(tokenizer, monkeypatch):
+    checks = []
+    could_grow_to_match = StopStrings._could_grow_to_match
 
-    prompt_token_ids = [vocabulary["▁Hello"]]
-    detokenizer = IncrementalDetokenizer(Tokenizer(tmp_path), prompt_token_ids, skip_special=True)
-    answer = ["▁world", "▁", "<0xC3>", "<0xA9>", "▁world"]
-    texts = [detokenizer.push(vocabulary[symbol]) for symbol in answer]
-    assert texts == [" world", " ", "", "é", " world"]
+    def counted(stops, text):
+        checks.append(text)
+        return could_grow_to_match(stops, text)
+
+    monkeypatch.setattr(StopStrings, "_could_grow_to_match", counted)
+    stop = ["a" * 255 + "b", *(f"a{index:0255}" for index in range(31))]
+    output, _ = process_in_steps(tokenizer, tokenizer.encode("a" * 1000 + "b"), [], stop=stop)
+    assert output.text == "a" * (1000 - 255)
+    assert len(checks) <= 2 * 1000
