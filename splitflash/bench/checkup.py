@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
+from splitflash.transfer.ucx import ucx_advice
 
 _SLOW_GIB_PER_S = 1.0
 
@@ -120,6 +121,8 @@ def _check_transfer_rate() -> Finding:
     (run,) = runs
     rate = f"{run['gib_per_s']:.1f} GiB/s between two workers' host memory"
     if run["gib_per_s"] < _SLOW_GIB_PER_S:
-        remedy = "Unset UCX_TLS, or name an RDMA card in UCX_NET_DEVICES."
+        remedy = ucx_advice(
+            otherwise="If the machine is idle, name an RDMA card in UCX_NET_DEVICES."
+        )
         return Finding("warn", f"{rate}, as over TCP. {remedy}")
     return Finding("ok", f"{rate}, {run['ratio']:.0%} of a copy's")

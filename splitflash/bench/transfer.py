@@ -29,8 +29,9 @@ from splitflash.engine.cache.memory import allocate, cache_shapes
 from splitflash.engine.cache.spec import pages_for
 from splitflash.errors import SetupError
 from splitflash.messages import PROTOCOL_VERSION, PeerMetadata
-from splitflash.transfer.nixl_agent import NixlTransport, ucx_advice
+from splitflash.transfer.nixl_agent import NixlTransport
 from splitflash.transfer.transport import PageRead, RankCaches, TransferError
+from splitflash.transfer.ucx import ucx_advice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -12,15 +12,13 @@ import ray
 
 from splitflash.assembly.worker import WorkerBuilder
 from splitflash.config.schema import Config, RoleName
-from splitflash.decode_worker.worker import DecodeWorker
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.spec import EngineSpec
-from splitflash.errors import SetupError
 from splitflash.logs import configure_logging
 from splitflash.messages import PeerMetadata
 from splitflash.models.spec import Architecture
-from splitflash.transfer.nixl_agent import open_transport, ucx_advice
-from splitflash.transfer.transport import TransferError
+from splitflash.transfer.nixl_agent import open_transport
+from splitflash.transfer.ucx import ucx_defaults
 from splitflash.wire import Keys
 from splitflash.worker.loop import SocketLoop
 from splitflash.worker.rendezvous import Rendezvous
@@ -48,7 +46,8 @@ class WorkerActor:
         self._port_range = config.cluster.port_range
         if self._port_range:
             first_port, last_port = self._port_range
-            os.environ["UCX_TCP_PORT_RANGE"] = f"{first_port}-{last_port}"
+            os.environ.pop("UCX_TCP_PORT_RANGE", None)  # cluster.port_range wins
+            os.environ.update(ucx_defaults(UCX_TCP_PORT_RANGE=f"{first_port}-{last_port}"))
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # a worker's ranks are on one host
         self._builder = WorkerBuilder(name, role, config, rank)
 
@@ -88,22 +87,12 @@ class WorkerActor:
         if builder.rank > 0:
             self._serve = builder.build_follower().run
             return None
-        self._worker = builder.build_worker()
+        worker = builder.build_worker()
         host = ray.util.get_node_ip_address()
-        loop = SocketLoop(self._worker, host, self._port_range, keys, builder.leader)
+        loop = SocketLoop(worker, host, self._port_range, keys, builder.leader)
         self._serve = loop.run
-        peer_metadata = self._worker.peer_metadata() if self._worker.transport else None
+        peer_metadata = worker.peer_metadata() if worker.transport else None
         return loop.endpoint, peer_metadata
-
-    def probe(self, peer: PeerMetadata) -> None:
-        """Make a test read from a prefill worker, and raise SetupError if it fails."""
-        assert isinstance(self._worker, DecodeWorker)
-        try:
-            self._worker.probe(peer)
-        except TransferError as error:
-            raise SetupError(
-                f"{self._worker.name} cannot read from {peer.name} ({error}). {ucx_advice()}"
-            ) from None
 
     def run(self) -> None:
         """Serve until the process is killed. A failure is logged here, since no caller waits."""

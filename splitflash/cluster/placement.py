@@ -53,9 +53,14 @@ class Placement:
 
     def shortfall(self, roles: list[RoleName]) -> str | None:
         """Return why the workers do not fit the cluster's live nodes, or None if they do."""
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = ray.nodes()
         claims = [(role, self._total_claim(role)) for role in roles]
-        return shortfall(claims, nodes)
+        problem = shortfall(claims, [node["Resources"] for node in nodes if node["Alive"]])
+        live_hosts = {node["NodeManagerAddress"] for node in nodes if node["Alive"]}
+        dead_hosts = {node["NodeManagerAddress"] for node in nodes} - live_hosts
+        if problem and dead_hosts:
+            problem += f" The raylet has died, or was stopped, on {', '.join(sorted(dead_hosts))}."
+        return problem
 
     def reserve(self, role: RoleName) -> PlacementGroup:
         """Ask Ray for one worker's placement group. This does not wait for it."""

@@ -14,8 +14,10 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 
+from splitflash.cluster.raylet import RAYLET_DIED, LocalRaylet
 from splitflash.errors import SetupError
-from splitflash.signals import signals_deferred
+from splitflash.signals import hang_up_blocked, signals_deferred
+from splitflash.transfer.ucx import ucx_defaults
 
 # Ray has no public switch for three things, so this module replaces private names of Ray's. Any
 # release may move them, which is why pyproject.toml has this same upper bound.
@@ -48,7 +50,7 @@ _CLEANUP_SCRIPT = 'read -r agents; read -r _; kill -9 $agents 2>/dev/null; rm -r
 
 
 @contextmanager
-def ray_instance(address: str | None) -> Iterator[None]:
+def ray_instance(address: str | None) -> Iterator[LocalRaylet]:
     """Join the Ray cluster at `address`, or start an embedded Ray if there is no address.
 
     Call this on the main thread, because Ray's processes die with the thread that started them.
@@ -62,7 +64,13 @@ def ray_instance(address: str | None) -> Iterator[None]:
             else:
                 _start_embedded(stack)
             stack.callback(_shut_down)
-        yield
+        raylet = LocalRaylet()
+        try:
+            yield raylet
+        except (SetupError, ray.exceptions.RayError):
+            if raylet.has_died:  # whatever has failed, this is why
+                raise SetupError(RAYLET_DIED) from None
+            raise
 
 
 def check_patched_names() -> None:
@@ -113,9 +121,9 @@ def _start_embedded(stack: ExitStack) -> None:
     # This process read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER when it imported Ray, so the variable
     # comes too late for it. The patch stays for the life of the process.
     patch(_ENABLE_RAY_CLUSTER, False).start()
-    env = _LOOPBACK_ONLY_ENV | {"UCX_NET_DEVICES": os.environ.get("UCX_NET_DEVICES", "lo")}
+    env = _LOOPBACK_ONLY_ENV | ucx_defaults(UCX_NET_DEVICES="lo")
     # The dashboard's process makes the metadata calls, and starts even with the dashboard off.
-    with _temporary_env(env), patch(_START_DASHBOARD):
+    with _temporary_env(env), patch(_START_DASHBOARD), hang_up_blocked():
         ray.init(
             "local",
             include_dashboard=False,

@@ -36,7 +36,7 @@ def serve(config: Config) -> int:
         models = _check_and_download_models(config)
         log.info("Starting Ray")
         with (
-            ray_instance(config.cluster.ray_address),
+            ray_instance(config.cluster.ray_address) as raylet,
             WorkerPool(config, models, keys) as worker_pool,
         ):
             for worker in worker_pool.first_workers:
@@ -46,7 +46,7 @@ def serve(config: Config) -> int:
                         "ports to this host: cluster.port_range fixes them."
                     )
             model = served_model(config, models, worker_pool.deployment)
-            supervisor = Supervisor(config, worker_pool, http, events)
+            supervisor = Supervisor(config, worker_pool, http, events, raylet)
 
             def drain() -> None:
                 # This runs in a signal handler, which must not log, so the supervisor does that.

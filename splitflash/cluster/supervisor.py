@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from splitflash.cluster.raylet import RAYLET_DIED, LocalRaylet
 from splitflash.cluster.worker_pool import WorkerPool
 from splitflash.config.schema import Config, RoleName
 from splitflash.errors import SetupError
@@ -46,8 +47,14 @@ class Supervisor:
     """
 
     def __init__(
-        self, config: Config, worker_pool: WorkerPool, http: HttpServer, events: Events
+        self,
+        config: Config,
+        worker_pool: WorkerPool,
+        http: HttpServer,
+        events: Events,
+        raylet: LocalRaylet,
     ) -> None:
+        self._raylet = raylet
         self._worker_pool = worker_pool
         self._http = http
         self._events = events
@@ -64,11 +71,14 @@ class Supervisor:
     def run(self) -> bool:
         """Supervise until the router has stopped, and then return True.
 
-        Returns False if there has been no decode worker for too long. The server should then exit,
-        so that systemd or Kubernetes can start it afresh.
+        Returns False if the raylet has died, or there has been no decode worker for too long. The
+        server should then exit, so that systemd or Kubernetes can start it afresh.
         """
         last_served_at = time.monotonic()
         while self._http.running:
+            if self._raylet.has_died:
+                log.error(RAYLET_DIED)
+                return False
             if "decode" in self._serving.values():
                 last_served_at = time.monotonic()
             elif time.monotonic() - last_served_at > self._give_up_after_s:

@@ -15,6 +15,7 @@ from splitflash.assembly.deployment import Deployment, resolve, resolve_dtype
 from splitflash.assembly.models import Models
 from splitflash.cluster.actor import RankInfo, WorkerActor
 from splitflash.cluster.placement import Placement
+from splitflash.cluster.probes import Link, check_later_worker, probe_links
 from splitflash.cluster.ray_calls import gather
 from splitflash.config.schema import Config, RoleName
 from splitflash.errors import SetupError
@@ -25,6 +26,7 @@ from splitflash.wire import Keys
 log = logging.getLogger(__name__)
 
 _REMOVAL_TIMEOUT_S = 5
+_MIN_PROBE_TIMEOUT_S = 10  # a probe also has to connect
 _RemoteWorkerActor: Any = ray.remote(WorkerActor)
 
 _PageSizes = dict[str, frozenset[int]]
@@ -40,6 +42,7 @@ class _WorkerHandle:
     placement_group: PlacementGroup
     actors: list[Any] = field(default_factory=list)
     ranks: list[RankInfo] = field(default_factory=list)
+    address: WorkerAddress | None = None  # once it answers messages
 
 
 class WorkerPool:
@@ -87,7 +90,9 @@ class WorkerPool:
             self._load_weights([worker])
             (address,) = self._open([worker])
             self._check_handshake(address)
-            _start_serving(worker.actors[0])
+            results = self._probe(self._start_answering(worker, address))
+            is_only = self._is_only_decode_worker(worker)
+            check_later_worker(worker.name, results, is_only_decode_worker=is_only)
         except BaseException:
             self.remove(worker.name)
             raise
@@ -136,9 +141,12 @@ class WorkerPool:
             log.warning(note)
 
         self.first_workers = self._open(workers)
-        self._probe_transfers(workers)
-        for worker in workers:
-            _start_serving(worker.actors[0])
+        links = []
+        for worker, address in zip(workers, self.first_workers, strict=True):
+            self._check_handshake(address)
+            links += self._start_answering(worker, address)
+        for error in filter(None, self._probe(links)):
+            raise SetupError(error)
 
     def _reserve(self, role: RoleName) -> _WorkerHandle:
         """Name a new worker, and ask Ray for its resources."""
@@ -257,17 +265,28 @@ class WorkerPool:
             addresses.append(address)
         return addresses
 
-    def _probe_transfers(self, workers: list[_WorkerHandle]) -> None:
-        """Have every decode worker make a test read from every prefill worker."""
-        readers = [worker for worker in workers if worker.role == "decode"]
-        sources = [address for address in self.first_workers if address.role == "prefill"]
-        probes = []
-        for reader in readers:
-            probes += [reader.actors[0].probe.remote(source.peer_metadata) for source in sources]
-        gather(probes, self._config.cluster.start_timeout_s)
+    def _start_answering(self, worker: _WorkerHandle, address: WorkerAddress) -> list[Link]:
+        """Start a worker's loop, and return its links to the workers that answer already."""
+        _start_serving(worker.actors[0])
+        # Of two workers that start at once, the second finds the first.
+        with self._lock:
+            worker.address = address
+            others = [other.address for other in self._workers.values() if other.address]
+        peers = [other for other in others if other.role != address.role]
+        if address.role == "prefill":
+            return [Link(prefill=address, decode=peer) for peer in peers]
+        return [Link(prefill=peer, decode=address) for peer in peers]
+
+    def _probe(self, links: list[Link]) -> list[str | None]:
+        timeout_s = max(self._config.transfer.timeout_s, _MIN_PROBE_TIMEOUT_S)
+        return probe_links(links, self._keys, timeout_s, is_running=self._workers.__contains__)
+
+    def _is_only_decode_worker(self, worker: _WorkerHandle) -> bool:
+        answering = [each for each in self._all_workers() if each.role == "decode" and each.address]
+        return answering == [worker]
 
     def _check_handshake(self, new: WorkerAddress) -> None:
-        """Refuse a later worker whose cache groups differ from those of the other role."""
+        """Refuse a worker whose cache groups differ from those of the other role."""
         for other in self.first_workers:
             if other.role == new.role or not other.peer_metadata or not new.peer_metadata:
                 continue

@@ -23,14 +23,15 @@ class Quarantine:
     def release_ended(self) -> None:
         unfinished = []
         for read, pages in self.reads:
-            if _has_ended(read):
+            if has_ended(read):
                 self._kv_cache.unpin(pages)
             else:
                 unfinished.append((read, pages))
         self.reads = unfinished
 
 
-def _has_ended(read: Read) -> bool:
+def has_ended(read: Read) -> bool:
+    """Return whether a read has ended, in success or in failure."""
     try:
         return read.done()
     except TransferError:

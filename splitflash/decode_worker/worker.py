@@ -5,14 +5,12 @@ On any doubt about a hand-off it falls back, and computes the prompt itself.
 
 import itertools
 import logging
-import time
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from splitflash.decode_worker.peers import Peer, Peers
 from splitflash.decode_worker.pull import Pull, WantedPages
 from splitflash.decode_worker.quarantine import Quarantine
-from splitflash.decode_worker.unreachable import UnreachablePeers, start_test_read
 from splitflash.engine.cache.spec import pages_for
 from splitflash.engine.core import Engine
 from splitflash.engine.outputs import ChunkOutput, SampledTokens
@@ -28,9 +26,8 @@ from splitflash.messages import (
     LeaseId,
     Message,
     Offer,
-    PeerMetadata,
-    Ping,
     PrefillStats,
+    Probe,
     RemovePeer,
     Submit,
     WorkerStatus,
@@ -45,11 +42,6 @@ _READ_POLL_S = 0.001  # NIXL has nothing to wait on
 _SLOW_POLL_S = 0.05  # for reads that no request waits for
 
 
-class _Peer(NamedTuple):
-    metadata: PeerMetadata
-    groups: list[str]  # the cache groups that travel from it
-
-
 class DecodeWorker(Worker):
     route = "local"
 
@@ -62,8 +54,7 @@ class DecodeWorker(Worker):
         transfer_timeout_s: float,
     ) -> None:
         super().__init__(name, incarnation, engine, transport, transfer_timeout_s)
-        self._peers: dict[str, _Peer] = {}  # the prefill workers, by name
-        self._unreachable = UnreachablePeers()
+        self._peers = Peers(transport, self.clock, transfer_timeout_s)
         # These requests wait for pages here, and will then fetch from the peer of that name.
         self._pending_fetches: dict[Request, str] = {}
         self._pulls: dict[str, Pull] = {}  # by job id
@@ -72,22 +63,11 @@ class DecodeWorker(Worker):
         self._num_fallbacks = 0
         self._last_unblocked_at = 0.0
 
-    def probe(self, peer: PeerMetadata) -> None:
-        """Check, before serving, that we agree with a peer and that its pages can be read."""
-        assert self.transport
-        read = start_test_read(self.transport, peer, common_groups(peer, self.peer_metadata()))
-        deadline = time.monotonic() + max(self.transfer_timeout_s, 10)
-        while not read.done():
-            if time.monotonic() > deadline:
-                raise TransferError("a read got no answer")
-            time.sleep(_READ_POLL_S)
-
     def receive(self, sender: str, message: Message) -> None:
-        if sender in self._unreachable and self.transport:
-            self._unreachable.note_answer(self.transport, *self._peers[sender])
+        self._peers.note_answer(sender)
         match message:
             case Submit(job=job, prefill_worker=peer_name, is_failover=is_failover) if (
-                peer_name in self._peers
+                peer_name and peer_name in self._peers
             ):
                 self._add_remote_prefill(job, peer_name, at_front=is_failover)
             case Heartbeat(leases=lease_ids):
@@ -100,7 +80,10 @@ class DecodeWorker(Worker):
                 if pull := self._renew_pull(message.lease):
                     self._on_confirmed(pull, message)
             case AddPeer(peer_metadata=peer):
-                self._peers[peer.name] = _Peer(peer, common_groups(peer, self.peer_metadata()))
+                self._peers.add(peer, common_groups(peer, self.peer_metadata()))
+            case Probe(peer_metadata=peer):
+                groups = common_groups(peer, self.peer_metadata())
+                self._peers.request_probe(sender, message, groups)
             case RemovePeer(name=name):
                 self._remove_peer(name)
             case _:
@@ -112,13 +95,14 @@ class DecodeWorker(Worker):
                 self._poll_pull(pull)
             except TransferError as error:
                 self._fall_back(pull.request, str(error))
-        if self._unreachable.names:  # the queue may be long, so it is not walked without need
+        for addressee, message in self._peers.poll():
+            self.outbox[addressee].append(message)
+        # The queue may be long, so it is not walked without need.
+        if unreachable_names := self._peers.unreachable_names:
             for request, peer_name in list(self._pending_fetches.items()):
-                if peer_name in self._unreachable:
+                if peer_name in unreachable_names:
                     self._fall_back(request, f"{peer_name} is unreachable")
         self._quarantine.release_ended()
-        for peer_name in self._unreachable.poll(self.clock()):
-            self.outbox[peer_name].append(Ping())
 
     def after_launch(self) -> None:
         # Prefill hears of a prompt only once we hold its pages. Otherwise two full pools could wait
@@ -133,7 +117,7 @@ class DecodeWorker(Worker):
         if any(pull.open_reads for pull in self._pulls.values()):
             return _READ_POLL_S
         sleep_s = HEARTBEAT_S
-        if self._quarantine or self._unreachable.has_test_reads:
+        if self._quarantine or self._peers.has_open_probes:
             sleep_s = _SLOW_POLL_S
         for pull in self._pulls.values():
             sleep_s = min(sleep_s, pull.deadline - self.clock())
@@ -148,7 +132,7 @@ class DecodeWorker(Worker):
             super().status(),
             open_transfers=len(self._pulls) + len(self._quarantine),
             fallbacks=self._num_fallbacks,
-            unreachable=self._unreachable.names,
+            unreachable=self._peers.unreachable_names,
         )
 
     # A hand-off, in order.
@@ -161,7 +145,7 @@ class DecodeWorker(Worker):
         self._pending_fetches[request] = peer_name
         self.add_request(request, at_front=at_front)
 
-    def _fetch(self, request: Request, peer: _Peer) -> None:
+    def _fetch(self, request: Request, peer: Peer) -> None:
         job = request.job
         lease_id = LeaseId(job.id, next(self._attempt_counter), peer.metadata.incarnation)
         wanted = {group: self._wanted_pages(request, group) for group in peer.groups}
@@ -214,7 +198,7 @@ class DecodeWorker(Worker):
             pull.deadline = self.clock() + self.transfer_timeout_s
             self.outbox[pull.peer.name].append(Confirm(pull.lease))
         elif self.clock() >= pull.deadline:
-            self._unreachable.add(pull.peer.name)
+            self._peers[pull.peer.name].is_unreachable = True
             raise TransferError(
                 f"nothing came from {pull.peer.name} for {self.transfer_timeout_s:g} s"
             )
@@ -224,7 +208,8 @@ class DecodeWorker(Worker):
             self._start_decoding(pull)
             return
         if pull.open_reads and self.clock() - pull.reading_since > self.transfer_timeout_s / 2:
-            self._unreachable.add(pull.peer.name)  # the lease ran out because reads hang
+            # The lease ran out because reads hang.
+            self._peers[pull.peer.name].is_unreachable = True
         self._fall_back(pull.request, "its lease did not stand")
 
     def _start_decoding(self, pull: Pull) -> None:
@@ -278,9 +263,7 @@ class DecodeWorker(Worker):
         requests += [pull.request for pull in self._pulls.values() if pull.peer.name == name]
         for request in requests:
             self._fall_back(request, f"{name} is gone")
-        self._unreachable.discard(name)
-        if self.transport and name in self._peers:
-            self.transport.remove_peer(self._peers.pop(name).metadata)
+        self._peers.remove(name)
 
     def _check_not_blocked(self) -> None:
         """Give up if reads that never end block all work, since only a new worker helps then."""

@@ -25,6 +25,7 @@ from splitflash.transfer.transport import (
     TransferError,
     Transport,
 )
+from splitflash.transfer.ucx import ucx_advice, ucx_defaults
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +96,9 @@ class NixlTransport:
         }
         # These are by the peer's incarnation, and then by its rank.
         self._remote_agents: defaultdict[str, dict[int, _RemoteAgent]] = defaultdict(dict)
+        # UCX would connect over TCP inside `loadRemoteMD`. Towards a host that drops packets, that
+        # call would hold the worker's loop, and so every stream, for minutes.
+        os.environ.update(ucx_defaults(UCX_TCP_CONN_NB="y"))
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = _IDLE_DELAY_US
@@ -212,14 +216,6 @@ class _NixlRead:
 
 def available_backends() -> list[str]:
     return sorted(nixl.nixlAgent("probe", nixl.nixlAgentConfig()).getAvailPlugins())
-
-
-def ucx_advice() -> str:
-    """Return what an operator should look at when UCX fails."""
-    settings = [f"{key}={value}" for key, value in os.environ.items() if key.startswith("UCX_")]
-    if not settings:
-        return "Check that the workers' hosts can reach each other."
-    return f"Check these settings, or unset them: {', '.join(sorted(settings))}."
 
 
 @contextmanager

@@ -61,6 +61,12 @@ def route_of(server, prompt_len):
     return server.generate(random_prompt(prompt_len), 3, ignore_eos=True)["meta_info"]["route"]
 
 
+def assert_was_probed_before_it_was_ready(server, role):
+    (name,) = [worker["name"] for worker in server.workers(role)]
+    log_until_ready, _, _ = server.log.partition(f"{name} is ready")
+    assert f"{name} has passed 1 of 1 test reads" in log_until_ready
+
+
 def resident_mib(pid):
     return psutil.Process(pid).memory_info().rss / 2**20
 
@@ -162,6 +168,7 @@ def test_the_scale_command_drains_and_adds_workers(cluster):
     assert "no room for" in refusal("scale", "1P1000D", f"--url={cluster.url}")
     assert "runs 1P1D" in scale("1P1D")
     assert route_of(cluster, 41) == "disaggregated"
+    assert_was_probed_before_it_was_ready(cluster, "prefill")
 
 
 def test_without_a_key_a_proxy_or_a_browser_cannot_scale(cluster):
@@ -214,6 +221,7 @@ def test_the_only_decode_worker_is_replaced_if_frozen_but_not_if_busy(cluster, t
             assert ids(reply.result()) == tiny.ref(prompt, 100)
     assert f"{worker['name']} is lost: {cause}" in cluster.log
     eventually(lambda: gone(process), 30)
+    assert_was_probed_before_it_was_ready(cluster, "decode")
 
 
 def test_a_server_that_cannot_replace_its_worker_answers_503_and_exits(tiny, tmp_path):
@@ -235,3 +243,17 @@ def test_a_second_server_with_a_long_tmpdir_leaves_no_orphans_when_killed(tiny, 
         processes = second_server.family()
         second_server.stop(signal.SIGKILL)
         eventually(lambda: all(map(gone, processes)), 15)
+
+
+def test_a_server_whose_raylet_dies_says_so_and_exits(failover_server):
+    """This test ends the module's server, so it has to stay the last."""
+    server = failover_server
+    processes = server.family()
+    stream = server.stream(random_prompt(20), 600, n=64, ignore_eos=True)
+    next(stream)
+    (raylet,) = [each for each in processes if not gone(each) and each.name() == "raylet"]
+    raylet.kill()
+    assert "error" in list(stream)[-1]
+    assert server.process.wait(30) == 1  # far less than cluster.failover_timeout_s
+    assert "raylet on this host has died" in server.log
+    eventually(lambda: all(map(gone, processes)), 15)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -41,10 +42,11 @@ def assert_a_burst_overflows_the_queue(server):
 def assert_a_drain_that_times_out_ends_streams_with_an_error(server):
     stream = server.stream("a", 600, n=64, ignore_eos=True)
     next(stream)
-    server.process.terminate()
+    os.killpg(server.process.pid, signal.SIGHUP)  # a terminal that closes signals the whole group
     assert list(stream)[-1]["error"]["message"] == "The server is shutting down."
     assert server.process.wait(30) == 0
     assert "Traceback" not in server.log
+    assert "is lost" not in server.log
 
 
 def test_a_server_enforces_its_key_its_queue_limit_and_its_drain_timeout(tiny):
@@ -54,7 +56,9 @@ def test_a_server_enforces_its_key_its_queue_limit_and_its_drain_timeout(tiny):
         "scheduler.max_running": 1,
         "cluster.drain_timeout_s": 0.1,
     }
-    with Server(tiny.settings | settings, env={"SPLITFLASH_API_KEY": "sesame"}) as server:
+    command = ["env", "--default-signal=HUP", *COMMAND]  # the suite itself may run under nohup
+    env = {"SPLITFLASH_API_KEY": "sesame"}
+    with Server(tiny.settings | settings, command=command, env=env) as server:
         assert_the_key_is_needed(server)
         server.http.headers["Authorization"] = "Bearer sesame"
         assert_a_burst_overflows_the_queue(server)

@@ -22,6 +22,7 @@ pytestmark = [
 ]
 
 HOSTS = {"head": "10.77.0.1", "prefill": "10.77.0.2", "decode": "10.77.0.3"}
+ROOM = {"prefill": 2, "decode": 1}  # for this many workers
 RAY_ADDRESS = f"{HOSTS['head']}:6379"
 ENV = LOOPBACK_ENV | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
@@ -72,24 +73,35 @@ def enter_namespace(namespace):
 
 @contextlib.contextmanager
 def ray_cluster(namespaces):
-    """Run a Ray node on each host. A worker's host offers one resource, named after its role."""
+    """Run a Ray node on each host. A worker's host offers a resource, named after its role."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(ray_folder())
         for host, address in HOSTS.items():
             if host == "head":
                 arguments = ["--head", "--include-dashboard=false", f"--temp-dir={folder}"]
             else:
-                arguments = [f"--address={RAY_ADDRESS}", f'--resources={{"{host}": 1}}']
+                arguments = [f"--address={RAY_ADDRESS}", f'--resources={{"{host}": {ROOM[host]}}}']
             on_host = ["ip", "netns", "exec", namespaces[host]]
             node = ray_node(*arguments, f"--node-ip-address={address}", prefix=on_host, env=ENV)
             stack.enter_context(node)
         yield
 
 
+def assert_an_unreadable_worker_is_refused_and_stalls_nothing(server):
+    """The decode worker would be lost as silent, if it waited for its connection to the new one."""
+    names = [worker["name"] for worker in server.workers()]
+    server.http.post("/scale", json={"prefill": 2}).raise_for_status()
+    error = eventually(lambda: server.http.get("/scale").json()["error"], 120)
+    server.http.post("/scale", json={"prefill": 1}).raise_for_status()
+    assert "decode-0 cannot read from prefill-1" in error
+    assert [worker["name"] for worker in server.workers()] == names
+
+
 def check_three_hosts(namespaces, tiny):
     settings = tiny.settings | {
         "speculative.adaptive": False,
         "transfer.timeout_s": 5,
+        "cluster.stall_timeout_s": 5,
         "prefill.resources": {"prefill": 1},
         "decode.resources": {"decode": 1},
     }
@@ -118,6 +130,7 @@ def check_three_hosts(namespaces, tiny):
         with prefill_and_decode_partitioned(namespaces):
             for seed in range(3):
                 assert_exact(random_prompt(60, seed), route="local")
+            assert_an_unreadable_worker_is_refused_and_stalls_nothing(server)
 
         eventually(lambda: not server.workers("decode")[0]["unreachable"], 90)
         for seed in range(3):

@@ -174,7 +174,6 @@ class Rig:
         self.prefill = self.workers.get("prefill")
         if self.prefill:
             peer = self.prefill.peer_metadata()
-            self.decode.probe(peer)
             self.decode.receive("router", AddPeer(peer, endpoint=""))
             self.decode.transport.holds_reads = True
 

@@ -1,0 +1,30 @@
+"""Tells the user's UCX settings from splitflash's defaults. UCX reads both from the environment."""
+
+import os
+
+# This lists the variables that splitflash has set, so that its child processes know them too.
+_DEFAULTED_NAMES = "SPLITFLASH_UCX_DEFAULTS"
+
+
+def ucx_defaults(**defaults: str) -> dict[str, str]:
+    """Return the environment variables that apply each default, unless the user has set it."""
+    missing = {name: value for name, value in defaults.items() if name not in os.environ}
+    names = {*os.environ.get(_DEFAULTED_NAMES, "").split(), *missing}
+    return missing | {_DEFAULTED_NAMES: " ".join(sorted(names))}
+
+
+def users_ucx_settings() -> dict[str, str]:
+    defaulted_names = os.environ.get(_DEFAULTED_NAMES, "").split()
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith("UCX_") and name not in defaulted_names
+    }
+
+
+def ucx_advice(otherwise: str = "Check that the workers' hosts can reach each other.") -> str:
+    """Return what an operator should look at when UCX fails, or is slow."""
+    settings = [f"{name}={value}" for name, value in users_ucx_settings().items()]
+    if not settings:
+        return otherwise
+    return f"Check these settings, or unset them: {', '.join(settings)}."

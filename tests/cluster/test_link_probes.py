@@ -1,0 +1,88 @@
+"""The supervisor's side of a test read is tested over real sockets, against fake decode workers."""
+
+import contextlib
+import threading
+
+import pytest
+import zmq
+
+from splitflash.cluster.probes import Link, check_later_worker, probe_links
+from splitflash.errors import SetupError
+from splitflash.messages import PeerMetadata, ProbeResult, decode, encode
+from splitflash.router.dispatch.connection import WorkerAddress
+from splitflash.wire import Keys, listen
+
+KEYS = Keys.generate()
+LONG_TIMEOUT_S = 3600
+
+
+def prefill_worker(name):
+    return WorkerAddress(name, "prefill", 0, "", PeerMetadata(name, name, 0, {}, []))
+
+
+@contextlib.contextmanager
+def decode_worker(name, errors):
+    """Answer probes with the error that is listed for the peer. An unlisted one gets no answer."""
+    is_over = threading.Event()
+
+    def answer():
+        while not is_over.is_set():
+            if socket.poll(10):
+                sender, frame = socket.recv_multipart()
+                peer_name = decode(frame)[0].peer_metadata.name
+                if peer_name in errors:
+                    result = ProbeResult(peer_name, errors[peer_name])
+                    socket.send_multipart([sender, encode([result])])
+
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
+        endpoint = listen(socket, "127.0.0.1", None, KEYS)
+        thread = threading.Thread(target=answer)
+        thread.start()
+        try:
+            yield WorkerAddress(name, "decode", 0, endpoint)
+        finally:
+            is_over.set()
+            thread.join()
+
+
+def test_each_link_gets_its_own_result():
+    with (
+        decode_worker("d0", {"p0": "", "p1": "refused"}) as first,
+        decode_worker("d1", {"p0": "reset", "p1": ""}) as second,
+    ):
+        links = [Link(prefill_worker(p), d) for d in (first, second) for p in ("p0", "p1")]
+        results = probe_links(links, KEYS, LONG_TIMEOUT_S, is_running=lambda name: True)
+    assert results == [
+        None,
+        "d0 cannot read from p1: refused",
+        "d1 cannot read from p0: reset",
+        None,
+    ]
+
+
+def test_a_worker_that_hangs_in_its_read_is_given_up():
+    with decode_worker("d0", errors={}) as reader:
+        links = [Link(prefill_worker("p0"), reader)]
+        (error,) = probe_links(links, KEYS, timeout_s=0.1, is_running=lambda name: True)
+    assert "d0 has not reported its test read from p0" in error
+
+
+def test_a_link_to_a_removed_worker_is_neither_awaited_nor_counted():
+    with decode_worker("d0", {"p0": ""}) as reader:
+        links = [Link(prefill_worker(name), reader) for name in ("p0", "lost")]
+        assert probe_links(links, KEYS, LONG_TIMEOUT_S, lambda name: name != "lost") == [None]
+
+
+def test_a_later_worker_is_refused_if_all_its_test_reads_fail():
+    with pytest.raises(SetupError, match="no route"):
+        check_later_worker("d1", ["no route", "reset"], is_only_decode_worker=False)
+
+
+@pytest.mark.parametrize(
+    ("results", "is_only_decode_worker"), [([None, "no route"], False), (["no route"], True)]
+)
+def test_a_worker_that_can_still_serve_is_kept_with_a_warning(
+    caplog, results, is_only_decode_worker
+):
+    check_later_worker("d1", results, is_only_decode_worker=is_only_decode_worker)
+    assert "no route" in caplog.text
