@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import multiprocessing
 import re
-import resource
 import statistics
 import tempfile
 import threading
@@ -26,8 +25,8 @@ from tests.support.server import COMMAND, Server, eventually
 
 MAX_MODEL_LEN = 32_768  # so that one answer of the bystander outlasts most neighbours
 MAX_OPEN_FILES = 1024
-PATIENCE_S = 35
-SETTLE_S = 2  # for the router to give its memory back
+PATIENCE_S = 35  # a little over router.client_timeout_s
+SETTLE_S = 3  # for the router to give its memory back
 MAX_DETAIL_CHARS = 150
 
 TOPOLOGY_OF_ROW = {"fair_1P1D": "1P1D", "fair_aggregated": "aggregated"}
@@ -114,11 +113,6 @@ def measure_neighbour(server, other_process, name, target, word_token_id):
     server.settle(prefill=1, decode=1)
 
 
-def allow_all_open_files():
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-
-
 def measure_neighbours(names):
     # The neighbours' process imports this module, and has no use for torch.
     from transformers import AutoTokenizer
@@ -132,7 +126,7 @@ def measure_neighbours(names):
     command = ["prlimit", f"--nofile={MAX_OPEN_FILES}", *COMMAND]
     with (
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, spawn, initializer=allow_all_open_files) as other_process,
+        ProcessPoolExecutor(1, spawn) as other_process,
     ):
         other_process.submit(int).result()  # it does its imports now, and not beside a bystander
         shape = {"vocab_size": len(tokenizer), "max_position_embeddings": MAX_MODEL_LEN}

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import os
+import re
 import signal
 import subprocess
 import time
@@ -11,15 +12,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from transformers import AutoTokenizer
 
 from tests.support import chaos
-from tests.support.checkpoints import edited_copy
+from tests.support.checkpoints import MAX_LENGTH, edited_copy
+from tests.support.neighbours import NEIGHBOURS, Target, find_lone_byte_token_id
 from tests.support.rig import random_prompt
 from tests.support.server import COMMAND, Server, eventually, gone, ids, refusal, streamed_ids
 
 PORTS = range(21400, 21500)  # below the ports that the kernel gives to other tests' sockets
 LOCAL_PREFILL_BELOW = 8
-MAX_GROWTH_MIB = 40
+MAX_WORKER_GROWTH_MIB = 40
+MAX_ROUTER_GROWTH_MIB = 95  # 100 MB
+LIGHT_NEIGHBOURS = ["long_prompt", "invalid_text"]
 
 PTRACE_SEIZE = 0x4206
 PTRACE_INTERRUPT = 0x4207
@@ -117,26 +122,40 @@ def test_a_stream_moves_to_another_worker_with_its_penalties_stops_and_grammar(c
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("num_requests", "num_faults"), [(100, 5), pytest.param(1000, 30, marks=pytest.mark.slow)]
+    ("num_requests", "num_faults", "neighbours"),
+    [
+        pytest.param(100, 5, LIGHT_NEIGHBOURS, id="short"),
+        pytest.param(1000, 30, list(NEIGHBOURS), id="long", marks=pytest.mark.slow),
+    ],
 )
-def test_chaos_changes_no_answer_and_leaks_nothing(cluster, num_requests, num_faults):
+def test_chaos_changes_no_answer_and_leaks_nothing(
+    cluster, tiny, num_requests, num_faults, neighbours
+):
     cluster.settle(prefill=2, decode=2)
     requests = chaos.make_requests(num_requests)
     with ThreadPoolExecutor(chaos.NUM_CLIENTS) as pool:
         expected = list(pool.map(lambda request: chaos.stream_choices(cluster, request), requests))
     failovers_before = num_failovers(cluster)
     worker_mib_before = max(resident_mib(worker["pid"]) for worker in cluster.workers())
-    router_mib = []
+    router_mib_before = resident_mib(cluster.process.pid)
+    log_start = len(cluster.log)
     workers_seen = set()
 
     def record_processes():
-        router_mib.append(resident_mib(cluster.process.pid))
         for worker in cluster.workers():
             with contextlib.suppress(psutil.NoSuchProcess):
                 workers_seen.add(psutil.Process(worker["pid"]))
 
     record_processes()
-    answers = chaos.run_with_faults(cluster, requests, num_faults, after_fault=record_processes)
+    lone_byte_token_id = find_lone_byte_token_id(AutoTokenizer.from_pretrained(tiny.model))
+    target = Target(cluster.http.base_url.port, MAX_LENGTH, lone_byte_token_id, patience_s=10)
+    with chaos.neighbours_visiting(target, neighbours) as statuses:
+        answers, victims = chaos.run_with_faults(cluster, requests, num_faults, record_processes)
+    print(f"the neighbours got {statuses}")
+    assert not [name for name in neighbours if 500 in statuses[name]]
+    lost = set(re.findall(r"(\S+) is lost", cluster.log[log_start:]))
+    assert lost, "the log no longer says which workers are lost"
+    assert lost <= victims
     assert answers == {index: expected[index] for index in answers}
     num_moved = num_failovers(cluster) - failovers_before
     assert num_moved > 0
@@ -149,12 +168,13 @@ def test_chaos_changes_no_answer_and_leaks_nothing(cluster, num_requests, num_fa
     eventually(lambda: all(map(gone, replaced)), 30)
 
     worker_mib_after = max(map(resident_mib, serving_pids))
+    assert worker_mib_after < worker_mib_before + MAX_WORKER_GROWTH_MIB
+    router_pid = cluster.process.pid
+    eventually(lambda: resident_mib(router_pid) < router_mib_before + MAX_ROUTER_GROWTH_MIB)
     print(
-        f"MiB: router {router_mib[0]:.0f} to {router_mib[-1]:.0f}, "
+        f"MiB: router {router_mib_before:.0f} to {resident_mib(router_pid):.0f}, "
         f"largest worker {worker_mib_before:.0f} to {worker_mib_after:.0f}"
     )
-    assert max(router_mib) < router_mib[0] + MAX_GROWTH_MIB
-    assert worker_mib_after < worker_mib_before + MAX_GROWTH_MIB
 
 
 def test_the_scale_command_drains_and_adds_workers(cluster):

@@ -11,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tests.support.neighbours import NEIGHBOURS
 from tests.support.rig import random_prompt
 from tests.support.server import eventually
 
 NUM_CLIENTS = 12
+NEIGHBOUR_PAUSE_S = 1
 SAMPLING_OPTIONS = [
     {},
     {"temperature": 1.0},
@@ -68,23 +70,50 @@ def stream_choices(server, request, hang_up_after=None):
     return choices
 
 
+@contextlib.contextmanager
+def neighbours_visiting(target, names):
+    """Have these neighbours take turns during the block, and each at least once.
+
+    This gives the set of the statuses that each has got, by name. It is complete after the block.
+    """
+    statuses = {name: set() for name in names}
+    is_over = threading.Event()
+
+    def take_turns():
+        for name in itertools.cycle(names):
+            if is_over.wait(NEIGHBOUR_PAUSE_S) and all(statuses.values()):
+                return
+            statuses[name].update(outcome.status for outcome in NEIGHBOURS[name](target))
+
+    with ThreadPoolExecutor(1) as thread:
+        visits = thread.submit(take_turns)
+        try:
+            yield statuses
+        finally:
+            is_over.set()
+    visits.result()
+
+
 def inject_fault(server, fault, rng):
+    """Inject a fault, and return the name of the worker that it has killed or frozen, if any."""
     if fault in TOPOLOGIES:
         prefill, decode = rng.choice(TOPOLOGIES[fault])
         server.http.post("/scale", json={"prefill": prefill, "decode": decode}).raise_for_status()
-        return
+        return None
     action, role = fault.split()
     # This waits for only one ready worker, so a fault may hit a server that is still recovering.
     candidates = eventually(lambda: server.ready(role), 180)
     victim = max(candidates, key=lambda worker: worker["running"])
     os.kill(victim["pid"], SIGNALS[action])
     eventually(lambda: all(worker["name"] != victim["name"] for worker in server.workers()), 60)
+    return victim["name"]
 
 
 def run_with_faults(server, requests, num_faults, after_fault):
     """Send the requests in batches, and inject a fault while each batch but the last is running.
 
-    One client in ten hangs up early. Returns the choices of all the others, by request index.
+    One client in ten hangs up early. Returns the choices of all the others by request index, and
+    the names of the workers that were killed or frozen.
     """
     rng = random.Random(0)
     hang_up_after = {}
@@ -100,6 +129,7 @@ def run_with_faults(server, requests, num_faults, after_fault):
     batch_size = len(requests) // (num_faults + 1)
     faults = list(itertools.islice(itertools.cycle(FAULTS), num_faults))
     futures = {}
+    victims = set()
     with ThreadPoolExecutor(NUM_CLIENTS) as pool:
         for batch_index, fault in enumerate(faults):
             for index in range(batch_index * batch_size, (batch_index + 1) * batch_size):
@@ -108,9 +138,11 @@ def run_with_faults(server, requests, num_faults, after_fault):
             num_awaited = max(1, batch_size - 4) if batch_index == 0 else batch_size
             for _ in range(num_awaited):
                 assert started.acquire(timeout=200)
-            inject_fault(server, fault, rng)
+            if victim := inject_fault(server, fault, rng):
+                victims.add(victim)
             after_fault()
         for index in range(len(futures), len(requests)):
             futures[index] = pool.submit(client, index)
     print(f"{len(requests)} requests, {len(hang_up_after)} hang-ups, faults: {Counter(faults)}")
-    return {index: futures[index].result() for index in futures if index not in hang_up_after}
+    answers = {index: futures[index].result() for index in futures if index not in hang_up_after}
+    return answers, victims

@@ -8,6 +8,7 @@ import contextlib
 import http.client
 import json
 import random
+import resource
 import socket
 import time
 from collections.abc import Callable
@@ -183,6 +184,8 @@ def invalid_text(target):
 
 @contextlib.contextmanager
 def open_connections(target, num_connections):
+    _, max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(socket.create_connection(("127.0.0.1", target.port)))
