@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers.decoders import ByteLevel
+from tokenizers.models import BPE, Unigram
 from transformers import AutoTokenizer
 
 from splitflash.config.schema import ToolFormat
@@ -29,6 +30,10 @@ class Tokenizer:
             raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
+        # These models would keep the first 10,000 words that each thread meets, at up to 8 KiB a
+        # word. Encoding takes a fifth longer without that.
+        if isinstance(self._backend.model, BPE | Unigram):
+            self._backend.model._resize_cache(0)
 
         eos_token_id = self._hf_tokenizer.eos_token_id
         self.eos_token_ids = frozenset([] if eos_token_id is None else [eos_token_id])
