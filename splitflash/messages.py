@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 FinishReason = Literal["stop", "length", "error"]
 Route = Literal["disaggregated", "local"]
@@ -68,6 +68,10 @@ class Job(Record, frozen=True):
     siblings: dict[str, int] = {}
     output_token_ids: list[int] = []  # so far, if the job began on a worker that is gone
 
+    @property
+    def grammar(self) -> str:
+        return self.constraints.grammar if self.constraints else ""
+
     def choices(self) -> list["Job"]:
         """Return this job and its siblings. They share a prefill, and part at the first token."""
         others = (
@@ -124,8 +128,8 @@ class PrefillStats(Record, frozen=True):
 
     route: Route
     cached_tokens: int
-    queue_s: float
-    prefill_s: float
+    queue_s: float  # waiting for admission, and then behind other prompts
+    prefill_s: float  # its share, by prompt tokens, of each step that computed a part of it
     handoff_s: float = 0.0  # from the prompt's end to decode's start: what prefill did not hide
     transfer_s: float = 0.0  # with a read in flight, hidden or not
     target_bytes: int = 0
@@ -246,13 +250,20 @@ class JobOutput(Tagged, frozen=True):
     error: str = ""
 
 
+class PageUsage(Record, frozen=True):
+    pages_in_use: int
+    pages_total: int
+
+
 class WorkerStatus(Tagged, frozen=True):
     """A worker sends this when it changes, and once a second as its heartbeat."""
 
     running: int = 0
-    waiting: int = 0
+    waiting: int = 0  # for admission, or for a turn at prefill
+    remote_prefills: int = 0  # of the running requests. Their prefill workers count them too.
     pages_in_use: int = 0
     pages_total: int = 0
+    cache_groups: dict[str, PageUsage] = {}
     open_transfers: int = 0
     preemptions: int = 0
     fallbacks: int = 0

@@ -11,7 +11,6 @@ from splitflash.engine.runner.graphs import graph_shapes
 from splitflash.engine.runner.loader import load_models
 from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.runner.warmup import MemoryProfile, warm_up
-from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.spec import EngineSpec
 from splitflash.kernels.interface import Kernels
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
@@ -42,18 +41,15 @@ class RunnerBuilder:
             self._profile = MemoryProfile(self._spec, self._kernels, self._models, self._device)
         return self._profile
 
-    def build(
-        self, spec: EngineSpec, vocabulary: Vocabulary | None = None, *, warm: bool = True
-    ) -> ModelRunner:
+    def build(self, spec: EngineSpec, *, warm: bool = True) -> ModelRunner:
         """Allocate the KV cache. Unless `warm` is false, also compile kernels and capture graphs.
 
-        `spec` has the models that were loaded, but may have other pools and fast paths. Without a
-        `vocabulary`, the runner can serve no grammar.
+        `spec` has the models that were loaded, but may have other pools and fast paths.
         """
         if self._profile:
             self._profile.release()
             self._profile = None
-        runner = ModelRunner(spec, self._kernels, self._models, self._device, vocabulary)
+        runner = ModelRunner(spec, self._kernels, self._models, self._device)
         if warm and spec.device != "cpu":
             warm_up(runner)
         elif warm and spec.fast_paths.graphs:

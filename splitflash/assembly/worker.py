@@ -114,8 +114,9 @@ class WorkerBuilder:
         open_transport: Callable[[str, RankCaches], Transport] | None = None,
     ) -> None:
         """Allocate the KV cache, and register the groups that travel with a transport."""
-        self.runner = self._runner_builder.build(spec, vocabulary)
-        if vocabulary:
+        self.runner = self._runner_builder.build(spec)
+        self._vocabulary = vocabulary
+        if vocabulary and self.rank == 0:
             _ = vocabulary.compiled  # now, and not in the middle of other requests' streams
         groups = [spec.cache.groups[name] for name in spec.cache.transferred_groups]
         if groups:
@@ -136,7 +137,7 @@ class WorkerBuilder:
         self, clock: Callable[[], float] = time.monotonic, executor: Executor | None = None
     ) -> Worker:
         """Finish the first rank, which has the scheduler. It waits for the others to connect."""
-        engine = Engine(self.runner, clock, executor)
+        engine = Engine(self.runner, clock, executor, self._vocabulary)
         timeout_s = self._config.transfer.timeout_s
         transport = self.transport
         if self._rendezvous_host:

@@ -5,12 +5,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from splitflash.engine.draft_length import make_draft_length_policy
 from splitflash.engine.outputs import EngineOutput, StepOutput
 from splitflash.engine.plan import StepPlan
 from splitflash.engine.runner.model_runner import ModelRunner
+from splitflash.engine.sampling.grammar import Vocabulary
+from splitflash.engine.sampling.grammar_threads import wait_for_quick_masks
 from splitflash.engine.scheduler import ScheduledStep, Scheduler
 
 
@@ -37,14 +40,18 @@ class Engine:
         runner: ModelRunner,
         clock: Callable[[], float] = time.monotonic,
         executor: Executor | None = None,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
+        """Without a `vocabulary`, the engine can serve no grammar."""
         self.runner = runner
         self.spec = runner.spec
         self.clock = clock
-        self.scheduler = Scheduler(self.spec.limits, self.spec.cache, clock)
+        self.scheduler = Scheduler(self.spec.limits, self.spec.cache, clock, vocabulary)
         self.draft_length_policy = make_draft_length_policy(self.spec)
-        # This is called on another thread, and tells the caller that it is time to `commit`.
-        self.on_step_done: Callable[[], object] = lambda: None
+        # This is called on another thread when a step or a grammar's mask is done. It tells the
+        # caller that it is time to `commit` and `launch`.
+        self.on_work_done: Callable[[], object] = lambda: None
+        self.scheduler.grammars.on_mask_done = lambda: self.on_work_done()
         # With tensor parallelism, this sends each plan to the other ranks.
         self.on_plan: Callable[[StepPlan], object] = lambda plan: None
 
@@ -55,7 +62,9 @@ class Engine:
         self._last_step_ended_at = 0.0  # by `time.perf_counter`
 
     def launch(self) -> None:
-        """Plan and start as many steps as may be in flight. It never waits."""
+        """Plan and start as many steps as may be in flight. It waits only for quick masks."""
+        if self.scheduler.grammars:
+            self._prepare_grammars()
         while len(self._in_flight) < self.spec.limits.steps_in_flight:
             step = self.scheduler.plan(self.draft_length_policy.choose)
             if step is None:
@@ -63,8 +72,8 @@ class Engine:
             if not self._in_flight:
                 self._last_progress_at = self.clock()
             self.on_plan(step.plan)
-            future = self._submit(step.plan)
-            future.add_done_callback(lambda _: self.on_step_done())
+            future = self._submit(step)
+            future.add_done_callback(lambda _: self.on_work_done())
             self._in_flight.append(_StepInFlight(step, future))
         # No more steps can start, but a prefill worker can already begin on an admitted prompt.
         self.scheduler.admit()
@@ -89,12 +98,12 @@ class Engine:
         This is for callers that have no sockets to watch. They may add requests between steps.
         Closing the iterator waits for the steps in flight.
         """
-        step_done = threading.Semaphore(0)
-        self.on_step_done = step_done.release
+        work_done = threading.Semaphore(0)
+        self.on_work_done = work_done.release
         try:
             while self.scheduler.waiting or self.scheduler.running:
                 self.launch()
-                step_done.acquire()
+                work_done.acquire()
                 yield self.commit()
         finally:
             while self._in_flight:
@@ -112,12 +121,21 @@ class Engine:
             return 0.0
         return self.clock() - self._last_progress_at
 
-    def _submit(self, plan: StepPlan) -> Future[_TimedOutput]:
+    def _prepare_grammars(self) -> None:
+        scheduler = self.scheduler
+        scheduler.grammars.close_unused(request.job.grammar for request in scheduler.waiting)
+        if len(self._in_flight) < self.spec.limits.steps_in_flight:
+            # The last commit has only just asked for these. Without a wait, all would be late.
+            choices = [request.grammar for request in scheduler.running if request.grammar]
+            wait_for_quick_masks({choice: choice.next_mask for choice in choices})
+
+    def _submit(self, step: ScheduledStep) -> Future[_TimedOutput]:
         planned_at = time.perf_counter()
+        run = partial(self.runner.run, step.plan, step.grammars)
         if self.runner.device.is_asynchronous:
-            launched = self._step_thread.submit(self.runner.run, plan)
+            launched = self._step_thread.submit(run)
             return self._result_thread.submit(self._time, lambda: launched.result()(), planned_at)
-        return self._step_thread.submit(self._time, lambda: self.runner.run(plan)(), planned_at)
+        return self._step_thread.submit(self._time, lambda: run()(), planned_at)
 
     def _time(self, get_output: Callable[[], StepOutput], planned_at: float) -> _TimedOutput:
         # With overlap, a step's time begins only when the step before it has ended.

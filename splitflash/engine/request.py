@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from splitflash.engine.cache.block_table import BlockTable
+from splitflash.engine.sampling.grammar_threads import ChoiceGrammar
 from splitflash.messages import FinishReason, Job, Logprob
 
 
@@ -33,6 +34,7 @@ class Request:
     is_on_device: bool = False  # a plan has set up that slot
     block_tables: dict[str, BlockTable] = field(default_factory=dict)  # by pool
     page_hashes: list[bytes] = field(default_factory=list)
+    grammar: ChoiceGrammar | None = None  # if its job has one, for as long as it has a slot
 
     # During prefill, cached <= computed <= scheduled <= prefill. Decoding moves only computed on.
     num_cached_tokens: int = 0
@@ -44,12 +46,20 @@ class Request:
     min_tokens_in_flight: int = 0  # those steps yield at least so many
     last_step_number: int = 0
 
-    arrival_order: int = 0  # the lowest is served first, and preempted last
+    arrival_order: int = 0
+    # Prompts of so many tokens were admitted past it, while it was first in line and lacked pages.
+    num_overtaking_tokens: int = 0
     arrived_at: float = 0.0
     admitted_at: float = 0.0
+    prefill_s: float = 0.0  # its share of the steps that have computed its prompt
 
     def __post_init__(self) -> None:
         self.token_ids = self.job.prompt_token_ids + self.job.output_token_ids
+
+    @property
+    def serving_order(self) -> tuple[int, int]:
+        """The request with the lowest is served first, and preempted last."""
+        return self.job.priority, self.arrival_order
 
     @property
     def output_token_ids(self) -> list[int]:
@@ -77,6 +87,16 @@ class Request:
             and self.num_output_tokens + self.min_tokens_in_flight < self.job.max_tokens
         )
 
+    @property
+    def is_prefilling(self) -> bool:
+        """Whether a part of its prompt is still to be scheduled on this worker."""
+        return self.status is RequestStatus.RUNNING and self.num_unscheduled_prefill_tokens > 0
+
+    @property
+    def waits_for_mask(self) -> bool:
+        """Whether its grammar has yet to say which tokens may come next."""
+        return self.grammar is not None and not self.grammar.next_mask.done()
+
     def new_sibling(self, job: Job) -> "Request":
         """Return the request for another choice of this prompt.
 
@@ -91,6 +111,7 @@ class Request:
             arrival_order=self.arrival_order,
             arrived_at=self.arrived_at,
             admitted_at=self.admitted_at,
+            prefill_s=self.prefill_s,
         )
 
     def append_tokens(self, token_ids: list[int]) -> tuple[int, FinishReason | None]:

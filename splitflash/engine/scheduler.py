@@ -4,7 +4,7 @@ import bisect
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from splitflash.engine.cache.kv_cache_manager import KVCacheManager, PagesByPool
@@ -19,11 +19,15 @@ from splitflash.engine.plan import (
     PrefillChunk,
     StepPlan,
 )
+from splitflash.engine.prefill_policy import choose_chunk_sizes
 from splitflash.engine.request import Request, RequestStatus
+from splitflash.engine.sampling.grammar import Vocabulary
+from splitflash.engine.sampling.grammar_threads import ChoiceGrammar, GrammarThreads
 from splitflash.engine.spec import SchedulerLimits
 
-_ARRIVAL_ORDER = attrgetter("arrival_order")
-_HEAD_START = 1 << 60  # puts a request ahead of all that arrived in the usual way
+_SERVING_ORDER = attrgetter("serving_order")
+_HEAD_START = 1 << 60  # puts a request ahead of those of its priority that arrived as usual
+_MAX_OVERTAKING_CANDIDATES = 64  # a step looks no further down the queue than this
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,20 +38,24 @@ class ScheduledStep:
     decoding: tuple[Request, ...] = ()  # one for each of the plan's decode items
     prefilling: tuple[Request, ...] = ()  # one for each of its chunks
     pinned_pages: tuple[PagesByPool, ...] = ()  # that its page copies read and write
+    grammars: dict[int, ChoiceGrammar] = field(default_factory=dict)  # by slot, if it samples
+    planned_at: float = 0.0
 
 
 class Scheduler:
-    """Serves requests first come, first served. The oldest can always grow, so none deadlocks."""
+    """Serves requests by priority, then by age. The first can always grow, so none deadlocks."""
 
     def __init__(
         self,
         limits: SchedulerLimits,
         cache: CacheSpec,
         clock: Callable[[], float] = time.monotonic,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         self.limits = limits
+        self.grammars = GrammarThreads(vocabulary)
         self.kv_cache = KVCacheManager(cache, limits)
-        # Both lists have the oldest request first. A running request has a slot and pages.
+        # Both lists are in serving order. A running request has a slot and pages.
         self.waiting: list[Request] = []
         self.running: list[Request] = []
         self.num_preemptions = 0
@@ -59,6 +67,7 @@ class Scheduler:
         self._pending_pins: list[PagesByPool] = []
         self._arrival_counter = itertools.count()
         self._step_counter = itertools.count(1)
+        self._last_commit_at = 0.0
 
     # Requests come and go.
 
@@ -81,6 +90,9 @@ class Scheduler:
             if request.slot is not None:
                 self._free_slots.append(request.slot)
                 request.slot = None
+            if request.grammar:
+                request.grammar.close()
+                request.grammar = None
 
     def requeue(self, request: Request) -> None:
         """Take back a request's pages. It keeps its place in line, and recomputes its KV here."""
@@ -102,23 +114,41 @@ class Scheduler:
     def admit(self) -> None:
         """Give waiting requests a slot and their prompt's pages, so that no chunk lacks pages."""
         while self.waiting and self._free_slots and not self._is_short_of_pages:
-            request = self.waiting[0]
-            request.num_prefill_tokens = len(request.token_ids)
-            if request.num_output_tokens > 0:
-                request.num_prefill_tokens -= 1  # it resumes, and its last token is its anchor
-            end = request.num_prefill_tokens
-            if request.will_decode:
-                end += self.limits.num_lookahead_tokens
-            if not self.kv_cache.reserve(request, self._free_slots[-1], end, len(self.running)):
+            if not self._try_to_admit(self.waiting[0]):
+                self._admit_overtakers()
                 return
 
-            self.waiting.pop(0)
-            request.admitted_at = self._clock()
-            self._start_running(request, request.num_cached_tokens)
+    def _admit_overtakers(self) -> None:
+        """Let shorter prompts pass the first in line, for which there are too few pages.
+
+        Together they are never longer than that one, so it does not starve.
+        """
+        first, *others = self.waiting[: 1 + _MAX_OVERTAKING_CANDIDATES]
+        for request in others:
+            if not self._free_slots or request.job.priority > first.job.priority:
+                return
+            num_overtaking_tokens = first.num_overtaking_tokens + len(request.token_ids)
+            if num_overtaking_tokens < len(first.token_ids) and self._try_to_admit(request):
+                first.num_overtaking_tokens = num_overtaking_tokens
+
+    def _try_to_admit(self, request: Request) -> bool:
+        request.num_prefill_tokens = len(request.token_ids)
+        if request.num_output_tokens > 0:
+            request.num_prefill_tokens -= 1  # it resumes, and its last token is its anchor
+        end = request.num_prefill_tokens
+        if request.will_decode:
+            end += self.limits.num_lookahead_tokens
+        if not self.kv_cache.reserve(request, self._free_slots[-1], end, len(self.running)):
+            return False
+
+        self.waiting.remove(request)
+        request.admitted_at = self._clock()
+        self._start_running(request, request.num_cached_tokens)
+        return True
 
     def _enqueue(self, request: Request) -> None:
         request.status = RequestStatus.WAITING
-        bisect.insort(self.waiting, request, key=_ARRIVAL_ORDER)
+        bisect.insort(self.waiting, request, key=_SERVING_ORDER)
 
     def _start_running(self, request: Request, num_computed_tokens: int) -> None:
         """Take the free slot that the KV cache manager has just given the request."""
@@ -129,7 +159,9 @@ class Scheduler:
         request.is_on_device = False
         request.num_computed_tokens = num_computed_tokens
         request.num_scheduled_tokens = num_computed_tokens
-        bisect.insort(self.running, request, key=_ARRIVAL_ORDER)
+        if source := request.job.grammar:
+            request.grammar = self.grammars.open_choice(source, request.output_token_ids)
+        bisect.insort(self.running, request, key=_SERVING_ORDER)
 
     # Planning a step.
 
@@ -140,19 +172,19 @@ class Scheduler:
         """
         if self._pending_copies:
             return self._plan_page_copies()
+        if any(request.grammar and request.min_tokens_in_flight for request in self.running):
+            return None  # its next mask depends on those tokens, so it would miss every other step
         if not self._make_room_to_decode():
             return None
         self.admit()
         decoding = [
             request
             for request in self.running
-            if request.is_ready_to_decode and self._allocate_for_decode(request)
+            if request.is_ready_to_decode
+            and not request.waits_for_mask
+            and self._allocate_for_decode(request)
         ]
-        prefilling = [
-            request
-            for request in self.running
-            if request.status is RequestStatus.RUNNING and request.num_unscheduled_prefill_tokens
-        ]
+        prefilling = [request for request in self.running if self._can_prefill(request)]
         if not decoding and not prefilling:
             return None
 
@@ -166,8 +198,15 @@ class Scheduler:
         decoding = sorted(decoding, key=attrgetter("last_step_number"))[:max_decodes]
 
         token_budget -= len(decoding) * (draft_length.max_tokens + 1)
-        chunk_sizes = self._choose_chunk_sizes(prefilling, max(1, token_budget))
+        chunk_sizes = choose_chunk_sizes(
+            prefilling, max(1, token_budget), self.limits.prefill_chunk
+        )
         return self._build_step(decoding, chunk_sizes, draft_length)
+
+    def _can_prefill(self, request: Request) -> bool:
+        """A prompt is computed while its grammar compiles, but its last chunk needs the mask."""
+        may_end_now = request.num_unscheduled_prefill_tokens <= self.limits.prefill_chunk
+        return request.is_prefilling and not (may_end_now and request.waits_for_mask)
 
     def _plan_page_copies(self) -> ScheduledStep:
         """Copy a fork's pages at once, before the `dense` layout's ring buffer overwrites them."""
@@ -178,15 +217,15 @@ class Scheduler:
         return step
 
     def _make_room_to_decode(self) -> bool:
-        """Preempt the youngest requests for older ones that lack pages.
+        """Preempt the requests that are last in serving order, for earlier ones that lack pages.
 
         Returns False if a victim has a step in flight, which has to commit first.
         """
         self._is_short_of_pages = True
         while starved := self._find_starved_request():
-            younger = self.running[self.running.index(starved) + 1 :]
+            later = self.running[self.running.index(starved) + 1 :]
             # A request that waits for remote KV is spared, or the prefill's work would be lost.
-            victims = [request for request in younger if request.status is RequestStatus.RUNNING]
+            victims = [request for request in later if request.status is RequestStatus.RUNNING]
             if not victims:
                 return True
             if victims[-1].num_steps_in_flight:
@@ -197,7 +236,7 @@ class Scheduler:
         return True
 
     def _find_starved_request(self) -> Request | None:
-        """Allocate for each decode, oldest first, and return the first that finds no pages."""
+        """Allocate for each decode in order, and return the first that finds no pages."""
         for request in self.running:
             if request.is_ready_to_decode and not self._allocate_for_decode(request):
                 return request
@@ -213,23 +252,6 @@ class Scheduler:
             return request.num_prefill_tokens
         max_tokens_in_flight = request.num_steps_in_flight * (self.limits.max_draft_tokens + 1)
         return request.num_computed_tokens + max_tokens_in_flight
-
-    def _choose_chunk_sizes(
-        self, prefilling: list[Request], token_budget: int
-    ) -> dict[Request, int]:
-        chunk_sizes = {}
-        for request in prefilling:
-            end = request.num_prefill_tokens
-            # The drafter's context begins at the start of a chunk. Otherwise its first entry
-            # could be made from the hidden token before it.
-            if request.num_scheduled_tokens < request.draft_context_start:
-                end = request.draft_context_start
-            size = min(end - request.num_scheduled_tokens, self.limits.prefill_chunk, token_budget)
-            if size == 0:
-                break
-            chunk_sizes[request] = size
-            token_budget -= size
-        return chunk_sizes
 
     def _build_step(
         self, decoding: list[Request], chunk_sizes: dict[Request, int], draft_length: DraftLength
@@ -256,10 +278,20 @@ class Scheduler:
         )
 
         step_number = next(self._step_counter)
+        grammars = {}
         for request in requests:
             request.num_steps_in_flight += 1
             request.last_step_number = step_number
-        return ScheduledStep(plan, decoding=tuple(decoding), prefilling=tuple(chunk_sizes))
+            if request.grammar and request.min_tokens_in_flight:
+                assert request.slot is not None
+                grammars[request.slot] = request.grammar
+        return ScheduledStep(
+            plan,
+            decoding=tuple(decoding),
+            prefilling=tuple(chunk_sizes),
+            grammars=grammars,
+            planned_at=self._clock(),
+        )
 
     def _schedule_decode(self, request: Request) -> DecodeItem:
         assert request.slot is not None
@@ -272,6 +304,7 @@ class Scheduler:
         """Apply a step's output to its requests, like vLLM's `update_from_output`."""
         for pages in step.pinned_pages:
             self.kv_cache.unpin(pages)
+        self._share_out_step_time(step)
         outputs = []
         for request, sampled in zip(step.decoding, output.decodes, strict=True):
             outputs += self._commit_decode(request, sampled)
@@ -280,13 +313,23 @@ class Scheduler:
             outputs += self._commit_chunk(request, chunk, chunk_output)
         return outputs
 
+    def _share_out_step_time(self, step: ScheduledStep) -> None:
+        """Count each prompt's share of the step as its prefill. All its other time is queueing."""
+        # With overlap, a step's time begins only when the step before it has ended.
+        started_at = max(step.planned_at, self._last_commit_at)
+        self._last_commit_at = self._clock()
+        step_s = self._last_commit_at - started_at
+        num_prompt_tokens = sum(len(chunk.token_ids) for chunk in step.plan.chunks)
+        for request, chunk in zip(step.prefilling, step.plan.chunks, strict=True):
+            request.prefill_s += step_s * len(chunk.token_ids) / num_prompt_tokens
+
     def _commit_decode(self, request: Request, sampled: SampledTokens) -> list[EngineOutput]:
         request.num_steps_in_flight -= 1
         request.min_tokens_in_flight -= 1
         if request.status is RequestStatus.FINISHED:
             self.finish_request(request)  # it ended meanwhile, and this step kept its pages
             return []
-        return [self._commit_tokens(request, sampled)]
+        return [self._commit_tokens(request, _unless_grammar_failed(request, sampled))]
 
     def _commit_chunk(
         self, request: Request, chunk: PrefillChunk, output: ChunkOutput
@@ -304,7 +347,8 @@ class Scheduler:
         self.kv_cache.cache_and_free_pages(request)
         if not chunk.samples_first_token:
             return []
-        return self._commit_first_tokens(request, output.first_tokens)
+        first_tokens = [_unless_grammar_failed(request, sampled) for sampled in output.first_tokens]
+        return self._commit_first_tokens(request, first_tokens)
 
     def _commit_first_tokens(
         self, request: Request, first_tokens: list[SampledTokens]
@@ -326,6 +370,8 @@ class Scheduler:
         # A request that does not decode here is ended by its worker: a peer may need its pages.
         if output.finish_reason and request.will_decode:
             self.finish_request(request)
+        elif request.grammar and request.will_decode:
+            request.grammar.accept_tokens(output.sampled.token_ids)
         return output
 
     def _fork(self, parent: Request, child: Request) -> None:
@@ -373,6 +419,13 @@ def _schedule_chunk(request: Request, size: int) -> PrefillChunk:
         samples_first_token=samples_first_token,
         reports_prompt_logprobs=request.num_output_tokens == 0,
     )
+
+
+def _unless_grammar_failed(request: Request, sampled: SampledTokens) -> SampledTokens:
+    """Turn tokens into an error if their grammar had failed, and so gave them no mask."""
+    if request.grammar and request.grammar.error:
+        return replace(sampled, error=request.grammar.error)
+    return sampled
 
 
 def _append_tokens(request: Request, sampled: SampledTokens) -> EngineOutput:

@@ -46,7 +46,7 @@ class LocalEngine:
         self._max_open_requests = 2 * config.role("decode").scheduler.max_running
         self._states_by_job_id: dict[str, LocalRequest] = {}
         self._wake_up = threading.Event()
-        self.worker.engine.on_step_done = self._wake_up.set
+        self.worker.engine.on_work_done = self._wake_up.set
         self._worker_thread = ThreadPoolExecutor(1, thread_name_prefix="worker")
         self._run_lock = threading.Lock()
         self._crash: Exception | None = None

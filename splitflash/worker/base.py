@@ -119,8 +119,8 @@ class Worker:
             prefill_stats = PrefillStats(
                 route=self.route,
                 cached_tokens=request.num_cached_tokens,
-                queue_s=request.admitted_at - request.arrived_at,
-                prefill_s=self.clock() - request.admitted_at,
+                queue_s=max(0.0, self.clock() - request.arrived_at - request.prefill_s),
+                prefill_s=request.prefill_s,
             )
         prompt_logprobs = None
         if prefill_stats and request.prompt_logprobs:
@@ -138,11 +138,18 @@ class Worker:
 
     def status(self) -> WorkerStatus:
         num_pages_in_use, num_pages = self.scheduler.kv_cache.usage()
+        admitted = self.scheduler.running
+        # A prompt that has pages, and no chunk in flight, is still queueing.
+        num_queued = sum(
+            request.is_prefilling and not request.num_steps_in_flight for request in admitted
+        )
         return WorkerStatus(
-            running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting),
+            running=len(admitted) - num_queued,
+            waiting=len(self.scheduler.waiting) + num_queued,
+            remote_prefills=sum(request.remote_prefill for request in admitted),
             pages_in_use=num_pages_in_use,
             pages_total=num_pages,
+            cache_groups=self.scheduler.kv_cache.usage_by_group(),
             preemptions=self.scheduler.num_preemptions,
             eager_steps=self.engine.runner.num_eager_steps,
             step_s=int(self.engine.busy_s),

@@ -37,11 +37,11 @@ class SocketLoop:
         self._inbound = self._context.socket(zmq.ROUTER)
         self.endpoint = listen(self._inbound, host, ports, keys)
         self._outbound: dict[str, zmq.Socket[bytes]] = {}  # by the peer's name
-        self._step_done = os.eventfd(0, os.EFD_NONBLOCK)
-        worker.engine.on_step_done = lambda: os.eventfd_write(self._step_done, 1)
+        self._work_done = os.eventfd(0, os.EFD_NONBLOCK)
+        worker.engine.on_work_done = lambda: os.eventfd_write(self._work_done, 1)
 
         self._poller = zmq.Poller()
-        for source in (self._gatekeeper.socket, self._inbound, self._step_done):
+        for source in (self._gatekeeper.socket, self._inbound, self._work_done):
             self._poller.register(source, zmq.POLLIN)
         if leader:
             for connection in leader.connections:
@@ -62,8 +62,8 @@ class SocketLoop:
         ready = dict(self._poller.poll(timeout_ms))
         if self._leader:
             self._leader.poll()
-        if self._step_done in ready:
-            os.eventfd_read(self._step_done)
+        if self._work_done in ready:
+            os.eventfd_read(self._work_done)
         if self._gatekeeper.socket in ready:
             self._gatekeeper.answer()
         for name, socket in self._outbound.items():

@@ -42,6 +42,15 @@ class ManualExecutor(Executor):
             future.set_result(function(*args))
 
 
+class InlineExecutor(ManualExecutor):
+    """Does its work at once, so that no grammar's mask is ever late."""
+
+    def submit(self, function, *args):
+        future = super().submit(function, *args)
+        self.run_one()
+        return future
+
+
 @dataclass
 class ManualRead:
     """Copies its pages only as it ends, the worst moment for a page that was reused too early."""
@@ -197,6 +206,7 @@ class Rig:
         self.executors[role] = ManualExecutor()
         self.inboxes[role] = deque()
         self.workers[role] = first.build_worker(lambda: self.now, self.executors[role])
+        self.workers[role].scheduler.grammars.new_executor = InlineExecutor
 
     def _load(self, builder, spec, rendezvous):
         builder.choose_kernels("cpu", spec.dtype)

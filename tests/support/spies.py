@@ -10,9 +10,9 @@ def on_each_plan(worker, callback):
     runner = worker.engine.runner
     run = runner.run
 
-    def watched_run(plan):
+    def watched_run(plan, grammars=None):
         callback(plan)
-        return run(plan)
+        return run(plan, grammars)
 
     runner.run = watched_run
 

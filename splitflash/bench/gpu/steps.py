@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -166,10 +167,10 @@ class StepChecks:
         plans = []
         run_step = runner.run
 
-        def run_without_waits(plan: StepPlan) -> Callable[[], StepOutput]:
+        def run_without_waits(plan: StepPlan, grammars: Any = None) -> Callable[[], StepOutput]:
             plans.append(plan)
             with self._setup.forbid_host_waits():
-                return run_step(plan)
+                return run_step(plan, grammars)
 
         runner.run = run_without_waits  # type: ignore[method-assign]
 

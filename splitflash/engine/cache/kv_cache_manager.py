@@ -8,6 +8,7 @@ from splitflash.engine.cache.spec import CacheSpec, pages_for
 from splitflash.engine.plan import BlockTableUpdate, PageCopy
 from splitflash.engine.request import Request
 from splitflash.engine.spec import SchedulerLimits
+from splitflash.messages import PageUsage
 
 PagesByPool = dict[str, list[int]]
 
@@ -34,6 +35,11 @@ class KVCacheManager:
                 like_target.append(manager.pool)
         pools.append(max(like_target, key=lambda pool: pool.num_in_use))
         return sum(pool.num_in_use for pool in pools), sum(pool.num_pages for pool in pools)
+
+    def usage_by_group(self) -> dict[str, PageUsage]:
+        """Return each cache group's pages. Groups that share a pool have the same figures."""
+        pools = {group: self.manager_of(group).pool for group in self.spec.pool_of}
+        return {group: PageUsage(pool.num_in_use, pool.num_pages) for group, pool in pools.items()}
 
     def manager_of(self, group_name: str) -> PoolManager:
         return self.managers[self.spec.pool_of[group_name].name]

@@ -53,7 +53,6 @@ class DeviceTokens:
                 token_ids=token_ids,
                 logprobs=logprobs,
                 num_draft_tokens=len(all_token_ids[index]) - 1,
-                error=processor.error if processor else "",
             )
             outputs.append(sampled)
         return outputs

@@ -1,6 +1,6 @@
 """Runs a plan on the device, in five stages: prepare, draft, forward, verify and commit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -20,7 +20,8 @@ from splitflash.engine.runner.device_outputs import (
 from splitflash.engine.runner.graphs import DecodeGraphs, GraphShape
 from splitflash.engine.runner.loader import LoadedModels
 from splitflash.engine.runner.slots import RequestSlots
-from splitflash.engine.sampling.grammar import Vocabulary
+from splitflash.engine.sampling.grammar_masks import GrammarMasks
+from splitflash.engine.sampling.grammar_threads import ChoiceGrammar
 from splitflash.engine.sampling.logits_processor import LogitsProcessor
 from splitflash.engine.sampling.logprobs import compute_prompt_logprobs
 from splitflash.engine.sampling.sampler import Drafts, Sampler
@@ -58,12 +59,7 @@ class ModelRunner:
     """
 
     def __init__(
-        self,
-        spec: EngineSpec,
-        kernels: Kernels,
-        models: LoadedModels,
-        device: Device,
-        vocabulary: Vocabulary | None = None,
+        self, spec: EngineSpec, kernels: Kernels, models: LoadedModels, device: Device
     ) -> None:
         self.spec = spec
         self.kernels = kernels
@@ -80,7 +76,6 @@ class ModelRunner:
         self.graphs: DecodeGraphs[DeviceStepOutput] | None = None
         self.num_eager_steps = 0  # that had decodes, and that none of the graphs could serve
 
-        self._vocabulary = vocabulary
         self._target_groups = target_groups(spec.model.architecture)
         # The other groups are written after the target's pass, from its hidden states.
         self._non_target_groups = [
@@ -88,17 +83,25 @@ class ModelRunner:
         ]
         padding = RequestState(Job("padding", prompt_token_ids=[], max_tokens=0))
         self._requests = [padding] * (spec.limits.max_running + 1)  # by slot
+        self._step_grammars: Mapping[int, ChoiceGrammar] = {}
         self._is_in_step = False
 
     @torch.inference_mode()
-    def run(self, plan: StepPlan) -> Callable[[], StepOutput]:
-        """Launch a step. The function returned waits until it has ended, on every rank."""
+    def run(
+        self, plan: StepPlan, grammars: Mapping[int, ChoiceGrammar] | None = None
+    ) -> Callable[[], StepOutput]:
+        """Launch a step. The function returned waits until it has ended, on every rank.
+
+        Only the first rank is given the `grammars` of the requests that sample, by request slot.
+        """
         if self._is_in_step:
             # This step's collectives would pair with those of the other ranks' last step.
             raise RuntimeError("the step before this one has failed")
         self._is_in_step = True
         self._prepare(plan)
+        self._step_grammars = grammars or {}
         on_device = self._launch(plan)
+        self._step_grammars = {}
         # No page may be offered or reused while a slower rank still writes it.
         self.loaded_models.tp_group.barrier(self.spec.device)
         read = on_device.download(self.device)
@@ -136,7 +139,8 @@ class ModelRunner:
             self.num_eager_steps += 1
         tensors = SamplingTensors.upload(options, self.device)
         uploaded_slots = self.device.upload(slots)
-        decodes = self._prepare_decodes(requests, uploaded_slots, tensors, plan.draft_length)
+        masks = self._grammar_masks(slots)
+        decodes = self._prepare_decodes(requests, uploaded_slots, tensors, plan.draft_length, masks)
         return self._run_stages(decodes, plan.chunks)
 
     def _run_stages(
@@ -168,9 +172,7 @@ class ModelRunner:
         job = request.job
         processor = None
         if job.constraints:
-            processor = LogitsProcessor(
-                job, request.output_token_ids, self._vocabulary, self.spec.device
-            )
+            processor = LogitsProcessor(job, request.output_token_ids, self.spec.device)
         self._requests[request.slot] = RequestState(job, processor)
         if self.proposer:
             token_ids = (*job.prompt_token_ids, *request.output_token_ids)
@@ -182,13 +184,25 @@ class ModelRunner:
         slots: Tensor,
         options: SamplingTensors,
         draft_length: DraftLength,
+        masks: GrammarMasks | None = None,
     ) -> _DecodeBatch:
         # These are read on the device, since a step in flight may still be changing them.
         anchors = self.slots.anchors[slots]
         first_new_positions = self.slots.num_computed_tokens[slots] + 1
         processors = [request.processor for request in requests]
-        sampler = Sampler(self.kernels, options, processors, first_new_positions)
+        sampler = Sampler(self.kernels, options, processors, first_new_positions, masks)
         return _DecodeBatch(requests, slots, anchors, sampler, draft_length)
+
+    def _grammar_masks(self, slots: Sequence[int]) -> GrammarMasks | None:
+        grammars = {
+            index: self._step_grammars.get(slot)
+            for index, slot in enumerate(slots)
+            if self._requests[slot].job.grammar
+        }
+        if not grammars:
+            return None
+        vocab_size = self.model.lm_head.vocab_size
+        return GrammarMasks(grammars, vocab_size, self.loaded_models.tp_group, self.spec.device)
 
     # Stage 2: draft.
 
@@ -278,7 +292,8 @@ class ModelRunner:
         choices = [RequestState(choice, processor) for choice in job.choices()]
         options = SamplingTensors.upload([choice.job.sampling for choice in choices], self.device)
         positions = self.device.upload([chunk.end] * len(choices))
-        sampler = Sampler(self.kernels, options, [processor] * len(choices), positions)
+        masks = self._grammar_masks([chunk.slot] * len(choices))
+        sampler = Sampler(self.kernels, options, [processor] * len(choices), positions, masks)
         logits = self.model.logits(hidden_states[-1:]).repeat(len(choices), 1)[:, None]
         raw_logits = _copy_logits_for_logprobs(choices, logits)
         sampled = sampler.verify(logits, sampler.no_drafts())

@@ -1,13 +1,12 @@
 """Structured output: says which tokens a grammar allows next. llguidance does the parsing."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
-import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from torch import Tensor
 
 _PARSER_LIMITS = LLParserLimits(verbose_errors=False)  # verbose errors quote the answer so far
 
@@ -33,43 +32,48 @@ class Vocabulary:
 
 
 class Grammar:
-    """Follows one answer. After a failure, `error` says why, and nothing more is forbidden."""
+    """Follows one answer. After a failure, `error` says why, in words that are fit for a client."""
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
+        """Compile the grammar. A large one takes most of a second, without holding the GIL."""
         assert vocabulary.compiled
         self._vocab_size = vocabulary.size
         self._eos_token_ids = frozenset(vocabulary.compiled.eos_tokens)
         self._matcher = LLMatcher(vocabulary.compiled, source, log_level=0, limits=_PARSER_LIMITS)
-        # The drafter and the target ask for the same masks in one step, so they are kept.
-        self._masks: dict[tuple[int, ...], Tensor | None] = {}
         self._has_ended = False
+        # Here llguidance's first line names the keyword or the rule that is at fault.
+        self.error = self._matcher.get_error().partition("\n")[0]
 
-    @property
-    def error(self) -> str:
-        return self._matcher.get_error()
+    def copy(self) -> Self:
+        """Return a grammar that goes on from here by itself. Nothing is compiled again."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
-    def forbidden_mask(self, draft_token_ids: tuple[int, ...]) -> Tensor | None:
-        """Return the mask for the token after the answer and these drafts, or None past its end."""
-        if draft_token_ids not in self._masks:
-            self._masks[draft_token_ids] = self._compute_mask(draft_token_ids)
-        return self._masks[draft_token_ids]
-
-    def accept_tokens(self, token_ids: list[int]) -> None:
-        self._masks.clear()
+    def accept_tokens(self, token_ids: Sequence[int]) -> None:
         for token_id in token_ids:
             if token_id in self._eos_token_ids:
                 self._has_ended = True
             if not self._has_ended:
                 self._matcher.consume_token(token_id)
 
-    def _compute_mask(self, draft_token_ids: tuple[int, ...]) -> Tensor | None:
-        if self._has_ended or self._eos_token_ids.intersection(draft_token_ids):
-            return None
-        # Drafts go to a copy, so that one which overruns a parser limit cannot fail the answer.
-        matcher = self._matcher.deep_copy() if draft_token_ids else self._matcher
-        matcher.consume_tokens(list(draft_token_ids))
-        allowed_bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
-        if matcher.is_error():
-            return None
-        forbidden = np.unpackbits(~allowed_bits, count=self._vocab_size, bitorder="little")
-        return torch.from_numpy(forbidden).bool()
+    def compute_mask(self) -> bytes | None:
+        """Return one bit for each token, set if it may come next. After a failure there is none."""
+        if self._has_ended:
+            return b"\xff" * -(-self._vocab_size // 8)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error() and not self.error:
+            self.error = _explain(self._matcher.get_error())
+        return None if self.error else mask
+
+
+def _explain(parser_error: str) -> str:
+    if "NoExtensionBias" in parser_error:
+        return "no text fits it"
+    if "doesn't satisfy" in parser_error:
+        return "the model gave no token that fits it"
+    # Every other error is one of the parser's limits.
+    return (
+        "it leaves too many ways open at once. Use fewer optional properties or alternatives, "
+        "or shorter repeats"
+    )

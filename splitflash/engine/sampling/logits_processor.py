@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from splitflash.engine.sampling.grammar import Grammar, Vocabulary
 from splitflash.messages import Job
 
 
@@ -17,9 +16,7 @@ class LogitsProcessor:
     Wherever that position's token is kept, they are. So speculation changes no option's meaning.
     """
 
-    def __init__(
-        self, job: Job, output_token_ids: Sequence[int], vocabulary: Vocabulary | None, device: str
-    ) -> None:
+    def __init__(self, job: Job, output_token_ids: Sequence[int], device: str) -> None:
         assert job.constraints
         constraints = job.constraints
         self._constraints = constraints
@@ -31,34 +28,26 @@ class LogitsProcessor:
         self._biases = self._to_floats(constraints.logit_bias.values())
         self._output_counts: Counter[int] = Counter()
         self._num_output_tokens = 0
-        self._grammar = None
-        if constraints.grammar:
-            assert vocabulary
-            self._grammar = Grammar(vocabulary, constraints.grammar)
         self.accept_tokens(list(output_token_ids))
-
-    @property
-    def error(self) -> str:
-        """Says why the grammar cannot go on, and is empty while it can."""
-        return self._grammar.error if self._grammar else ""
 
     def accept_tokens(self, token_ids: list[int]) -> None:
         self._output_counts.update(token_ids)
         self._num_output_tokens += len(token_ids)
-        if self._grammar:
-            self._grammar.accept_tokens(token_ids)
 
-    def apply(self, logits: Tensor, draft_token_ids: Sequence[int]) -> None:
-        """Change in place the `[vocab]` logits of the token after the answer and these drafts."""
+    def apply(
+        self, logits: Tensor, draft_token_ids: Sequence[int], forbidden: Tensor | None
+    ) -> None:
+        """Change in place the `[vocab]` logits of the token after the answer and these drafts.
+
+        `forbidden` is the grammar's mask for that token.
+        """
         constraints = self._constraints
         if constraints.logit_bias:
             logits[self._biased_ids] += self._biases
         if constraints.has_penalties:
             self._apply_penalties(logits, draft_token_ids)
-        if self._grammar:
-            forbidden = self._grammar.forbidden_mask(tuple(draft_token_ids))
-            if forbidden is not None:
-                logits.masked_fill_(forbidden.to(self._device), -torch.inf)
+        if forbidden is not None:
+            logits.masked_fill_(forbidden, -torch.inf)
         if self._num_output_tokens + len(draft_token_ids) < constraints.min_tokens:
             self._forbid_stop_tokens(logits)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from splitflash.drafters.base import Proposal
 from splitflash.engine.outputs import DraftStats
 from splitflash.engine.plan import DraftLength
+from splitflash.engine.sampling.grammar_masks import GrammarMasks
 from splitflash.engine.sampling.logits_processor import LogitsProcessor
 from splitflash.engine.sampling.tensors import SamplingTensors
 from splitflash.kernels.interface import SamplingOps, SlotState
@@ -41,10 +42,12 @@ class Sampler:
         options: SamplingTensors,
         processors: Sequence[LogitsProcessor | None],
         positions: Tensor,
+        masks: GrammarMasks | None = None,
     ) -> None:
         """`positions` says where each sequence's first new token goes."""
         self._kernels = kernels
         self._options = options
+        self._masks = masks
         self._processors = {
             index: processor for index, processor in enumerate(processors) if processor
         }
@@ -127,14 +130,18 @@ class Sampler:
                 self._counters,
                 options.uses_rejection,
             )
-        num_tokens = self._kernels.count_new_tokens(token_ids, drafts.token_ids, slot_state)
+        counted_drafts = drafts.token_ids
+        if self._masks:
+            counted_drafts = self._masks.cut_drafts(counted_drafts)
+        num_tokens = self._kernels.count_new_tokens(token_ids, counted_drafts, slot_state)
         return SamplerOutput(token_ids, num_tokens)
 
     def _apply_processors(self, logits: Tensor, draft_token_ids: Tensor) -> None:
         # The host waits for the drafts here, so such a step can be neither a graph nor overlapped.
         earlier_drafts = draft_token_ids.tolist()
+        forbidden = self._masks.forbidden_after(earlier_drafts) if self._masks else {}
         for index, processor in self._processors.items():
-            processor.apply(logits[index], earlier_drafts[index])
+            processor.apply(logits[index], earlier_drafts[index], forbidden.get(index))
 
     def _to_scores(self, logits: Tensor) -> Tensor:
         """Apply temperature, min-p, top-k and top-p in place.

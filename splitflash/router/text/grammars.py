@@ -115,9 +115,9 @@ def _try_first_mask(source: str, vocabulary: Vocabulary) -> str:
     """
     started_at = time.thread_time()
     grammar = Grammar(vocabulary, source)
-    grammar.forbidden_mask(())
+    grammar.compute_mask()
     if grammar.error:
-        return grammar.error.splitlines()[0].replace("NoExtensionBias", "no text fits it")
+        return grammar.error
     if time.thread_time() - started_at > limits.MAX_FIRST_MASK_S:
         return "it is too slow to follow"
     return ""
