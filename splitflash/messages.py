@@ -260,7 +260,6 @@ class WorkerStatus(Tagged, frozen=True):
 
     running: int = 0
     waiting: int = 0  # for admission, or for a turn at prefill
-    remote_prefills: int = 0  # of the running requests. Their prefill workers count them too.
     pages_in_use: int = 0
     pages_total: int = 0
     cache_groups: dict[str, PageUsage] = {}

@@ -5,6 +5,7 @@ Those that vLLM has keep its names and meanings, so that its dashboards work.
 
 import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal, get_args
 
@@ -16,6 +17,8 @@ from prometheus_client.core import (
     Metric,
 )
 
+from splitflash.messages import WorkerStatus
+from splitflash.router.dispatch.connection import WorkerConnection
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.text.output_processor import ChoiceState
 
@@ -30,7 +33,8 @@ DropReason = Literal["no_request", "reply_unread", "open_files"]
 
 # Each row has a metric's type, its name, the field of `WorkerStatus` that it shows, and its help.
 _PER_WORKER_METRICS = [
-    (GaugeMetricFamily, "splitflash:worker_requests_running", "running", "Requests admitted."),
+    (GaugeMetricFamily, "splitflash:worker_requests_running", "running", "Requests that run."),
+    (GaugeMetricFamily, "splitflash:worker_requests_waiting", "waiting", "Requests that queue."),
     (GaugeMetricFamily, "splitflash:kv_pages_in_use", "pages_in_use", "Pages that are held."),
     (GaugeMetricFamily, "splitflash:kv_pages", "pages_total", "Pages in a worker's pools."),
     (GaugeMetricFamily, "splitflash:open_transfers", "open_transfers", "Hand-offs under way."),
@@ -60,7 +64,7 @@ class Metrics:
             "vllm:e2e_request_latency_seconds", "Time from arrival to a choice's last token."
         )
         self._queue_time = self._histogram(
-            "vllm:request_queue_time_seconds", "Time that a prompt waited for admission."
+            "vllm:request_queue_time_seconds", "Time that a prompt waited, admitted or not."
         )
         self._prefill_time = self._histogram(
             "vllm:request_prefill_time_seconds", "Time spent computing a prompt."
@@ -244,6 +248,8 @@ class _WorkerMetrics:
                 family.add_metric([self._model_name, worker.name, worker.role], value)
             yield family
 
+        yield self._cache_group_usage(workers)
+
         failovers = CounterMetricFamily(
             "splitflash:failovers", "Choices moved to another worker.", labels=["model_name"]
         )
@@ -254,14 +260,35 @@ class _WorkerMetrics:
         statuses = [worker.status for worker in workers if worker.role == "decode"]
         num_running = sum(status.running for status in statuses)
         num_waiting = sum(status.waiting for status in statuses)
-        num_pages_in_use = sum(status.pages_in_use for status in statuses)
-        num_pages = sum(status.pages_total for status in statuses)
-        cache_usage = num_pages_in_use / max(1, num_pages)
+        cache_usage = _fullest_group_usage(statuses)
         for name, help, value in (
-            ("vllm:num_requests_running", "Choices that have been admitted.", num_running),
-            ("vllm:num_requests_waiting", "Choices that wait for admission.", num_waiting),
-            ("vllm:kv_cache_usage_perc", "Share of decode's pages in use, 0 to 1.", cache_usage),
+            ("vllm:num_requests_running", "Choices that run.", num_running),
+            ("vllm:num_requests_waiting", "Choices that queue at decode workers.", num_waiting),
+            ("vllm:kv_cache_usage_perc", "Share in use of decode's fullest group.", cache_usage),
         ):
             gauge = GaugeMetricFamily(name, help, labels=["model_name"])
             gauge.add_metric([self._model_name], value)
             yield gauge
+
+    def _cache_group_usage(self, workers: list[WorkerConnection]) -> Metric:
+        family = GaugeMetricFamily(
+            "splitflash:kv_group_usage_perc",
+            "Share of a cache group's pages in use, 0 to 1.",
+            labels=["model_name", "worker", "role", "group"],
+        )
+        for worker in workers:
+            for group, usage in worker.status.cache_groups.items():
+                labels = [self._model_name, worker.name, worker.role, group]
+                family.add_metric(labels, usage.pages_in_use / usage.pages_total)
+        return family
+
+
+def _fullest_group_usage(statuses: list[WorkerStatus]) -> float:
+    """Return the share in use, over all these workers, of the group that will run out first."""
+    num_pages_in_use: defaultdict[str, int] = defaultdict(int)
+    num_pages: defaultdict[str, int] = defaultdict(int)
+    for status in statuses:
+        for group, usage in status.cache_groups.items():
+            num_pages_in_use[group] += usage.pages_in_use
+            num_pages[group] += usage.pages_total
+    return max((num_pages_in_use[group] / num_pages[group] for group in num_pages), default=0.0)

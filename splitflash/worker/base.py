@@ -146,7 +146,6 @@ class Worker:
         return WorkerStatus(
             running=len(admitted) - num_queued,
             waiting=len(self.scheduler.waiting) + num_queued,
-            remote_prefills=sum(request.remote_prefill for request in admitted),
             pages_in_use=num_pages_in_use,
             pages_total=num_pages,
             cache_groups=self.scheduler.kv_cache.usage_by_group(),

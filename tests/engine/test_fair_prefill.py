@@ -69,9 +69,8 @@ def test_time_behind_another_prompt_is_queueing_and_shows_as_waiting(tiny, topol
     steps = record_chunks(rig)
     first, second = (rig.submit(random_prompt(3 * BUDGET, seed), 2) for seed in range(2))
     rig.until(lambda: len(steps) == 2)
-    statuses = [worker.status() for worker in rig.workers.values()]
-    assert sum(status.waiting for status in statuses) == 1
-    assert sum(status.running - status.remote_prefills for status in statuses) == 1
+    status = (rig.prefill or rig.decode).status()
+    assert (status.running, status.waiting) == (1, 1)
 
     rig.finish(first, second)
     assert first.prefill_stats.prefill_s == second.prefill_stats.prefill_s == 3 * BUDGET

@@ -1,0 +1,40 @@
+"""The gauges that follow the workers' status say which queue and which cache group is full."""
+
+from types import SimpleNamespace
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from splitflash.messages import PageUsage, WorkerStatus
+from splitflash.router.metrics import Metrics
+
+
+def scrape(**statuses):
+    """Return each gauge's value by its name, worker and group. A worker is named for its role."""
+    workers = [
+        SimpleNamespace(name=name, role=name.rstrip("01"), status=status)
+        for name, status in statuses.items()
+    ]
+    dispatcher = SimpleNamespace(workers=workers, num_failovers=0)
+    text = Metrics("model", dispatcher).render().decode()
+    return {
+        (sample.name, sample.labels.get("worker"), sample.labels.get("group")): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+def test_cache_usage_is_that_of_the_fullest_group():
+    values = scrape(
+        prefill0=WorkerStatus(cache_groups={"target": PageUsage(10, 10)}),
+        decode0=WorkerStatus(cache_groups={"target": PageUsage(9, 10), "draft": PageUsage(1, 100)}),
+        decode1=WorkerStatus(cache_groups={"target": PageUsage(7, 10), "draft": PageUsage(1, 100)}),
+    )
+    assert values["vllm:kv_cache_usage_perc", None, None] == 0.8
+    assert values["splitflash:kv_group_usage_perc", "decode0", "target"] == 0.9
+    assert values["splitflash:kv_group_usage_perc", "decode0", "draft"] == 0.01
+
+
+def test_a_queue_at_prefill_is_told_apart_from_one_at_decode():
+    values = scrape(prefill0=WorkerStatus(running=1, waiting=5), decode0=WorkerStatus(running=6))
+    assert values["splitflash:worker_requests_waiting", "prefill0", None] == 5
+    assert values["vllm:num_requests_waiting", None, None] == 0
