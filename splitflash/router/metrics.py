@@ -259,11 +259,11 @@ class _WorkerMetrics:
         # A request that is being prefilled is on a decode worker too, so only those are counted.
         statuses = [worker.status for worker in workers if worker.role == "decode"]
         num_running = sum(status.running for status in statuses)
-        num_waiting = sum(status.waiting for status in statuses)
+        num_waiting = sum(status.waiting for status in statuses) + self._dispatcher.num_waiting
         cache_usage = _fullest_group_usage(statuses)
         for name, help, value in (
             ("vllm:num_requests_running", "Choices that run.", num_running),
-            ("vllm:num_requests_waiting", "Choices that queue at decode workers.", num_waiting),
+            ("vllm:num_requests_waiting", "Choices that queue, here or at decode.", num_waiting),
             ("vllm:kv_cache_usage_perc", "Share in use of decode's fullest group.", cache_usage),
         ):
             gauge = GaugeMetricFamily(name, help, labels=["model_name"])

@@ -7,6 +7,7 @@ import pytest
 
 from splitflash.messages import Job, JobOutput
 from splitflash.router.dispatch import dispatcher as dispatcher_module
+from splitflash.router.metrics import Metrics
 from splitflash.router.protocol.errors import ApiError
 from tests.support.scripted_workers import STATS, add_worker, scripted_cluster, settle
 
@@ -38,6 +39,8 @@ def test_2048_prompts_keep_two_batches_on_each_worker_and_no_more():
             dispatcher.submit(jobs)
             await settle()
             assert dispatcher.num_waiting == 2048 - 2 * MAX_RUNNING
+            metrics = Metrics("m", dispatcher).render()
+            assert b'vllm:num_requests_waiting{model_name="m"} 1920.0' in metrics
             dispatcher.submit(make_jobs("neighbour", 1))
 
             second_worker = await add_worker(dispatcher, "decode-1")

@@ -1,4 +1,4 @@
-"""This module reads request bodies and writes responses, at the level of ASGI."""
+"""This module writes responses, at the level of ASGI."""
 
 import asyncio
 import itertools
@@ -6,14 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
-from fastapi import Request, Response
-from starlette.requests import ClientDisconnect
+from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from splitflash.router.api.fragments import encode_fragments
 from splitflash.router.api.pacing import wait_for_turn
 from splitflash.router.api.request_handler import RequestHandler
-from splitflash.router.protocol import limits
 from splitflash.router.protocol.errors import ApiError
 
 Json = dict[str, Any]
@@ -21,22 +19,6 @@ Json = dict[str, Any]
 # A piece of a reply ends at either of these, and takes a few milliseconds to render.
 _BYTES_PER_PIECE = 64 << 10
 _FRAGMENTS_PER_PIECE = 100
-
-
-async def read_body(request: Request) -> bytes:
-    """Read a request's body, and stop with a 413 as soon as it is known to be too large."""
-    too_large = ApiError(f"The body is over {limits.MAX_BODY_BYTES >> 20} MiB.", status=413)
-    if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > limits.MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError("The body ended early.") from None
-    return bytes(body)
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
