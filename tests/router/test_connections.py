@@ -128,13 +128,16 @@ def test_a_client_that_never_reads_is_dropped_and_a_slow_one_is_not(router, capl
     assert "does not read the reply" in caplog.text
 
 
-@pytest.mark.parametrize("first_bytes", [b"", STALLED_UPLOAD], ids=["silent", "stalled"])
+@pytest.mark.parametrize("first_bytes", [b"", STALLED_UPLOAD, LIVE], ids=["new", "stalled", "used"])
 def test_waiting_connections_make_room_when_files_run_short(
     router, monkeypatch, caplog, first_bytes
 ):
     monkeypatch.setattr(connections, "_max_open_files", lambda: 100)
+    monkeypatch.setattr(connections, "_CHECK_INTERVAL_S", 1000)
     for _ in range(110):
-        router.connect(first_bytes)
+        client = router.connect(first_bytes)
+        if first_bytes == LIVE:
+            client.recv(1000)
     assert router.http.get("/nowhere").status_code == 401
     assert router.count("connections_dropped", reason="open_files") == 111 - 75
     assert caplog.text.count("Open files are running short") == 1

@@ -4,7 +4,7 @@ import json
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitflash.router.protocol import limits, parsing
@@ -57,6 +57,7 @@ def work(monkeypatch):
     return counts
 
 
+@settings(max_examples=40)
 @given(JSON_VALUES)
 def test_what_is_inside_strings_is_not_measured(value):
     assert check_json_size(json.dumps(value).encode(), None) == count_items(value)

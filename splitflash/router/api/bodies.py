@@ -84,8 +84,8 @@ class BodyReader:
         return self._medium_budget.num_bytes + self._large_budget.num_bytes
 
     @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[list[bytes]]:
-        """Give the body in parts, which count as in flight until the block ends and drops them."""
+    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+        """Give the body, which counts as in flight until the block ends and empties it."""
         # A chunked upload does not say how large it will be.
         declared_bytes = int(request.headers.get("content-length", limits.MAX_BODY_BYTES))
         _check_size(declared_bytes)
@@ -93,19 +93,17 @@ class BodyReader:
         budget = self._large_budget if is_large else self._medium_budget
 
         upload = object()
-        parts: list[bytes] = []
-        num_bytes = 0
+        body = bytearray()
         try:
             async for part in self._receive_parts(request):
-                parts.append(part)
-                num_bytes += len(part)
-                _check_size(num_bytes)
-                if num_bytes > _FREE_BYTES:
+                body += part
+                _check_size(len(body))
+                if len(body) > _FREE_BYTES:
                     await budget.add(upload, len(part))
-            yield parts
+            yield body
         finally:
-            # An error's traceback refers to the list, and may outlive the request by far.
-            parts.clear()
+            # An error's traceback refers to the body, and may outlive the request by far.
+            body.clear()
             budget.release(upload)
 
     async def _receive_parts(self, request: Request) -> AsyncIterator[bytes]:

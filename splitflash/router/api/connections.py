@@ -62,7 +62,11 @@ class Connections:
         self.mark_waiting(connection)
         while len(self._open) > self._capacity() and len(self._waiting) > _NUM_SPARED_CONNECTIONS:
             self._warn_of_few_files()
-            next(iter(self._waiting)).drop("open_files")
+            oldest = next(iter(self._waiting))
+            if oldest.transport.get_write_buffer_size():
+                self.mark_busy(oldest)  # The end of its last reply is still on the way.
+            else:
+                oldest.drop("open_files")
 
     def remove(self, connection: "HttpConnection") -> None:
         self._open.discard(connection)
@@ -226,8 +230,7 @@ class HttpConnection(HttpToolsProtocol):
             self._headers_deadline = self._tracker.clock() + KEEP_ALIVE_S
             self.cycle.body = bytearray()
             self._is_reply_in_buffer = self.transport.get_write_buffer_size() > 0
-            if not self._is_reply_in_buffer:
-                self._tracker.mark_waiting(self)
+            self._tracker.mark_waiting(self)
         super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:

@@ -88,9 +88,9 @@ class Intake:
 
     async def parse(self, http_request: Request, body_type: type[BodyT]) -> BodyT:
         """Return the body of a request that generates nothing."""
-        async with self.bodies.read(http_request) as parts:
-            lane = _choose_lane(self._body_lanes, sum(map(len, parts)))
-            return await lane.run(lambda: parse_body(b"".join(parts), body_type), http_request)
+        async with self.bodies.read(http_request) as data:
+            lane = _choose_lane(self._body_lanes, len(data))
+            return await lane.run(lambda: parse_body(bytes(data), body_type), http_request)
 
     async def prepare(
         self,
@@ -100,18 +100,18 @@ class Intake:
         request_id: str,
     ) -> PreparedRequest:
         """Return a request that has passed every check, or raise its `ApiError`."""
-        async with self.bodies.read(http_request) as parts:
-            lane = _choose_lane(self._body_lanes, sum(map(len, parts)))
-            work = partial(self._parse_and_prepare, parts, body_type, model, request_id)
+        async with self.bodies.read(http_request) as data:
+            lane = _choose_lane(self._body_lanes, len(data))
+            work = partial(self._parse_and_prepare, data, body_type, model, request_id)
             request = await lane.run(work, http_request)
             if request.grammar:
                 await self._check_grammar(model, request.grammar, http_request)
             return request
 
     def _parse_and_prepare(
-        self, parts: list[bytes], body_type: type[RequestBody], model: ServedModel, request_id: str
+        self, data: bytearray, body_type: type[RequestBody], model: ServedModel, request_id: str
     ) -> PreparedRequest:
-        body = parse_body(b"".join(parts), body_type)
+        body = parse_body(bytes(data), body_type)
         request = prepare_unchecked_request(model, body, request_id)
         if isinstance(body, ChatRequest):
             body.messages = []  # Otherwise the event loop would free them, as the request ends.
