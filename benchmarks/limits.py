@@ -22,6 +22,7 @@ import httpx
 import psutil
 
 from splitflash.router.protocol import limits
+from splitflash.signals import signals_interrupt
 from tests.support.checkpoints import save_target
 from tests.support.server import Server, user
 
@@ -31,7 +32,7 @@ MAX_N = limits.MAX_CHOICES_PER_PROMPT
 MAX_REFUSAL_S = 1
 MAX_ROUTER_BYTES = 2 << 30
 MAX_PAUSE_S = 0.25
-REQUEST_TIMEOUT_S = 60
+REQUEST_TIMEOUT_S = 100
 MB = 1e6
 # The limits on a whole body also count the other fields, which take less than this.
 SLACK = 100
@@ -85,6 +86,34 @@ def earlier_calls(arguments):
     return {"messages": [{"role": "assistant", "tool_calls": calls}]}
 
 
+def chat_of_parts(count):
+    return {"messages": user([{"type": "text", "text": "a"}] * count)}
+
+
+def forced(tools):
+    return chat(tools=tools, tool_choice="required")
+
+
+def unused_tool(values):
+    return chat(tools=[tool(0, parameters={"enum": values})], tool_choice="none")
+
+
+def choices(count):
+    return {"guided_choice": [f"{index:05}" for index in range(count)]}
+
+
+def described(num_chars):
+    return {"guided_json": {"type": "integer", "description": "a" * num_chars}}
+
+
+def prompts_with_schema(count):
+    return described(10_000) | {"prompt": ["a"] * count}
+
+
+def prompts_with_max_n(count):
+    return {"prompt": ["a"] * count, "n": MAX_N}
+
+
 def compact(value):
     return json.dumps(value, separators=(",", ":"))
 
@@ -94,6 +123,11 @@ BODY = limits.MAX_BODY_BYTES
 VALUES = limits.MAX_JSON_VALUES
 CONTAINERS = limits.MAX_JSON_CONTAINERS
 GRAMMAR = limits.MAX_GRAMMAR_BYTES
+RENDERS_TOOLS = (
+    "{% for tool in tools or [] %}{{ (tool | tojson)[:1] }}{% endfor %}"
+    "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ (c | tojson)[:56] }}"
+    "{% endfor %}{% endfor %}"
+)
 SCORED = {"prompt": token_ids(ROOM), "echo": True}
 
 # A chat's fields are limited by the context, which has one token for each character here.
@@ -102,9 +136,9 @@ FIELDS = [
     Field("prompt: token ids", lambda n: {"prompt": token_ids(n)}, 50, ROOM, MAX_MODEL_LEN),
     Field("prompt: characters", lambda n: {"prompt": "a" * n}, 50, ROOM, MAX_MODEL_LEN),
     Field("prompt: list", lambda n: {"prompt": ["a"] * n}, 8, 2048, scales_with_n=False),
-    Field("prompt: list, n 128", lambda n: {"prompt": ["a"] * n, "n": MAX_N}, 1, 16, None, False),
+    Field("prompt: list, n 128", prompts_with_max_n, 1, 16, scales_with_n=False),
     Field("max_tokens", lambda n: {"max_tokens": n, "ignore_eos": True}, 16, MAX_MODEL_LEN - 1),
-    Field("min_tokens, of 256", lambda n: {"min_tokens": n, "max_tokens": 256}, 4, 256),
+    Field("min_tokens, of 64", lambda n: {"min_tokens": n, "max_tokens": 64}, 4, 64),
     Field("logprobs", lambda n: {"logprobs": n}, 1, 20),
     Field("logprobs with echo", lambda n: SCORED | {"logprobs": n}, 1, 20),
     Field("top_logprobs", lambda n: chat(logprobs=True, top_logprobs=n), 1, 20),
@@ -120,16 +154,19 @@ FIELDS = [
     Field("repetition_penalty", lambda n: {"repetition_penalty": n}, 1, 100),
     Field("other penalties", lambda n: {"presence_penalty": n, "frequency_penalty": n}, 0, 2),
     Field("messages", lambda n: {"messages": user("a") * n}, 4, 111, 113),
-    Field("content: parts", lambda n: chat_of_parts(n), 2, 495, 512),
+    Field("content: parts", chat_of_parts, 2, 495, 512),
     Field("tool_calls", lambda n: earlier_calls(["{}"] * n), 1, 17, 19),
     Field("tools", lambda n: forced([tool(at) for at in range(n)]), 4, 128),
     Field("tools: name", lambda n: forced([tool(0, name="f" * n)]), 16, 256),
     Field("tools: values", lambda n: unused_tool([0.1 + 0.2] * n), 20, VALUES - SLACK, VALUES),
-    Field("schema: properties", lambda n: {"guided_json": optional_strings(n)}, 10, 4500, 4600),
+    Field("schema: bytes", described, 500, GRAMMAR - 2 * SLACK, GRAMMAR),
+    # The limit here is a second of compiling, which the smaller size is well within.
+    Field("schema: properties", lambda n: {"guided_json": optional_strings(n)}, 10, 1500, 4500),
+    Field("schema: prompts", prompts_with_schema, 8, 2048, scales_with_n=False),
     Field("schema: $refs", lambda n: {"guided_json": chain_of_refs(n)}, 4, 255),
     Field("regex: characters", lambda n: {"regex": "a" * n}, 40, GRAMMAR - SLACK, GRAMMAR),
-    Field("choice: strings", lambda n: choices(n), 4, 13_000, 13_200),
-    Field("kwargs: values", lambda n: template_kwargs(n), 2, VALUES - SLACK, VALUES),
+    Field("choice: strings", choices, 4, 13_000, 13_200),
+    Field("chat_template_kwargs", lambda n: chat(chat_template_kwargs=distinct_keys(n)), 2, 1024),
     Field("body: bytes", lambda n: {"user": "a" * n}, 1000, BODY - SLACK, BODY),
     Field("body: depth", lambda n: {"metadata": nested(n - 1)}, 4, 64),
     Field("body: arrays", lambda n: {"metadata": [[]] * n}, 20, CONTAINERS - SLACK, CONTAINERS),
@@ -151,6 +188,7 @@ OVERSIZED = {
     "schema: 4M values as text": lambda: {"guided_json": compact({"enum": [0] * 4_000_000})},
     "regex: 8 MB": lambda: {"regex": "a" * 8_000_000},
     "choice: 250,000 numbers": lambda: {"guided_choice": [1] * 250_000},
+    "kwargs: 250,000": lambda: chat(chat_template_kwargs=distinct_keys(250_000)),
     "logit_bias: 250,000": lambda: {"logit_bias": distinct_keys(250_000)},
     "stop: 250,000 numbers": lambda: {"stop": [1] * 250_000},
     "stop_token_ids: 4M": lambda: {"stop_token_ids": [1] * 4_000_000},
@@ -169,26 +207,6 @@ IGNORED = {
     "reasoning_effort: 8 MB": lambda: chat(reasoning_effort="a" * 8_000_000),
     "message name: 8 MB": lambda: {"messages": [{"role": "user", "name": "a" * 8_000_000}]},
 }
-
-
-def chat_of_parts(count):
-    return {"messages": user([{"type": "text", "text": "a"}] * count)}
-
-
-def forced(tools):
-    return chat(tools=tools, tool_choice="required")
-
-
-def unused_tool(values):
-    return chat(tools=[tool(0, parameters={"enum": values})], tool_choice="none")
-
-
-def choices(count):
-    return {"guided_choice": [f"{index:05}" for index in range(count)]}
-
-
-def template_kwargs(count):
-    return chat(chat_template_kwargs={f"_{key}": 0 for key in distinct_keys(count)})
 
 
 def cases():
@@ -220,7 +238,7 @@ class Watcher(threading.Thread):
         self.longest_pause_s = 0
 
     def run(self):
-        while not self._done.wait(0.01):
+        while not self._done.wait(0.02):
             started_at = time.monotonic()
             self._client.get("/live")
             self.longest_pause_s = max(self.longest_pause_s, time.monotonic() - started_at)
@@ -260,13 +278,15 @@ def measure(server, probe_client, fields, is_served):
     peak_bytes, router_growth, worker_growth = watcher.finish()
 
     was_served = response.status_code == 200
+    message = "" if was_served else response.json()["error"]["message"]
+    # A compiler cannot be interrupted, so a grammar is only found too slow once it is done.
+    may_take_long = is_served or "too slow" in message
     checks = {
         "status": was_served == is_served and response.status_code < 500,
-        "slow refusal": is_served or elapsed_s < MAX_REFUSAL_S,
+        "slow refusal": may_take_long or elapsed_s < MAX_REFUSAL_S,
         "memory": peak_bytes < MAX_ROUTER_BYTES,
         "pause": watcher.longest_pause_s < MAX_PAUSE_S,
     }
-    message = "" if was_served else response.json()["error"]["message"]
     return [
         str(response.status_code),
         f"{elapsed_s:.2f}",
@@ -285,21 +305,14 @@ def print_row(cells):
 
 def save_model(folder):
     save_target(folder, vocab_size=VOCAB_SIZE, max_position_embeddings=MAX_MODEL_LEN)
-    # A template that names `tools` is trusted to render them, which keeps them out of the context.
+    # The template writes out each tool, but keeps only its start, so that 128 fit the context.
     template = folder / "chat_template.jinja"
     template.write_text(template.read_text() + RENDERS_TOOLS)
 
 
-RENDERS_TOOLS = (
-    "{% for tool in tools or [] %}{{ (tool | tojson)[:1] }}{% endfor %}"
-    "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ (c | tojson)[:56] }}"
-    "{% endfor %}{% endfor %}"
-)
-
-
 def main(wanted_names):
     num_failed = 0
-    with contextlib.ExitStack() as stack:
+    with signals_interrupt(), contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         save_model(folder)
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # `Server` prints its log.

@@ -33,8 +33,9 @@ log = logging.getLogger(__name__)
 
 _LISTEN_BACKLOG = 4096
 _LAST_BYTES_TIMEOUT_S = 2  # At shutdown, clients get this long to read the end of their replies.
-# At Python's default threshold, the outputs of a single step would start a garbage collection.
-_GC_THRESHOLD = 50_000
+# At Python's default thresholds, the outputs of a single step would start a garbage collection.
+# The middle generation is collected often, so that it never holds all of a large request.
+_GC_THRESHOLDS = (50_000, 1, 60)
 # While a thread parses, the loop waits this long for the GIL after each system call. Python's
 # default is 5 ms.
 _GIL_SWITCH_INTERVAL_S = 0.001
@@ -104,7 +105,7 @@ class HttpServer:
         """Start to take requests."""
         # A full collection over all that has been imported would stall every stream.
         gc.freeze()
-        gc.set_threshold(_GC_THRESHOLD)
+        gc.set_threshold(*_GC_THRESHOLDS)
         sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
         self._state.model = model
         self._state.scaler = scaler

@@ -206,6 +206,11 @@ def test_a_grammar_that_would_stall_a_worker_is_refused(model, monkeypatch):
         job_for(model, regex="a?" * 8000)
 
 
+def calls_with(arguments):
+    calls = [{"function": {"name": "f", "arguments": text}} for text in arguments]
+    return [{"role": "assistant", "tool_calls": calls}]
+
+
 def nested_object(depth):
     return {"a": nested_object(depth - 1)} if depth else 1
 
@@ -219,6 +224,8 @@ def nested_object(depth):
         ({"metadata": nested_object(64)}, "nested more than 64"),
         ({"messages": user("a") * 70_000}, "65536 arrays and objects"),
         ({"guided_json": json.dumps(nested_object(65))}, "nested more than 64"),
+        ({"chat_template_kwargs": dict.fromkeys(map(str, range(1025)), 0)}, "at most 1024"),
+        ({"messages": calls_with([json.dumps([0] * 100_000)] * 3)}, "262144 values"),
         ({"guided_json": {"description": "a" * 140_000}}, "over 128 KiB"),
         ({"guided_json": {"type": "array", "uniqueItems": True}}, "enforced.*uniqueItems"),
         # llguidance would overflow its stack on this one.
@@ -249,6 +256,15 @@ def test_what_cannot_be_honoured_gets_400(model, fields, message):
     with pytest.raises(ApiError, match=message) as refusal:
         job_for(model, **fields)
     assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize(
+    "messages", [user("a") * 60_000, calls_with(["{}"] * 700)], ids=["messages", "calls"]
+)
+def test_a_chat_that_cannot_fit_is_refused_unrendered(model, monkeypatch, messages):
+    monkeypatch.setattr(model.tokenizer, "render_chat", lambda *_, **__: pytest.fail("rendered"))
+    with pytest.raises(ApiError, match=f"over {model.max_prompt_tokens} tokens"):
+        job_for(model, messages=messages)
 
 
 def test_a_huge_prompt_is_refused_by_its_length_alone(model):

@@ -15,6 +15,7 @@ MAX_STOP_STRING_CHARS = 256
 MAX_LISTED_TOKEN_IDS = 1024  # This bounds `stop_token_ids`, and `logit_bias`.
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
+MAX_TEMPLATE_VARIABLES = 1024  # This bounds `chat_template_kwargs`.
 # A reply has an entry for each token of each choice, echoed or generated, and one for each of that
 # token's top logprobs. lm-evaluation-harness scores prompts with two entries for a token, so any
 # batch of its own that fits in a body is under this limit.

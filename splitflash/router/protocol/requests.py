@@ -244,25 +244,21 @@ class ToolCall(Body):
     function: FunctionCall
 
 
-def _wrap_plain_text(content: Any) -> Any:
-    """Turn content that is one string into a list with one text part."""
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return content
-
-
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        list[TextPart],
-        Field(fail_fast=True),
-        BeforeValidator(_wrap_plain_text, json_schema_input_type=str | list[TextPart]),
-    ] = []
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+
+    @property
+    def text(self) -> str:
+        """This is `content` as one string, with a line for each part."""
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(part.text for part in self.content)
 
 
 class Function(Body):
@@ -283,7 +279,9 @@ class ChatRequest(GenerationRequest):
     tools: Annotated[list[Tool], Field(max_length=limits.MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Annotated[
+        dict[str, Any], Field(max_length=limits.MAX_TEMPLATE_VARIABLES)
+    ] = {}
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -55,9 +55,13 @@ def _check_size_of_arguments(messages: list[Message]) -> None:
 
 def _template_message(message: Message) -> Json:
     """Convert a message to the form that Hugging Face chat templates expect."""
-    fields = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+    fields: Json = {}
+    if message.name is not None:
+        fields["name"] = message.name
+    if message.tool_call_id is not None:
+        fields["tool_call_id"] = message.tool_call_id
     fields["role"] = "system" if message.role == "developer" else message.role
-    fields["content"] = "\n".join(part.text for part in message.content)
+    fields["content"] = message.text
     if reasoning := message.reasoning_content or message.reasoning:
         fields["reasoning_content"] = reasoning
     if message.tool_calls:

@@ -215,7 +215,14 @@ def _lark_json(schema: JsonSchema, param: str) -> str:
     """Return the Lark expression that matches JSON of this schema."""
     if _reference_depth_bound(schema) > limits.MAX_REFERENCE_DEPTH:
         raise ApiError(f"{param} has too many different $refs, or has them too deep.", param)
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_SPACING})}"
+    # `json.dumps` would hold the GIL to the end of a schema that is far too large.
+    pieces = []
+    num_chars = 0
+    for piece in json.JSONEncoder().iterencode(schema | {"x-guidance": _JSON_SPACING}):
+        pieces.append(piece)
+        num_chars += len(piece)
+        _check_size(num_chars, param)
+    return f"%json {''.join(pieces)}"
 
 
 def _reference_depth_bound(schema: JsonSchema) -> int:

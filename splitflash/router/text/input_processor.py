@@ -54,6 +54,10 @@ def prepare_unchecked_request(
 def _prepare_chat(model: ServedModel, body: ChatRequest, request_id: str) -> PreparedRequest:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    # Rendering is slow, and every message or call takes a token at least.
+    num_entries = sum(max(1, len(message.tool_calls)) for message in body.messages)
+    if num_entries > model.max_prompt_tokens:
+        raise model.too_long_prompt_error()
     prompt_text = render_chat_prompt(model.tokenizer, body, model.tool_format)
     prompt_token_ids = model.encode_prompt(prompt_text, add_special_tokens=body.add_special_tokens)
     grammar = build_grammar(model, body, chat_prompt=prompt_text)

@@ -41,8 +41,7 @@ class ServedModel:
         Tokenizing megabytes of text would take seconds, and a gigabyte.
         """
         if self._is_far_too_long(text):
-            problem = f"The prompt has over {self.max_prompt_tokens} tokens"
-            raise self.context_length_error(problem, "prompt")
+            raise self.too_long_prompt_error()
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _is_far_too_long(self, text: str) -> bool:
@@ -67,6 +66,11 @@ class ServedModel:
         if compiled and not compiled.is_special_token(token_id):
             return compiled.decode_bytes([token_id])
         return self.tokenizer.decode([token_id], skip_special=False).encode()
+
+    def too_long_prompt_error(self) -> ApiError:
+        """Return the error for a prompt that is refused before its tokens are counted."""
+        problem = f"The prompt has over {self.max_prompt_tokens} tokens"
+        return self.context_length_error(problem, "prompt")
 
     def context_length_error(self, problem: str, param: str) -> ApiError:
         message = f"{problem}: the maximum context length is {self.max_model_len} tokens."
