@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import httpx
 import psutil
+import pytest
 
 from tests.support.server import eventually, raw_completion_request
 
@@ -29,6 +30,7 @@ def test_1100_silent_connections_leave_files_for_probes_requests_and_workers(ser
     assert "Open files are running short" in server.log
 
 
+@pytest.mark.slow
 def test_the_router_gives_back_the_memory_of_120_large_bodies(server):
     request = raw_completion_request({"prompt": "a" * 8_000_000})
     router = psutil.Process(server.process.pid)

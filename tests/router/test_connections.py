@@ -145,6 +145,7 @@ def test_waiting_connections_make_room_when_files_run_short(
 
 def test_only_the_probes_answer_while_replies_hold_every_file(router, monkeypatch):
     monkeypatch.setattr(connections, "_max_open_files", lambda: 2)
+    monkeypatch.setattr(connections, "_NUM_SPARED_CONNECTIONS", 1)
     router.connect(LARGE_REPLY).recv(1)
     assert router.http.get("/live").status_code == 200
     assert "too many connections" in router.http.get("/status").text
