@@ -193,6 +193,7 @@ OVERSIZED = {
     "stop: 250,000 numbers": lambda: {"stop": [1] * 250_000},
     "stop_token_ids: 4M": lambda: {"stop_token_ids": [1] * 4_000_000},
     "structured_outputs: 250,000 keys": lambda: {"structured_outputs": distinct_keys(250_000)},
+    "reply: 43M entries": lambda: prompts_with_max_n(16) | {"max_tokens": 1000, "logprobs": 20},
     "model: 8 MB": lambda: {"model": "a" * 8_000_000},
     "body: 2.7M arrays": lambda: {"metadata": [[]] * 2_700_000},
 }
