@@ -115,11 +115,13 @@ def measure_neighbour(server, other_process, name, target, word_token_id):
 
 def measure_neighbours(names):
     # The neighbours' process imports this module, and has no use for torch.
-    from transformers import AutoTokenizer
+    import transformers
 
     from tests.support import checkpoints
 
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)  # a mask's cost grows with it
+    transformers.logging.disable_progress_bar()
+    # The tokenizer is a real one, since the cost of a mask grows with the vocabulary.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     (word_token_id,) = tokenizer.encode(" the")
     lone_byte_token_id = neighbours.find_lone_byte_token_id(tokenizer)
     spawn = multiprocessing.get_context("spawn")

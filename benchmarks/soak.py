@@ -16,6 +16,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+import transformers
+
 from tests.support import chaos, checkpoints
 from tests.support.neighbours import CHAT, COMPLETIONS, encode
 from tests.support.server import Server, user
@@ -128,6 +131,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=30_000)
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # for so small a model, more threads only wait for each other
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         target = checkpoints.save_target(f"{folder}/target")
         drafter = checkpoints.make_drafter(target)
