@@ -20,8 +20,16 @@ class Deferred:
         self.fragments = fragments
 
 
-def encode_fragments(value: Any, *, prefix: bytes = b"", suffix: bytes = b"") -> Iterator[bytes]:
-    """Yield the JSON of a value that may have `Deferred` parts. Without any, it is one fragment."""
+def encode_fragments(value: Any, *, prefix: bytes = b"", suffix: bytes = b"") -> Iterable[bytes]:
+    """Encode a value that may have `Deferred` parts. Without any, it is one fragment."""
+    try:
+        return [prefix + msgspec.json.encode(value) + suffix]
+    except TypeError:
+        # It has such a part. Nearly all chunks have none, and so are spared the slower way.
+        return _encode_around_deferred(value, prefix, suffix)
+
+
+def _encode_around_deferred(value: Any, prefix: bytes, suffix: bytes) -> Iterator[bytes]:
     parts: list[Deferred] = []
 
     def hold_place(part: Deferred) -> msgspec.Raw:

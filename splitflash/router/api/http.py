@@ -1,8 +1,7 @@
 """This module writes responses, at the level of ASGI."""
 
 import asyncio
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -10,8 +9,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from splitflash.router.api.fragments import encode_fragments
-from splitflash.router.api.pacing import wait_for_turn
 from splitflash.router.api.request_handler import RequestHandler
+from splitflash.router.dispatch.pacing import wait_for_turn
 from splitflash.router.protocol.errors import ApiError
 
 Json = dict[str, Any]
@@ -95,7 +94,10 @@ class GenerationResponse(Response):
         try:
             async for chunks in self._handler.stream():
                 # Chunks that are ready together go out in one write, unless they are large.
-                await writer.write(itertools.chain.from_iterable(map(_encode_event, chunks)))
+                for chunk in chunks:
+                    for fragment in _encode_event(chunk):
+                        if writer.add(fragment):
+                            await writer.end_piece()
                 await writer.flush()
         except ApiError as error:
             # The status has been sent already, so the error becomes an event.
@@ -116,27 +118,37 @@ class _BodyWriter:
         self._send = send
         self._headers = headers
         self._has_started = False
-        self._unsent = bytearray()
+        self._unsent = b""
+        self._num_fragments = 0
 
     async def start(self) -> None:
         self._has_started = True
         await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
 
     async def write(self, fragments: Iterable[bytes]) -> None:
-        for num_fragments, fragment in enumerate(fragments, start=1):
-            self._unsent += fragment
-            if len(self._unsent) >= _BYTES_PER_PIECE:
-                await self.flush()
-                await wait_for_turn()
-            elif num_fragments % _FRAGMENTS_PER_PIECE == 0:
-                await wait_for_turn()
+        for fragment in fragments:
+            if self.add(fragment):
+                await self.end_piece()
+
+    def add(self, fragment: bytes) -> bool:
+        """Add a fragment, and return whether the piece is full. If it is, call `end_piece`."""
+        self._unsent += fragment
+        self._num_fragments += 1
+        return len(self._unsent) >= _BYTES_PER_PIECE or self._num_fragments >= _FRAGMENTS_PER_PIECE
+
+    async def end_piece(self) -> None:
+        self._num_fragments = 0
+        if len(self._unsent) >= _BYTES_PER_PIECE:
+            await self.flush()
+        await wait_for_turn()
 
     async def flush(self) -> None:
         if not self._has_started:
             await self.start()
         if self._unsent:
-            body = bytes(self._unsent)
-            self._unsent.clear()
+            body = self._unsent
+            self._unsent = b""
+            self._num_fragments = 0
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def end(self) -> None:
@@ -144,10 +156,10 @@ class _BodyWriter:
         if not self._has_started:
             self._headers.append((b"content-length", b"%d" % len(self._unsent)))
             await self.start()
-        await self._send({"type": "http.response.body", "body": bytes(self._unsent)})
+        await self._send({"type": "http.response.body", "body": self._unsent})
 
 
-def _encode_event(data: Json) -> Iterator[bytes]:
+def _encode_event(data: Json) -> Iterable[bytes]:
     return encode_fragments(data, prefix=b"data: ", suffix=b"\n\n")
 
 

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from splitflash.messages import JobOutput
-from splitflash.router.api.pacing import wait_for_turn
 from splitflash.router.api.replies import ReplyBuilder
 from splitflash.router.api.reply_limit import output_limit
 from splitflash.router.dispatch.dispatcher import Dispatcher
@@ -47,7 +46,7 @@ class RequestHandler:
     async def whole_reply(self) -> Json:
         """Wait until every choice has finished, and return the reply."""
         while not self._processor.finished:
-            for job_output in await self._next_outputs():
+            for job_output in await self._collector.get():
                 self._process(job_output)
         return self._reply.whole_reply()
 
@@ -57,7 +56,7 @@ class RequestHandler:
         Each chunk must have been encoded before the next is taken.
         """
         while not self._processor.finished:
-            yield self._chunks(await self._next_outputs())
+            yield self._chunks(await self._collector.get())
 
     def close(self, outcome: str) -> None:
         """Abort the jobs that have not finished, and log how the request ended."""
@@ -78,12 +77,6 @@ class RequestHandler:
             self._processor.num_output_tokens,
             ", ".join(f"{name} {seconds:.3f} s" for name, seconds in phases.items()),
         )
-
-    async def _next_outputs(self) -> list[JobOutput]:
-        if self._collector.has_outputs:
-            # `get` would not wait now, so a backlog would keep the loop until it was worked off.
-            await wait_for_turn()
-        return await self._collector.get()
 
     def _chunks(self, job_outputs: list[JobOutput]) -> Iterator[Json]:
         for job_output in job_outputs:

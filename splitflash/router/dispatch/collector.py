@@ -7,6 +7,7 @@ from collections import deque
 import msgspec
 
 from splitflash.messages import JobOutput
+from splitflash.router.dispatch.pacing import wait_for_turn
 from splitflash.router.protocol.errors import ApiError
 
 _OUTPUTS_PER_BATCH = 64
@@ -28,10 +29,6 @@ class OutputCollector:
         self._error: ApiError | None = None
         self._has_changed = asyncio.Event()
 
-    @property
-    def has_outputs(self) -> bool:
-        return bool(self._last_batch or self._full_batches)
-
     def put(self, output: JobOutput) -> None:
         self._last_batch.append(output)
         if len(self._last_batch) == _OUTPUTS_PER_BATCH:
@@ -45,7 +42,10 @@ class OutputCollector:
 
     async def get(self) -> list[JobOutput]:
         """Wait until there is an output, and return the oldest batch."""
-        while not self.has_outputs:
+        if self._last_batch or self._full_batches:
+            # Without this pause, a backlog would keep the loop until it was worked off.
+            await wait_for_turn()
+        while not self._last_batch and not self._full_batches:
             if self._error:
                 # A raised error refers to its frames. Kept here, it would keep the request alive.
                 raise copy.copy(self._error)

@@ -107,7 +107,7 @@ class OutputProcessor:
         Workers know nothing of stop strings, so the caller must abort the job when the delta has
         a finish reason. Outputs that were already on their way then yield None.
         """
-        choice = self.choice(job_output.id)
+        choice = self._choices_by_job_id.get(job_output.id) or self.choice(job_output.id)
         if choice.output.finish_reason:
             return None
         delta = choice.update(job_output)
