@@ -11,6 +11,8 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from fastapi import Request
+from fastapi.responses import StreamingResponse
 
 from splitflash.config.load import load_config
 from splitflash.router.api import connections, trimming
@@ -31,7 +33,8 @@ def router(monkeypatch, caplog):
     monkeypatch.setattr(connections, "_CHECK_INTERVAL_S", 0.005)
     config = load_config(flags={"port": 0, "api_key": "sesame"})
     server = HttpServer(config, Keys.generate(), on_gone=print)
-    server._uvicorn.config.app.get("/large")(lambda: "a" * 20_000_000)
+    app = server._uvicorn.config.app
+    app.get("/large")(lambda: "a" * 20_000_000)
     tracker = server._state.connections
     clock = SimpleNamespace(now=0.0)
     tracker.clock = lambda: clock.now
@@ -55,7 +58,7 @@ def router(monkeypatch, caplog):
 
         http = stack.enter_context(httpx.Client(base_url=server.url, trust_env=False))
         yield SimpleNamespace(
-            http=http, connect=connect, pass_time=pass_time, count=count, tracker=tracker
+            app=app, http=http, connect=connect, pass_time=pass_time, count=count, tracker=tracker
         )
 
 
@@ -114,6 +117,45 @@ def test_a_long_pipeline_ends_its_connection(router):
     assert read_to_end(router.connect(LIVE * 400)).count(b" 200 ") == 400
 
 
+@pytest.mark.parametrize("comes_later", [False, True])
+def test_a_request_hears_of_a_hang_up_although_another_is_pipelined_behind_it(router, comes_later):
+    messages = []
+
+    @router.app.get("/wait")
+    async def wait(request: Request):
+        for _ in range(2):
+            messages.append((await request.receive())["type"])
+
+    requests = b"GET /wait HTTP/1.1\r\n" + KEY + b"\r\n"
+    client = router.connect(requests if comes_later else LIVE + requests + LIVE)
+    eventually(lambda: messages)
+    if comes_later:
+        client.sendall(LIVE)
+    client.close()
+    eventually(lambda: len(messages) == 2)
+    assert messages == ["http.request", "http.disconnect"]
+
+
+def test_an_http_1_0_client_gets_no_chunks(router):
+    router.app.get("/pieces")(lambda: StreamingResponse([b"one", b"two"]))
+    reply = read_to_end(router.connect(b"GET /pieces HTTP/1.0\r\n" + KEY + b"\r\n"))
+    headers, _, body = reply.partition(b"\r\n\r\n")
+    assert b"chunked" not in headers
+    assert body == b"onetwo"
+    assert b"content-length: 0" in read_to_end(router.connect(b"GET /live HTTP/1.0\r\n\r\n"))
+
+
+def test_a_fault_in_one_check_does_not_end_the_deadlines_of_other_connections(router, caplog):
+    router.connect()
+    (faulty,) = eventually(lambda: list(router.tracker._open))
+    faulty.check_deadlines = lambda: 1 / 0
+    silent = router.connect()
+    eventually(lambda: len(router.tracker._open) == 2)
+    router.pass_time(31)
+    assert read_to_end(silent) == b""
+    assert caplog.text.count("ZeroDivisionError") == 1
+
+
 def test_a_client_that_never_reads_is_dropped_and_a_slow_one_is_not(router, caplog):
     never = router.connect(LARGE_REPLY)
     slow = router.connect(LARGE_REPLY)
@@ -169,6 +211,15 @@ def test_a_refusal_is_logged_on_one_line_with_its_id_and_counted(router, caplog)
         assert f"with {response.status_code}" in line
         assert line.isprintable()
         assert router.count("requests_refused", status=str(response.status_code)) == 1
+
+
+def test_a_fault_of_ours_is_counted_and_its_response_has_the_id(router):
+    router.app.get("/fault")(lambda: 1 / 0)
+    headers = {"Authorization": "Bearer sesame", "X-Request-Id": "mine"}
+    response = router.http.get("/fault", headers=headers)
+    assert (response.status_code, response.headers.get("x-request-id")) == (500, "mine")
+    assert response.json()["error"]["type"] == "server_error"
+    assert router.count("requests_refused", status="500") == 1
 
 
 def test_the_heap_is_trimmed_after_a_post(router, monkeypatch):

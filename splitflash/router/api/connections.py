@@ -8,6 +8,7 @@ import fcntl
 import logging
 import math
 import resource
+import select
 import sys
 import termios
 import time
@@ -17,7 +18,11 @@ from typing import Any
 
 import msgspec
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from splitflash.router.api.auth import PROBE_PATHS
 from splitflash.router.api.http import error_response
@@ -92,7 +97,13 @@ class Connections:
         while True:
             await asyncio.sleep(_CHECK_INTERVAL_S)
             for connection in list(self._open):
-                connection.check_deadlines()
+                try:
+                    connection.check_deadlines()
+                except Exception:
+                    # If this task ended, no connection would have a deadline any more.
+                    log.exception("A connection is closed, since it could not be checked")
+                    connection.transport.abort()
+                    self.remove(connection)
 
     def _capacity(self) -> int:
         return int(_max_open_files() * _CLIENTS_SHARE_OF_FILES)
@@ -122,8 +133,14 @@ class HttpConnection(HttpToolsProtocol):
         self._num_unread_bytes = 0
         self._last_read_at = 0.0
         self._is_reply_in_buffer = False  # The reply is complete, but has not all been sent.
+        # This is the request that is being answered. uvicorn's `cycle` is the one parsed last.
+        self._answered_cycle: RequestResponseCycle | None = None
 
     def check_deadlines(self) -> None:
+        # uvicorn stops reading when a request is pipelined, and would then miss a hang-up.
+        if self.pipeline and not self.transport.is_closing() and self._has_client_hung_up():
+            self.transport.abort()
+            return
         now = self._tracker.clock()
         if self.transport.get_write_buffer_size():
             self._check_reply_is_read(now)
@@ -143,17 +160,25 @@ class HttpConnection(HttpToolsProtocol):
         self._tracker.remove(self)
         self.transport.abort()
 
+    def _file_number(self) -> int:
+        return self.transport.get_extra_info("socket").fileno()
+
+    def _has_client_hung_up(self) -> bool:
+        poller = select.poll()
+        poller.register(self._file_number(), select.POLLRDHUP)
+        return bool(poller.poll(0))
+
     def _check_reply_is_read(self, now: float) -> None:
         # The kernel's buffer counts too. A slow reader would take minutes to make ours move.
-        file_number = self.transport.get_extra_info("socket").fileno()
-        in_kernel = fcntl.ioctl(file_number, termios.TIOCOUTQ, bytes(4))
+        in_kernel = fcntl.ioctl(self._file_number(), termios.TIOCOUTQ, bytes(4))
         num_bytes = self.transport.get_write_buffer_size()
         num_bytes += int.from_bytes(in_kernel, sys.byteorder)
         if num_bytes != self._num_unread_bytes:
             self._num_unread_bytes = num_bytes
             self._last_read_at = now
         elif now - self._last_read_at > self._tracker.timeout_s:
-            request_id = self.scope["state"].get("request_id")
+            cycle = self._answered_cycle
+            request_id = cycle.scope["state"].get("request_id") if cycle else None
             log.info("[%s] is dropped: its client does not read the reply", request_id)
             self.drop("reply_unread")
 
@@ -180,8 +205,12 @@ class HttpConnection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._tracker.remove(self)
         super().connection_lost(exc)
+        if self._answered_cycle and not self._answered_cycle.response_complete:
+            self._answered_cycle.disconnected = True
+            self._answered_cycle.message_event.set()
+        # A connection is part of a reference cycle, and so is freed long after its end.
+        self.pipeline.clear()
         if self.cycle:
-            # A connection is part of a reference cycle, and so is freed long after its end.
             self.cycle.body = bytearray()
 
     def data_received(self, data: bytes) -> None:
@@ -207,6 +236,10 @@ class HttpConnection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
+        if not self.pipeline:
+            self._answered_cycle = self.cycle
+        if self.scope["http_version"] == "1.0":
+            _send_without_chunks(self.cycle)
         self._is_in_headers = False
         self._is_reply_in_buffer = False
         self._num_header_bytes = 0
@@ -225,7 +258,9 @@ class HttpConnection(HttpToolsProtocol):
             self._tracker.mark_busy(self)
 
     def on_response_complete(self) -> None:
-        if not self.pipeline:
+        if self.pipeline:
+            self._answered_cycle, _ = self.pipeline[-1]
+        else:
             # uvicorn's own timer ends at any byte, such as one of a body that was refused unread.
             self._headers_deadline = self._tracker.clock() + KEEP_ALIVE_S
             self.cycle.body = bytearray()
@@ -235,6 +270,19 @@ class HttpConnection(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(ApiError("This is not a valid HTTP request."))
+
+
+def _send_without_chunks(cycle: RequestResponseCycle) -> None:
+    """Let the connection's end mark the reply's end. HTTP/1.0 has no chunked encoding."""
+    send = cycle.send
+
+    async def send_as_it_is(message: Any) -> None:
+        # Without chunks, uvicorn holds a body to its declared length, and there may be none.
+        cycle.expected_content_length = len(message.get("body", b""))
+        await send(message)
+
+    cycle.chunked_encoding = False
+    cycle.send = send_as_it_is  # type: ignore[method-assign]
 
 
 class OpenFilesMiddleware:

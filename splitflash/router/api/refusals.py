@@ -8,7 +8,9 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from splitflash.router.api.http import error_response
 from splitflash.router.metrics import Metrics
+from splitflash.router.protocol.errors import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ class RefusalMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = _choose_request_id(scope)
         scope.setdefault("state", {})["request_id"] = request_id
-        status = 200
+        status = 0  # This stays 0 until the response has begun.
 
         async def send_and_watch(message: Message) -> None:
             nonlocal status
@@ -55,7 +57,14 @@ class RefusalMiddleware:
                 record_refusal(self._metrics, request_id, what, status, reason)
             await send(message)
 
-        await self._app(scope, receive, send_and_watch)
+        try:
+            await self._app(scope, receive, send_and_watch)
+        except Exception:
+            # Starlette's own 500 would be sent from outside this middleware, and in plain text.
+            if not status:
+                error = ApiError("The server has failed. Its log has the cause.", status=500)
+                await error_response(error)(scope, receive, send_and_watch)
+            raise  # uvicorn logs the traceback.
 
     def _reason(self, error_body: bytes) -> str:
         error = msgspec.json.decode(error_body)["error"]
