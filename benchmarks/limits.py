@@ -128,6 +128,8 @@ RENDERS_TOOLS = (
     "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ (c | tojson)[:56] }}"
     "{% endfor %}{% endfor %}"
 )
+# Without `ignore_eos` an answer may end early, so its reply is refused only once it has grown.
+LONG_ANSWERS = {"max_tokens": 1000, "ignore_eos": True, "logprobs": 20}
 SCORED = {"prompt": token_ids(ROOM), "echo": True}
 
 # A chat's fields are limited by the context, which has one token for each character here.
@@ -160,8 +162,8 @@ FIELDS = [
     Field("tools: name", lambda n: forced([tool(0, name="f" * n)]), 16, 256),
     Field("tools: values", lambda n: unused_tool([0.1 + 0.2] * n), 20, VALUES - SLACK, VALUES),
     Field("schema: bytes", described, 500, GRAMMAR - 2 * SLACK, GRAMMAR),
-    # The limit here is a second of compiling, which the smaller size is well within.
-    Field("schema: properties", lambda n: {"guided_json": optional_strings(n)}, 10, 1500, 4500),
+    # The parser follows about 500 optional properties. Far more take too long even to compile.
+    Field("schema: properties", lambda n: {"guided_json": optional_strings(n)}, 10, 450, 4500),
     Field("schema: prompts", prompts_with_schema, 8, 2048, scales_with_n=False),
     Field("schema: $refs", lambda n: {"guided_json": chain_of_refs(n)}, 4, 255),
     Field("regex: characters", lambda n: {"regex": "a" * n}, 40, GRAMMAR - SLACK, GRAMMAR),
@@ -193,7 +195,7 @@ OVERSIZED = {
     "stop: 250,000 numbers": lambda: {"stop": [1] * 250_000},
     "stop_token_ids: 4M": lambda: {"stop_token_ids": [1] * 4_000_000},
     "structured_outputs: 250,000 keys": lambda: {"structured_outputs": distinct_keys(250_000)},
-    "reply: 43M entries": lambda: prompts_with_max_n(16) | {"max_tokens": 1000, "logprobs": 20},
+    "reply: 43M entries": lambda: prompts_with_max_n(16) | LONG_ANSWERS,
     "model: 8 MB": lambda: {"model": "a" * 8_000_000},
     "body: 2.7M arrays": lambda: {"metadata": [[]] * 2_700_000},
 }
