@@ -92,18 +92,12 @@ class Logprob(Record, frozen=True, array_like=True):
 class LogprobTable(msgspec.Struct, array_like=True):
     """Holds the logprobs of many tokens in one buffer. A slice of it is a list of `Logprob`.
 
-    As Python objects, a long prompt's logprobs would stall the router whenever it decoded them,
+    As Python objects, a long prompt's logprobs would stall a process whenever it decoded them,
     collected garbage or freed them.
     """
 
     num_top: int = 0  # Every row lists this many of the likeliest tokens.
     rows: bytearray = bytearray()
-
-    @classmethod
-    def pack(cls, logprobs: list[Logprob]) -> "LogprobTable":
-        table = cls()
-        table.extend(logprobs)
-        return table
 
     def extend(self, logprobs: list[Logprob]) -> None:
         if logprobs:

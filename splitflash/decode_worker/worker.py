@@ -13,7 +13,7 @@ from splitflash.decode_worker.pull import Pull, WantedPages
 from splitflash.decode_worker.quarantine import Quarantine
 from splitflash.engine.cache.spec import pages_for
 from splitflash.engine.core import Engine
-from splitflash.engine.outputs import ChunkOutput, SampledTokens
+from splitflash.engine.outputs import SampledTokens
 from splitflash.engine.request import Request, RequestStatus
 from splitflash.messages import (
     AddPeer,
@@ -219,9 +219,8 @@ class DecodeWorker(Worker):
             SampledTokens(output.token_ids, output.logprobs, error=output.error)
             for output in pull.first_outputs
         ]
-        prompt_logprobs = pull.first_outputs[0].prompt_logprobs
-        last_chunk = ChunkOutput(prompt_logprobs[:] if prompt_logprobs else [], first_tokens)
-        for output in self.scheduler.finish_remote_prefill(pull.request, last_chunk):
+        pull.request.prompt_logprobs = pull.first_outputs[0].prompt_logprobs
+        for output in self.scheduler.finish_remote_prefill(pull.request, first_tokens):
             self.send_output(output, prefill_stats)
 
     def _prefill_stats(self, pull: Pull) -> PrefillStats:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from splitflash.engine.cache.block_table import BlockTable
 from splitflash.engine.sampling.grammar_threads import ChoiceGrammar
-from splitflash.messages import FinishReason, Job, Logprob
+from splitflash.messages import FinishReason, Job, LogprobTable
 
 
 class RequestStatus(Enum):
@@ -28,7 +28,8 @@ class Request:
 
     status: RequestStatus = RequestStatus.WAITING
     token_ids: list[int] = field(init=False)  # the prompt, and then the answer so far
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    # These are packed chunk by chunk. Packing a long prompt's at once would pause every stream.
+    prompt_logprobs: LogprobTable | None = None
 
     slot: int | None = None  # its request slot, which is its row of all state on the device
     is_on_device: bool = False  # a plan has set up that slot

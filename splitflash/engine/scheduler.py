@@ -24,6 +24,7 @@ from splitflash.engine.request import Request, RequestStatus
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.sampling.grammar_threads import ChoiceGrammar, GrammarThreads
 from splitflash.engine.spec import SchedulerLimits
+from splitflash.messages import LogprobTable
 
 _SERVING_ORDER = attrgetter("serving_order")
 _HEAD_START = 1 << 60  # puts a request ahead of those of its priority that arrived as usual
@@ -101,15 +102,16 @@ class Scheduler:
         request.remote_prefill = False
         self._enqueue(request)
 
-    def finish_remote_prefill(self, request: Request, output: ChunkOutput) -> list[EngineOutput]:
+    def finish_remote_prefill(
+        self, request: Request, first_tokens: list[SampledTokens]
+    ) -> list[EngineOutput]:
         """Let a request decode, now that a prefill worker's pages and first tokens have come."""
         request.status = RequestStatus.RUNNING
         request.remote_prefill = False
         request.num_scheduled_tokens = request.num_prefill_tokens
         request.num_computed_tokens = request.num_prefill_tokens
-        request.prompt_logprobs = output.prompt_logprobs
         self.kv_cache.cache_and_free_pages(request)
-        return self._commit_first_tokens(request, output.first_tokens)
+        return self._commit_first_tokens(request, first_tokens)
 
     def admit(self) -> None:
         """Give waiting requests a slot and their prompt's pages, so that no chunk lacks pages."""
@@ -340,9 +342,11 @@ class Scheduler:
         if request.status is RequestStatus.FINISHED:
             self.finish_request(request)
             return []
-        if chunk.reports_prompt_logprobs:
+        if output.prompt_logprobs:
             # After a preemption the prompt starts over, and replaces the logprobs that it had.
-            request.prompt_logprobs[chunk.start :] = output.prompt_logprobs
+            if request.prompt_logprobs is None or chunk.start == 0:
+                request.prompt_logprobs = LogprobTable()
+            request.prompt_logprobs.extend(output.prompt_logprobs)
         request.num_computed_tokens = chunk.end
         self.kv_cache.cache_and_free_pages(request)
         if not chunk.samples_first_token:

@@ -13,7 +13,6 @@ from splitflash.messages import (
     GroupMetadata,
     Hello,
     JobOutput,
-    LogprobTable,
     Message,
     PeerMetadata,
     PrefillStats,
@@ -122,9 +121,6 @@ class Worker:
                 queue_s=max(0.0, self.clock() - request.arrived_at - request.prefill_s),
                 prefill_s=request.prefill_s,
             )
-        prompt_logprobs = None
-        if prefill_stats and request.prompt_logprobs:
-            prompt_logprobs = LogprobTable.pack(request.prompt_logprobs)
         return JobOutput(
             id=request.job.id,
             token_ids=sampled.token_ids,
@@ -132,7 +128,7 @@ class Worker:
             prefill_stats=prefill_stats,
             num_draft_tokens=sampled.num_draft_tokens,
             logprobs=sampled.logprobs,
-            prompt_logprobs=prompt_logprobs,
+            prompt_logprobs=request.prompt_logprobs if prefill_stats else None,
             error=sampled.error,
         )
 

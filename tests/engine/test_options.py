@@ -11,7 +11,7 @@ from transformers import (
     SequenceBiasLogitsProcessor,
 )
 
-from splitflash.messages import Constraints, Fetch, SamplingOptions
+from splitflash.messages import Constraints, Fetch, LogprobTable, SamplingOptions
 from tests.support.checkpoints import EOS
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy, on_each_plan
@@ -163,6 +163,36 @@ def test_logprobs_of_the_prompt_and_the_answer_equal_transformers(tiny):
     torch.testing.assert_close(
         torch.tensor([lp.top_values for lp in ours]), top.values, atol=1e-3, rtol=0
     )
+
+
+def test_workers_pack_a_prompts_logprobs_chunk_by_chunk_and_never_unpack_them(tiny, monkeypatch):
+    num_packed = []
+    extend = LogprobTable.extend
+
+    def counted_extend(table, logprobs):
+        num_packed.append(len(logprobs))
+        extend(table, logprobs)
+
+    monkeypatch.setattr(LogprobTable, "extend", counted_extend)
+    monkeypatch.delattr(LogprobTable, "__getitem__")
+    Rig(tiny.settings | {"scheduler.prefill_chunk": 9}).generate(PROMPT, 3, prompt_logprobs=3)
+    assert num_packed == [9, 9, 2]
+
+
+def test_a_prompt_that_starts_over_has_each_logprob_once(tiny):
+    rig = Rig(tiny.settings | PLAIN | {"scheduler.prefill_chunk": 9})
+    expected = rig.generate(PROMPT, 3, prompt_logprobs=3).outputs[0].prompt_logprobs
+    scheduler = rig.decode.scheduler
+    commit = scheduler.commit
+
+    def commit_and_preempt(*arguments):
+        scheduler.commit = commit
+        outputs = commit(*arguments)
+        scheduler.requeue(scheduler.running[0])
+        return outputs
+
+    scheduler.commit = commit_and_preempt
+    assert rig.generate(PROMPT, 3, prompt_logprobs=3).outputs[0].prompt_logprobs == expected
 
 
 WINDOW = {"speculative.window": 10}

@@ -36,6 +36,12 @@ def model(tiny):
     return ServedModel(**vars(short) | {"max_prompt_tokens": 1 << 17, "max_model_len": 1 << 17})
 
 
+def table_of(logprobs):
+    table = LogprobTable()
+    table.extend(logprobs)
+    return table
+
+
 class Exchange:
     """Runs one request's response, as uvicorn would, and keeps what is sent."""
 
@@ -126,7 +132,7 @@ def test_an_echoed_table_is_rendered_once_for_128_choices_and_in_pieces(model, m
         logprob = top_letters(model, 20)
         async with start(model, prompt=prompt, echo=True, logprobs=20, n=128) as exchange:
             lookups = count_calls_by_pass(monkeypatch, ServedModel, "token_bytes")
-            exchange.answer(prompt[:1], logprob, LogprobTable.pack([logprob] * 3999))
+            exchange.answer(prompt[:1], logprob, table_of([logprob] * 3999))
             await exchange.done
         assert lookups.total() <= (4000 + 128) * 23
         assert max(lookups.values()) < 15_000
@@ -145,7 +151,7 @@ def test_every_choice_has_the_prompts_table_and_then_its_own(model, stream):
         fields |= {"return_token_ids": True, "return_meta_info": True}
         async with start(model, prompt=prompt, **fields) as exchange:
             answer_ids = model.tokenizer.encode(answer)
-            exchange.answer(answer_ids, logprob, LogprobTable.pack([logprob] * 131))
+            exchange.answer(answer_ids, logprob, table_of([logprob] * 131))
             replies = await exchange.replies()
 
         tokens = ["bytes:\\xc3", "bytes:\\xa9", *prompt[1:], *answer]
