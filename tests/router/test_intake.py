@@ -134,9 +134,16 @@ def test_a_stalled_upload_gets_408_and_gives_its_bytes_back(model):
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize(("part_bytes", "num_parts_read"), [(1, 4), (20_000, 50)])
-def test_an_upload_may_be_slow_but_may_not_trickle(monkeypatch, part_bytes, num_parts_read):
+@pytest.mark.parametrize(
+    ("part_bytes", "others_wait", "num_parts_read"),
+    [(1, False, 4), (20_000, False, 50), (20_000, True, 8)],
+)
+def test_an_upload_may_be_slow_but_may_not_trickle_or_keep_others_waiting(
+    monkeypatch, part_bytes, others_wait, num_parts_read
+):
     parts = []
+    reader = bodies.BodyReader(timeout_s=30, max_waiting=1)
+    reader._large_budget._num_waiting = int(others_wait)
     monkeypatch.setattr(bodies, "time", SimpleNamespace(monotonic=lambda: 8 * len(parts)))
 
     async def receive_every_8_s():
@@ -148,7 +155,7 @@ def test_an_upload_may_be_slow_but_may_not_trickle(monkeypatch, part_bytes, num_
     async def scenario():
         request = Request({"type": "http", "headers": []}, receive_every_8_s)
         try:
-            async with bodies.BodyReader(timeout_s=30, max_waiting=1).read(request):
+            async with reader.read(request):
                 pass
         except ApiError as error:
             assert error.status == 408

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from fastapi import Request
 
@@ -17,6 +18,8 @@ _MAX_MEDIUM_BODY_BYTES = 1 << 20
 _BUDGET_BYTES = 32 << 20
 _ROOM_TIMEOUT_S = 300
 _MIN_UPLOAD_BYTES_PER_S = 1 << 10
+# An upload that keeps others waiting has to be faster, or a few trickles would hold all the room.
+_MIN_CONTENDED_BYTES_PER_S = 256 << 10
 
 
 class ByteBudget:
@@ -53,6 +56,12 @@ class ByteBudget:
             raise ApiError(too_busy, status=429) from None
         finally:
             self._num_waiting -= 1
+
+    def min_bytes_per_s(self, upload: object) -> int:
+        """Return how fast this upload has to be for now."""
+        if self._num_waiting and upload in self._bytes_by_upload:
+            return _MIN_CONTENDED_BYTES_PER_S
+        return _MIN_UPLOAD_BYTES_PER_S
 
     def release(self, upload: object) -> None:
         if upload not in self._bytes_by_upload:
@@ -95,7 +104,7 @@ class BodyReader:
         upload = object()
         body = bytearray()
         try:
-            async for part in self._receive_parts(request):
+            async for part in self._receive_parts(request, partial(budget.min_bytes_per_s, upload)):
                 body += part
                 _check_size(len(body))
                 if len(body) > _FREE_BYTES:
@@ -106,7 +115,9 @@ class BodyReader:
             body.clear()
             budget.release(upload)
 
-    async def _receive_parts(self, request: Request) -> AsyncIterator[bytes]:
+    async def _receive_parts(
+        self, request: Request, min_bytes_per_s: Callable[[], int]
+    ) -> AsyncIterator[bytes]:
         """Yield the parts as they come, unless the client stalls or trickles.
 
         Waiting for the client uses up its time, and each byte earns a little of it back.
@@ -125,7 +136,7 @@ class BodyReader:
             part = message["body"]
             has_more = message["more_body"]
             time_left_s -= time.monotonic() - started_at
-            time_left_s = min(self._timeout_s, time_left_s + len(part) / _MIN_UPLOAD_BYTES_PER_S)
+            time_left_s = min(self._timeout_s, time_left_s + len(part) / min_bytes_per_s())
             yield part
 
 
