@@ -171,9 +171,24 @@ class DrafterConfig:
             raise self.wrong_target(f"its draft_vocab_size is {size}, of {vocab_size} tokens")
         return size
 
-    def shortlist_size(self) -> int:
-        """Return the id below which nearly all of the target's tokens lie, or 0 if not known."""
-        return self.get_int("shortlist_size", 0, minimum=0)
+    def shortlist(self) -> tuple[int, ...]:
+        """Return the few ids that nearly all of the target's tokens have, or none if not known.
+
+        They are the first `shortlist_size` of `shortlist_token_ids`, or else the lowest ids.
+        """
+        size = self.get_int("shortlist_size", 0, minimum=0)
+        all_ids = range(self.target.architecture.vocab_size)
+        token_ids = self.get("shortlist_token_ids")
+        if token_ids is None:
+            return tuple(all_ids[:size])
+        are_ids = isinstance(token_ids, list) and all(
+            type(token_id) is int and token_id in all_ids for token_id in token_ids
+        )
+        if not are_ids or len(set(token_ids)) < len(token_ids):
+            raise SetupError(
+                f"{self.checkpoint.name}: shortlist_token_ids are not distinct tokens of the model"
+            )
+        return tuple(token_ids[:size])
 
     def num_draft_tokens(self, default: int) -> int:
         """Return the K that the checkpoint recommends, if it recommends one."""

@@ -37,7 +37,7 @@ class DFlashSpec(DrafterSpec):
     block_size: int
     mask_token_id: int
     draft_vocab_size: int
-    shortlist_size: int = 0
+    shortlist: tuple[int, ...] = ()
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
@@ -64,7 +64,7 @@ class DFlashSpec(DrafterSpec):
             block_size=block_size,
             mask_token_id=config.token_id("mask_token_id"),
             draft_vocab_size=config.draft_vocab_size(),
-            shortlist_size=config.shortlist_size(),
+            shortlist=config.shortlist(),
             embedding_scale=float(config.get("input_embedding_scale", 1)),
             logit_scale=float(config.get("output_multiplier", 1)),
             logit_soft_cap=soft_cap if soft_cap > 0 else None,
@@ -147,7 +147,7 @@ class DFlashBackbone:
             weights,
             writer.target,
             draft_vocab_size=spec.draft_vocab_size,
-            shortlist_size=spec.shortlist_size,
+            shortlist=spec.shortlist,
             num_request_slots=num_request_slots,
         )
         self._run_forward = with_replay(self._forward, weights, architecture)

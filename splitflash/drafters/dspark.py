@@ -120,7 +120,7 @@ class DSparkProposer:
             if self.markov_head:
                 token_embedding = self.markov_head.embedding[previous_ids]
                 bias, rnn_state = self.markov_head.step(token_embedding, hidden_states, rnn_state)
-                logits = logits + bias
+                logits = logits + self.head.to_logits_order(bias)
                 if self.spec.confidence_reads_token:
                     confidence_input = torch.cat([hidden_states, token_embedding], dim=1)
 

@@ -30,7 +30,7 @@ class Eagle3Spec(ChainSpec):
     architectures = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator")
 
     draft_vocab_size: int
-    shortlist_size: int
+    shortlist: tuple[int, ...]
     # These four are config keys.
     fc_norm: bool  # each aux hidden state is normed by itself
     norm_before_fc: bool  # the aux hidden states are normed together
@@ -50,7 +50,7 @@ class Eagle3Spec(ChainSpec):
             aux_layer_ids=_read_aux_layer_ids(config),
             num_draft_tokens=config.num_draft_tokens(default=4),
             draft_vocab_size=config.draft_vocab_size(),
-            shortlist_size=config.shortlist_size(),
+            shortlist=config.shortlist(),
             fc_norm=bool(config.get("fc_norm")),
             norm_before_fc=bool(config.get("norm_before_fc")),
             norm_before_residual=bool(config.get("norm_before_residual")),
@@ -158,7 +158,7 @@ class Eagle3Proposer(ChainProposer):
             weights,
             writer.target,
             draft_vocab_size=spec.draft_vocab_size,
-            shortlist_size=spec.shortlist_size,
+            shortlist=spec.shortlist,
             num_request_slots=num_request_slots,
         )
         draft_step = with_replay(self._draft_step, weights, architecture)

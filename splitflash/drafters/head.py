@@ -1,6 +1,6 @@
 """Turns a drafter's hidden states into logits over the target's vocabulary."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -39,6 +39,10 @@ class DraftHead:
         widened = logits.new_full((*logits.shape[:2], self._vocab_size), UNLISTED_LOGIT)
         return widened.index_copy_(2, self._target_ids, logits)
 
+    def to_logits_order(self, bias: Tensor) -> Tensor:
+        """Order `[..., draft vocab]` as the columns of `logits` are. It may change its argument."""
+        return bias
+
     def note_tokens(
         self, request_slot: int, token_ids: Iterable[int], *, new_request: bool = False
     ) -> None:
@@ -46,23 +50,39 @@ class DraftHead:
 
 
 class ShortlistHead(DraftHead):
-    """Scores only the lowest token ids, and the latest rarer tokens of each request's own text.
+    """Scores only the common tokens, and the latest rarer tokens of each request's own text.
 
-    A BPE vocabulary has its common tokens first, and a small drafter gets a rare one right mostly
-    by copying it. The whole head would cost several times as much as the rest of the drafter.
+    A small drafter gets a rare token right mostly by copying it, and the whole head would cost
+    several times as much as the rest of the drafter.
+
+    The kernel puts the common tokens in the first columns. So a common token with a high id trades
+    columns with a rare one that has a low id, and `to_target_vocab` trades them back, in place.
     """
 
-    def __init__(self, table: VocabTable, num_common_tokens: int, num_request_slots: int) -> None:
+    def __init__(
+        self,
+        table: VocabTable,
+        num_common_tokens: int,
+        num_request_slots: int,
+        common_token_ids: Sequence[int] = (),
+    ) -> None:
+        """Without `common_token_ids`, the common tokens are those with the lowest ids."""
         super().__init__(table, target_ids=None, vocab_size=table.vocab_size)
         self._num_common_tokens = num_common_tokens
+        high_ids = sorted(each for each in common_token_ids if each >= num_common_tokens)
+        low_ids = sorted({*range(len(common_token_ids))} - {*common_token_ids})
+        self._column_by_traded_id = dict(zip(high_ids + low_ids, low_ids + high_ids, strict=True))
         common_ids = torch.arange(num_common_tokens, device=table.matrix.data.device)
+        self._traded_ids = common_ids.new_tensor(high_ids + low_ids)
+        self._traded_columns = common_ids.new_tensor(low_ids + high_ids)
+        common_ids[low_ids] = common_ids.new_tensor(high_ids)
         common = table.subset(common_ids, exact=False)
         shape = (num_request_slots, _MAX_RARE_TOKENS)
-        # A common id, such as 0, marks an unused entry.
-        self._rare_ids = common_ids.new_zeros(shape)
+        # A common token's column, such as 0, marks an unused entry.
+        self._rare_columns = common_ids.new_zeros(shape)
         self._rare_vectors = table.embed(common_ids[:1]).new_zeros(*shape, table.hidden_size)
         self._shortlist = Shortlist(
-            common.matrix, self._rare_ids, self._rare_vectors, table.vocab_size
+            common.matrix, self._rare_columns, self._rare_vectors, table.vocab_size
         )
         # For each request slot, this maps a rare token to its entry, least recently seen first.
         self._entries: dict[int, dict[int, int]] = {}
@@ -70,16 +90,26 @@ class ShortlistHead(DraftHead):
     def logits(self, hidden_states: Tensor, request_slots: Tensor) -> Tensor:
         return self._table.kernels.shortlist_logits(hidden_states, self._shortlist, request_slots)
 
+    def to_target_vocab(self, logits: Tensor) -> Tensor:
+        return self.to_logits_order(logits)  # trading twice restores the order
+
+    def to_logits_order(self, bias: Tensor) -> Tensor:
+        if not self._column_by_traded_id:
+            return bias
+        shape = (*bias.shape[:-1], -1)
+        traded = bias.gather(-1, self._traded_ids.expand(shape))
+        return bias.scatter_(-1, self._traded_columns.expand(shape), traded)
+
     def note_tokens(
         self, request_slot: int, token_ids: Iterable[int], *, new_request: bool = False
     ) -> None:
         if new_request:
-            self._rare_ids[request_slot] = 0
+            self._rare_columns[request_slot] = 0
             self._entries[request_slot] = {}
         entry_of = self._entries[request_slot]
         new_id_by_entry = {}
         for token_id in token_ids:
-            if token_id < self._num_common_tokens:
+            if self._column(token_id) < self._num_common_tokens:
                 continue
             entry = entry_of.pop(token_id, None)
             if entry is None:
@@ -90,10 +120,14 @@ class ShortlistHead(DraftHead):
             entry_of[token_id] = entry
 
         if new_id_by_entry:
-            updates = [list(new_id_by_entry), list(new_id_by_entry.values())]
-            entries, new_ids = self._rare_ids.new_tensor(updates)
-            self._rare_ids[request_slot, entries] = new_ids
+            ids = list(new_id_by_entry.values())
+            updates = [list(new_id_by_entry), ids, [self._column(token_id) for token_id in ids]]
+            entries, new_ids, new_columns = self._rare_columns.new_tensor(updates)
+            self._rare_columns[request_slot, entries] = new_columns
             self._rare_vectors[request_slot, entries] = self._table.embed(new_ids)
+
+    def _column(self, token_id: int) -> int:
+        return self._column_by_traded_id.get(token_id, token_id)
 
 
 def load_head(
@@ -101,7 +135,7 @@ def load_head(
     target: Transformer,
     *,
     draft_vocab_size: int,
-    shortlist_size: int,
+    shortlist: Sequence[int],
     num_request_slots: int,
 ) -> DraftHead:
     """Load the checkpoint's LM head. If it has none, borrow the target's, or its part of it."""
@@ -114,7 +148,7 @@ def load_head(
     else:
         target_ids = _load_target_ids(weights, draft_vocab_size, vocab_size)
 
-    uses_shortlist = not weights.exact and target_ids is None and 0 < shortlist_size < vocab_size
+    uses_shortlist = not weights.exact and target_ids is None and 0 < len(shortlist) < vocab_size
     if "lm_head.weight" in weights:
         # A shortlist looks up single tokens' vectors, which only an exact table can give.
         table = VocabTable.load(
@@ -123,7 +157,7 @@ def load_head(
     elif target_ids is not None:
         table = table.subset(target_ids, exact=weights.exact)
     if uses_shortlist:
-        return ShortlistHead(table, shortlist_size, num_request_slots)
+        return ShortlistHead(table, len(shortlist), num_request_slots, shortlist)
     return DraftHead(table, target_ids, vocab_size)
 
 
