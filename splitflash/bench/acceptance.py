@@ -5,6 +5,7 @@ without the transfer of draft KV.
 """
 
 import asyncio
+import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from rich.progress import Progress
 from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import find_models
 from splitflash.assembly.served_model import served_model
+from splitflash.bench.prompts import Chat
 from splitflash.bench.report import Report, Run
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.cluster.worker_pool import WorkerPool
@@ -26,7 +28,9 @@ from splitflash.errors import SetupError
 from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.protocol.errors import ApiError
-from splitflash.router.protocol.requests import GenerationRequest
+from splitflash.router.protocol.parsing import parse_body
+from splitflash.router.protocol.requests import ChatRequest, GenerationRequest
+from splitflash.router.text.chat_prompt import render_chat_prompt
 from splitflash.router.text.jobs import make_jobs
 from splitflash.router.text.output_processor import ChoiceState
 from splitflash.router.text.served_model import ServedModel
@@ -55,7 +59,7 @@ _COLUMNS = {
 class Workload:
     """Says what every run generates, and how many of its prompts are open at a time."""
 
-    prompts: list[str]
+    prompts: list[str | Chat]
     max_tokens: int
     temperature: float
     concurrency: int
@@ -101,9 +105,9 @@ def bench_acceptance(config: Config, workload: Workload, report: Report) -> None
 def _make_choices(model: ServedModel, workload: Workload) -> list[ChoiceState]:
     """Make a job for each prompt, with the state that will gather its output."""
     choices = []
-    for index, text in enumerate(workload.prompts):
+    for index, prompt in enumerate(workload.prompts):
         try:
-            prompt_token_ids = _encode_as_user_turn(model, text)
+            prompt_token_ids = _encode(model, prompt)
             num_tokens_left = max(1, model.max_model_len - len(prompt_token_ids))
             body = GenerationRequest(
                 max_tokens=min(workload.max_tokens, num_tokens_left),
@@ -117,12 +121,15 @@ def _make_choices(model: ServedModel, workload: Workload) -> list[ChoiceState]:
     return choices
 
 
-def _encode_as_user_turn(model: ServedModel, text: str) -> list[int]:
-    if not model.tokenizer.can_chat:
-        return model.encode_prompt(text, add_special_tokens=True)
-    messages = [{"role": "user", "content": text}]
-    chat_prompt = model.tokenizer.render_chat(messages, {}, add_generation_prompt=True)
-    return model.encode_prompt(chat_prompt, add_special_tokens=False)
+def _encode(model: ServedModel, prompt: str | Chat) -> list[int]:
+    """Return the tokens of a chat as the server would render it, or of text as a user's turn."""
+    if isinstance(prompt, str):
+        if not model.tokenizer.can_chat:
+            return model.encode_prompt(prompt, add_special_tokens=True)
+        prompt = {"messages": [{"role": "user", "content": prompt}]}
+    body = parse_body(json.dumps(prompt).encode(), ChatRequest)
+    text = render_chat_prompt(model.tokenizer, body, model.tool_format)
+    return model.encode_prompt(text, add_special_tokens=False)
 
 
 async def _measure(

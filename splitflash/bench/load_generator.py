@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool  # unlike an executor's, its threads let Ctrl-C exit
 from typing import Any
 
+from splitflash.bench.prompts import Chat
 from splitflash.client import Client
 from splitflash.errors import SetupError
 
-Prompt = str | list[int]
-"""Text is sent to the chat route as a user's message, and token ids to the completions route."""
+Prompt = str | Chat | list[int]
+"""Token ids go to the completions route. The chat route gets a chat, or text as a user's turn."""
 
 _ORDINARY_TOKEN_IDS = range(100, 250)  # every vocabulary has these, even a byte-level one
 
@@ -71,6 +72,9 @@ class LoadGenerator:
         if isinstance(prompt, str):
             path = "/v1/chat/completions"
             body["messages"] = [{"role": "user", "content": prompt}]
+        elif isinstance(prompt, dict):
+            path = "/v1/chat/completions"
+            body |= prompt
         else:
             path = "/v1/completions"
             body["prompt"] = prompt

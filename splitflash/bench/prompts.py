@@ -1,4 +1,8 @@
-"""Reads a file of prompts: JSONL, a JSON array, CSV, or plain text with a prompt on each line."""
+"""Reads a file of prompts: JSONL, a JSON array, CSV, or plain text with a prompt on each line.
+
+A JSON record may also be a chat, as in a log of requests or a file for fine-tuning, or a line of an
+OpenAI batch file, which has the request under "body".
+"""
 
 import csv
 import io
@@ -11,9 +15,15 @@ from typing import Any, NamedTuple
 from splitflash.errors import SetupError
 from splitflash.textfile import read_text
 
+PROMPT_FILE_HELP = "JSONL, JSON or CSV of prompts or chats, a batch file, or a prompt a line."
+
+Chat = dict[str, Any]
+"""These are the fields of a chat request that make its prompt: "messages", and maybe "tools"."""
+
 _BUNDLED_PROMPTS = Path(__file__).parent / "prompts.jsonl"
 # The first of these keys, or CSV columns, that a record has holds its prompt.
 _PROMPT_KEYS = ("prompt", "question", "instruction", "turns", "text")
+_CHAT_KEYS = ("messages", "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort")
 _STARTS_LIKE_JSON = re.compile(r'\s*[\[{][\s{]*"')
 _CSV_DELIMITERS = ",;\t|"
 
@@ -28,6 +38,15 @@ class _BadRecordError(Exception):
 
 
 def read_prompts(path: Path | None = None) -> list[str]:
+    """Do as `read_prompts_or_chats` does, for a caller that can use only text."""
+    prompts = read_prompts_or_chats(path)
+    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+    if len(texts) < len(prompts):
+        raise SetupError(f"{path} has chats, and only plain prompts can be used here")
+    return texts
+
+
+def read_prompts_or_chats(path: Path | None = None) -> list[str | Chat]:
     """Return the prompts in a file, or the bundled prompts if there is no file.
 
     A bad file raises SetupError, which names the line.
@@ -125,13 +144,18 @@ def _normalize_cells(row: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in row]
 
 
-def _extract_prompt(record: _Record) -> str:
+def _extract_prompt(record: _Record) -> str | Chat:
     prompt = record.value
     if isinstance(record.value, dict):
         fields = {key.strip().lower(): value for key, value in record.value.items()}
         key = next((key for key in _PROMPT_KEYS if key in fields), None)
+        if key is None and "messages" in fields:
+            return _extract_chat(record.location, fields)
+        if key is None and isinstance(fields.get("body"), dict):
+            return _extract_prompt(_Record(record.location, fields["body"]))
         if key is None:
-            raise _BadRecordError(f"{record.location}: none of the keys {', '.join(_PROMPT_KEYS)}")
+            keys = ", ".join([*_PROMPT_KEYS, "messages"])
+            raise _BadRecordError(f"{record.location}: none of the keys {keys}")
         prompt = fields[key]
         if key == "turns" and isinstance(prompt, list) and prompt:  # MT-Bench's form
             prompt = prompt[0]
@@ -140,6 +164,27 @@ def _extract_prompt(record: _Record) -> str:
     if not isinstance(prompt, str) or not prompt.strip():
         shown = json.dumps(prompt)[:40]
         raise _BadRecordError(f"{record.location}: the prompt must be text, and is {shown}")
-    if any("\ud800" <= character <= "\udfff" for character in prompt):
-        raise _BadRecordError(f"{record.location}: the prompt has half of a surrogate pair")
+    _check_surrogates(record.location, prompt)
     return prompt
+
+
+def _extract_chat(location: str, fields: dict[str, Any]) -> Chat:
+    """Return a request's chat. If it ends with a recorded answer, that is left out."""
+    messages = fields["messages"]
+    if not isinstance(messages, list) or not all(
+        isinstance(message, dict) and "role" in message for message in messages
+    ):
+        raise _BadRecordError(f"{location}: messages must be a list of objects with a role")
+    while messages and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    if not messages:
+        raise _BadRecordError(f"{location}: messages has nothing for the model to answer")
+
+    chat = {key: fields[key] for key in _CHAT_KEYS if fields.get(key)} | {"messages": messages}
+    _check_surrogates(location, json.dumps(chat, ensure_ascii=False))
+    return chat
+
+
+def _check_surrogates(location: str, text: str) -> None:
+    if re.search("[\ud800-\udfff]", text):
+        raise _BadRecordError(f"{location}: the prompt has half of a surrogate pair")

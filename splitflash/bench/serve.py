@@ -95,7 +95,7 @@ def bench_serve(
         fields["ignore_eos"] = True
     generators = {name: LoadGenerator(clients[name], settings.model, fields) for name in clients}
 
-    warm_up_prompt: Prompt = "Hello." if isinstance(prompts[0], str) else [100]
+    warm_up_prompt: Prompt = [100] if isinstance(prompts[0], list) else "Hello."
     for name, generator in generators.items():
         if error := generator.send(warm_up_prompt).error:
             raise SetupError(f"{name} refuses a first request: {error}")

@@ -12,7 +12,7 @@ from typing import Annotated
 from typer import Option, Typer
 
 from splitflash.bench.load_generator import Prompt, random_prompt
-from splitflash.bench.prompts import read_prompts
+from splitflash.bench.prompts import PROMPT_FILE_HELP, read_prompts_or_chats
 from splitflash.bench.report import Report
 from splitflash.cli.options import Flags, with_model_flags
 from splitflash.client import DEFAULT_URL, Client
@@ -23,9 +23,7 @@ app = Typer(
 )
 
 JsonFile = Annotated[Path | None, Option("--json", help="Write the figures here.", metavar="FILE")]
-PromptFile = Annotated[
-    Path | None, Option(help="JSONL, JSON, CSV, or text with a prompt a line.", metavar="FILE")
-]
+PromptFile = Annotated[Path | None, Option(help=PROMPT_FILE_HELP, metavar="FILE")]
 NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
 PlotFile = Annotated[Path | None, Option("--plot", help="Write a chart here.", metavar="FILE")]
 
@@ -46,11 +44,11 @@ def acceptance(
 
     config = flags.load()
     report = Report(json_file, plot_file)
-    texts = read_prompts(prompts)[:num_prompts]
+    its_prompts = read_prompts_or_chats(prompts)[:num_prompts]
     from splitflash.bench.acceptance import Workload, bench_acceptance
 
     workload = Workload(
-        prompts=texts, max_tokens=max_tokens, temperature=temperature, concurrency=concurrency
+        prompts=its_prompts, max_tokens=max_tokens, temperature=temperature, concurrency=concurrency
     )
     bench_acceptance(config, workload, report)
 
@@ -146,7 +144,7 @@ def serve(
     if prompt_tokens:
         workload = [random_prompt(prompt_tokens) for _ in range(num_prompts or 8 * concurrency)]
     else:
-        workload = [*read_prompts(prompts)[:num_prompts]]
+        workload = [*read_prompts_or_chats(prompts)[:num_prompts]]
     if len(workload) < concurrency * (rounds or 1):
         raise SetupError(
             f"{len(workload)} prompts are too few for {concurrency} at a time in each round. "

@@ -24,6 +24,8 @@ class FakeOpenAIHandler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         prompt = body["messages"][0]["content"] if "messages" in body else body["prompt"]
+        if "tools" in body:
+            prompt = {"messages": body["messages"], "tools": body["tools"]}
         self.server.requests.append((body["model"], prompt))
         if prompt == "refused":
             self.respond(429, json.dumps({"error": {"message": "too many"}}))
@@ -126,3 +128,13 @@ def test_long_prompts_are_sent_beside_poisson_arrivals_and_never_repeat(bench, r
 def test_what_cannot_be_measured_is_refused(bench, flags, cause):
     with pytest.raises(SetupError, match=cause):
         bench(["refused"], *flags)
+
+
+def test_a_chat_is_sent_with_its_tools(bench, requests):
+    chat = {
+        "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1"}],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+    }
+    run, _ = bench([json.dumps({"custom_id": "a", "body": chat | {"model": "other"}})])
+    assert run["requests"] == 1
+    assert requests == [("a", "Hello."), ("b", "Hello."), ("a", chat), ("b", chat)]
