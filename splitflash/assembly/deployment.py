@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from splitflash.assembly.draft_layout import DraftLayout, DraftRequirements, choose_draft_layout
 from splitflash.assembly.fast_paths import choose_fast_paths
+from splitflash.assembly.lookups import max_lookup_tokens
 from splitflash.assembly.models import Models
 from splitflash.assembly.pools import PoolPlanner
 from splitflash.config.schema import Config, DraftTransfer, RoleName
@@ -150,7 +151,7 @@ def _resolve_engine(
     page_size = settings.kv_cache.page_size
     dtype = resolve_dtype(config, models)
     _check_sharding(role, settings.tensor_parallel, models.target, drafter)
-    limits = _resolve_limits(config, role, models.target, drafter, device, fast_paths)
+    limits = _resolve_limits(config, role, models.target, drafter, layout, device, fast_paths)
     planner = PoolPlanner(
         model=models.target,
         drafter=drafter,
@@ -195,6 +196,7 @@ def _resolve_limits(
     role: RoleName,
     model: ModelSpec,
     drafter: DrafterSpec | None,
+    layout: DraftLayout | None,
     device: str,
     fast_paths: FastPaths,
 ) -> SchedulerLimits:
@@ -212,6 +214,12 @@ def _resolve_limits(
     if drafter and role == "decode":
         max_draft_tokens = settings.speculative.num_speculative_tokens or drafter.num_draft_tokens
         max_decode_tokens = max(max_draft_tokens + 1, drafter.num_query_tokens(max_draft_tokens))
+    max_lookups = 0
+    if role == "decode":
+        max_lookups = max_lookup_tokens(settings.speculative, has_drafter=drafter is not None)
+    if layout and layout.name == "dense":
+        # A slot's ring of pages has room for the lookahead, and cannot grow past that.
+        max_lookups = min(max_lookups, max_draft_tokens)
     overlap = device == "cuda" if scheduler.overlap == "auto" else scheduler.overlap
     max_batch_tokens = scheduler.max_batch_tokens or _DEFAULT_BATCH_TOKENS[device]
     return SchedulerLimits(
@@ -221,6 +229,7 @@ def _resolve_limits(
         max_model_len=max_model_len,
         max_draft_tokens=max_draft_tokens,
         max_decode_tokens=max_decode_tokens,
+        max_lookup_tokens=max_lookups,
         steps_in_flight=2 if overlap else 1,
         pad_batches=fast_paths.graphs or scheduler.pad_batches is True,
     )
@@ -285,8 +294,11 @@ def _check_page_sizes(config: Config, verified: VerifiedPageSizes) -> None:
 
 
 def _notes_on_no_drafter(config: Config) -> list[str]:
-    changed = config.role("decode").speculative.model_dump(exclude_defaults=True)
-    harmless = ("model", "method", "adaptive", "verification")
+    settings = config.role("decode").speculative
+    changed = settings.model_dump(exclude_defaults=True)
+    harmless = ["model", "method", "adaptive", "lookup", "verification"]
+    if max_lookup_tokens(settings, has_drafter=False):
+        harmless.append("num_speculative_tokens")
     idle_keys = [f"speculative.{key}" for key in changed if key not in harmless]
     if config.transfer.draft_kv in ("full", "window"):
         idle_keys.append("transfer.draft_kv")

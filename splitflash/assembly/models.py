@@ -7,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import close_session
 
+from splitflash.assembly.lookups import LOOKUP_METHOD, max_lookup_tokens, names_only_lookups
 from splitflash.config.schema import Config, Role, RoleName, Speculative
 from splitflash.drafters.base import DrafterSpec
 from splitflash.drafters.config import WrongTargetError
@@ -63,21 +64,23 @@ def find_models(config: Config) -> Models:
     for role in config.roles:
         if drafter := _find_drafter(config.role(role), target):
             drafters[role] = drafter
-    if "decode" not in drafters and config.role("decode").speculative.model is None:
-        _warn_of_no_speculation(config, target)
+    settings = config.role("decode").speculative
+    if "decode" not in drafters and settings.model is None and not names_only_lookups(settings):
+        _warn_of_no_drafter(config, target)
     return Models(target, drafters)
 
 
-def _warn_of_no_speculation(config: Config, target: ModelSpec) -> None:
+def _warn_of_no_drafter(config: Config, target: ModelSpec) -> None:
     model = config.model
     if config.decode.tensor_parallel > 1:
         model += f" on {config.decode.tensor_parallel} ranks"
     advice = "Name its drafter with --draft."
     if "num_nextn_predict_layers" in target.checkpoint.json("config.json"):
         advice = "For its MTP layer, use --draft mtp."
-    log.warning(
-        "There is no speculation: the bundled drafter was not made for %s. %s", model, advice
-    )
+    effect = "There is no speculation"
+    if max_lookup_tokens(config.role("decode").speculative, has_drafter=False):
+        effect = "Drafts are only looked up in each request's own text"
+    log.warning("%s: the bundled drafter was not made for %s. %s", effect, model, advice)
 
 
 def _find_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
@@ -98,6 +101,8 @@ def _find_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
 
 
 def _describe_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
+    if names_only_lookups(role.speculative):
+        return None
     name = role.speculative.model
     method = (role.speculative.method or "").lower()
     if method in MtpSpec.methods and name in (None, target.checkpoint.name):
@@ -132,11 +137,12 @@ def _check_method(settings: Speculative, drafter: DrafterSpec | None) -> None:
     if settings.method is None:
         return
     method = settings.method.lower()
-    if not any(method in family.methods for family in FAMILIES):
-        known = ", ".join(family.methods[0] for family in FAMILIES)
+    if method != LOOKUP_METHOD and not any(method in family.methods for family in FAMILIES):
+        known = ", ".join([*(family.methods[0] for family in FAMILIES), LOOKUP_METHOD])
         raise SetupError(f"the method {settings.method!r} is not supported. These are: {known}.")
-    if settings.model and drafter and method not in drafter.methods:
+    methods = drafter.methods if drafter else (LOOKUP_METHOD,)
+    if settings.model and method not in methods:
         raise SetupError(
             f"speculative.method is {settings.method}, but {settings.model} is of the family "
-            f"{drafter.methods[0]}. Name another drafter, or leave the method out."
+            f"{methods[0]}. Name another drafter, or leave the method out."
         )

@@ -70,6 +70,7 @@ class Speculative(Section):
     method: Name | None = None
     num_speculative_tokens: Count | None = None
     adaptive: bool = True
+    lookup: AutoOrBool = "auto"
     verification: Literal["auto", "rejection", "coupled"] = "auto"
     kv_layout: Literal["auto", Layout] = "auto"
     page_size: PageSize | None = None

@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from splitflash.engine.draft_length import make_draft_length_policy
+from splitflash.engine.lookup.policy import LookupPolicy
 from splitflash.engine.outputs import EngineOutput, StepOutput
 from splitflash.engine.plan import StepPlan
 from splitflash.engine.runner.model_runner import ModelRunner
@@ -48,6 +49,7 @@ class Engine:
         self.clock = clock
         self.scheduler = Scheduler(self.spec.limits, self.spec.cache, clock, vocabulary)
         self.draft_length_policy = make_draft_length_policy(self.spec)
+        self.lookup_policy = LookupPolicy(self.spec) if self.spec.limits.max_lookup_tokens else None
         # This is called on another thread when a step or a grammar's mask is done. It tells the
         # caller that it is time to `commit` and `launch`.
         self.on_work_done: Callable[[], object] = lambda: None
@@ -66,7 +68,7 @@ class Engine:
         if self.scheduler.grammars:
             self._prepare_grammars()
         while len(self._in_flight) < self.spec.limits.steps_in_flight:
-            step = self.scheduler.plan(self.draft_length_policy.choose)
+            step = self.scheduler.plan(self.draft_length_policy.choose, self.lookup_policy)
             if step is None:
                 return
             if not self._in_flight:
@@ -88,8 +90,7 @@ class Engine:
             outputs += self.scheduler.commit(step, output)
             if step.plan.decodes:
                 # The time of a step with prefill chunks says nothing about the cost of drafts.
-                decode_seconds = None if step.plan.chunks else seconds
-                self.draft_length_policy.record(step.plan.draft_length, output, decode_seconds)
+                self._learn_from_step(step.plan, output, None if step.plan.chunks else seconds)
         return outputs
 
     def run_until_idle(self) -> Generator[list[EngineOutput], None, None]:
@@ -120,6 +121,13 @@ class Engine:
         if not self._in_flight:
             return 0.0
         return self.clock() - self._last_progress_at
+
+    def _learn_from_step(self, plan: StepPlan, output: StepOutput, seconds: float | None) -> None:
+        if self.lookup_policy:
+            self.lookup_policy.record(output, seconds)
+            output, seconds = self.lookup_policy.without_lookups(plan, output, seconds)
+        if output.decodes:
+            self.draft_length_policy.record(plan.draft_length, output, seconds)
 
     def _prepare_grammars(self) -> None:
         scheduler = self.scheduler

@@ -30,6 +30,7 @@ class DraftStats:
     expected_accepted: float = 0.0  # drafts for each request, by the drafter's own confidence
     num_passes: int = 0  # of the drafter
     seconds: float = 0.0
+    later_passes_s: float = 0.0  # the part of `seconds` after the first pass
 
 
 @dataclass(frozen=True, slots=True)

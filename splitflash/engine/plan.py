@@ -46,6 +46,8 @@ class DecodeItem:
     # While an earlier step is in flight, only the device knows the anchor's position.
     # This is its upper bound.
     max_start: int
+    # These drafts were copied from its context. If it has any, the drafter does not run for it.
+    lookup_token_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,13 +68,13 @@ class PrefillChunk:
 
 @dataclass(frozen=True, slots=True)
 class DraftLength:
-    """Says how many draft tokens each decode item of a step verifies."""
+    """Says how many of the drafter's tokens each decode item of a step verifies."""
 
     max_tokens: int
-    # Some drafters give the probability that a draft is accepted. The first draft whose
-    # probability is below this threshold is not verified.
+    # Some drafters give the probability that a draft is accepted. A request's drafts end before
+    # the first whose probability is below this threshold.
     verify_threshold: float = 0.0
-    # After a draft whose probability is below this threshold, the drafter is not run again.
+    # The drafter runs again only if that is expected to gain so many tokens for each request.
     continue_threshold: float = 0.0
     # The length was chosen for so many decoding requests. The step may have room for fewer.
     batch_size: int = 1
@@ -87,3 +89,7 @@ class StepPlan:
     chunks: tuple[PrefillChunk, ...] = ()
     draft_length: DraftLength = DraftLength(0)
     num_padding: int = 0  # decode items that only fill the batch up to a padded size
+
+    @property
+    def has_lookups(self) -> bool:
+        return any(item.lookup_token_ids for item in self.decodes)

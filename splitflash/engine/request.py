@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from splitflash.engine.cache.block_table import BlockTable
+from splitflash.engine.lookup.matcher import ContextMatcher
 from splitflash.engine.sampling.grammar_threads import ChoiceGrammar
 from splitflash.messages import FinishReason, Job, LogprobTable
 
@@ -36,6 +37,7 @@ class Request:
     block_tables: dict[str, BlockTable] = field(default_factory=dict)  # by pool
     page_hashes: list[bytes] = field(default_factory=list)
     grammar: ChoiceGrammar | None = None  # if its job has one, for as long as it has a slot
+    matcher: ContextMatcher | None = None  # with lookups, from its first decode step on
 
     # During prefill, cached <= computed <= scheduled <= prefill. Decoding moves only computed on.
     num_cached_tokens: int = 0
@@ -45,6 +47,7 @@ class Request:
 
     num_steps_in_flight: int = 0
     min_tokens_in_flight: int = 0  # those steps yield at least so many
+    has_lookups_in_flight: bool = False
     last_step_number: int = 0
 
     arrival_order: int = 0
@@ -97,6 +100,15 @@ class Request:
     def waits_for_mask(self) -> bool:
         """Whether its grammar has yet to say which tokens may come next."""
         return self.grammar is not None and not self.grammar.next_mask.done()
+
+    @property
+    def holds_up_planning(self) -> bool:
+        """Whether its step in flight has to commit before another step is planned.
+
+        Its next mask or its next lookups depend on that step's tokens, so with overlap it would
+        otherwise miss every other step.
+        """
+        return self.has_lookups_in_flight or bool(self.grammar and self.min_tokens_in_flight)
 
     def new_sibling(self, job: Job) -> "Request":
         """Return the request for another choice of this prompt.

@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from splitflash.engine.cache.kv_cache_manager import KVCacheManager, PagesByPool
 from splitflash.engine.cache.spec import CacheSpec
+from splitflash.engine.lookup.policy import LookupPolicy, Lookups
 from splitflash.engine.outputs import ChunkOutput, EngineOutput, SampledTokens, StepOutput
 from splitflash.engine.plan import (
     BlockTableUpdate,
@@ -167,15 +168,19 @@ class Scheduler:
 
     # Planning a step.
 
-    def plan(self, choose_draft_length: Callable[[int], DraftLength]) -> ScheduledStep | None:
+    def plan(
+        self,
+        choose_draft_length: Callable[[int], DraftLength],
+        lookup_policy: LookupPolicy | None = None,
+    ) -> ScheduledStep | None:
         """Return the next step, or None if nothing can run.
 
         `choose_draft_length` is told how many requests are ready to decode.
         """
         if self._pending_copies:
             return self._plan_page_copies()
-        if any(request.grammar and request.min_tokens_in_flight for request in self.running):
-            return None  # its next mask depends on those tokens, so it would miss every other step
+        if any(request.holds_up_planning for request in self.running):
+            return None
         if not self._make_room_to_decode():
             return None
         self.admit()
@@ -200,10 +205,34 @@ class Scheduler:
         decoding = sorted(decoding, key=attrgetter("last_step_number"))[:max_decodes]
 
         token_budget -= len(decoding) * (draft_length.max_tokens + 1)
+
+        lookups: Lookups = {}
+        if lookup_policy and decoding:
+            lookups = lookup_policy.choose(decoding, draft_length)
+            if any(request.num_steps_in_flight for request in lookups):
+                return None  # lookups follow the last token, which has yet to be committed
+            lookups = self._fit_lookups(lookups, draft_length, token_budget - kept_for_prompts)
+            token_budget -= sum(len(ids) - draft_length.max_tokens for ids in lookups.values())
+
         chunk_sizes = choose_chunk_sizes(
             prefilling, max(1, token_budget), self.limits.prefill_chunk
         )
-        return self._build_step(decoding, chunk_sizes, draft_length)
+        return self._build_step(decoding, chunk_sizes, draft_length, lookups)
+
+    def _fit_lookups(
+        self, lookups: Lookups, draft_length: DraftLength, num_spare_tokens: int
+    ) -> Lookups:
+        """Cut lookups down to their answer's room and the step's, and allocate pages for them."""
+        num_spare_tokens = max(0, num_spare_tokens)
+        fitted = {}
+        for request, token_ids in lookups.items():
+            room_in_answer = request.job.max_tokens - request.num_output_tokens - 1
+            room_in_step = draft_length.max_tokens + num_spare_tokens
+            kept = token_ids[: min(room_in_answer, room_in_step)]
+            if kept and self.kv_cache.extend(request, len(request.token_ids) + len(kept)):
+                fitted[request] = kept
+                num_spare_tokens = room_in_step - len(kept)
+        return fitted
 
     def _can_prefill(self, request: Request) -> bool:
         """A prompt is computed while its grammar compiles, but its last chunk needs the mask."""
@@ -256,7 +285,11 @@ class Scheduler:
         return request.num_computed_tokens + max_tokens_in_flight
 
     def _build_step(
-        self, decoding: list[Request], chunk_sizes: dict[Request, int], draft_length: DraftLength
+        self,
+        decoding: list[Request],
+        chunk_sizes: dict[Request, int],
+        draft_length: DraftLength,
+        lookups: Lookups,
     ) -> ScheduledStep:
         requests = [*decoding, *chunk_sizes]
         new_requests = []
@@ -268,12 +301,12 @@ class Scheduler:
             table_updates.extend(self.kv_cache.take_table_updates(request))
 
         num_padding = 0
-        if decoding and self.limits.pad_batches:
+        if decoding and self.limits.pad_batches and not lookups:  # no graph serves lookups
             num_padding = self.limits.padded_batch_size(len(decoding)) - len(decoding)
         plan = StepPlan(
             new_requests=tuple(new_requests),
             table_updates=tuple(table_updates),
-            decodes=tuple(self._schedule_decode(request) for request in decoding),
+            decodes=tuple(self._schedule_decode(each, lookups.get(each, ())) for each in decoding),
             chunks=tuple(_schedule_chunk(request, size) for request, size in chunk_sizes.items()),
             draft_length=draft_length,
             num_padding=num_padding,
@@ -295,10 +328,11 @@ class Scheduler:
             planned_at=self._clock(),
         )
 
-    def _schedule_decode(self, request: Request) -> DecodeItem:
+    def _schedule_decode(self, request: Request, lookup_token_ids: tuple[int, ...]) -> DecodeItem:
         assert request.slot is not None
         request.min_tokens_in_flight += 1
-        return DecodeItem(request.slot, max_start=self._max_decode_start(request))
+        request.has_lookups_in_flight = bool(lookup_token_ids)
+        return DecodeItem(request.slot, self._max_decode_start(request), lookup_token_ids)
 
     # Committing a step.
 
@@ -328,6 +362,7 @@ class Scheduler:
     def _commit_decode(self, request: Request, sampled: SampledTokens) -> list[EngineOutput]:
         request.num_steps_in_flight -= 1
         request.min_tokens_in_flight -= 1
+        request.has_lookups_in_flight = False
         if request.status is RequestStatus.FINISHED:
             self.finish_request(request)  # it ended meanwhile, and this step kept its pages
             return []

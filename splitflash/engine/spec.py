@@ -22,6 +22,8 @@ class SchedulerLimits:
     # A decode step may write so many positions past a request's length: the anchor and the drafts,
     # or the drafter's whole block if that is longer. It is 0 on a worker that never decodes.
     max_decode_tokens: int = 1
+    # Lookups are no part of the lookahead. A request gets only as many as find pages.
+    max_lookup_tokens: int = 0
     steps_in_flight: int = 1  # 2 with overlap, which vLLM calls async scheduling
     pad_batches: bool = False
 

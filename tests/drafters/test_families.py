@@ -8,7 +8,7 @@ from splitflash.engine.plan import DraftLength
 from splitflash.errors import SetupError
 from splitflash.kernels.interface import UNLISTED_LOGIT
 from splitflash.kernels.select import select_kernels
-from splitflash.messages import Constraints
+from splitflash.messages import Constraints, SamplingOptions
 from splitflash.models.layers.embedding import VocabTable
 from tests.support.checkpoints import edited_copy
 from tests.support.families import FAMILIES
@@ -105,6 +105,27 @@ def test_low_confidence_ends_a_draft_early_and_changes_no_answer(tiny, settings_
     assert len(draft_lengths) > 2
 
 
+@pytest.mark.parametrize("family", ["dspark", "eagle3", "draft_model"])
+def test_each_request_has_the_draft_length_that_it_has_alone(settings_for, family):
+    def steps_of(batch_size):
+        rig = Rig(settings_for(family) | {"scheduler.pad_batches": True})
+        fix_draft_length(rig, DraftLength(3, verify_threshold=0.3))
+        results = []
+        for seed in range(6):
+            sampling = SamplingOptions(temperature=seed % 2 * 0.3, seed=seed)
+            results.append(rig.submit(random_prompt(9, seed), 24, sampling=sampling, logprobs=0))
+            if len(results) % batch_size == 0:
+                rig.finish(*results)
+        return [
+            [(step.num_draft_tokens, step.token_ids, step.logprobs) for step in result.outputs]
+            for result in results
+        ]
+
+    alone = steps_of(batch_size=1)
+    assert steps_of(batch_size=6) == alone
+    assert len({num_drafts for steps in alone for num_drafts, *_ in steps[1:]}) > 1
+
+
 @pytest.mark.parametrize("family", ["eagle3", "draft_model"])
 def test_a_drafter_that_goes_token_by_token_takes_any_k(tiny, settings_for, family):
     rig = Rig(settings_for(family) | {"speculative.num_speculative_tokens": 20})
@@ -121,8 +142,8 @@ def test_a_method_must_agree_with_the_checkpoint(settings_for, family, method):
     assert Rig(settings_for(family) | {"speculative.method": method}).decode.engine.runner.proposer
     with pytest.raises(SetupError, match=f"method is dspark, but .* family {family}"):
         Rig(settings_for(family) | {"speculative.method": "dspark"})
-    with pytest.raises(SetupError, match="'ngram' is not supported"):
-        Rig(settings_for(family) | {"speculative.method": "ngram"})
+    with pytest.raises(SetupError, match="'medusa' is not supported"):
+        Rig(settings_for(family) | {"speculative.method": "medusa"})
 
 
 @pytest.mark.parametrize("family", ["dflash", "dflash2", "dspark", "eagle3"])
@@ -134,6 +155,7 @@ def test_shortcuts_apply_only_when_adaptive_and_barely_change_the_drafts(
     settings = settings_for(family)
     drafter = edited_copy(settings["speculative.model"], tmp_path, shortlist_size=num_common)
     settings = settings | {"speculative.model": drafter, "scheduler.pad_batches": True}
+    settings["speculative.lookup"] = False
 
     def first_draft_logits(adaptive):
         rig = Rig(settings | {"speculative.adaptive": adaptive})

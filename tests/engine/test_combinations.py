@@ -15,6 +15,7 @@ from splitflash.errors import SetupError
 from splitflash.messages import Fetch, Offer
 from tests.support.checkpoints import sliding_copy
 from tests.support.families import ALL_FAMILIES
+from tests.support.lookups import script_lookups
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy, on_each_plan
 
@@ -38,6 +39,7 @@ class Combination:
     family: str
     target: str  # which of its layers slide: "none", "some" or "all"
     adaptive: bool
+    lookups: bool  # only with `adaptive`, whose drafts can be compared at any anchor
     disaggregated: bool
     layout: str
     draft_kv: str
@@ -56,6 +58,7 @@ class Combination:
     @classmethod
     def at_random(cls, rng, family):
         page_size = rng.choice([16, 16, 16, 32, 32, 48, 64, 128, 256])
+        adaptive = rng.random() < 0.5
         return cls(
             family=family,
             disaggregated=rng.random() < 0.75,
@@ -72,7 +75,8 @@ class Combination:
             padding=rng.random() < 0.5,
             requests_in_pool=rng.choice([1, 1, 1.3, 2.5, 12]),
             reuse=rng.random() < 0.6,
-            adaptive=rng.random() < 0.4,
+            adaptive=adaptive,
+            lookups=adaptive and rng.random() < 0.6,
             # MTP comes with a target of its own, which has no sliding layers.
             target="none" if family == "mtp" else rng.choice(["none", "none", "some", "all"]),
         )
@@ -82,6 +86,7 @@ class Combination:
         settings = {
             "prefill.replicas": int(self.disaggregated),
             "speculative.adaptive": self.adaptive,
+            "speculative.lookup": self.lookups,
             "speculative.kv_layout": self.layout,
             "speculative.page_size": self.draft_page_size,
             "speculative.window": self.window,
@@ -139,7 +144,7 @@ class SoloRun:
     @functools.cached_property
     def logits_by_anchor(self):
         """Map each anchor's position to the logits of its first draft, under `adaptive`."""
-        rig = Rig(self._settings | {"speculative.adaptive": True})
+        rig = Rig(self._settings | {"speculative.adaptive": True, "speculative.lookup": False})
         # The drafter runs at every position, and none of its drafts reaches this threshold.
         rig.decode.engine.draft_length_policy = OneTokenAtATime()
         spy = DraftSpy(rig, always_unsure=True)
@@ -188,11 +193,14 @@ def watch_plans(rig, combination, rng, seen):
 
     def check(plan):
         assert slots.num_computed_tokens[slots.padding_slot] == 0
-        if combination.padding:
+        if combination.padding and not plan.has_lookups:
             assert len(plan.decodes) + plan.num_padding in (0, 1, 2, 4, MAX_RUNNING)
         else:
             assert plan.num_padding == 0
         seen["padded steps"] += plan.num_padding > 0
+        seen["lookups beside drafts"] += plan.has_lookups and not all(
+            item.lookup_token_ids for item in plan.decodes
+        )
 
     on_each_plan(rig.decode, check)
     # The real policy runs, on step times from the seed, so that a failure can be repeated.
@@ -201,7 +209,7 @@ def watch_plans(rig, combination, rng, seen):
 
     def record_seeded_time(length, output, seconds):
         drafter_s = 0.05 * output.draft_stats.num_passes
-        stats = replace(output.draft_stats, seconds=drafter_s)
+        stats = replace(output.draft_stats, seconds=drafter_s, later_passes_s=drafter_s - 0.05)
         step_s = drafter_s + rng.uniform(1, 1.2) + 0.1 * output.decodes[0].num_draft_tokens
         record(length, replace(output, draft_stats=stats), seconds and step_s)
 
@@ -256,6 +264,7 @@ def check_drafts(combination, result, spy, solo_run, seen):
         seen.update(f"accepted {count}" for count in result.trace)
         return
     seen.update(f"adaptive, {output.num_draft_tokens} drafts" for output in result.outputs[1:])
+    seen["more lookups accepted than K"] += max(result.trace) > K + 1
     for (job_id, position), logits in spy.logits.items():
         # With overlap, a step may have started past the answer's end.
         if job_id == result.job.id and position in solo_run.logits_by_anchor:
@@ -267,7 +276,7 @@ def check_combination(seed, family, models, solo, seen):
     rng = random.Random(seed)
     combination = Combination.at_random(rng, family)
     prompts = rng.choices(PROMPTS if combination.page_size > 64 else PROMPTS[:-2], k=6)
-    settings, _ = models(family, combination.target)
+    settings, reference = models(family, combination.target)
     settings |= combination.settings(max(map(len, prompts)))
     print(seed, combination)
     refusals = [message for message, applies in combination.refusal_rules().items() if applies]
@@ -279,6 +288,8 @@ def check_combination(seed, family, models, solo, seen):
 
     rig = Rig(settings, seed=seed)
     spy = DraftSpy(rig)
+    if combination.lookups:
+        script_lookups(rig, lambda job: reference(job.prompt_token_ids, MAX_TOKENS), seed)
     watch_plans(rig, combination, random.Random(seed), seen)
     is_local = {}  # by job id
     for prompt in prompts:
@@ -323,6 +334,7 @@ def test_every_combination_is_exact_or_refused(models, solo, num_draws):
     # The draws have to reach the cases that this test is for.
     for_each_family = {f"accepted {count}" for count in range(1, K + 2)}
     for_each_family |= {"padded steps", "reuse, paired", "preemption", "adaptive draft logits"}
+    for_each_family |= {"lookups beside drafts", "more lookups accepted than K"}
     for family, events in seen.items():
         assert not for_each_family - set(+events), family
     for_any_family = set(Combination.at_random(random.Random(0), "dflash").refusal_rules())

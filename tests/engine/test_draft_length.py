@@ -153,7 +153,7 @@ def test_steps_that_say_nothing_about_drafts_do_not_pause_them(seconds_of_step):
 
 @pytest.mark.parametrize("family", ["dflash", "eagle3"])
 def test_a_paused_drafter_loses_no_draft_kv(tiny, settings_for, family):
-    settings = settings_for(family) | {"speculative.adaptive": True}
+    settings = settings_for(family) | {"speculative.adaptive": True, "speculative.lookup": False}
     rig = Rig(settings)
     policy = rig.decode.engine.draft_length_policy
     record = policy.record

@@ -9,11 +9,13 @@ from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from splitflash.engine.draft_length.base import FixedPolicy
+from splitflash.engine.lookup import policy as lookup_policy
 from splitflash.engine.plan import DraftLength
 from splitflash.kernels import composed
 from splitflash.messages import SamplingOptions
 from tests.support import checkpoints, families
 from tests.support.rig import Rig, random_prompt
+from tests.support.spies import on_each_plan
 
 VOCAB = 5
 LENGTH = 4
@@ -63,10 +65,17 @@ class CyclingPolicy(FixedPolicy):
         return next(self._lengths)
 
 
-def p_value(five_tokens, coupled=False, family="dflash", draws=DRAWS, lengths=None, **options):
+def p_value(
+    five_tokens, coupled=False, family="dflash", draws=DRAWS, lengths=None, lookup=False, **options
+):
     """Sample many answers, and test their counts against the target's exact distribution."""
     target, folder, settings = five_tokens
-    rig = Rig(settings | {"speculative.model": str(folder / family)}, checked=False)
+    drafter = family if family == "ngram" else str(folder / family)
+    rig = Rig(
+        settings | {"speculative.model": drafter, "speculative.lookup": lookup}, checked=False
+    )
+    plans = []
+    on_each_plan(rig.decode, plans.append)
     if lengths:
         rig.decode.engine.draft_length_policy = CyclingPolicy(lengths)
     results = [
@@ -75,6 +84,8 @@ def p_value(five_tokens, coupled=False, family="dflash", draws=DRAWS, lengths=No
     ]
     rig.finish(*reversed(results))
     assert {1, 2, 3} <= {count for result in results for count in result.trace}
+    num_with_lookups = sum(bool(item.lookup_token_ids) for plan in plans for item in plan.decodes)
+    assert (num_with_lookups > draws / 4) == lookup
     seen = Counter(tuple(r.tokens) for r in results)
     exact = exact_distribution(target, **options)
     assert all(exact[answer] > 0 for answer in seen)
@@ -101,12 +112,17 @@ def test_the_distribution_holds_for_the_other_drafter_families(five_tokens, fami
     assert p_value(five_tokens, family=family, temperature=1.0) > 0.001
 
 
-def test_the_distribution_holds_where_confidence_ends_the_drafts(five_tokens):
-    """One request a step, so that its own drafts decide how many are verified."""
-    target, folder, settings = five_tokens
-    alone = target, folder, settings | {"scheduler.max_running": 1}
-    lengths = [DraftLength(3, verify_threshold=0.2, continue_threshold=0.3)]
-    assert p_value(alone, family="eagle3", draws=1000, lengths=lengths, temperature=1.0) > 0.001
+def test_the_distribution_holds_where_confidence_ends_each_requests_drafts(five_tokens):
+    lengths = [DraftLength(3, verify_threshold=0.2, continue_threshold=0.01)]
+    assert p_value(five_tokens, family="eagle3", lengths=lengths, temperature=1.0) > 0.001
+
+
+@pytest.mark.parametrize("family", ["ngram", *families.FAMILIES])
+def test_the_distribution_holds_with_lookups(five_tokens, monkeypatch, family):
+    # Only then are these short texts' matches long enough.
+    monkeypatch.setattr(lookup_policy, "_MIN_MATCH_BESIDE_DRAFTER", 1)
+    monkeypatch.setattr(lookup_policy, "_MIN_FIXED_MATCH", 1)
+    assert p_value(five_tokens, family=family, lookup=True, temperature=1.0) > 0.001
 
 
 def test_the_distribution_holds_at_a_draft_length_that_changes_every_step(five_tokens):

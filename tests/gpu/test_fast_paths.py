@@ -145,6 +145,7 @@ def test_steps_that_need_the_host_run_eagerly_and_are_counted(tiny, job_fields):
 def test_an_adaptive_engine_has_a_graph_for_every_draft_length_and_batch_size(tiny, settings_for):
     overrides = {
         "speculative.adaptive": True,
+        "speculative.lookup": False,
         "scheduler.max_running": 13,
         "scheduler.max_batch_tokens": 20,
     }

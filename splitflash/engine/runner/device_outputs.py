@@ -28,7 +28,7 @@ class RequestState(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceTokens:
-    """Holds the sampler's output for a step's decodes, or for the choices of one prompt."""
+    """Holds the sampler's output for a batch of decodes, or for the choices of one prompt."""
 
     requests: Sequence[RequestState]  # in the sampler's output, padding follows them
     sampled: SamplerOutput
@@ -72,19 +72,21 @@ class DeviceChunkOutput:
 class DeviceStepOutput:
     """Becomes a `StepOutput` once it has been downloaded."""
 
-    decodes: DeviceTokens | None = None
+    decodes: list[DeviceTokens] = field(default_factory=list)  # one for each `DecodeBatch`
+    # For each request of those batches in turn, this is its index in the plan's decode items.
+    item_indices: Sequence[int] = ()
     chunks: list[DeviceChunkOutput] = field(default_factory=list)
     draft_stats: DraftStats = field(default_factory=DraftStats)
 
     @property
     def needs_host(self) -> bool:
         """Whether it has to be read before the next step, which depends on these tokens."""
-        batches = [self.decodes, *(chunk.first_tokens for chunk in self.chunks)]
+        batches = [*self.decodes, *(chunk.first_tokens for chunk in self.chunks)]
         return any(request.needs_host for batch in batches if batch for request in batch.requests)
 
     def download(self, device: Device) -> Callable[[], StepOutput]:
         """Start the copies. The function returned waits until the whole step has ended."""
-        read_decodes = _download_if_any(self.decodes, device)
+        decode_readers = [batch.download(device) for batch in self.decodes]
         chunk_readers = [chunk.download(device) for chunk in self.chunks]
         # A step that samples nothing has to be waited for too: its pages are offered to a peer.
         wait_for_step = device.download([])
@@ -92,7 +94,10 @@ class DeviceStepOutput:
         def read() -> StepOutput:
             wait_for_step()
             chunks = [read_chunk() for read_chunk in chunk_readers]
-            return StepOutput(read_decodes(), chunks, self.draft_stats)
+            all_sampled = [sampled for read_batch in decode_readers for sampled in read_batch()]
+            by_item = dict(zip(self.item_indices, all_sampled, strict=True))
+            decodes = [by_item[index] for index in range(len(by_item))]
+            return StepOutput(decodes, chunks, self.draft_stats)
 
         return read
 

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from splitflash.engine.cache.memory import allocate, cache_shapes
 from splitflash.engine.outputs import DraftStats, StepOutput
-from splitflash.engine.plan import DraftLength, NewRequest, PageCopy, PrefillChunk, StepPlan
+from splitflash.engine.plan import (
+    DecodeItem,
+    DraftLength,
+    NewRequest,
+    PageCopy,
+    PrefillChunk,
+    StepPlan,
+)
+from splitflash.engine.runner.decode_batch import DecodeBatch, group_indices
 from splitflash.engine.runner.device import Accelerator, Device
 from splitflash.engine.runner.device_outputs import (
     DeviceChunkOutput,
@@ -32,18 +40,8 @@ from splitflash.messages import Job, SamplingOptions
 from splitflash.models.cache_groups import CacheGroup, target_groups
 
 
-class _DecodeBatch(NamedTuple):
-    """Holds a step's decode items. In each tensor, the padding follows the requests."""
-
-    requests: Sequence[RequestState]  # a graph is captured with none
-    slots: Tensor
-    anchors: Tensor
-    sampler: Sampler
-    draft_length: DraftLength
-
-
 class _ForwardOutput(NamedTuple):
-    """Holds the target's pass. Its tokens are the decodes', the padding's, then the chunks'."""
+    """Holds the target's pass. Its tokens are those of each decode batch, then the chunks'."""
 
     token_ids: Tensor
     metadata: dict[str, AttentionMetadata]  # by cache group
@@ -115,42 +113,35 @@ class ModelRunner:
     @torch.inference_mode()
     def capture_graphs(self, shapes: Sequence[GraphShape]) -> None:
         def run_step(slots: Tensor, options: SamplingTensors, length: int) -> DeviceStepOutput:
-            decodes = self._prepare_decodes([], slots, options, DraftLength(length))
-            return self._run_stages(decodes, chunks=())
+            batch = self._make_batch([], [], slots, options)
+            return self._run_stages([batch], DraftLength(length), chunks=())
 
         accelerator = cast(Accelerator, self.device)
         self.graphs = DecodeGraphs(accelerator, run_step, shapes, self.slots.padding_slot)
 
     def _launch(self, plan: StepPlan) -> DeviceStepOutput:
         """Run the stages, as a graph if there is one for this step."""
-        if not plan.decodes:
-            return self._run_stages(None, plan.chunks) if plan.chunks else DeviceStepOutput()
-        requests = [self._requests[item.slot] for item in plan.decodes]
-        slots = [item.slot for item in plan.decodes]
-        slots += [self.slots.padding_slot] * plan.num_padding
-        options = [request.job.sampling for request in requests]
-        options += [SamplingOptions()] * plan.num_padding
-
-        if self.graphs:
-            if not plan.chunks and not any(request.needs_host for request in requests):
+        if not plan.decodes and not plan.chunks:
+            return DeviceStepOutput()
+        if self.graphs and plan.decodes:
+            requests = [self._requests[item.slot] for item in plan.decodes]
+            needs_host = any(request.needs_host for request in requests)
+            if not (plan.chunks or plan.has_lookups or needs_host):
+                slots, options = self._pad(plan.decodes, plan.num_padding)
                 output = self.graphs.replay(slots, options, plan.draft_length.max_tokens)
-                assert output.decodes
-                return replace(output, decodes=replace(output.decodes, requests=requests))
+                tokens = replace(output.decodes[0], requests=requests)
+                return replace(output, decodes=[tokens], item_indices=range(len(requests)))
             self.num_eager_steps += 1
-        tensors = SamplingTensors.upload(options, self.device)
-        uploaded_slots = self.device.upload(slots)
-        masks = self._grammar_masks(slots)
-        decodes = self._prepare_decodes(requests, uploaded_slots, tensors, plan.draft_length, masks)
-        return self._run_stages(decodes, plan.chunks)
+        return self._run_stages(self._prepare_decodes(plan), plan.draft_length, plan.chunks)
 
     def _run_stages(
-        self, decodes: _DecodeBatch | None, chunks: Sequence[PrefillChunk]
+        self, decodes: list[DecodeBatch], draft_length: DraftLength, chunks: Sequence[PrefillChunk]
     ) -> DeviceStepOutput:
         """Draft, forward, verify and commit. Graphs are captured from this very function."""
-        drafts = self._draft(decodes) if decodes else None
-        forward = self._forward(decodes, drafts, chunks)
+        decodes, draft_stats = self._draft(decodes, draft_length)
+        forward = self._forward(decodes, chunks)
         finish_store = self._start_draft_kv_store(forward)
-        output = self._verify(decodes, drafts, chunks, forward)
+        output = self._verify(decodes, chunks, forward, draft_stats)
         self._commit(decodes, chunks, output, finish_store)
         return output
 
@@ -178,20 +169,48 @@ class ModelRunner:
             token_ids = (*job.prompt_token_ids, *request.output_token_ids)
             self.proposer.head.note_tokens(request.slot, token_ids, new_request=True)
 
-    def _prepare_decodes(
+    def _prepare_decodes(self, plan: StepPlan) -> list[DecodeBatch]:
+        """Return a batch for each number of lookups. The one with none is left to the drafter."""
+        batches = []
+        lookup_lens = [len(item.lookup_token_ids) for item in plan.decodes]
+        for num_lookups, item_indices in group_indices(lookup_lens).items():
+            items = [plan.decodes[index] for index in item_indices]
+            slots, options = self._pad(items, plan.num_padding)
+            batch = self._make_batch(
+                requests=[self._requests[item.slot] for item in items],
+                item_indices=item_indices,
+                slots=self.device.upload(slots),
+                options=SamplingTensors.upload(options, self.device),
+                masks=self._grammar_masks(slots),
+            )
+            if num_lookups:
+                token_ids = [token_id for item in items for token_id in item.lookup_token_ids]
+                lookups = self.device.upload(token_ids).view(len(items), num_lookups)
+                batch = batch._replace(drafts=Drafts(lookups))
+            batches.append(batch)
+        return batches
+
+    def _pad(
+        self, items: Sequence[DecodeItem], num_padding: int
+    ) -> tuple[list[int], list[SamplingOptions]]:
+        """Return the request slots and the sampling options of these items, and of the padding."""
+        slots = [item.slot for item in items] + [self.slots.padding_slot] * num_padding
+        return slots, [self._requests[slot].job.sampling for slot in slots]
+
+    def _make_batch(
         self,
         requests: Sequence[RequestState],
+        item_indices: Sequence[int],
         slots: Tensor,
         options: SamplingTensors,
-        draft_length: DraftLength,
         masks: GrammarMasks | None = None,
-    ) -> _DecodeBatch:
+    ) -> DecodeBatch:
         # These are read on the device, since a step in flight may still be changing them.
         anchors = self.slots.anchors[slots]
         first_new_positions = self.slots.num_computed_tokens[slots] + 1
         processors = [request.processor for request in requests]
         sampler = Sampler(self.kernels, options, processors, first_new_positions, masks)
-        return _DecodeBatch(requests, slots, anchors, sampler, draft_length)
+        return DecodeBatch(requests, item_indices, slots, anchors, sampler, sampler.no_drafts())
 
     def _grammar_masks(self, slots: Sequence[int]) -> GrammarMasks | None:
         grammars = {
@@ -206,32 +225,46 @@ class ModelRunner:
 
     # Stage 2: draft.
 
-    def _draft(self, decodes: _DecodeBatch) -> Drafts:
-        num_draft_tokens = decodes.draft_length.max_tokens
-        if num_draft_tokens == 0:
-            return decodes.sampler.no_drafts()
+    def _draft(
+        self, decodes: list[DecodeBatch], draft_length: DraftLength
+    ) -> tuple[list[DecodeBatch], DraftStats]:
+        """Run the drafter for the batch that has no lookups, and split that by draft length."""
+        drafted = []
+        stats = DraftStats()
+        for batch in decodes:
+            has_lookups = batch.query_len > 1
+            if has_lookups or draft_length.max_tokens == 0:
+                drafted.append(batch)
+                continue
+            drafts = self._run_drafter(batch, draft_length)
+            drafted += batch._replace(drafts=drafts).split_by_draft_length()
+            stats = drafts.stats
+        return drafted, stats
+
+    def _run_drafter(self, batch: DecodeBatch, draft_length: DraftLength) -> Drafts:
         assert self.proposer and self.spec.drafter
-        query_lens = [self.spec.drafter.num_query_tokens(num_draft_tokens)] * len(decodes.slots)
-        metadata = self.slots.build_metadata(decodes.slots, query_lens, self._non_target_groups)
+        num_draft_tokens = draft_length.max_tokens
+        query_lens = [self.spec.drafter.num_query_tokens(num_draft_tokens)] * len(batch.slots)
+        metadata = self.slots.build_metadata(batch.slots, query_lens, self._non_target_groups)
         caches = self._cache_views(self._non_target_groups, metadata)
-        proposal = self.proposer.propose(decodes.anchors, caches, num_draft_tokens)
-        return decodes.sampler.draft(proposal, decodes.draft_length, len(decodes.requests))
+        proposal = self.proposer.propose(batch.anchors, caches, num_draft_tokens)
+        return batch.sampler.draft(proposal, draft_length, len(batch.requests))
 
     # Stage 3: forward.
 
     def _forward(
-        self, decodes: _DecodeBatch | None, drafts: Drafts | None, chunks: Sequence[PrefillChunk]
+        self, decodes: list[DecodeBatch], chunks: Sequence[PrefillChunk]
     ) -> _ForwardOutput:
         """Run the target once, over each decode's anchor and drafts and each chunk's tokens."""
         slots = []
         token_ids = []
         decode_lens = []
         chunk_lens = [len(chunk.token_ids) for chunk in chunks]
-        if decodes and drafts:
-            anchors_and_drafts = torch.cat([decodes.anchors[:, None], drafts.token_ids], dim=1)
-            slots.append(decodes.slots)
+        for batch in decodes:
+            anchors_and_drafts = torch.cat([batch.anchors[:, None], batch.drafts.token_ids], dim=1)
+            slots.append(batch.slots)
             token_ids.append(anchors_and_drafts.flatten())
-            decode_lens = [anchors_and_drafts.shape[1]] * len(decodes.slots)
+            decode_lens += [batch.query_len] * len(batch.slots)
         if chunks:
             prompt_token_ids = [token_id for chunk in chunks for token_id in chunk.token_ids]
             slots.append(self.device.upload([chunk.slot for chunk in chunks]))
@@ -251,31 +284,31 @@ class ModelRunner:
 
     def _verify(
         self,
-        decodes: _DecodeBatch | None,
-        drafts: Drafts | None,
+        decodes: list[DecodeBatch],
         chunks: Sequence[PrefillChunk],
         forward: _ForwardOutput,
+        draft_stats: DraftStats,
     ) -> DeviceStepOutput:
-        decode_tokens = None
-        if decodes and drafts:
-            decode_tokens = self._verify_drafts(decodes, drafts, forward.decode_states)
+        decode_tokens = []
+        if decodes:
+            batch_sizes = [len(batch.slots) * batch.query_len for batch in decodes]
+            all_logits = self.model.logits(forward.decode_states).split(batch_sizes)
+            decode_tokens = list(map(self._verify_drafts, decodes, all_logits))
         chunk_outputs = [
             self._finish_chunk(chunk, hidden_states)
             for chunk, hidden_states in zip(chunks, forward.chunk_states, strict=True)
         ]
-        draft_stats = drafts.stats if drafts else DraftStats()
-        return DeviceStepOutput(decode_tokens, chunk_outputs, draft_stats)
+        item_indices = [index for batch in decodes for index in batch.item_indices]
+        return DeviceStepOutput(decode_tokens, item_indices, chunk_outputs, draft_stats)
 
-    def _verify_drafts(
-        self, decodes: _DecodeBatch, drafts: Drafts, hidden_states: Tensor
-    ) -> DeviceTokens:
-        logits = self.model.logits(hidden_states).unflatten(0, (len(decodes.slots), -1))
-        raw_logits = _copy_logits_for_logprobs(decodes.requests, logits)
+    def _verify_drafts(self, batch: DecodeBatch, logits: Tensor) -> DeviceTokens:
+        logits = logits.unflatten(0, (len(batch.slots), batch.query_len))
+        raw_logits = _copy_logits_for_logprobs(batch.requests, logits)
         slot_state = None
         if self.spec.fast_paths.folded_commit:
-            slot_state = self.slots.state_of(decodes.slots)
-        sampled = decodes.sampler.verify(logits, drafts, slot_state)
-        return DeviceTokens(decodes.requests, sampled, raw_logits)
+            slot_state = self.slots.state_of(batch.slots)
+        sampled = batch.sampler.verify(logits, batch.drafts, slot_state)
+        return DeviceTokens(batch.requests, sampled, raw_logits)
 
     def _finish_chunk(self, chunk: PrefillChunk, hidden_states: Tensor) -> DeviceChunkOutput:
         """Compute the prompt's logprobs if asked, and at its end each choice's first token."""
@@ -305,14 +338,15 @@ class ModelRunner:
 
     def _commit(
         self,
-        decodes: _DecodeBatch | None,
+        decodes: list[DecodeBatch],
         chunks: Sequence[PrefillChunk],
         output: DeviceStepOutput,
         finish_store: Callable[[], object],
     ) -> None:
-        if decodes and output.decodes and not self.spec.fast_paths.folded_commit:
-            token_ids, num_tokens = output.decodes.sampled
-            self.kernels.advance_slots(self.slots.state_of(decodes.slots), num_tokens, token_ids)
+        if not self.spec.fast_paths.folded_commit:
+            for batch, tokens in zip(decodes, output.decodes, strict=True):
+                token_ids, num_tokens = tokens.sampled
+                self.kernels.advance_slots(self.slots.state_of(batch.slots), num_tokens, token_ids)
         if chunks:
             slots = self.device.upload([chunk.slot for chunk in chunks])
             num_tokens = self.device.upload([len(chunk.token_ids) for chunk in chunks])

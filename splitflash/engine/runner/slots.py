@@ -68,7 +68,8 @@ class RequestSlots:
         for update in plan.table_updates:
             self._update_block_table(update)
         for item in plan.decodes:
-            self._check_covered(item.slot, item.max_start + self._limits.max_decode_tokens)
+            num_tokens = max(self._limits.max_decode_tokens, 1 + len(item.lookup_token_ids))
+            self._check_covered(item.slot, item.max_start + num_tokens)
         for chunk in plan.chunks:
             self._check_covered(chunk.slot, chunk.end)
 

@@ -37,7 +37,7 @@ def warm_up(runner: ModelRunner) -> None:
     if spec.fast_paths.graphs:
         _capture_graphs(runner, graph_shapes(spec))
     # A capture empties the allocator's cache. Later steps reuse the memory of this one.
-    runner.run(_largest_plan(spec))()
+    _run_largest_steps(runner)
 
 
 class MemoryProfile:
@@ -53,11 +53,11 @@ class MemoryProfile:
         pools = tuple(replace(pool, num_pages=1) for pool in spec.cache.pools)
         small_spec = replace(spec, cache=replace(spec.cache, pools=pools))
         self._runner = ModelRunner(small_spec, kernels, models, device)
-        self._runner.run(_largest_plan(spec))()
+        _run_largest_steps(self._runner)
         if spec.fast_paths.graphs:
             _capture_graphs(self._runner, graph_shapes(spec)[:1])
             # The capture has emptied the allocator's cache, so the step takes its memory again.
-            self._runner.run(_largest_plan(spec))()
+            _run_largest_steps(self._runner)
 
     def available_bytes(self, memory_fraction: float) -> int:
         """Return the bytes left for all pools on this GPU, once all its workers have profiled."""
@@ -68,6 +68,20 @@ class MemoryProfile:
         del self._runner
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def _run_largest_steps(runner: ModelRunner) -> None:
+    runner.run(_largest_plan(runner.spec))()
+    if runner.spec.limits.max_lookup_tokens:
+        runner.run(_largest_lookup_plan(runner.spec))()
+
+
+def _largest_lookup_plan(spec: EngineSpec) -> StepPlan:
+    """Return the step that has the most lookups. It may need more logits than any graph does."""
+    limits = spec.limits
+    num_lookups = min(limits.max_lookup_tokens, limits.max_model_len - 1)
+    item = DecodeItem(limits.max_running, max_start=0, lookup_token_ids=(0,) * num_lookups)
+    return StepPlan(decodes=(item,) * limits.max_decodes(num_lookups))
 
 
 def _largest_plan(spec: EngineSpec) -> StepPlan:

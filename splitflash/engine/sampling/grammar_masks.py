@@ -1,6 +1,7 @@
 """Brings grammars' masks into a step, for each draft position and to every rank."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from splitflash.engine.sampling.grammar_threads import ChoiceGrammar, wait_for_quick_masks
 from splitflash.models.tensor_parallel import TensorParallelGroup
+
+T = TypeVar("T")
 
 
 class GrammarMasks:
@@ -32,6 +35,20 @@ class GrammarMasks:
         self._device = device
         self._forbidden: list[dict[int, Tensor]] = []  # by position, and then by index
         self.first_unmasked_positions: dict[int, int] = {}  # by index, where a mask is missing
+
+    def select(self, indices: list[int]) -> "GrammarMasks | None":
+        """Return the masks so far of only these sequences, or None if none has a grammar."""
+
+        def renumber(by_index: Mapping[int, T]) -> dict[int, T]:
+            return {new: by_index[old] for new, old in enumerate(indices) if old in by_index}
+
+        grammars = renumber(self._grammars)
+        if not grammars:
+            return None
+        selected = GrammarMasks(grammars, self._vocab_size, self._tp_group, self._device)
+        selected._forbidden = [renumber(masks) for masks in self._forbidden]
+        selected.first_unmasked_positions = renumber(self.first_unmasked_positions)
+        return selected
 
     def forbidden_after(self, draft_token_ids: list[list[int]]) -> dict[int, Tensor]:
         """Return, by index, the `[vocab]` mask of the tokens that may not follow these drafts.
@@ -95,5 +112,7 @@ class GrammarMasks:
         cut = draft_token_ids.clone()
         for index, position in self.first_unmasked_positions.items():
             # Only a grammar that has failed lacks its first mask. The scheduler ends its request.
-            cut[index, max(0, position - 1)] = -1
+            # The mask may also be one for a draft that was made, but is not verified.
+            if position <= cut.shape[1]:
+                cut[index, max(0, position - 1)] = -1
         return cut

@@ -4,9 +4,10 @@ Randomness is a function of the request's seed and the token's position. So no r
 the batch, or on which worker runs the step.
 """
 
+import copy
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch import Tensor
 from splitflash.drafters.base import Proposal
 from splitflash.engine.outputs import DraftStats
 from splitflash.engine.plan import DraftLength
+from splitflash.engine.sampling.acceptance import AcceptanceEstimate
 from splitflash.engine.sampling.grammar_masks import GrammarMasks
 from splitflash.engine.sampling.logits_processor import LogitsProcessor
 from splitflash.engine.sampling.tensors import SamplingTensors
@@ -24,8 +26,11 @@ from splitflash.kernels.noise import NUM_NOISE_STREAMS, NoiseStream
 class Drafts(NamedTuple):
     token_ids: Tensor  # [sequence, draft position]
     # These are the scores that the drafts were sampled from. Only rejection sampling needs them.
+    # Lookups have none: they are certain, and rejection sampling then keeps just the equal ones.
     scores: Tensor | None = None  # [sequence, draft position, vocab]
     stats: DraftStats = DraftStats()
+    # Where the drafter's confidence decides, this says how many of each request's are verified.
+    lengths: list[int] | None = None
 
 
 class SamplerOutput(NamedTuple):
@@ -54,6 +59,20 @@ class Sampler:
         # Each position has several streams of noise. These counters select the target's.
         self._counters = positions * NUM_NOISE_STREAMS
 
+    def select(self, indices: list[int]) -> Self:
+        """Return a sampler that goes on with only these sequences."""
+        rows = self._counters.new_tensor(indices)
+        selected = copy.copy(self)
+        selected._options = self._options.select(rows)
+        selected._counters = self._counters[rows]
+        selected._masks = self._masks.select(indices) if self._masks else None
+        selected._processors = {
+            new_index: self._processors[index]
+            for new_index, index in enumerate(indices)
+            if index in self._processors
+        }
+        return selected
+
     def no_drafts(self) -> Drafts:
         return Drafts(self._counters.new_empty(len(self._counters), 0))
 
@@ -71,21 +90,17 @@ class Sampler:
 
         token_ids = [self.no_drafts().token_ids]
         kept_scores: list[Tensor] = []
-        acceptance = _AcceptanceEstimate(num_requests)
-        expected_accepted = 0.0
+        acceptance = AcceptanceEstimate(length, num_requests)
+        uses_confidence = False
         num_drafted = 0
-        num_passes = 0
-        while num_drafted < length.max_tokens and acceptance.mean >= length.continue_threshold:
-            if num_drafted == 0:
-                logits, confidence = next(proposal)
-            else:
-                logits, confidence = proposal.send(token_ids[-1][:, -1].contiguous())
-            num_passes += 1
+        logits, confidence = next(proposal)
+        num_passes = 1
+        first_pass_ended_at = time.perf_counter()
+        while True:
             if length.verify_threshold and confidence is not None:
-                acceptance.add_draft(confidence)
-                if not acceptance.mean >= length.verify_threshold:  # NaN stops drafting too
+                uses_confidence = True
+                if not acceptance.add_draft(confidence):
                     break
-                expected_accepted += acceptance.mean
 
             # Drafts obey the constraints that the target will. Those depend on the drafts before,
             # so the positions of a draft block are then sampled one by one.
@@ -101,9 +116,24 @@ class Sampler:
                     is_last = num_drafted == length.max_tokens
                     kept_scores.append(scores if is_last else scores.clone())
 
-        all_scores = _concat_positions(kept_scores) if kept_scores else None
-        stats = DraftStats(expected_accepted, num_passes, time.perf_counter() - started_at)
-        return Drafts(torch.cat(token_ids, dim=1), all_scores, stats)
+            if num_drafted >= length.max_tokens or not acceptance.is_another_pass_worthwhile:
+                break
+            logits, confidence = proposal.send(token_ids[-1][:, -1].contiguous())
+            num_passes += 1
+
+        ended_at = time.perf_counter()
+        stats = DraftStats(
+            expected_accepted=acceptance.expected_accepted,
+            num_passes=num_passes,
+            seconds=ended_at - started_at,
+            later_passes_s=ended_at - first_pass_ended_at if num_passes > 1 else 0.0,
+        )
+        return Drafts(
+            token_ids=torch.cat(token_ids, dim=1),
+            scores=_concat_positions(kept_scores) if kept_scores else None,
+            stats=stats,
+            lengths=acceptance.draft_lengths if uses_confidence else None,
+        )
 
     def verify(
         self, logits: Tensor, drafts: Drafts, slot_state: SlotState | None = None
@@ -163,20 +193,6 @@ class Sampler:
         return self._kernels.sample(
             scores, options.seeds, counters, options.is_random, first_draft_position
         )
-
-
-class _AcceptanceEstimate:
-    """Tracks the probability, by the drafter's confidence, that all drafts so far are accepted."""
-
-    def __init__(self, num_requests: int) -> None:
-        self._probabilities = [1.0] * num_requests
-        self.mean = 1.0
-
-    def add_draft(self, confidence: Tensor) -> None:
-        # The padding's confidence comes last, and is left out.
-        pairs = zip(self._probabilities, confidence.tolist(), strict=False)
-        self._probabilities = [so_far * next_draft for so_far, next_draft in pairs]
-        self.mean = sum(self._probabilities) / len(self._probabilities)
 
 
 def _concat_positions(parts: list[Tensor]) -> Tensor:

@@ -50,3 +50,9 @@ class SamplingTensors(NamedTuple):
             top_k=upload_if(any_top, [options.top_k for options in batch], np.int64),
             top_p=upload_if(any_top, [options.top_p for options in batch], np.float32),
         )
+
+    def select(self, rows: Tensor) -> "SamplingTensors":
+        """Return the options of only these sequences."""
+        seeds, is_random, *optional = self
+        selected = (None if option is None else option[rows] for option in optional)
+        return SamplingTensors(seeds[rows], is_random[rows], *selected)
