@@ -21,8 +21,9 @@ from splitflash.textfile import read_text
 log = logging.getLogger(__name__)
 
 _HUB_TIMEOUT_S = 15
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
+# The weights are in the first of these files that exists, or in the shards that its index lists.
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_INDEX_SUFFIX = ".index.json"
 _MTP_FILE = "mtp.safetensors"  # ModelOpt may leave it out of the index
 _TOKENIZER_CONFIG_FILES = (
     "tokenizer_config.json",
@@ -78,6 +79,10 @@ class Checkpoint:
             raise SetupError(f"{self.folder} must exist on every host that runs a worker")
         return self.find(self.name, self.commit)
 
+    def has_file(self, name: str) -> bool:
+        """Tell whether there is such a file, without fetching it."""
+        return name in self.hub_files or (self.folder / name).is_file()
+
     def file(self, name: str) -> Path | None:
         """Return a file's path, after fetching it if need be, or None if there is no such file."""
         path = self.folder / name
@@ -104,15 +109,15 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        """Fetch the safetensors files, and return their paths."""
-        names = sorted(set(self._weight_map().values())) or [_SINGLE_FILE]
-        if self._has_file(_MTP_FILE):
+        """Fetch the files that hold the weights, and return their paths."""
+        names = sorted(set(self._weight_map().values())) or [self._weight_file_name()]
+        if self.has_file(_MTP_FILE):
             names.append(_MTP_FILE)
         return [self._required_file(name) for name in names]
 
     def index_rules_out(self, tensor_name: str) -> bool:
         """Tell whether the index alone shows that a tensor is missing. No weights are fetched."""
-        if self._has_file(_MTP_FILE):
+        if self.has_file(_MTP_FILE):
             return False
         weight_map = self._weight_map()
         return bool(weight_map) and tensor_name not in weight_map
@@ -131,14 +136,19 @@ class Checkpoint:
         """Return the error that refuses a value in this checkpoint's config."""
         return SetupError(f"{self.name} sets {key} to {value!r}, which is not supported")
 
-    def _has_file(self, name: str) -> bool:
-        return name in self.hub_files or (self.folder / name).is_file()
+    def _weight_file_name(self) -> str:
+        """Return the name that the weights' file has, or would have if it were not in shards."""
+        for name in _WEIGHT_FILES:
+            if self.has_file(name) or self.has_file(name + _INDEX_SUFFIX):
+                return name
+        return _WEIGHT_FILES[0]
 
     def _weight_map(self) -> dict[str, str]:
         """Return each tensor's file by the index. It is empty if all weights are in one file."""
-        if self._has_file(_SINGLE_FILE):
+        name = self._weight_file_name()
+        if self.has_file(name):
             return {}
-        return dict(self.json(_INDEX_FILE).get("weight_map", {}))
+        return dict(self.json(name + _INDEX_SUFFIX).get("weight_map", {}))
 
     def _required_file(self, name: str) -> Path:
         path = self.file(name)

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from splitflash.errors import SetupError
@@ -21,6 +20,7 @@ from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.quantization import QuantizationConfig, read_quantization_config
 from splitflash.models.quantized_reader import QuantizedReader
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
+from splitflash.models.weight_file import WeightFile, open_weight_file
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Weights:
         self.tp_group = tp_group
         self.exact = True
 
-        self._files: dict[str, safe_open] = {}  # by tensor name
+        self._files: dict[str, WeightFile] = {}  # by tensor name
         self._read_names: set[str] = set()
         self._skipped_names: set[str] = set()
         self._next_progress_time = time.monotonic() + _PROGRESS_INTERVAL_S
@@ -83,6 +83,10 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    def find_module(self, *names: str) -> str:
+        """Return the name that this checkpoint gives a module, or the first if it has none."""
+        return next((name for name in names if f"{name}.weight" in self), names[0])
 
     def shard(self, size: int, multiple_of: int = 1) -> Shard:
         """Split a dimension among the ranks, at multiples of `multiple_of`."""
@@ -172,7 +176,7 @@ class Weights:
         checksums = torch.zeros(len(names), dtype=torch.int64)
         for index in range(tp_group.rank, len(names), tp_group.world_size):  # ranks take turns
             tensor = self._files[names[index]].get_tensor(names[index])
-            checksums[index] = zlib.crc32(tensor.flatten().view(torch.uint8).numpy())
+            checksums[index] = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data)
         if tp_group.world_size > 1:
             checksums = torch.stack(tp_group.all_gather(checksums.to(self.device))).sum(dim=0)
         pairs = zip(names, checksums.tolist(), strict=True)
@@ -182,10 +186,7 @@ class Weights:
     def _open(self, checkpoint: Checkpoint) -> None:
         checkpoint = checkpoint.on_this_host()
         for path in checkpoint.weight_files():
-            try:
-                file = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise SetupError(f"cannot read {path}: {error}") from None
+            file = open_weight_file(path)
             self._files |= dict.fromkeys(file.keys(), file)
         self._quantization = read_quantization_config(checkpoint)
 
