@@ -1,9 +1,11 @@
-"""Reads a drafter's config.json, in its authors' format or in that of the `speculators` package."""
+"""Reads a drafter's config.json, in whichever exporter's format it is."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from splitflash.drafters.config_keys import FAMILY_KEYS, INERT_KEYS, UNSUPPORTED_KEYS
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import architecture_name, describe_model
@@ -12,18 +14,13 @@ from splitflash.models.families.llama import Llama
 from splitflash.models.families.qwen3 import Qwen3
 from splitflash.models.spec import Architecture, ModelSpec, NormSpec
 
-_SECTIONS = ("transformer_layer_config", "dflash_config", "eagle_config")
+log = logging.getLogger(__name__)
+
+# These hold only a drafter's own keys. The rest of a config may be a copy of its target's.
+_DRAFTER_SECTIONS = ("dflash_config", "eagle_config")
+_SECTIONS = ("transformer_layer_config", *_DRAFTER_SECTIONS)
 # A drafter's layers are those of one of these model families.
 _LAYER_FAMILIES: dict[str, type[Family]] = {"llama": Llama, "qwen3": Qwen3}
-# These keys change the maths in ways that no drafter family here follows.
-_UNSUPPORTED_KEYS = (
-    "attention_sink_bias",
-    "attention_value_scale",
-    "use_swa",
-    "backbone_rotary_base",
-    "hc_mult",
-    "quantization_config",
-)
 
 
 class WrongTargetError(SetupError):
@@ -43,9 +40,11 @@ class DrafterConfig:
         self.raw = checkpoint.json("config.json")
         self.is_speculators = "speculators_model_type" in self.raw
 
+        self._read_keys: set[str] = set()
         self._values = dict(self.raw)
         for section in _SECTIONS:
-            self._values |= self.raw.get(section) or {}
+            entries = (self.raw.get(section) or {}).items()
+            self._values |= {key: value for key, value in entries if value is not None}
         self._layer_config = self.raw
         if self.is_speculators:
             self._layer_config = self.require("transformer_layer_config")
@@ -63,8 +62,19 @@ class DrafterConfig:
 
     def get(self, key: str, default: Any = None) -> Any:
         """Return a key's value, or `default` if it is missing or null."""
+        self._read_keys.add(key)
         value = self._values.get(key)
         return default if value is None else value
+
+    def get_flag(self, *names: str, default: bool) -> bool:
+        """Return a flag that exporters name differently. The first name that is set rules."""
+        self._read_keys.update(names)
+        for name in names:
+            if self.get(name) not in (None, True, False):
+                raise self.unsupported(name)
+            if self.get(name) is not None:
+                return bool(self.get(name))
+        return default
 
     def require(self, key: str) -> Any:
         if self.get(key) in (None, []):
@@ -88,11 +98,24 @@ class DrafterConfig:
             f"{self.target.checkpoint.name}: {problem}. Use that model's drafter, or --draft none."
         )
 
+    def check_unread_keys(self) -> None:
+        """Once a family has read its keys, refuse or warn of those that it has passed over."""
+        for key, neutral_values in FAMILY_KEYS.items():
+            if key not in self._read_keys:
+                self._refuse_unless(key, neutral_values)
+        drafter_keys = {key for name in _DRAFTER_SECTIONS for key in self.raw.get(name) or {}}
+        if unread_keys := drafter_keys - self._read_keys - {*INERT_KEYS}:
+            log.warning(
+                "%s has config keys that nothing reads, so it may not draft as its authors meant. "
+                "Unread: %s",
+                self.checkpoint.name,
+                ", ".join(sorted(unread_keys)),
+            )
+
     def architecture(self, model_type: str | None = None) -> Architecture:
         """Return the drafter's layers as causal ones. `model_type` overrules the config's."""
-        for key in _UNSUPPORTED_KEYS:
-            if self.get(key):
-                raise self.unsupported(key)
+        for key, neutral_values in UNSUPPORTED_KEYS.items():
+            self._refuse_unless(key, neutral_values)
         model_type = model_type or self._layer_config.get("model_type", "qwen3")
         if model_type not in _LAYER_FAMILIES:
             raise self.checkpoint.unsupported("model_type", model_type)
@@ -113,16 +136,24 @@ class DrafterConfig:
         family's default for the `speculators` key of that name.
         """
         architecture = self.architecture(None if self.is_speculators else "qwen3")
+        if architecture.hidden_size != self.target.architecture.hidden_size:
+            raise self.unsupported("target_hidden_size")
         is_sliding = [kind == "sliding_attention" for kind in self.get("layer_types", [])]
         if not is_sliding:
             is_sliding = [layer.mixer.window is not None for layer in architecture.layers]
+        if self.get("use_swa"):
+            # ModelOpt trains with this window on every layer. vLLM agrees, unless only some slide.
+            if any(is_sliding) and not all(is_sliding):
+                raise self.unsupported("use_swa")
+            window_key = "swa_window_size" if self.get("swa_window_size") else "sliding_window"
+            architecture = architecture.with_window(self.get_int(window_key))
         sliding_is_causal = True
         if self.is_speculators:
             sliding_is_causal = not self.get("sliding_window_non_causal", sliding_window_non_causal)
 
         layers = [
             layer.with_attention(
-                causal=bool(self.get("is_causal", slides and sliding_is_causal)),
+                causal=self.get_flag("is_causal", "causal", default=slides and sliding_is_causal),
                 q_norm=NormSpec(name="q_norm", eps=architecture.norm_eps),
                 k_norm=NormSpec(name="k_norm", eps=architecture.norm_eps),
             )
@@ -135,11 +166,18 @@ class DrafterConfig:
         return describe_model(self.checkpoint)
 
     def aux_layer_ids(
-        self, key: str, *, first_layer_id: int, default: Iterable[int] | None = None
+        self,
+        key: str,
+        *,
+        first_layer_id: int,
+        last_is_normed: bool = False,
+        default: Iterable[int] | None = None,
     ) -> tuple[int, ...]:
         """Return the target's layers that `key` lists, counted as `Transformer` counts them.
 
         Under `key`, the output of the target's first layer has the id `first_layer_id`, 0 or 1.
+        The id before it is the embedding's. With `last_is_normed`, the last layer's id stands for
+        its output after the final norm.
         """
         num_layers = self.num_target_layers
         listed_ids = list(self.require(key) if default is None else self.get(key, default))
@@ -148,11 +186,9 @@ class DrafterConfig:
         layer_ids = []
         for listed_id in listed_ids:
             layer_id = listed_id - first_layer_id
-            if not isinstance(layer_id, int) or listed_id < 0 or layer_id >= num_layers:
+            if not isinstance(layer_id, int) or not -1 <= layer_id < num_layers:
                 raise self.wrong_target(f"its {key} are {listed_ids}, of {num_layers} layers")
-            # Ids from 0 come from training with transformers, which gives the last layer's output
-            # after the final norm. Ids from 1 come from vLLM, which gives it before the norm.
-            if first_layer_id == 0 and layer_id == num_layers - 1:
+            if last_is_normed and layer_id == num_layers - 1:
                 layer_id = num_layers
             layer_ids.append(layer_id)
         return tuple(layer_ids)
@@ -198,11 +234,16 @@ class DrafterConfig:
                 return max(1, int(method.get("speculative_tokens", default)))
         return default
 
+    def _refuse_unless(self, key: str, neutral_values: tuple[object, ...]) -> None:
+        if self.get(key) not in (None, *neutral_values):
+            raise self.unsupported(key)
+
     def _check_sizes(self, architecture: Architecture) -> None:
         target = self.target.architecture
+        # A drafter is as wide as its target, unless it gives the target's width apart.
+        width_key = "target_hidden_size" if self.get("target_hidden_size") else "hidden_size"
         for key, size, target_size in (
-            ("hidden_size", architecture.hidden_size, target.hidden_size),
-            ("target_hidden_size", self.get("target_hidden_size"), target.hidden_size),
+            (width_key, self.get(width_key, architecture.hidden_size), target.hidden_size),
             ("vocab_size", architecture.vocab_size, target.vocab_size),
             ("num_target_layers", self.get("num_target_layers"), self.num_target_layers),
         ):

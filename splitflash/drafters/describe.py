@@ -28,6 +28,14 @@ FAMILIES: list[type[DrafterSpec]] = [
     SmallModelSpec,
 ]
 
+# Exporters give the class `DFlashDraftModel` to every family that is built on DFlash, and tell them
+# apart by the key `projector_type`. We lack the heads of its other values, such as Domino's.
+_FAMILY_OF_PROJECTOR_TYPE: dict[str, type[DrafterSpec]] = {
+    "dflash": DFlashSpec,
+    "dflash2": DFlash2Spec,
+    "dspark": DSparkSpec,
+}
+
 BUNDLED = Checkpoint("the bundled drafter", Path(__file__).parent / "bundled")
 
 
@@ -41,14 +49,21 @@ def describe_drafter(checkpoint: Checkpoint, target: ModelSpec) -> DrafterSpec:
     """Return a drafter's spec. Raise `WrongTargetError` if it was made for another model."""
     with reporting_invalid_config(checkpoint):
         config = DrafterConfig(checkpoint, target)
-        return _find_family(config).from_config(config)
+        family = _find_family(config)
+        spec = family.from_config(config)
+        if family not in (MtpSpec, SmallModelSpec):  # their configs are those of whole models
+            config.check_unread_keys()
+        return spec
 
 
 def _find_family(config: DrafterConfig) -> type[DrafterSpec]:
     name = config.family_name
+    projector_type = config.get("projector_type", "dflash")
+    if projector_type not in _FAMILY_OF_PROJECTOR_TYPE:
+        raise config.unsupported("projector_type")
     for family in FAMILIES:
         if name == family.methods[0] or name in family.architectures:
-            return family
+            return _FAMILY_OF_PROJECTOR_TYPE[projector_type] if family is DFlashSpec else family
     if config.is_speculators:
         raise config.unsupported("speculators_model_type")
 

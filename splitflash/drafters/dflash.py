@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from splitflash.drafters.base import DrafterSpec, DraftKVWriter, DraftLogits, Proposal, Proposer
 from splitflash.drafters.head import load_embedding, load_head
+from splitflash.errors import SetupError
 from splitflash.kernels.interface import Caches, Norm, Rotary
 from splitflash.models.cache_groups import DRAFT_KV
 from splitflash.models.layers.attention import load_kv_proj
@@ -24,11 +25,14 @@ from splitflash.models.weights import Weights
 if TYPE_CHECKING:
     from splitflash.drafters.config import DrafterConfig
 
+# In vLLM, this file replaces the embedding of the mask token.
+_MASK_EMBEDDING_FILE = "mask_embedding.pt"
+
 
 @dataclass(frozen=True, kw_only=True)
 class DFlashSpec(DrafterSpec):
     methods: ClassVar[tuple[str, ...]] = ("dflash",)
-    architectures = ("DFlashDraftModel",)
+    architectures: ClassVar[tuple[str, ...]] = ("DFlashDraftModel",)
     # The families that are built on this one have other defaults for these two config keys.
     # With the first, the anchor's own position gives the first draft token.
     default_sample_from_anchor: ClassVar[bool] = False
@@ -47,14 +51,28 @@ class DFlashSpec(DrafterSpec):
         architecture = config.block_architecture(
             sliding_window_non_causal=cls.default_sliding_window_non_causal
         )
-        samples_from_anchor = config.get("sample_from_anchor", cls.default_sample_from_anchor)
+        if config.checkpoint.has_file(_MASK_EMBEDDING_FILE):
+            raise SetupError(
+                f"{config.checkpoint.name} has a {_MASK_EMBEDDING_FILE}, which is not supported"
+            )
+        # vLLM's own key means the opposite of the two that exporters write.
+        has_bonus_anchor = config.get_flag(
+            "dspark_bonus_anchor", default=not cls.default_sample_from_anchor
+        )
+        samples_from_anchor = config.get_flag(
+            "sample_from_anchor", "shift_label", default=not has_bonus_anchor
+        )
         first_draft_index = 0 if samples_from_anchor else 1
         default_block_size = 8 if config.is_speculators else 16
         block_size = config.get_int("block_size", default_block_size, minimum=first_draft_index + 1)
         if config.is_speculators:
             aux_layer_ids = config.aux_layer_ids("aux_hidden_state_layer_ids", first_layer_id=1)
         else:
-            aux_layer_ids = config.aux_layer_ids("target_layer_ids", first_layer_id=0)
+            # These are trained on transformers' `hidden_states`, whose last one is normed.
+            aux_layer_ids = config.aux_layer_ids(
+                "target_layer_ids", first_layer_id=0, last_is_normed=True
+            )
+        logit_scale = config.get("output_multiplier", config.get("logit_scale", 1))
         soft_cap = float(config.get("final_logit_softcapping", 0))
         return cls(
             checkpoint=config.checkpoint,
@@ -66,7 +84,7 @@ class DFlashSpec(DrafterSpec):
             draft_vocab_size=config.draft_vocab_size(),
             shortlist=config.shortlist(),
             embedding_scale=float(config.get("input_embedding_scale", 1)),
-            logit_scale=float(config.get("output_multiplier", 1)),
+            logit_scale=float(logit_scale),
             logit_soft_cap=soft_cap if soft_cap > 0 else None,
             **subclass_fields,
         )

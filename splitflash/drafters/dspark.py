@@ -18,11 +18,16 @@ from splitflash.models.weights import Weights
 if TYPE_CHECKING:
     from splitflash.drafters.config import DrafterConfig
 
+_SPECFORGE_CLASS = "DSparkDraftModel"
+# The heads' modules go by DeepSpec's names, by those of early SpecForge, or by ModelOpt's.
+_MARKOV_PREFIXES = ("markov_head.", "logit_head.markov_head.", "")
+_CONFIDENCE_MODULES = ("confidence_head.proj", "logit_head.confidence_head.proj", "confidence_proj")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DSparkSpec(DFlashSpec):
-    methods = ("dspark",)
-    architectures = ("Qwen3DSparkModel",)
+    methods = ("dspark", "dflash")  # DeepSpec saves its DFlash as a DSpark without heads
+    architectures = ("Qwen3DSparkModel", _SPECFORGE_CLASS)
     default_sample_from_anchor = True
 
     markov_rank: int  # 0 means that there is no Markov head
@@ -34,15 +39,24 @@ class DSparkSpec(DFlashSpec):
     def from_config(cls, config: "DrafterConfig", **subclass_fields: Any) -> Self:
         default_rank = 256 if config.is_speculators else None
         markov_rank = config.get_int("markov_rank", default_rank, minimum=0)
-        markov_type = config.get("markov_head_type", "vanilla")
+        markov_type = str(config.get("markov_head_type", "vanilla")).lower()
         if markov_type not in ("vanilla", "gated", "rnn"):
             raise config.unsupported("markov_head_type")
-        with_markov = bool(config.get("confidence_head_with_markov", True))
+        # Without a flag, SpecForge has a confidence head if that head's loss has a weight.
+        has_confidence_loss = config.get("confidence_head_alpha", 0) > 0
+        has_confidence_head = config.get_flag(
+            "enable_confidence_head",
+            "use_confidence_head",
+            default=config.is_speculators or has_confidence_loss,
+        )
+        with_markov = config.get_flag(
+            "confidence_head_with_markov", default=config.family_name != _SPECFORGE_CLASS
+        )
         return super().from_config(
             config,
             markov_rank=markov_rank,
             markov_type=markov_type,
-            has_confidence_head=bool(config.get("enable_confidence_head", config.is_speculators)),
+            has_confidence_head=has_confidence_head,
             confidence_reads_token=markov_rank > 0 and with_markov,
             **subclass_fields,
         )
@@ -64,17 +78,19 @@ class _MarkovHead:
         rank = spec.markov_rank
         self._kernels = weights.kernels
         self._type = spec.markov_type
-        self.embedding = weights.tensor("markov_head.markov_w1.weight", vocab_size, rank)
+        first_module = weights.find_module(*(f"{prefix}markov_w1" for prefix in _MARKOV_PREFIXES))
+        prefix = first_module.removesuffix("markov_w1")
+        self.embedding = weights.tensor(f"{prefix}markov_w1.weight", vocab_size, rank)
         self._output_proj = weights.matrix(
-            {"markov_head.markov_w2": spec.draft_vocab_size}, inputs=rank
+            {f"{prefix}markov_w2": spec.draft_vocab_size}, inputs=rank
         )
         if self._type == "gated":
             self._gate_proj = weights.matrix(
-                {"markov_head.gate_proj": rank}, inputs=hidden_size + rank
+                {f"{prefix}gate_proj": rank}, inputs=hidden_size + rank
             )
         elif self._type == "rnn":
             self._joint_proj = weights.matrix(
-                {"markov_head.joint_proj": 3 * rank}, inputs=hidden_size + 2 * rank
+                {f"{prefix}joint_proj": 3 * rank}, inputs=hidden_size + 2 * rank
             )
 
     def step(
@@ -106,7 +122,8 @@ class DSparkProposer:
             num_inputs = spec.architecture.hidden_size
             if spec.confidence_reads_token:
                 num_inputs += spec.markov_rank
-            self.confidence_proj = weights.matrix({"confidence_head.proj": 1}, inputs=num_inputs)
+            module = weights.find_module(*_CONFIDENCE_MODULES)
+            self.confidence_proj = weights.matrix({module: 1}, inputs=num_inputs)
 
     def propose(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Proposal:
         draft_states = self.backbone.draft_states(anchors, caches, num_draft_tokens)

@@ -4,6 +4,7 @@ Its first hidden state is a projection of the outputs of several of the target's
 draft positions, it reads its own output.
 """
 
+import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -12,10 +13,12 @@ from torch import Tensor
 from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.drafters.chain import ChainProposer, ChainSpec, HiddenStateCache
 from splitflash.drafters.head import load_embedding, load_head
+from splitflash.errors import SetupError
 from splitflash.kernels.interface import Caches
 from splitflash.models.cache_groups import DRAFT_KV
 from splitflash.models.layers.attention import load_kv_proj, load_rotary
 from splitflash.models.layers.decoder import DecoderLayer, load_norm, with_replay
+from splitflash.models.layers.embedding import VocabTable
 from splitflash.models.layers.rope import RopeTables
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
@@ -23,11 +26,21 @@ from splitflash.models.weights import Weights
 if TYPE_CHECKING:
     from splitflash.drafters.config import DrafterConfig
 
+# The class decides what the layer is made of, since `model_type` is often a copy of the target's.
+# Only `speculators` goes by `model_type`.
+_LAYER_TYPE_OF_CLASS = {
+    "LlamaForCausalLMEagle3": "llama",
+    "Eagle3LlamaForCausalLM": "llama",
+    "Eagle3Qwen3ForCausalLM": "qwen3",
+    "Qwen3Eagle3Model": "qwen3",
+    "Eagle3Speculator": None,
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Spec(ChainSpec):
     methods = ("eagle3", "eagle")
-    architectures = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator")
+    architectures = tuple(_LAYER_TYPE_OF_CLASS)
 
     draft_vocab_size: int
     shortlist: tuple[int, ...]
@@ -39,16 +52,14 @@ class Eagle3Spec(ChainSpec):
 
     @classmethod
     def from_config(cls, config: "DrafterConfig") -> Self:
-        architecture = config.architecture()
+        architecture = config.architecture(_LAYER_TYPE_OF_CLASS.get(config.family_name))
         if len(architecture.layers) != 1:
             raise config.unsupported("num_hidden_layers")
-        if not config.get("use_aux_hidden_state", True):
-            raise config.unsupported("use_aux_hidden_state")
         return cls(
             checkpoint=config.checkpoint,
             architecture=architecture,
             aux_layer_ids=_read_aux_layer_ids(config),
-            num_draft_tokens=config.num_draft_tokens(default=4),
+            num_draft_tokens=config.num_draft_tokens(default=config.get_int("ttt_length", 4)),
             draft_vocab_size=config.draft_vocab_size(),
             shortlist=config.shortlist(),
             fc_norm=bool(config.get("fc_norm")),
@@ -69,12 +80,38 @@ class Eagle3Spec(ChainSpec):
 
 def _read_aux_layer_ids(config: "DrafterConfig") -> tuple[int, ...]:
     key = "eagle_aux_hidden_state_layer_ids"
+    if config.get(key) is None:
+        # DFlash's two keys count as they do there. DeepSpec uses the first for EAGLE-3 as well.
+        if config.get("target_layer_ids") is not None:
+            return config.aux_layer_ids("target_layer_ids", first_layer_id=0)
+        if config.get("aux_hidden_state_layer_ids") is not None:
+            return config.aux_layer_ids("aux_hidden_state_layer_ids", first_layer_id=1)
     num_layers = config.num_target_layers
     # Ids count from 1, but inside `eagle_config` from 0, unless one would then be out of range.
     nested_ids = (config.raw.get("eagle_config") or {}).get(key)
     first_layer_id = 0 if nested_ids and num_layers not in nested_ids else 1
     default = (2, num_layers // 2, num_layers - 3)
     return config.aux_layer_ids(key, first_layer_id=first_layer_id, default=default)
+
+
+def _load_own_tables(target: Transformer, weights: Weights, hidden_size: int) -> Transformer:
+    """Return a stand-in for a target of another width, whose tables the drafter cannot borrow.
+
+    Both of its tables are the drafter's embedding, so that `load_head` expects the drafter's width.
+    """
+    for name in ("embed_tokens.weight", "lm_head.weight"):
+        if name not in weights:
+            raise SetupError(
+                f"{weights.checkpoint_name} lacks the tensor {name}, and cannot borrow the "
+                "model's, since its hidden_size is not its target_hidden_size"
+            )
+    vocab_size = target.embedding.vocab_size
+    stand_in = copy.copy(target)
+    stand_in.embedding = VocabTable.load(
+        weights, "embed_tokens", vocab_size, hidden_size, exact=True
+    )
+    stand_in.lm_head = stand_in.embedding
+    return stand_in
 
 
 class Eagle3KVWriter:
@@ -86,23 +123,28 @@ class Eagle3KVWriter:
         hidden_size = architecture.hidden_size
         eps = architecture.norm_eps
         num_aux_layers = len(spec.aux_layer_ids)
+        aux_size = target.embedding.hidden_size
         self.spec = spec
-        self.target = target
         self.kernels = weights.kernels
+        if hidden_size == aux_size:
+            self.target = target
+            self.embedding = load_embedding(weights, target)
+        else:
+            self.target = _load_own_tables(target, weights, hidden_size)
+            self.embedding = self.target.embedding
 
         self.aux_norms = []
         if spec.fc_norm:
             for index in range(num_aux_layers):
-                self.aux_norms.append(weights.norm(f"fc_norm.{index}", hidden_size, eps))
+                self.aux_norms.append(weights.norm(f"fc_norm.{index}", aux_size, eps))
         self.fc_input_norm = None
         if spec.norm_before_fc:
-            self.fc_input_norm = weights.norm("input_norm", num_aux_layers * hidden_size, eps)
-        self.fc = weights.matrix({"fc": hidden_size}, inputs=num_aux_layers * hidden_size)
+            self.fc_input_norm = weights.norm("input_norm", num_aux_layers * aux_size, eps)
+        self.fc = weights.matrix({"fc": hidden_size}, inputs=num_aux_layers * aux_size)
 
         # The authors call the layer `midlayer`, and `speculators` calls it `layers.0`.
         prefix = "midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"
         self.layer_prefix = prefix
-        self.embedding = load_embedding(weights, target)
         self.embedding_norm = load_norm(layer.mixer_norm, weights, prefix, hidden_size)
         self.hidden_norm = weights.norm(f"{prefix}.hidden_norm", hidden_size, eps)
         self.kv_proj = load_kv_proj(layer.mixer, weights, [prefix], input_size=2 * hidden_size)

@@ -74,16 +74,11 @@ def record_selector_scores(selector, recorded):
     selector.select = recording_select
 
 
-@pytest.mark.parametrize("layout", ["paired", "unpaired"])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_draft_logits_match_the_authors_model(tiny, tmp_path, variant, layout):
-    oracle = make_drafter(tiny.target, **VARIANTS[variant])
-    oracle.save_pretrained(tmp_path)
+def assert_drafts_as(oracle, tiny, settings):
     prompt = random_prompt(45)
     expected_logits = record_draft_logits(oracle)
     expected_tokens, trace = oracles.speculate(oracle, tiny.target, prompt, 24)
 
-    settings = {"speculative.model": str(tmp_path), "speculative.kv_layout": layout}
     rig = Rig(tiny.settings | settings | {"scheduler.prefill_chunk": 20})
     spy = DraftSpy(rig)
     result = rig.generate(prompt, 24)
@@ -92,6 +87,24 @@ def test_draft_logits_match_the_authors_model(tiny, tmp_path, variant, layout):
     logits = spy.of(result)
     for step in range(len(trace)):
         oracles.assert_logits_close(logits[step], expected_logits[step][0])
+
+
+@pytest.mark.parametrize("layout", ["paired", "unpaired"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_draft_logits_match_the_authors_model(tiny, tmp_path, variant, layout):
+    oracle = make_drafter(tiny.target, **VARIANTS[variant])
+    oracle.save_pretrained(tmp_path)
+    settings = {"speculative.model": str(tmp_path), "speculative.kv_layout": layout}
+    assert_drafts_as(oracle, tiny, settings)
+
+
+@pytest.mark.parametrize("variant", ["causal", "sliding-not-causal"])
+def test_causal_in_dflash_config_means_what_is_causal_does(tiny, tmp_path, variant):
+    oracle = make_drafter(tiny.target, **VARIANTS[variant])
+    oracle.save_pretrained(tmp_path / "saved")
+    keys = oracle.config.dflash_config | {"causal": oracle.config.is_causal}
+    drafter = edited_copy(tmp_path / "saved", tmp_path / "ours", is_causal=None, dflash_config=keys)
+    assert_drafts_as(oracle, tiny, {"speculative.model": drafter})
 
 
 @pytest.mark.parametrize("backend", ["reference", "auto"])

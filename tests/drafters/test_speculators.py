@@ -1,63 +1,22 @@
 """Drafters give the logits that the `speculators` package recorded in tests/data/speculators."""
 
-import copy
-import json
-from pathlib import Path
-
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
-from splitflash.drafters.describe import describe_drafter
 from splitflash.errors import SetupError
-from splitflash.kernels.interface import UNLISTED_LOGIT
-from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.describe import describe_model
-from tests.support import oracles
 from tests.support.checkpoints import add_tensors, edited_copy
-from tests.support.rig import Rig
+from tests.support.recorded import (
+    DATA,
+    EXPECTED,
+    assert_confidence,
+    assert_recorded_logits,
+    describe,
+    first_proposal,
+    save_in_authors_format,
+)
 
-DATA = Path(__file__).parents[1] / "data" / "speculators"
-EXPECTED = load_file(DATA / "expected.safetensors")
 CASES = sorted(key.removesuffix(".logits") for key in EXPECTED if key.endswith(".logits"))
 LAYER = {"model_type": "llama", "hidden_size": 16, "vocab_size": 48, "num_attention_heads": 2}
-
-
-def first_proposal(drafter, **settings):
-    """Return the `DraftLogits` of the first step after a chunked prefill and a hand-off.
-
-    The drafter is sent the recorded draft tokens, whatever its logits say.
-    """
-    defaults = {
-        "model": str(DATA / "target"),
-        "speculative.model": str(drafter),
-        "kv_cache.page_size": 16,
-        "scheduler.prefill_chunk": 16,
-    }
-    rig = Rig(defaults | settings)
-    proposer = rig.decode.engine.runner.proposer
-    propose = proposer.propose
-    parts = []
-
-    def recording_propose(*arguments):
-        proposal = propose(*arguments)
-        last_draft = None
-        num_drafted = 0
-        while num_drafted < len(EXPECTED["drafts"]):
-            parts.append(copy.deepcopy(proposal.send(last_draft)))
-            num_drafted += parts[-1].logits.shape[1]
-            last_draft = EXPECTED["drafts"][num_drafted - 1 : num_drafted]
-        return propose(*arguments)  # the engine gets a fresh proposal
-
-    proposer.propose = recording_propose
-    rig.generate(EXPECTED["prompt"].tolist(), 2)
-    return parts
-
-
-def assert_recorded_logits(parts, case, num_positions=None):
-    logits = torch.cat([part.logits[0] for part in parts])
-    expected = EXPECTED[f"{case}.logits"].clamp(min=UNLISTED_LOGIT)
-    oracles.assert_logits_close(logits[:num_positions], expected[:num_positions])
 
 
 @pytest.mark.parametrize("backend", ["reference", "auto"])
@@ -67,17 +26,7 @@ def test_draft_logits_match(case, backend):
     # That package keeps a window where it is for a whole step. Ours moves with each draft position.
     assert_recorded_logits(parts, case, num_positions=1 if case == "eagle3-window" else None)
     if case.startswith("dspark"):
-        confidence = torch.cat([part.confidence for part in parts])
-        torch.testing.assert_close(confidence, EXPECTED[f"{case}.confidence"], atol=1e-4, rtol=0)
-
-
-def save_in_authors_format(case, folder, layer_prefix="layers.0", **keys):
-    """Save a recorded drafter with a flat config: its layer's keys, and then `keys`."""
-    layer_config = json.loads((DATA / case / "config.json").read_text())["transformer_layer_config"]
-    (folder / "config.json").write_text(json.dumps(layer_config | keys))
-    tensors = load_file(DATA / case / "model.safetensors")
-    renamed = {name.replace("layers.0", layer_prefix): tensor for name, tensor in tensors.items()}
-    save_file(renamed, folder / "model.safetensors")
+        assert_confidence(parts, EXPECTED[f"{case}.confidence"])
 
 
 @pytest.mark.parametrize("architecture", ["LlamaForCausalLMEagle3", "LlamaForCausalLM"])
@@ -94,13 +43,16 @@ def test_eagle3_in_its_authors_format_drafts_the_same(tmp_path, architecture):
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}, (0, 1, 2), None),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}}, (1, 2, 3), None),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 4, 6]}}, (1, 3, 5), None),
+        # Every trainer of EAGLE-3 takes the last layer's output from before the final norm.
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}}, (0, 2, 5), None),
+        ({"target_layer_ids": [0, 2, 5]}, (0, 2, 5), None),
+        ({"aux_hidden_state_layer_ids": [1, 2, 3]}, (0, 1, 2), None),
         ({"use_sliding_window": True, "sliding_window": 5}, (1, 2, 2), 5),
     ],
 )
 def test_eagle3s_layer_ids_and_window_are_read_as_meant(tmp_path, keys, aux_layer_ids, window):
     save_in_authors_format("eagle3", tmp_path, architectures=["Eagle3Speculator"], **keys)
-    target = describe_model(Checkpoint.find(str(DATA / "target")))
-    spec = describe_drafter(Checkpoint.find(str(tmp_path)), target)
+    spec = describe(tmp_path)
     assert spec.aux_layer_ids == aux_layer_ids
     assert spec.architecture.window == window
 
