@@ -7,7 +7,6 @@ import pytest
 from splitflash.config.load import (
     load_config,
     parse_assignment,
-    parse_speculative_config,
     parse_topology,
     setting_paths,
 )
@@ -118,29 +117,3 @@ def test_a_topology_sets_the_roles():
     assert load_config(flags=parse_topology("1P1D")).roles == ("prefill", "decode")
     with pytest.raises(SetupError, match="--topology"):
         parse_topology("both")
-
-
-def test_speculative_config_takes_the_keys_of_vllm_and_of_tensorrt_llm():
-    vllm = '{"method": "dflash", "model": "a/b", "num_speculative_tokens": 3}'
-    trtllm = '{"decoding_type": "DFlash", "speculative_model": "a/b", "max_draft_len": 3}'
-    assert parse_speculative_config(vllm) == parse_speculative_config(trtllm)
-    settings = load_config(flags=parse_speculative_config(vllm)).speculative
-    assert settings.model == "a/b"
-    assert settings.num_speculative_tokens == 3
-    for name, layout in {"VANILLA": "dense", "TRTLLM": "paired", "AUTO": "auto"}.items():
-        flags = parse_speculative_config(f'{{"attention_backend": "{name}"}}')
-        assert load_config(flags=flags).speculative.kv_layout == layout
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("{method: dflash}", "not JSON"),
-        ('{"draft_len": 3}', "draft_len"),
-        ('{"attention_backend": "FLASHINFER"}', "FLASHINFER"),
-        ('{"max_draft_len": 3, "num_speculative_tokens": 4}', "two values"),
-    ],
-)
-def test_a_bad_speculative_config_is_refused_with_its_cause(text, cause):
-    with pytest.raises(SetupError, match=cause):
-        parse_speculative_config(text)

@@ -120,7 +120,7 @@ def _describe_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
                 "no DFlash drafter is bundled, and there is no folder named dflash. Give a "
                 "drafter's hub id or folder, or use the bundled one with --draft eagle3."
             )
-    return describe_drafter(Checkpoint.find(name), target)
+    return describe_drafter(Checkpoint.find(name, role.speculative.revision), target)
 
 
 def _describe_default_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:

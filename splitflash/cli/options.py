@@ -12,10 +12,10 @@ from splitflash.config.load import (
     Settings,
     load_config,
     parse_assignment,
-    parse_speculative_config,
     parse_topology,
 )
 from splitflash.config.schema import Config
+from splitflash.config.speculative_config import parse_speculative_config
 
 Url = Annotated[str, Option(help="The server's address.", envvar="SPLITFLASH_URL")]
 ApiKey = Annotated[

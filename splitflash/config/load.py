@@ -5,7 +5,6 @@ Every source is first reduced to `Settings`, a flat dict by dotted path, so that
 """
 
 import difflib
-import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,19 +20,6 @@ from splitflash.textfile import read_text
 
 Settings = dict[str, Any]
 """Values by dotted path, such as {"kv_cache.page_size": 16}."""
-
-# These are the keys of `--speculative-config` in vLLM and in TensorRT-LLM, with our paths.
-_SPECULATIVE_CONFIG_PATHS = {
-    "method": "speculative.method",
-    "decoding_type": "speculative.method",
-    "model": "speculative.model",
-    "speculative_model": "speculative.model",
-    "num_speculative_tokens": "speculative.num_speculative_tokens",
-    "max_draft_len": "speculative.num_speculative_tokens",
-    "num_nextn_predict_layers": "speculative.num_speculative_tokens",
-    "attention_backend": "speculative.kv_layout",
-}
-_KV_LAYOUT_OF_ATTENTION_BACKEND = {"VANILLA": "dense", "TRTLLM": "paired", "AUTO": "auto"}
 
 
 def setting_paths(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
@@ -132,41 +118,6 @@ def parse_topology(text: str) -> Settings:
     if match := re.fullmatch(r"(\d+)P(\d+)D", text, re.IGNORECASE):
         return {"prefill.replicas": int(match[1]), "decode.replicas": int(match[2])}
     raise SetupError(f"a --topology is `aggregated`, or has the form 2P3D, not {text!r}")
-
-
-def parse_speculative_config(text: str) -> Settings:
-    """Parse `--speculative-config`, a JSON object in the keys of vLLM or of TensorRT-LLM."""
-    try:
-        fields = json.loads(text)
-    except ValueError as error:
-        raise SetupError(f"--speculative-config is not JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise SetupError("--speculative-config takes a JSON object")
-
-    settings: Settings = {}
-    for key, value in fields.items():
-        if key not in _SPECULATIVE_CONFIG_PATHS:
-            known_keys = ", ".join(_SPECULATIVE_CONFIG_PATHS)
-            raise SetupError(f"--speculative-config: unknown key {key!r}. It takes {known_keys}.")
-        path = _SPECULATIVE_CONFIG_PATHS[key]
-        if path == "speculative.kv_layout":
-            value = _kv_layout_of(value)
-        elif path == "speculative.method":
-            value = str(value).lower()
-        if path in settings and settings[path] != value:
-            raise SetupError(f"--speculative-config gives {path} two values, under two names")
-        settings[path] = value
-    return settings
-
-
-def _kv_layout_of(attention_backend: Any) -> str:
-    layout = _KV_LAYOUT_OF_ATTENTION_BACKEND.get(str(attention_backend).upper())
-    if layout is None:
-        names = ", ".join(_KV_LAYOUT_OF_ATTENTION_BACKEND)
-        raise SetupError(
-            f"--speculative-config: attention_backend is one of {names}, not {attention_backend!r}"
-        )
-    return layout
 
 
 def _read_file(file: Path) -> tuple[Settings, dict[str, int]]:

@@ -67,6 +67,7 @@ class Speculative(Section):
     """Chooses the drafter, how its drafts are verified, and how its KV is laid out."""
 
     model: Annotated[Name | None, _disabled_as("none")] = None
+    revision: Name | None = None
     method: Name | None = None
     num_speculative_tokens: Count | None = None
     adaptive: bool = True

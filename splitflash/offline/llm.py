@@ -13,7 +13,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from splitflash.config.load import load_config, parse_speculative_config
+from splitflash.config.load import load_config
+from splitflash.config.speculative_config import parse_speculative_config
 from splitflash.offline.engine import LocalEngine
 from splitflash.offline.outputs import RequestOutput, make_request_output
 from splitflash.offline.progress import ProgressBar

@@ -7,7 +7,8 @@ from transformers.generation.candidate_generator import MTPCandidateGenerator
 from transformers.modeling_layers import MtpModel
 
 from splitflash.assembly.models import find_models
-from splitflash.config.load import load_config, parse_speculative_config
+from splitflash.config.load import load_config
+from splitflash.config.speculative_config import parse_speculative_config
 from splitflash.errors import SetupError
 from tests.support import checkpoints, mtp, oracles
 from tests.support.rig import Rig, random_prompt
