@@ -53,10 +53,10 @@ def test_a_preempted_request_that_lacks_its_prompts_draft_kv_drafts_alike_after_
         scheduler = rig.decode.scheduler
         plan = scheduler.plan
 
-        def preempt_once_and_plan(choose_draft_length):
+        def preempt_once_and_plan(*policies):
             scheduler.plan = plan
             scheduler.requeue(scheduler.running[0])
-            return plan(choose_draft_length)
+            return plan(*policies)
 
         scheduler.plan = preempt_once_and_plan
         rig.finish(result)
