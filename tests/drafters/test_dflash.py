@@ -1,12 +1,9 @@
 """DFlash and DFlash 2 draft as their authors' `dflash` package does."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 from splitflash.errors import SetupError
-from splitflash.kernels.interface import UNLISTED_LOGIT
 from tests.support import oracles
 from tests.support.checkpoints import BLOCK, MASK, SELECTOR, edited_copy, make_drafter
 from tests.support.rig import Rig, random_prompt
@@ -39,44 +36,9 @@ VARIANTS = {
 }
 
 
-def record_draft_logits(oracle):
-    """Return a list that gains the oracle's draft logits at each of its steps."""
-    recorded = []
-    compute_logits = oracle.compute_logits
-
-    def recording_compute_logits(*args):
-        recorded.append(compute_logits(*args))
-        return recorded[-1]
-
-    oracle.compute_logits = recording_compute_logits
-    if hasattr(oracle, "candidate_selector"):
-        record_selector_scores(oracle.candidate_selector, recorded)
-    return recorded
-
-
-def record_selector_scores(selector, recorded):
-    """Replace each step's logits with the selector's scores, which it shows only to `argmax`."""
-    select = selector.select
-
-    def recording_select(hidden_states, logits, anchor, temperature):
-        scores = []
-
-        def recording_argmax(x, dim):
-            scores.append(x)
-            return x.argmax(dim)
-
-        with mock.patch("torch.argmax", recording_argmax):
-            token_ids, candidate_ids, _ = select(hidden_states, logits, anchor, temperature)
-        unlisted = torch.full_like(logits, UNLISTED_LOGIT)
-        recorded[-1] = unlisted.scatter(2, candidate_ids, torch.stack(scores, dim=1))
-        return token_ids, candidate_ids, None
-
-    selector.select = recording_select
-
-
 def assert_drafts_as(oracle, tiny, settings):
     prompt = random_prompt(45)
-    expected_logits = record_draft_logits(oracle)
+    expected_logits = oracles.record_draft_logits(oracle)
     expected_tokens, trace = oracles.speculate(oracle, tiny.target, prompt, 24)
 
     rig = Rig(tiny.settings | settings | {"scheduler.prefill_chunk": 20})

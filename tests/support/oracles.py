@@ -6,6 +6,8 @@ from unittest import mock
 import torch
 from dflash import model as dflash
 
+from splitflash.kernels.interface import UNLISTED_LOGIT
+
 
 @torch.inference_mode()
 def greedy(model, prompt, num_tokens):
@@ -43,6 +45,41 @@ def speculate(drafter, target, prompt, num_tokens, stop=None):
             trace.append(num_yielded)
         num_generated += num_yielded
     return stats.output_ids[0, len(prompt) :].tolist(), trace
+
+
+def record_draft_logits(oracle):
+    """Return a list that gains the oracle's draft logits at each of its steps."""
+    recorded = []
+    compute_logits = oracle.compute_logits
+
+    def recording_compute_logits(*args):
+        recorded.append(compute_logits(*args))
+        return recorded[-1]
+
+    oracle.compute_logits = recording_compute_logits
+    if hasattr(oracle, "candidate_selector"):
+        _record_selector_scores(oracle.candidate_selector, recorded)
+    return recorded
+
+
+def _record_selector_scores(selector, recorded):
+    """Replace each step's logits with the selector's scores, which it shows only to `argmax`."""
+    select = selector.select
+
+    def recording_select(hidden_states, logits, anchor, temperature):
+        scores = []
+
+        def recording_argmax(x, dim):
+            scores.append(x)
+            return x.argmax(dim)
+
+        with mock.patch("torch.argmax", recording_argmax):
+            token_ids, candidate_ids, _ = select(hidden_states, logits, anchor, temperature)
+        unlisted = torch.full_like(logits, UNLISTED_LOGIT)
+        recorded[-1] = unlisted.scatter(2, candidate_ids, torch.stack(scores, dim=1))
+        return token_ids, candidate_ids, None
+
+    selector.select = recording_select
 
 
 def assert_logits_close(actual, expected):
