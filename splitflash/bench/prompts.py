@@ -28,6 +28,11 @@ _STARTS_LIKE_JSON = re.compile(r'\s*[\[{][\s{]*"')
 _CSV_DELIMITERS = ",;\t|"
 
 
+class LocatedPrompt(NamedTuple):
+    location: str  # such as "prompts.jsonl, line 3", for error messages
+    prompt: str | Chat
+
+
 class _Record(NamedTuple):
     location: str  # such as "line 3", for error messages
     value: Any  # the prompt, or a dict that holds it
@@ -51,9 +56,16 @@ def read_prompts_or_chats(path: Path | None = None) -> list[str | Chat]:
 
     A bad file raises SetupError, which names the line.
     """
-    path = path or _BUNDLED_PROMPTS
+    return [located.prompt for located in read_located_prompts(path or _BUNDLED_PROMPTS)]
+
+
+def read_located_prompts(path: Path) -> list[LocatedPrompt]:
+    """Return a file's prompts with their places in it, for a caller that checks them further."""
     try:
-        prompts = [_extract_prompt(record) for record in _read_records(path)]
+        prompts = [
+            LocatedPrompt(f"{path}, {record.location}", _extract_prompt(record))
+            for record in _read_records(path)
+        ]
     except _BadRecordError as error:
         raise SetupError(f"{path}, {error}") from None
     if not prompts:

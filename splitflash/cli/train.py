@@ -8,13 +8,12 @@ from typing import Annotated
 
 from typer import Exit, Option, echo
 
-from splitflash.bench.prompts import read_prompts
+from splitflash.bench.prompts import PROMPT_FILE_HELP, read_located_prompts
 from splitflash.config.schema import DEFAULT_MODEL
 from splitflash.errors import SetupError
 from splitflash.signals import signals_interrupt
 
 _INTERRUPTED_EXIT_STATUS = 130  # what a shell reports after Ctrl-C
-_MIN_USEFUL_ACCEPTANCE_LENGTH = 1.2  # below this, drafting costs more time than it saves
 
 
 class Device(StrEnum):
@@ -28,10 +27,7 @@ def train_draft(
     model: Annotated[
         str, Option(help="A hub id or a folder.", metavar="ID_OR_DIR")
     ] = DEFAULT_MODEL,
-    prompts: Annotated[
-        Path | None,
-        Option(help="JSONL, JSON, CSV, or text with a prompt a line.", metavar="FILE"),
-    ] = None,
+    prompts: Annotated[Path | None, Option(help=PROMPT_FILE_HELP, metavar="FILE")] = None,
     minutes: Annotated[
         float, Option(help="The whole run's time, generation included.", metavar="N")
     ] = 30,
@@ -46,7 +42,7 @@ def train_draft(
     """Train a drafter on a model's own answers. The same command resumes an interrupted run."""
     if not (math.isfinite(minutes) and minutes > 0):
         raise SetupError(f"--minutes should be above 0 (got {minutes:g})")
-    texts = read_prompts(prompts) if prompts else []
+    located_prompts = read_located_prompts(prompts) if prompts else []
     try:
         with signals_interrupt():
             # Importing torch takes seconds, so other commands must not pay for it.
@@ -59,27 +55,23 @@ def train_draft(
                 model=model,
                 revision=revision,
                 out=out.expanduser(),
-                prompts=texts,
+                prompts=[located.prompt for located in located_prompts],
                 minutes=minutes,
                 family=family,
                 device=device.value,
+                prompt_locations=[located.location for located in located_prompts],
             )
-            acceptance_length = run.train_draft(config)
+            summary = run.train_draft(config)
     except KeyboardInterrupt:
-        acceptance_length = None
-    if acceptance_length is None:
+        summary = None
+    if summary is None:
         echo("Interrupted. The same command resumes the run.", err=True)
         raise Exit(_INTERRUPTED_EXIT_STATUS)
 
     serve_command = ["splitflash", "serve", "--model", model, "--draft", str(out)]
     if revision:
         serve_command += ["--revision", revision]
-    echo(
-        f"The drafter's acceptance length on held-out answers is {acceptance_length:.2f}. "
-        "To use it:\n"
-    )
+    echo(f"{summary.describe()}\nTo use the drafter:\n")
     echo(f"  {shlex.join(serve_command)}\n")
-    if acceptance_length < _MIN_USEFUL_ACCEPTANCE_LENGTH:
-        echo("That is too low to gain speed.")
     run_files = out / run_folder.SUBFOLDER_NAME
     echo(f"A larger --minutes trains it further. Otherwise {run_files} can be removed.")

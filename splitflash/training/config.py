@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+UserPrompt = str | dict[str, Any]
+"""This is the text of a user's turn, or the fields of a chat request, such as its messages."""
 
 _GENERATION_FRACTION = 0.5
 
@@ -14,10 +18,11 @@ class TrainingConfig:
     model: str  # the target's hub id or folder
     revision: str | None
     out: Path  # the folder that receives the drafter
-    prompts: Sequence[str]  # the user's prompts, of which there may be none
+    prompts: Sequence[UserPrompt]  # the user's prompts, of which there may be none
     minutes: float  # for both phases together, including what earlier runs in `out` have spent
     family: str  # a key of `STUDENTS`
     device: str  # "auto", "cpu" or "cuda"
+    prompt_locations: Sequence[str] = ()  # each prompt's file and line, if it came from a file
 
     @property
     def generation_budget_s(self) -> float:

@@ -5,13 +5,21 @@ continuing an opening from `openings.txt`. The second kind takes two jobs: a que
 answer.
 """
 
+import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from splitflash.assembly.models import Models
+from splitflash.errors import SetupError
 from splitflash.messages import Job, SamplingOptions
+from splitflash.router.protocol.errors import ApiError
+from splitflash.router.protocol.parsing import parse_body
+from splitflash.router.protocol.requests import ChatRequest
+from splitflash.router.text.chat_prompt import render_chat_prompt
+from splitflash.router.text.tokenizer import Tokenizer
+from splitflash.training.config import TrainingConfig, UserPrompt
 
 _OPENINGS = (Path(__file__).parent / "openings.txt").read_text().splitlines()
 _PLACEHOLDER = "PLACEHOLDER"
@@ -40,7 +48,7 @@ class PromptSource:
     the ids that it has, and repeats no sample. A job's id is its sample's id, as a string.
     """
 
-    def __init__(self, models: Models, prompts: Sequence[str]) -> None:
+    def __init__(self, models: Models, prompts: Sequence[UserPrompt]) -> None:
         self._tokenizer = models.tokenizer
         self._stop_token_ids = frozenset(models.vocabulary.eos_token_ids)
         self._user_prompts = random.Random(0).sample(list(prompts), len(prompts))
@@ -55,7 +63,7 @@ class PromptSource:
         if self._user_prompt(sample_id) is not None:
             return None
         # The template is cut where the user's text begins, so the target continues the user's turn.
-        template_start, _, _ = self._apply_chat_template(_PLACEHOLDER).partition(_PLACEHOLDER)
+        template_start, _, _ = _render(self._tokenizer, _PLACEHOLDER).partition(_PLACEHOLDER)
         return self._make_job(
             sample_id,
             text=template_start + _opening(sample_id),
@@ -74,12 +82,12 @@ class PromptSource:
         options = _answer_options(sample_id)
         return self._make_job(
             sample_id,
-            text=self._apply_chat_template(prompt),
+            text=_render(self._tokenizer, prompt),
             max_tokens=options.max_tokens,
             temperature=0.0 if options.is_greedy else _SAMPLED_ANSWER_TEMPERATURE,
         )
 
-    def _user_prompt(self, sample_id: int) -> str | None:
+    def _user_prompt(self, sample_id: int) -> UserPrompt | None:
         """Return the user's prompt for a sample. Even ids get one, until the prompts run out."""
         index = sample_id // 2
         if sample_id % 2 == 0 and index < len(self._user_prompts):
@@ -96,13 +104,6 @@ class PromptSource:
         if last_sentence_end < 0:
             return question
         return question[: last_sentence_end + 1]
-
-    def _apply_chat_template(self, text: str) -> str:
-        """Return the text as a user's turn, or unchanged if the model has no chat template."""
-        if not self._tokenizer.can_chat:
-            return text
-        messages = [{"role": "user", "content": text}]
-        return self._tokenizer.render_chat(messages, {}, add_generation_prompt=True)
 
     def _make_job(self, sample_id: int, text: str, max_tokens: int, temperature: float) -> Job:
         # A chat template writes the special tokens itself.
@@ -121,6 +122,39 @@ class PromptSource:
             sampling=SamplingOptions(temperature=temperature, seed=sample_id),
             stop_token_ids=self._stop_token_ids,
         )
+
+
+def check_chats(models: Models, config: TrainingConfig) -> None:
+    """Raise `SetupError` for a chat that the server would refuse, before it can end a long run."""
+    for index, prompt in enumerate(config.prompts):
+        if isinstance(prompt, str):
+            continue
+        location = f"prompt {index + 1}"
+        if config.prompt_locations:
+            location = config.prompt_locations[index]
+        if not models.tokenizer.can_chat:
+            raise SetupError(
+                f"{location}: this is a chat, but {config.model} has no chat template. "
+                "Give it plain prompts."
+            )
+        try:
+            _render(models.tokenizer, prompt)
+        except ApiError as error:
+            raise SetupError(f"{location}: {error}") from None
+
+
+def _render(tokenizer: Tokenizer, prompt: UserPrompt) -> str:
+    """Return the text that the server would give the model for this prompt.
+
+    Plain text becomes a user's turn, unless the model has no chat template.
+    """
+    if isinstance(prompt, str):
+        if not tokenizer.can_chat:
+            return prompt
+        messages = [{"role": "user", "content": prompt}]
+        return tokenizer.render_chat(messages, {}, add_generation_prompt=True)
+    body = parse_body(json.dumps(prompt).encode(), ChatRequest)
+    return render_chat_prompt(tokenizer, body, tokenizer.tool_format)
 
 
 def has_greedy_answer(sample_id: int) -> bool:

@@ -17,21 +17,23 @@ from splitflash.training.config import TrainingConfig
 from splitflash.training.context import RunContext
 from splitflash.training.corpus import choose_aux_layer_ids
 from splitflash.training.generation_phase import generate_corpus
+from splitflash.training.prompts import check_chats
 from splitflash.training.run_folder import RunFolder, RunIdentity, check_output_folder
+from splitflash.training.summary import RunSummary
 from splitflash.training.training_phase import train_student
 
 log = logging.getLogger(__name__)
 
 
-def train_draft(config: TrainingConfig) -> float | None:
+def train_draft(config: TrainingConfig) -> RunSummary | None:
     """Train a drafter into `config.out`, or resume the run that is there.
 
-    The result is the drafter's acceptance length on held-out answers. It is None if a signal
-    interrupted the run, whose progress is then saved.
+    The result is None if a signal interrupted the run, whose progress is then saved.
     """
     check_output_folder(config.out)  # before the download, which may take long
     target = describe_model(Checkpoint.find(config.model, config.revision))
     models = Models(target, {})
+    check_chats(models, config)
     models.download()
     device = _resolve_device(config.device)
 

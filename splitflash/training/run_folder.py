@@ -28,6 +28,7 @@ from splitflash.kernels.reference import ReferenceKernels
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.weights import Weights
 from splitflash.training.atomic_files import save_json, save_tensors
+from splitflash.training.config import UserPrompt
 from splitflash.training.corpus import Corpus
 
 SUBFOLDER_NAME = "training"
@@ -49,7 +50,9 @@ class RunIdentity:
     prompts_fingerprint: str
 
     @classmethod
-    def compute(cls, model_name: str, checkpoint: Checkpoint, prompts: Sequence[str]) -> Self:
+    def compute(
+        cls, model_name: str, checkpoint: Checkpoint, prompts: Sequence[UserPrompt]
+    ) -> Self:
         """Fingerprint the target's checkpoint and the user's prompts."""
         weights = Weights(checkpoint, ReferenceKernels(), torch.float32, "cpu")
         prompts_hash = hashlib.sha256(json.dumps(prompts).encode())

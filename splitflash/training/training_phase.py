@@ -9,6 +9,7 @@ from splitflash.training.context import RunContext
 from splitflash.training.corpus import Corpus, Sample
 from splitflash.training.prompts import has_greedy_answer
 from splitflash.training.run_folder import SAVE_INTERVAL_S, RunFolder
+from splitflash.training.summary import RunSummary
 from splitflash.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,8 @@ _HELD_OUT_ID_INTERVAL = 25
 _MAX_HELD_OUT_SAMPLES = 48
 
 
-def train_student(run: RunContext) -> float | None:
-    """Train the configured family, and return its acceptance length on held-out answers.
+def train_student(run: RunContext) -> RunSummary | None:
+    """Train the configured family, and evaluate it on held-out answers.
 
     The result is None if a signal came first. The trainer's state is saved in either case, and the
     time that earlier runs spent on this family counts.
@@ -82,7 +83,14 @@ def train_student(run: RunContext) -> float | None:
     run.progress.update(bar, completed=budget_s)
     folder.save_trainer_state(family, trainer.state_dict())
     _save_drafter(trainer, folder)
-    return _evaluate(trainer, held_out)
+    return RunSummary(
+        acceptance_length=_evaluate(trainer, held_out),
+        num_held_out_answers=len(held_out),
+        num_held_out_tokens=sum(sample.num_answer_tokens for sample in held_out),
+        num_training_tokens=sum(sample.num_answer_tokens for sample in training_samples),
+        num_steps=trainer.num_steps,
+        num_epochs=trainer.num_epochs,
+    )
 
 
 def split_corpus(corpus: Corpus) -> tuple[list[Sample], list[Sample]]:

@@ -66,8 +66,8 @@ def interrupt_training(config, at_step):
 
 
 def test_the_corpus_has_the_targets_own_answers_and_states(tiny, config):
-    acceptance_length = train_draft(replace(config, minutes=0.04))
-    assert acceptance_length >= 1
+    summary = train_draft(replace(config, minutes=0.04))
+    assert summary.acceptance_length >= 1
 
     corpus = read_corpus(config)
     for sample in corpus.samples[:12]:
@@ -174,6 +174,7 @@ def test_the_command_locks_its_folder_and_resumes_after_an_interrupt(tiny, confi
 
     stdout = subprocess.check_output([*command, "--minutes=0.01"], text=True)
     assert f"--draft {config.out}" in stdout
+    assert "Held-out answers: " in stdout
     assert json.loads(record_path.read_text())["format"] == 1
     # safetensors alone would make the weights readable only by their owner.
     weights_mode = (config.out / "model.safetensors").stat().st_mode
