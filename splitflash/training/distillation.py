@@ -58,21 +58,53 @@ class DistillationTargets:
         if self._labels is None:
             return LossOutput(logits.new_zeros(()), is_correct)
 
-        # The gradient of cross-entropy with respect to the logits is softmax(logits) - labels. The
-        # dot product of the logits with that constant has the same gradient, and spares autograd
-        # several passes over the logits. Its value is not the cross-entropy.
-        labels = self._labels[self._label_index_of_row[rows]]
-        gradient = logits.detach().float().softmax(dim=1).sub_(labels)
-        if loss_weights is not None:
-            gradient.mul_(loss_weights[:, None])
-        surrogate_loss = torch.dot(logits.float().flatten(), gradient.flatten())
-        return LossOutput(surrogate_loss, is_correct)
+        labels = self._labels.index_select(0, self._label_index_of_row[rows])
+        gradient = logits.detach().softmax(dim=1).sub_(labels)
+        return LossOutput(_loss_with_gradient(logits, gradient, loss_weights), is_correct)
+
+    def rescored_loss(
+        self, logits: Tensor, top_columns: Tensor, bias: Tensor, rows: Tensor, loss_weights: Tensor
+    ) -> LossOutput:
+        """Compare drafts with the labels, where a draft is the best of a few rescored candidates.
+
+        `top_columns` has those candidates, and `bias` what is added to their logits. Both are
+        `[num_drafts, top_k]`. The loss is the mean of two: that of the choice among them, and that
+        of the plain logits, which must put the right token among their best.
+        """
+        scores = logits.detach().gather(1, top_columns).float() + bias
+        chosen_columns = top_columns.gather(1, scores.argmax(dim=1, keepdim=True))[:, 0]
+        is_correct = self.candidate_ids[chosen_columns] == self.batch.next_token_ids[rows]
+        if self._labels is None:
+            return LossOutput(logits.new_zeros(()), is_correct)
+
+        labels = self._labels.index_select(0, self._label_index_of_row[rows])
+        top_labels = labels.gather(1, top_columns).float()
+        top_mass = top_labels.sum(dim=1, keepdim=True)
+        top_gradient = scores.detach().softmax(dim=1) * top_mass - top_labels
+        gradient = logits.detach().softmax(dim=1).sub_(labels)
+        gradient.scatter_add_(1, top_columns, top_gradient.to(gradient.dtype))
+
+        logits_loss = _loss_with_gradient(logits, gradient, loss_weights / 2)
+        bias_loss = _loss_with_gradient(bias, top_gradient, loss_weights / 2)
+        return LossOutput(logits_loss + bias_loss, is_correct)
 
     def _soft_labels(self) -> Tensor:
         """Return a label for each anchor row, as `[num_anchors, num_candidates]`."""
         last_hidden_states = self.batch.aux_hidden_states[self.batch.anchor_rows, -1]
-        labels = self.logits(last_hidden_states).float().softmax(dim=1)
-        first_choices = labels.argmax(dim=1, keepdim=True)
+        labels = self.logits(last_hidden_states).softmax(dim=1)
+        first_choices = labels.max(dim=1, keepdim=True).indices
         labels.mul_(1 - _HARD_LABEL_WEIGHT)
         labels.scatter_add_(1, first_choices, torch.full_like(labels[:, :1], _HARD_LABEL_WEIGHT))
         return labels
+
+
+def _loss_with_gradient(logits: Tensor, gradient: Tensor, loss_weights: Tensor | None) -> Tensor:
+    """Return a scalar whose gradient with respect to the logits is the one given, row-weighted.
+
+    The gradient of cross-entropy is softmax(logits) - labels. The dot product of the logits with
+    that constant has the same gradient, and spares autograd several passes over the logits. Its
+    value is not the cross-entropy.
+    """
+    if loss_weights is not None:
+        gradient = gradient * loss_weights[:, None].to(gradient.dtype)
+    return (logits * gradient).sum().float()

@@ -7,6 +7,8 @@ Users keep these folders between versions, so every name and key in them is fixe
     OUT/training/shard-NNNNNNNNN.safetensors  the corpus, which all families share
     OUT/training/FAMILY.safetensors           the trainer's state, for each family that was trained
     OUT/training/lock                         locked while a run uses the folder
+
+The shapes in a trainer's state follow the design that it records: see `students/block_design.py`.
 """
 
 import fcntl

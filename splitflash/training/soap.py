@@ -39,7 +39,13 @@ class Soap:
     Any other parameter has only the two moments. The entry `steps` counts the steps taken.
     """
 
-    def __init__(self, named_parameters: Iterable[tuple[str, Tensor]]) -> None:
+    def __init__(
+        self,
+        named_parameters: Iterable[tuple[str, Tensor]],
+        rotation_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """Gradients and updates are rotated in `rotation_dtype`. The state is always float32."""
+        self._rotation_dtype = rotation_dtype
         self._parameters = dict(named_parameters)
         self.state = {"steps": torch.zeros((), dtype=torch.int64)}
         for name, parameter in self._parameters.items():
@@ -84,11 +90,14 @@ class Soap:
 
     def _matrix_update(self, name: str, gradient: Tensor) -> Tensor:
         """Run Adam in the matrix's eigenbasis, and return the update in the original basis."""
-        self.state[f"{name}.gram"].addmm_(gradient, gradient.T, beta=_GRAM_DECAY)
+        dtype = self._rotation_dtype
+        gradient = gradient.to(dtype)
+        self.state[f"{name}.gram"].mul_(_GRAM_DECAY).add_(gradient @ gradient.T)
         if self.num_steps % _BASIS_UPDATE_INTERVAL_STEPS == 1:
             self._update_basis(name)
-        basis = self.state[f"{name}.basis"]
-        return basis.T @ self._adam_update(name, basis @ gradient)
+        basis = self.state[f"{name}.basis"].to(dtype)
+        update = self._adam_update(name, (basis @ gradient).float())
+        return basis.T @ update.to(dtype)
 
     def _update_basis(self, name: str) -> None:
         """Estimate the eigenvectors of the Gram matrix anew, and carry the moments over to them."""

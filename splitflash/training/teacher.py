@@ -19,6 +19,7 @@ from splitflash.training.minibatch import Minibatch
 _NUM_FREQUENT_CANDIDATES = 2560
 _NUM_RANDOM_CANDIDATES = 512
 _INITIAL_LOGIT_STD = 2.4
+_SHORTLIST_SIZE = 4096
 
 
 class Teacher:
@@ -29,6 +30,7 @@ class Teacher:
         lm_head: The target's LM head, in the same shape and dtype.
         final_norm_weight: The weight of the target's final RMSNorm, as `[hidden_size]`.
         token_counts: How often each token occurs in the training samples, as `[vocab_size]`.
+        shortlist_token_ids: The tokens that adaptive serving scores besides a request's own.
     """
 
     def __init__(self, model: ModelSpec, samples: Sequence[Sample], device: str) -> None:
@@ -55,6 +57,7 @@ class Teacher:
         self.token_counts = torch.bincount(token_ids, minlength=self.vocab_size).to(device)
         num_frequent = min(_NUM_FREQUENT_CANDIDATES, self.vocab_size)
         self._frequent_token_ids = self.token_counts.topk(num_frequent).indices
+        self.shortlist_token_ids = choose_shortlist(samples, self.vocab_size, _SHORTLIST_SIZE)
 
     def initial_output_scale(self) -> float:
         """Return the initial weight for a student's final norm.
@@ -81,3 +84,14 @@ class Teacher:
         """Return targets that cover the whole vocabulary."""
         candidate_ids = torch.arange(self.vocab_size, device=self.device)
         return DistillationTargets(batch, candidate_ids, self.lm_head)
+
+
+def choose_shortlist(samples: Sequence[Sample], vocab_size: int, size: int) -> list[int]:
+    """Return the tokens that occur in the most answers, the commonest first.
+
+    A token counts once in an answer, since serving adds it to the request's own shortlist after
+    that. Among equals the lowest ids win, which in a BPE vocabulary are the commoner tokens.
+    """
+    answers = [sample.token_ids[sample.num_prompt_tokens :].unique() for sample in samples]
+    answer_counts = torch.bincount(torch.cat(answers), minlength=vocab_size)
+    return answer_counts.argsort(descending=True, stable=True)[:size].tolist()

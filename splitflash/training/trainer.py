@@ -15,15 +15,22 @@ from splitflash.training.corpus import Sample
 from splitflash.training.minibatch import Minibatch
 from splitflash.training.soap import Soap
 from splitflash.training.students import STUDENTS
+from splitflash.training.students.block_design import FIRST_DESIGN, LATEST_DESIGN
 from splitflash.training.teacher import Teacher
 
 _ANSWER_TOKENS_PER_STEP = {"cpu": 1500, "cuda": 8000}
 _MAX_CALIBRATION_SAMPLES = 128
 _MAX_GRADIENT_NORM = 1.0
 
-_PEAK_LEARNING_RATE = 2.2e-3
 _NUM_WARMUP_STEPS = 10
 _DECAY_FRACTION = 0.8  # the rate falls linearly to zero over this last part of the training time
+
+
+def design_number_of(saved_state: dict[str, Tensor]) -> int:
+    """Return the design in which to go on from a saved state, which is empty for a new run."""
+    if not saved_state:
+        return LATEST_DESIGN
+    return int(saved_state.get("design", FIRST_DESIGN))
 
 
 class Trainer:
@@ -42,19 +49,27 @@ class Trainer:
         aux_layer_ids: tuple[int, ...],
         samples: Sequence[Sample],
         device: str,
+        design_number: int = LATEST_DESIGN,
     ) -> None:
-        """Initialize a student of the family. This seeds torch's global random generator."""
+        """Initialize a student of the family. This seeds torch's global random generator.
+
+        To go on from a saved state, `design_number` must be what `design_number_of` gives for it.
+        """
         torch.manual_seed(0)
         self._samples = samples
         self._device = device
+        self._design_number = design_number
         self._teacher = Teacher(model, samples, device)
 
         stride = 1 + len(samples) // _MAX_CALIBRATION_SAMPLES
         calibration_batch = Minibatch(samples[::stride], device)
         with torch.device(device):
-            self.student = STUDENTS[family](self._teacher, aux_layer_ids, calibration_batch)
-        self.optimizer = Soap(self.student.named_parameters())
+            self.student = STUDENTS[family](
+                self._teacher, aux_layer_ids, calibration_batch, design_number
+            )
         self.use_bfloat16 = device == "cuda" or "avx512_bf16" in levels()
+        rotation_dtype = torch.bfloat16 if self.use_bfloat16 else torch.float32
+        self.optimizer = Soap(self.student.named_parameters(), rotation_dtype)
 
         self._epoch_order: list[int] = []
         self.num_samples_seen = 0
@@ -82,20 +97,23 @@ class Trainer:
 
         warmup = (self.num_steps + 1) / _NUM_WARMUP_STEPS
         decay = time_left_fraction / _DECAY_FRACTION
-        self.optimizer.step(_PEAK_LEARNING_RATE * min(warmup, decay, 1))
+        self.optimizer.step(self.student.peak_learning_rate * min(warmup, decay, 1))
 
     @torch.no_grad()
-    def evaluate(self, samples: Sequence[Sample]) -> float:
+    def evaluate(self, samples: Sequence[Sample], *, is_exact: bool = True) -> float:
         """Return the acceptance length, in tokens a decode step, on samples with greedy answers.
 
         It is what serving the student at a fixed number of draft tokens would give for them.
+        Unless `is_exact` is set, it is computed in the dtype of training, which may be faster.
         """
         self.student.eval()
+        use_bfloat16 = self.use_bfloat16 and not is_exact
         num_tokens = 0
         num_decode_steps = 0
         for sample in samples:
             batch = Minibatch([sample], self._device)
-            output = self.student(self._teacher.evaluation_targets(batch))
+            with torch.autocast(self._device, torch.bfloat16, enabled=use_bfloat16):
+                output = self.student(self._teacher.evaluation_targets(batch))
             num_tokens += len(batch.anchor_rows)
             num_decode_steps += batch.count_decode_steps(output.num_accepted)
         self.student.train()
@@ -104,7 +122,8 @@ class Trainer:
     def state_dict(self) -> dict[str, Tensor]:
         """Return all that a resumed run needs. The keys are part of the run folder's format."""
         progress = torch.tensor([self.elapsed_s, self.num_samples_seen], dtype=torch.float64)
-        return self._student_and_optimizer_tensors() | {"progress": progress}
+        design = torch.tensor(self._design_number)
+        return self._student_and_optimizer_tensors() | {"progress": progress, "design": design}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Tensor]) -> None:

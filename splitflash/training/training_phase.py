@@ -1,5 +1,6 @@
 """The second phase of a run trains a student until its time is spent, and saves the drafter."""
 
+import ctypes
 import logging
 import time
 
@@ -10,7 +11,7 @@ from splitflash.training.corpus import Corpus, Sample
 from splitflash.training.prompts import has_greedy_answer
 from splitflash.training.run_folder import SAVE_INTERVAL_S, RunFolder
 from splitflash.training.summary import RunSummary
-from splitflash.training.trainer import Trainer
+from splitflash.training.trainer import Trainer, design_number_of
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,10 @@ _MIN_TIME_LEFT_FRACTION = 0.01  # keeps the learning rate of the last steps abov
 
 _HELD_OUT_ID_INTERVAL = 25
 _MAX_HELD_OUT_SAMPLES = 48
+
+# These are from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def train_student(run: RunContext) -> RunSummary | None:
@@ -33,10 +38,18 @@ def train_student(run: RunContext) -> RunSummary | None:
     family = run.config.family
     torch.set_num_threads(run.num_threads)
     torch.set_flush_denormal(True)  # denormal gradients would slow a CPU many times over
+    _keep_freed_memory()
 
     training_samples, held_out = split_corpus(folder.corpus)
-    trainer = Trainer(family, run.models.target, run.aux_layer_ids, training_samples, run.device)
     saved_state = folder.load_trainer_state(family)
+    trainer = Trainer(
+        family,
+        run.models.target,
+        run.aux_layer_ids,
+        training_samples,
+        run.device,
+        design_number=design_number_of(saved_state),
+    )
     if saved_state:
         trainer.load_state_dict(saved_state)
 
@@ -63,7 +76,7 @@ def train_student(run: RunContext) -> RunSummary | None:
             # An earlier run's drafter may be better than a half-trained one, so it stays for now.
             if not had_drafter:
                 _save_drafter(trainer, folder)
-            _evaluate(trainer, held_out)
+            _evaluate(trainer, held_out, is_exact=False)
             evaluation_duration_s = time.monotonic() - evaluation_start_time
             last_evaluation_s = trainer.elapsed_s + evaluation_duration_s
 
@@ -84,7 +97,7 @@ def train_student(run: RunContext) -> RunSummary | None:
     folder.save_trainer_state(family, trainer.state_dict())
     _save_drafter(trainer, folder)
     return RunSummary(
-        acceptance_length=_evaluate(trainer, held_out),
+        acceptance_length=_evaluate(trainer, held_out, is_exact=True),
         num_held_out_answers=len(held_out),
         num_held_out_tokens=sum(sample.num_answer_tokens for sample in held_out),
         num_training_tokens=sum(sample.num_answer_tokens for sample in training_samples),
@@ -119,13 +132,20 @@ def split_corpus(corpus: Corpus) -> tuple[list[Sample], list[Sample]]:
     return training_samples, held_out
 
 
+def _keep_freed_memory() -> None:
+    """Make glibc reuse the memory of a step's tensors, and not fault it in anew for each step."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+    libc.mallopt(_M_TRIM_THRESHOLD, (2 << 30) - 1)  # the largest int, so it hardly ever trims
+
+
 def _evaluation_interval_s(budget_s: float, evaluation_duration_s: float) -> float:
     """Return a time between evaluations that limits both their number and their total cost."""
     return max(budget_s / _MAX_EVALUATIONS, evaluation_duration_s / _MAX_EVALUATION_TIME_FRACTION)
 
 
-def _evaluate(trainer: Trainer, held_out: list[Sample]) -> float:
-    acceptance_length = trainer.evaluate(held_out)
+def _evaluate(trainer: Trainer, held_out: list[Sample], *, is_exact: bool) -> float:
+    acceptance_length = trainer.evaluate(held_out, is_exact=is_exact)
     log.info(
         "Step %d: acceptance length %.2f on %d held-out answers",
         trainer.num_steps,

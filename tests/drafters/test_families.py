@@ -153,7 +153,8 @@ def test_shortcuts_apply_only_when_adaptive_and_barely_change_the_drafts(
     """The shortcuts are rounded weights, and an LM head that scores only a shortlist."""
     num_common = 200
     settings = settings_for(family)
-    drafter = edited_copy(settings["speculative.model"], tmp_path, shortlist_size=num_common)
+    lowest_ids = {"shortlist_size": num_common, "shortlist_token_ids": list(range(num_common))}
+    drafter = edited_copy(settings["speculative.model"], tmp_path, **lowest_ids)
     settings = settings | {"speculative.model": drafter, "scheduler.pad_batches": True}
     settings["speculative.lookup"] = False
 
@@ -174,7 +175,9 @@ def test_shortcuts_apply_only_when_adaptive_and_barely_change_the_drafts(
     assert in_both[:, :num_common].any()
     if family != "dflash2":  # its few candidates may all be common tokens
         assert in_both[:, num_common:].any()
-    assert 0 < (exact - approximate)[in_both].abs().max() < 0.1 * exact[in_both].std()
+    # DFlash 2 lists only its best candidates, whose logits are less spread than all tokens' are.
+    tolerance = 0.2 if family == "dflash2" else 0.1
+    assert 0 < (exact - approximate)[in_both].abs().max() < tolerance * exact[in_both].std()
 
 
 def test_a_shortlist_has_the_common_tokens_and_each_requests_latest():

@@ -1,8 +1,9 @@
 """These tests pin format 1 of the run folder, and the saved drafters.
 
-Users have such folders on disk, and many keys in them come from attribute names in the code. The
-literals here are what the first release wrote. If a change breaks one of these tests, it breaks
-those folders: undo it, or add a new format and keep reading this one.
+Users have such folders on disk, and many keys in them come from attribute names in the code. If a
+change breaks one of these tests, it breaks those folders: undo it, or add a new format or design
+and keep reading this one. The shapes here are those of design 2, and test_first_release.py covers
+design 1.
 """
 
 import json
@@ -32,39 +33,36 @@ def in_layers(num_layers, shapes):
 
 
 # These are each student's parameters, with their shapes for the tiny target.
-MLP_SHAPES = {
+LAYER_SHAPES = {
     "post_attention_layernorm.weight": [64],
+    "self_attn.o_proj.weight": [64, 128],
+    "self_attn.q_norm.weight": [32],
+    "self_attn.k_norm.weight": [32],
     "mlp.gate_proj.weight": [128, 64],
     "mlp.up_proj.weight": [128, 64],
     "mlp.down_proj.weight": [64, 128],
 }
-EAGLE3_LAYER_SHAPES = MLP_SHAPES | {
+EAGLE3_LAYER_SHAPES = LAYER_SHAPES | {
     "hidden_norm.weight": [64],
     "self_attn.q_proj.weight": [128, 128],
     "self_attn.k_proj.weight": [64, 128],
     "self_attn.v_proj.weight": [64, 128],
-    "self_attn.o_proj.weight": [64, 128],
-    "self_attn.q_norm.weight": [32],
-    "self_attn.k_norm.weight": [32],
 }
-DFLASH_LAYER_SHAPES = MLP_SHAPES | {
+DFLASH_LAYER_SHAPES = LAYER_SHAPES | {
     "input_layernorm.weight": [64],
-    "self_attn.q_proj.weight": [64, 64],
-    "self_attn.k_proj.weight": [32, 64],
-    "self_attn.v_proj.weight": [32, 64],
-    "self_attn.o_proj.weight": [64, 64],
-    "self_attn.q_norm.weight": [16],
-    "self_attn.k_norm.weight": [16],
+    "self_attn.q_proj.weight": [128, 64],
+    "self_attn.k_proj.weight": [64, 64],
+    "self_attn.v_proj.weight": [64, 64],
 }
 CONVOLUTION_SHAPES = {
     "attention_conv.base_kernel": [2, 2, 64],
-    "attention_conv.kernel_projection.weight": [16, 64],
+    "attention_conv.kernel_projection.weight": [4, 64],
     "mlp_conv.base_kernel": [2, 2, 64],
-    "mlp_conv.kernel_projection.weight": [16, 64],
+    "mlp_conv.kernel_projection.weight": [4, 64],
 }
 DFLASH_SHAPES = {
     **in_layers(2, DFLASH_LAYER_SHAPES),
-    "fc.weight": [64, 128],
+    "fc.weight": [64, 192],
     "hidden_norm.weight": [64],
     "norm.weight": [64],
 }
@@ -74,20 +72,20 @@ PARAMETER_SHAPES = {
     "dflash2": {
         **DFLASH_SHAPES,
         **in_layers(2, CONVOLUTION_SHAPES),
-        "candidate_selector.hidden_projection.weight": [64, 64],
-        "candidate_selector.predecessor_codebook.weight": [64, 64],
-        "candidate_selector.successor_codebook.weight": [64, 64],
+        "candidate_selector.hidden_projection.weight": [8, 64],
+        "candidate_selector.predecessor_codebook.weight": [8, 64],
+        "candidate_selector.successor_codebook.weight": [8, 64],
     },
     "dspark": {
         **DFLASH_SHAPES,
         "confidence_head.proj.bias": [1],
-        "confidence_head.proj.weight": [1, 128],
-        "markov_head.markov_w1.weight": [64, 64],
-        "markov_head.markov_w2.weight": [64, 64],
+        "confidence_head.proj.weight": [1, 72],
+        "markov_head.markov_w1.weight": [8, 64],
+        "markov_head.markov_w2.weight": [8, 64],
     },
 }
 
-DFLASH_BUFFER_SHAPES = {"fc.whitenings": [2, 64, 64], "mask_token": []}
+DFLASH_BUFFER_SHAPES = {"fc.whitenings": [3, 64, 64], "mask_token": []}
 BUFFER_SHAPES = {
     "eagle3": {"fc.whitenings": [3, 64, 64]},
     "dflash": DFLASH_BUFFER_SHAPES,
@@ -109,12 +107,14 @@ DFLASH_CONFIG_KEYS = {
     *("intermediate_size", "max_position_embeddings", "model_type", "num_attention_heads"),
     *("num_hidden_layers", "num_key_value_heads", "num_target_layers", "rms_norm_eps"),
     *("rope_parameters", "shortlist_size", "tie_word_embeddings", "vocab_size"),
+    "shortlist_token_ids",
+    "is_causal",
 }
 CONFIG_KEYS = {
     "eagle3": {
         *("architectures", "draft_vocab_size", "dtype", "eagle_aux_hidden_state_layer_ids"),
         *("fc_norm", "num_target_layers", "shortlist_size", "speculators_config"),
-        *("speculators_model_type", "transformer_layer_config"),
+        *("speculators_model_type", "transformer_layer_config", "shortlist_token_ids"),
     },
     "dflash": {*DFLASH_CONFIG_KEYS, "dflash_config"},
     "dflash2": {*DFLASH_CONFIG_KEYS, "dflash_config"},
@@ -127,7 +127,7 @@ CONFIG_KEYS = {
 
 
 def trainer_state_shapes(family):
-    shapes = {"progress": [2], "optimizer.steps": []}
+    shapes = {"design": [], "progress": [2], "optimizer.steps": []}
     shapes |= PARAMETER_SHAPES[family] | BUFFER_SHAPES[family]
     for name, shape in PARAMETER_SHAPES[family].items():
         moment_shape = shape

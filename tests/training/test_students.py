@@ -55,6 +55,15 @@ def test_a_resumed_trainer_takes_the_same_step_as_the_original(tiny, samples):
     torch.testing.assert_close(original.state_dict(), resumed.state_dict(), atol=0, rtol=0)
 
 
+def soften_attention(student):
+    """Undo the circuits' sharp attention, in which rounding can tip a near-tie between two keys.
+
+    The few rows where that happens would outweigh all others in a comparison of gradients.
+    """
+    for layer in student.layers:
+        layer.self_attn.q_norm.weight.data.fill_(1)
+
+
 def first_gradient(trainer, *, use_bfloat16):
     """Return the gradient of a trainer's first step, as one vector."""
     trainer.use_bfloat16 = use_bfloat16
@@ -69,10 +78,11 @@ def test_the_gradient_in_bfloat16_is_close_to_the_one_in_float32(tiny, samples, 
     gradients = []
     for use_bfloat16 in (False, True):
         trainer = families.make_trainer(family, tiny.model, samples[:4])
+        soften_attention(trainer.student)
         gradients.append(first_gradient(trainer, use_bfloat16=use_bfloat16))
 
     similarity = torch.cosine_similarity(*gradients, dim=0)
-    assert similarity > 0.9
+    assert similarity > 0.99
     assert similarity < 1 - 1e-6  # equal gradients would mean that bfloat16 was not used
 
 

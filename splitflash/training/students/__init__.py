@@ -2,6 +2,9 @@
 
 The forms that serve those checkpoints are in `splitflash.drafters`. The attribute names of every
 module here are the keys of saved drafters and of the run folder, so they must not be renamed.
+
+DFlash, DFlash 2 and DSpark have block students, which share `dflash.py` and the `block_*.py` files.
+A `*_circuit.py` file only chooses initial weights, so a first reading can skip it.
 """
 
 from splitflash.training.students.base import Student

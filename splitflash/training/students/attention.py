@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from splitflash.training.minibatch import Minibatch
 from splitflash.training.students.layers import (
@@ -20,12 +21,30 @@ from splitflash.training.students.layers import (
     make_linear,
 )
 
+# In bfloat16 a CPU compiles code for each new shape of a product, which takes longer than most of
+# attention's products do. So a sample's context and queries are padded to multiples of these.
+_CONTEXT_PADDING = 64
+_QUERY_PADDING = 32
+
 
 class KV(NamedTuple):
     """Both tensors are `[..., num_kv_heads, head_dim]`. RoPE has been applied to the keys."""
 
     keys: Tensor
     values: Tensor
+
+    def select(self, indices: Tensor) -> "KV":
+        """Return the keys and values of some of the anchors."""
+        return KV(self.keys.index_select(0, indices), self.values.index_select(0, indices))
+
+
+def append_kv(earlier: KV | None, new: KV) -> KV:
+    """Add draft positions to each anchor's keys and values."""
+    if earlier is None:
+        return new
+    keys = torch.cat([earlier.keys, new.keys], dim=1)
+    values = torch.cat([earlier.values, new.values], dim=1)
+    return KV(keys, values)
 
 
 class ContextKV:
@@ -40,7 +59,7 @@ class ContextKV:
 
     def _split_by_sample(self, x: Tensor) -> list[Tensor]:
         per_sample = x.transpose(0, 1).split(self.batch.seq_lens, dim=1)
-        return [sample[:, self.first_offset :] for sample in per_sample]
+        return [_pad(sample[:, self.first_offset :], _CONTEXT_PADDING) for sample in per_sample]
 
 
 class Attention(nn.Module):
@@ -62,7 +81,7 @@ class Attention(nn.Module):
         """Return the keys and values of `x`, `[..., input_size]`, at `positions`, `[...]`."""
         keys = self.k_norm(self._split_heads(self.k_proj(x)))
         keys = self._apply_rope(keys, positions)
-        values = self._split_heads(self.v_proj(x)).float()
+        values = self._split_heads(self.v_proj(x))
         return KV(keys, values)
 
     def forward(
@@ -72,6 +91,7 @@ class Attention(nn.Module):
         context: ContextKV,
         last_context_rows: Tensor,
         draft_kv: KV | None,
+        is_causal: bool = False,
     ) -> Tensor:
         """Return the attention's output, as `[num_anchors, query_len, hidden_size]`.
 
@@ -80,8 +100,9 @@ class Attention(nn.Module):
             positions: Their RoPE positions, as `[num_anchors, query_len]`.
             context: The keys and values of the minibatch's rows.
             last_context_rows: For each anchor, the last row of the minibatch that it may see.
-            draft_kv: Each anchor's own keys and values, all of which its queries see, as
-                `[num_anchors, num_draft_keys, num_kv_heads, head_dim]`.
+            draft_kv: Each anchor's own keys and values, as `[num_anchors, num_draft_keys,
+                num_kv_heads, head_dim]`. The last `query_len` of them are the queries' own.
+            is_causal: Whether the draft keys after a query's own are hidden from it.
         """
         num_anchors, query_len, _ = x.shape
         batch = context.batch
@@ -92,6 +113,8 @@ class Attention(nn.Module):
             draft_scores = queries[..., :0]
         else:
             draft_scores = queries @ draft_kv.keys.permute(2, 0, 3, 1)
+        if is_causal and query_len > 1:
+            draft_scores = _hide_later_keys(draft_scores, query_len)
 
         # The samples' contexts differ in length, so each sample has a softmax of its own.
         anchor_samples = batch.sample_indices[last_context_rows]
@@ -137,13 +160,33 @@ class Attention(nn.Module):
         num_pairs = self.config.head_dim // 2
         exponents = torch.arange(num_pairs, device=x.device) / num_pairs
         angles = positions[..., None, None] / self.config.rope_theta**exponents
-        cos = angles.cos()
-        sin = angles.sin()
-        x1, x2 = x.chunk(2, dim=-1)
-        return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1)
+        cos = angles.cos().to(x.dtype)
+        sin = angles.sin().to(x.dtype)
+        swapped = x.roll(num_pairs, dims=-1)
+        return x * torch.cat([cos, cos], dim=-1) + swapped * torch.cat([-sin, sin], dim=-1)
 
     def _split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.config.head_dim))
+
+
+def _pad(x: Tensor, multiple: int) -> Tensor:
+    """Add rows of zeros to `[num_kv_heads, num_rows, size]`, up to a multiple of `multiple`."""
+    return F.pad(x, (0, 0, 0, -x.shape[1] % multiple)).contiguous()
+
+
+def _padded_product(x: Tensor, y: Tensor) -> Tensor:
+    """Multiply `[num_kv_heads, num_anchors, num_queries, n]` by `[num_kv_heads, n, m]`."""
+    rows = x.flatten(1, 2)
+    product = _pad(rows, _QUERY_PADDING) @ y
+    return product[:, : rows.shape[1]].unflatten(1, x.shape[1:3])
+
+
+def _hide_later_keys(draft_scores: Tensor, query_len: int) -> Tensor:
+    """Apply a causal mask to `[..., query_len * group_size, num_draft_keys]`."""
+    num_queries, num_keys = draft_scores.shape[-2:]
+    key_indices = torch.arange(num_keys, device=draft_scores.device)
+    own_key_indices = key_indices[-query_len:].repeat_interleave(num_queries // query_len)
+    return draft_scores.masked_fill(key_indices > own_key_indices[:, None], -torch.inf)
 
 
 def _attend_to_context(
@@ -154,15 +197,13 @@ def _attend_to_context(
     The first result is the weighted sum of the context's values, in the shape of `queries`. The
     second is the probabilities of the draft keys, in the shape of `draft_scores`.
     """
-    _, num_anchors, num_queries, _ = queries.shape
     context_len = keys.shape[1]
     num_draft_keys = draft_scores.shape[3]
 
     is_masked = torch.arange(context_len, device=queries.device) > last_key_indices[:, None, None]
-    context_scores = (queries.flatten(1, 2) @ keys.mT).unflatten(1, (num_anchors, num_queries))
+    context_scores = _padded_product(queries, keys.mT)
     context_scores = context_scores.masked_fill(is_masked, -torch.inf)
 
     probs = torch.cat([context_scores, draft_scores], dim=3).softmax(dim=3)
     context_probs, draft_probs = probs.split([context_len, num_draft_keys], dim=3)
-    output = (context_probs.flatten(1, 2) @ values).unflatten(1, (num_anchors, num_queries))
-    return output, draft_probs
+    return _padded_product(context_probs, values), draft_probs

@@ -11,9 +11,6 @@ from splitflash.training.students.whitening import AuxProjection
 from splitflash.training.teacher import Teacher
 
 NUM_DRAFT_TOKENS = 7
-# This is written to the drafter's config. Adaptive serving then scores only this many of the lowest
-# token ids, and a request's own tokens.
-SHORTLIST_SIZE = 4096
 
 
 class StudentOutput(NamedTuple):
@@ -26,12 +23,20 @@ class StudentOutput(NamedTuple):
 class Student(nn.Module, ABC):
     """A student drafts from many anchors at once. It shares the teacher's embedding and LM head."""
 
+    peak_learning_rate: float = 2.2e-3
     fc: AuxProjection  # every family has one, under this name
 
     def __init__(
-        self, teacher: Teacher, aux_layer_ids: tuple[int, ...], calibration_batch: Minibatch
+        self,
+        teacher: Teacher,
+        aux_layer_ids: tuple[int, ...],
+        calibration_batch: Minibatch,
+        design_number: int,
     ) -> None:
-        """Initialize the weights. `calibration_batch` gives statistics of the target's states."""
+        """Initialize the weights. `calibration_batch` gives statistics of the target's states.
+
+        `block_design.py` says what `design_number` means. EAGLE-3 is the same in all designs.
+        """
         super().__init__()
         self.teacher = teacher
         self.aux_layer_ids = aux_layer_ids
@@ -53,3 +58,8 @@ class Student(nn.Module, ABC):
         tensors: dict[str, Tensor] = dict(self.named_parameters())
         tensors["fc.weight"] = self.fc.folded_weight()
         return tensors
+
+    def _shortlist_config(self) -> dict[str, Any]:
+        """Return the keys of config.json that say which tokens adaptive serving always scores."""
+        token_ids = self.teacher.shortlist_token_ids
+        return {"shortlist_size": len(token_ids), "shortlist_token_ids": token_ids}

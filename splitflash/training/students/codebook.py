@@ -7,7 +7,6 @@ from splitflash.training.students.layers import make_linear, rms_normalize
 from splitflash.training.students.whitening import embedding_whitening_matrix
 from splitflash.training.teacher import Teacher
 
-CODEBOOK_RANK = 64
 # The product of two codebooks is a bias for the logits. One starts small, and so does the bias.
 SMALL_INIT_GAIN = 0.05
 
@@ -21,18 +20,18 @@ class Codebook(nn.Module):
 
     whitening: Tensor  # [hidden_size, hidden_size]
 
-    def __init__(self, teacher: Teacher, gain: float = 1.0) -> None:
+    def __init__(self, teacher: Teacher, rank: int, gain: float = 1.0) -> None:
         super().__init__()
         self._teacher = teacher
-        self.weight = make_linear(teacher.hidden_size, CODEBOOK_RANK, gain).weight
+        self.weight = make_linear(teacher.hidden_size, rank, gain).weight
         self.register_buffer("whitening", embedding_whitening_matrix(teacher))
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        """Return the tokens' vectors, as `[num_tokens, CODEBOOK_RANK]`."""
+        """Return the tokens' vectors, as `[num_tokens, rank]`."""
         return self._project(self._teacher.embedding[token_ids])
 
     def export_table(self) -> Tensor:
-        """Return every token's vector, as `[vocab_size, CODEBOOK_RANK]`."""
+        """Return every token's vector, as `[vocab_size, rank]`."""
         return self._project(self._teacher.embedding)
 
     def _project(self, embeddings: Tensor) -> Tensor:

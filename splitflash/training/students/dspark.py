@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from splitflash.training.distillation import DistillationTargets, LossOutput
 from splitflash.training.minibatch import Minibatch
 from splitflash.training.students.base import NUM_DRAFT_TOKENS
-from splitflash.training.students.codebook import CODEBOOK_RANK, SMALL_INIT_GAIN, Codebook
+from splitflash.training.students.codebook import SMALL_INIT_GAIN, Codebook
 from splitflash.training.students.dflash import DFlashStudent
 from splitflash.training.teacher import Teacher
 
@@ -21,18 +21,18 @@ from splitflash.training.teacher import Teacher
 class MarkovHead(nn.Module):
     """The bias for a candidate is the dot product of its vector with the previous token's."""
 
-    def __init__(self, teacher: Teacher) -> None:
+    def __init__(self, teacher: Teacher, rank: int) -> None:
         super().__init__()
-        self.markov_w1 = Codebook(teacher)  # for the previous token
-        self.markov_w2 = Codebook(teacher, gain=SMALL_INIT_GAIN)  # for the candidates
+        self.markov_w1 = Codebook(teacher, rank)  # for the previous token
+        self.markov_w2 = Codebook(teacher, rank, gain=SMALL_INIT_GAIN)  # for the candidates
 
 
 class ConfidenceHead(nn.Module):
     """This head reads a draft's state and the Markov head's vector for the previous token."""
 
-    def __init__(self, hidden_size: int) -> None:
+    def __init__(self, hidden_size: int, rank: int) -> None:
         super().__init__()
-        self.proj = nn.Linear(hidden_size + CODEBOOK_RANK, 1)
+        self.proj = nn.Linear(hidden_size + rank, 1)
 
     def forward(self, draft_states: Tensor, previous_vectors: Tensor) -> Tensor:
         """Return the log-odds that each draft is accepted, as `[num_drafts]`."""
@@ -46,11 +46,15 @@ class DSparkStudent(DFlashStudent):
     block_size = NUM_DRAFT_TOKENS  # in DSpark, the anchor's own position gives the first draft
 
     def __init__(
-        self, teacher: Teacher, aux_layer_ids: tuple[int, ...], calibration_batch: Minibatch
+        self,
+        teacher: Teacher,
+        aux_layer_ids: tuple[int, ...],
+        calibration_batch: Minibatch,
+        design_number: int,
     ) -> None:
-        super().__init__(teacher, aux_layer_ids, calibration_batch)
-        self.markov_head = MarkovHead(teacher)
-        self.confidence_head = ConfidenceHead(teacher.hidden_size)
+        super().__init__(teacher, aux_layer_ids, calibration_batch, design_number)
+        self.markov_head = MarkovHead(teacher, self.design.codebook_rank)
+        self.confidence_head = ConfidenceHead(teacher.hidden_size, self.design.codebook_rank)
 
     def draft_loss(
         self, targets: DistillationTargets, draft_states: Tensor, rows: Tensor, loss_weights: Tensor
@@ -68,7 +72,7 @@ class DSparkStudent(DFlashStudent):
 
     def export_config(self) -> dict[str, Any]:
         heads_config = {
-            "markov_rank": CODEBOOK_RANK,
+            "markov_rank": self.design.codebook_rank,
             "markov_head_type": "vanilla",
             "enable_confidence_head": True,
             "confidence_head_with_markov": True,

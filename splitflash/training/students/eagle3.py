@@ -14,15 +14,16 @@ from torch.nn import functional as F
 
 from splitflash.training.distillation import DistillationTargets
 from splitflash.training.minibatch import Minibatch
-from splitflash.training.students.attention import KV, Attention, ContextKV
-from splitflash.training.students.base import (
-    NUM_DRAFT_TOKENS,
-    SHORTLIST_SIZE,
-    Student,
-    StudentOutput,
+from splitflash.training.students.attention import KV, Attention, ContextKV, append_kv
+from splitflash.training.students.base import NUM_DRAFT_TOKENS, Student, StudentOutput
+from splitflash.training.students.eagle3_circuit import init_copying_circuit
+from splitflash.training.students.layers import (
+    MLP,
+    DecoderConfig,
+    RMSNorm,
+    paired_heads_config,
+    rms_normalize,
 )
-from splitflash.training.students.copying import init_copying_circuit
-from splitflash.training.students.layers import MLP, DecoderConfig, RMSNorm, rms_normalize
 from splitflash.training.students.whitening import AuxProjection, embedding_whitening_matrix
 from splitflash.training.teacher import Teacher
 
@@ -30,11 +31,6 @@ from splitflash.training.teacher import Teacher
 # first few, and follows each correct draft only with this probability.
 _NUM_TRAINED_DRAFT_TOKENS = 4
 _CONTINUE_PROBABILITY = 0.7
-
-# With so large a base most dimensions barely rotate, and can match text at any distance.
-_ROPE_THETA = 1e12
-_MAX_HEAD_DIM = 128
-_MAX_KV_HEADS = 8
 
 
 class Eagle3Layer(nn.Module):
@@ -56,10 +52,16 @@ class Eagle3Student(Student):
     """This student starts with a copying circuit, and exports the `speculators` format."""
 
     def __init__(
-        self, teacher: Teacher, aux_layer_ids: tuple[int, ...], calibration_batch: Minibatch
+        self,
+        teacher: Teacher,
+        aux_layer_ids: tuple[int, ...],
+        calibration_batch: Minibatch,
+        design_number: int,
     ) -> None:
-        super().__init__(teacher, aux_layer_ids, calibration_batch)
-        self.decoder_config = _choose_decoder_config(teacher.hidden_size)
+        super().__init__(teacher, aux_layer_ids, calibration_batch, design_number)
+        self.decoder_config = paired_heads_config(
+            teacher.hidden_size, num_layers=1, intermediate_size=2 * teacher.hidden_size
+        )
         self.layers = nn.ModuleList([Eagle3Layer(self.decoder_config)])
         self.norm = RMSNorm(teacher.hidden_size, teacher.initial_output_scale())
 
@@ -100,7 +102,7 @@ class Eagle3Student(Student):
             if draft_position > 0:
                 inputs = layer.attention_input(embeddings[rows], hidden_states)
                 new_kv = layer.self_attn.project_kv(inputs[:, None], positions)
-                draft_kv = _append_kv(draft_kv, new_kv)
+                draft_kv = append_kv(draft_kv, new_kv)
 
             attention_output = layer.self_attn(
                 inputs[:, None],
@@ -122,7 +124,7 @@ class Eagle3Student(Student):
             active = active[continuing]
             hidden_states = hidden_states[continuing]
             if draft_kv is not None:
-                draft_kv = KV(draft_kv.keys[continuing], draft_kv.values[continuing])
+                draft_kv = draft_kv.select(continuing)
 
         return StudentOutput(total_loss / num_anchors, num_accepted)
 
@@ -149,7 +151,7 @@ class Eagle3Student(Student):
             "dtype": "bfloat16",
             "eagle_aux_hidden_state_layer_ids": aux_ids,
             "fc_norm": True,
-            "shortlist_size": SHORTLIST_SIZE,
+            **self._shortlist_config(),
         }
 
     def export_tensors(self) -> dict[str, Tensor]:
@@ -204,28 +206,3 @@ class Eagle3Student(Student):
         if self.training:
             continues &= torch.rand_like(continues, dtype=torch.float32) < _CONTINUE_PROBABILITY
         return continues.nonzero()[:, 0]
-
-
-def _choose_decoder_config(hidden_size: int) -> DecoderConfig:
-    """Return one layer with two query heads for each KV head, as the copying circuit needs."""
-    half_hidden_size = hidden_size // 16 * 8  # rounded down to a multiple of 8
-    head_dim = min(_MAX_HEAD_DIM, half_hidden_size)
-    num_kv_heads = min(_MAX_KV_HEADS, hidden_size // head_dim)
-    return DecoderConfig(
-        num_layers=1,
-        hidden_size=hidden_size,
-        intermediate_size=2 * hidden_size,
-        num_heads=2 * num_kv_heads,
-        num_kv_heads=num_kv_heads,
-        head_dim=head_dim,
-        rope_theta=_ROPE_THETA,
-    )
-
-
-def _append_kv(earlier: KV | None, new: KV) -> KV:
-    """Add a draft position to each anchor's keys and values."""
-    if earlier is None:
-        return new
-    keys = torch.cat([earlier.keys, new.keys], dim=1)
-    values = torch.cat([earlier.values, new.values], dim=1)
-    return KV(keys, values)

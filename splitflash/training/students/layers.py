@@ -13,6 +13,11 @@ _NORM_EPS = 1e-6
 # Projections that write to the residual stream start small, so a new layer changes it little.
 RESIDUAL_INIT_GAIN = 0.1
 
+# With so large a base most dimensions barely rotate, and can match text at any distance.
+_ROPE_THETA = 1e12
+_MAX_HEAD_DIM = 128
+_MAX_KV_HEADS = 8
+
 
 @dataclass(frozen=True)
 class DecoderConfig:
@@ -45,6 +50,22 @@ class DecoderConfig:
         }
 
 
+def paired_heads_config(hidden_size: int, num_layers: int, intermediate_size: int) -> DecoderConfig:
+    """Return layers with two query heads for each KV head, as the initial circuits need."""
+    half_hidden_size = hidden_size // 16 * 8  # rounded down to a multiple of 8
+    head_dim = min(_MAX_HEAD_DIM, half_hidden_size)
+    num_kv_heads = min(_MAX_KV_HEADS, hidden_size // head_dim)
+    return DecoderConfig(
+        num_layers=num_layers,
+        hidden_size=hidden_size,
+        intermediate_size=intermediate_size,
+        num_heads=2 * num_kv_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        rope_theta=_ROPE_THETA,
+    )
+
+
 def make_linear(in_features: int, out_features: int, gain: float = 1.0) -> nn.Linear:
     """Return a linear layer without bias, which at first maps unit inputs to a size of `gain`."""
     layer = nn.Linear(in_features, out_features, bias=False)
@@ -57,15 +78,44 @@ def rms_normalize(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=_NORM_EPS)
 
 
+def to_compute_dtype(x: Tensor) -> Tensor:
+    """Cast to autocast's dtype, if it is on. Autocast itself casts only the inputs of products."""
+    device_type = x.device.type
+    if torch.is_autocast_enabled(device_type):
+        return x.to(torch.get_autocast_dtype(device_type))
+    return x
+
+
+class _RMSNormFunction(torch.autograd.Function):
+    """This is RMSNorm in few passes over its input. On a CPU, torch's own takes many more."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        mean_squares = (x * x).sum(dim=-1, keepdim=True).float() / x.shape[-1]
+        scales = (mean_squares + _NORM_EPS).rsqrt().to(x.dtype)
+        normalized = x * scales
+        weight = weight.to(x.dtype)
+        ctx.save_for_backward(normalized, scales, weight)
+        return normalized * weight
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        normalized, scales, weight = ctx.saved_tensors
+        products = (gradient * normalized).flatten(0, -2)
+        projections = (products @ weight).view_as(scales) / len(weight)
+        x_gradient = (gradient * weight).sub_(normalized * projections).mul_(scales)
+        return x_gradient, products.sum(dim=0).float()
+
+
 class RMSNorm(nn.Module):
-    """This norm computes in float32, also under autocast."""
+    """This norm computes in the dtype of its input."""
 
     def __init__(self, size: int, initial_weight: float = 1.0) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.full((size,), initial_weight))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.weight.shape, self.weight, _NORM_EPS)
+        return _RMSNormFunction.apply(x, self.weight)
 
 
 class MLP(nn.Module):

@@ -18,7 +18,7 @@ from splitflash.training.teacher import Teacher
 _EIGENVALUE_DAMPING = 0.05
 
 
-def whitening_matrix(x: Tensor) -> Tensor:
+def whitening_matrix(x: Tensor, damping: float = _EIGENVALUE_DAMPING) -> Tensor:
     """Return M, `[size, size]`, such that `x @ M.T` has uncorrelated channels of about unit size.
 
     `x` is `[num_rows, size]`. Its mean is not subtracted, because the layers have no bias. Each
@@ -26,9 +26,9 @@ def whitening_matrix(x: Tensor) -> Tensor:
     channels' second-moment matrix, which is known as ZCA whitening.
     """
     channel_scales = x.square().mean(dim=0).clamp(min=1e-12).rsqrt()
-    second_moments = (x * channel_scales).T @ (x * channel_scales) / len(x)
+    second_moments = x.T @ x / len(x) * channel_scales * channel_scales[:, None]
     eigenvalues, eigenvectors = torch.linalg.eigh(second_moments)
-    inverse_roots = (eigenvalues.clamp(min=0) + _EIGENVALUE_DAMPING).rsqrt()
+    inverse_roots = (eigenvalues.clamp(min=0) + damping).rsqrt()
     return (eigenvectors * inverse_roots) @ eigenvectors.T * channel_scales
 
 

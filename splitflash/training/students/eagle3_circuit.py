@@ -29,6 +29,7 @@ from torch.nn import functional as F
 
 from splitflash.training.minibatch import Minibatch
 from splitflash.training.students.attention import Attention
+from splitflash.training.students.fitting import fit_logit_directions, subtract_sample_means
 from splitflash.training.students.layers import rms_normalize
 from splitflash.training.students.whitening import AuxProjection, whitening_matrix
 from splitflash.training.teacher import Teacher
@@ -102,7 +103,7 @@ def init_copying_circuit(
     _init_values_and_output(
         attention,
         token_to_context_code=subspaces.context.T @ context_map[:, :hidden_size],
-        token_to_logit_direction=_fit_logit_directions(embeddings, lm_head),
+        token_to_logit_direction=fit_logit_directions(embeddings, lm_head),
     )
 
 
@@ -181,18 +182,6 @@ def _init_values_and_output(
     o_weight[:, :, _SELF_HEAD] -= copy_weight
 
 
-def _fit_logit_directions(embeddings: Tensor, lm_head: Tensor) -> Tensor:
-    """Return the map from a token's embedding to the state that sets its logit most apart.
-
-    Both arguments are `[num_tokens, hidden_size]`. For one token, that state is its row of the LM
-    head times the inverse of the rows' covariance. Ridge regression fits one linear map to all.
-    """
-    head_whitening = whitening_matrix(lm_head)
-    best_states = rms_normalize(lm_head @ head_whitening.T @ head_whitening)
-    regularized_gram = embeddings.T @ embeddings + torch.eye(embeddings.shape[1])
-    return torch.linalg.solve(regularized_gram, embeddings.T @ best_states)
-
-
 def _fit_context_codes(inputs: Tensor, batch: Minibatch, code_size: int) -> tuple[Tensor, Tensor]:
     """Return two linear maps that give nearly the same code for the context that ends at a row.
 
@@ -206,28 +195,19 @@ def _fit_context_codes(inputs: Tensor, batch: Minibatch, code_size: int) -> tupl
     # A sample's first row is in no pair, because a first token's state is unlike any other.
     next_rows = (batch.offsets > 1).nonzero()[:, 0]
     sample_indices = batch.sample_indices[next_rows]
-    num_samples = len(batch.seq_lens)
     own_inputs = inputs[next_rows - 1].flatten(1)
     next_inputs = inputs[next_rows, _MIDDLE_LAYER_INPUT]
 
     own_whitening = whitening_matrix(own_inputs)
     next_whitening = whitening_matrix(next_inputs)
     # What all rows of a sample have in common cannot tell them apart, so it is removed.
-    own_centered = _subtract_sample_means(own_inputs, sample_indices, num_samples)
-    next_centered = _subtract_sample_means(next_inputs, sample_indices, num_samples)
+    own_centered = subtract_sample_means(own_inputs, sample_indices)
+    next_centered = subtract_sample_means(next_inputs, sample_indices)
     own_side = F.linear(own_centered, own_whitening)
     next_side = F.linear(next_centered, next_whitening)
 
     left, _, right = torch.linalg.svd(own_side.T @ next_side, full_matrices=False)
     return left.T[:code_size] @ own_whitening, right[:code_size] @ next_whitening
-
-
-def _subtract_sample_means(x: Tensor, sample_indices: Tensor, num_samples: int) -> Tensor:
-    """Subtract from each row of `x` the mean of the rows that belong to the same sample."""
-    row_counts = torch.bincount(sample_indices, minlength=num_samples).clamp(min=1)
-    sums = x.new_zeros(num_samples, x.shape[1]).index_add_(0, sample_indices, x)
-    means = sums / row_counts[:, None]
-    return x - means[sample_indices]
 
 
 def _random_rotation(size: int) -> Tensor:
