@@ -97,9 +97,12 @@ class DrafterSpec(ABC):
         """Load the part of the drafter that writes draft KV."""
 
     @property
-    def gives_confidence(self) -> bool:
-        """Tell whether its `DraftLogits` have a confidence."""
-        return self.block_size is None
+    def can_shorten_block(self) -> bool:
+        """Tell whether a draft block may end at the last draft that is wanted.
+
+        A causal one may. In any other, the later positions improve the earlier ones' drafts.
+        """
+        return False
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
@@ -121,7 +124,12 @@ class DrafterSpec(ABC):
 
     def num_query_tokens(self, num_draft_tokens: int) -> int:
         """Return for how many positions of each sequence a proposal writes scratch KV."""
-        return self.block_size or num_draft_tokens
+        if self.block_size is None:
+            return num_draft_tokens
+        if self.can_shorten_block:
+            num_unwanted = self.num_draft_tokens - num_draft_tokens
+            return self.block_size - num_unwanted
+        return self.block_size
 
     def with_window(self, window: int) -> Self:
         """Return a copy that follows the setting `speculative.window`."""

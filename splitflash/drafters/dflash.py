@@ -98,6 +98,10 @@ class DFlashSpec(DrafterSpec):
         """Put this family's own parts around the backbone."""
         return DFlashProposer(backbone)
 
+    @property
+    def can_shorten_block(self) -> bool:
+        return all(layer.mixer.causal for layer in self.architecture.layers)
+
 
 class DFlashKVWriter:
     def __init__(
@@ -168,20 +172,20 @@ class DFlashBackbone:
             shortlist=spec.shortlist,
             num_request_slots=num_request_slots,
         )
+        # Only an engine that allows shortcuts stops by confidence.
+        self.gives_confidence = not weights.exact
         self._run_forward = with_replay(self._forward, weights, architecture)
 
     def draft_states(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Tensor:
         """Return the final hidden states, as `[sequence, draft position, hidden]`."""
-        (hidden_states,) = self._run_forward(caches, self.embed_blocks(anchors))
+        (hidden_states,) = self._run_forward(caches, self.embed_blocks(anchors, num_draft_tokens))
         return self.select_draft_positions(hidden_states, num_draft_tokens)
 
-    def embed_blocks(self, anchors: Tensor) -> Tensor:
-        """Return the draft blocks' embeddings, as `[sequence * block_size, hidden]`.
-
-        A block keeps its trained size however few drafts are wanted, as shorter ones draft worse.
-        """
+    def embed_blocks(self, anchors: Tensor, num_draft_tokens: int) -> Tensor:
+        """Return the draft blocks' embeddings, as `[sequence * position, hidden]`."""
         spec = self.spec
-        token_ids = F.pad(anchors[:, None], (0, spec.block_size - 1), value=spec.mask_token_id)
+        num_masks = spec.num_query_tokens(num_draft_tokens) - 1
+        token_ids = F.pad(anchors[:, None], (0, num_masks), value=spec.mask_token_id)
         embeddings = self.embedding.embed(token_ids.flatten())
         if spec.embedding_scale != 1:
             embeddings = embeddings * spec.embedding_scale
@@ -190,7 +194,7 @@ class DFlashBackbone:
     def select_draft_positions(self, hidden_states: Tensor, num_draft_tokens: int) -> Tensor:
         """Cut `[sequence, draft position, hidden]` out of the states of whole draft blocks."""
         first_index = self.spec.block_size - self.spec.num_draft_tokens
-        blocks = hidden_states.unflatten(0, (-1, self.spec.block_size))
+        blocks = hidden_states.unflatten(0, (-1, self.spec.num_query_tokens(num_draft_tokens)))
         return blocks[:, first_index : first_index + num_draft_tokens]
 
     def logits(self, draft_states: Tensor, caches: Caches) -> Tensor:
@@ -205,13 +209,19 @@ class DFlashBackbone:
             logits = torch.tanh(logits / spec.logit_soft_cap) * spec.logit_soft_cap
         return logits
 
+    def confidence(self, logits: Tensor) -> Tensor | None:
+        """Return the best token's probability in one draft position's `[sequence, token]`."""
+        if not self.gives_confidence:
+            return None
+        return self.kernels.peak_probability(logits.contiguous())
+
     def _forward(self, caches: Caches, embeddings: Tensor) -> list[Tensor]:
         hidden_states, _ = run_layers(self.layers, self.norm, embeddings, caches)
         return [hidden_states]
 
 
 class DFlashProposer:
-    """Yields the logits of all draft positions at once, since none reads another's token."""
+    """Computes the logits of all draft positions at once, since none reads another's token."""
 
     def __init__(self, backbone: DFlashBackbone) -> None:
         self.backbone = backbone
@@ -219,5 +229,9 @@ class DFlashProposer:
 
     def propose(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Proposal:
         draft_states = self.backbone.draft_states(anchors, caches, num_draft_tokens)
-        logits = self.backbone.logits(draft_states, caches)
-        yield DraftLogits(self.head.to_target_vocab(logits))
+        logits = self.head.to_target_vocab(self.backbone.logits(draft_states, caches))
+        if not self.backbone.gives_confidence:
+            yield DraftLogits(logits)
+            return
+        for position_logits in logits.split(1, dim=1):
+            yield DraftLogits(position_logits, self.backbone.confidence(position_logits[:, 0]))

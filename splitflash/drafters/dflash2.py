@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from splitflash.drafters.base import DraftLogits, Proposal, Proposer
 from splitflash.drafters.dflash import DFlashBackbone, DFlashSpec
 from splitflash.kernels.interface import UNLISTED_LOGIT, Caches
+from splitflash.models.cache_groups import DRAFT_KV
+from splitflash.models.layers.decoder import with_replay
 from splitflash.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -56,23 +57,6 @@ class DFlash2Spec(DFlashSpec):
         return DFlash2Proposer(self, backbone, weights)
 
 
-def convolve(x: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor) -> Tensor:
-    """Mix each position of `[block, position, hidden]` with those before it in its draft block.
-
-    The weight for the position `offset` places back is the sum of `base_kernel`, which is
-    `[offset, hidden]`, and `dynamic_kernel`, which is `[block, position, offset, channel group]`.
-    """
-    block_size = x.shape[1]
-    num_groups = dynamic_kernel.shape[3]
-    grouped = x.unflatten(2, (num_groups, -1))
-    output = x.new_zeros(())
-    for offset, base_weight in enumerate(base_kernel.unflatten(1, (num_groups, -1))):
-        shifted = F.pad(grouped, (0, 0, 0, 0, offset, 0))[:, :block_size]
-        weight = base_weight + dynamic_kernel[:, :, offset, :, None]
-        output = output + weight * shifted
-    return output.flatten(2)
-
-
 class _ConvolutionPair:
     """Convolves the input and the output of an attention or an MLP. The input steers both."""
 
@@ -80,7 +64,6 @@ class _ConvolutionPair:
         hidden_size = spec.architecture.hidden_size
         kernel_size = spec.conv_kernel_size
         self._kernels = weights.kernels
-        self._block_size = spec.block_size
         self._kernel_size = kernel_size
         base_kernels = weights.tensor(f"{name}.base_kernel", 2, kernel_size, hidden_size)
         self._base_kernels = base_kernels.float()
@@ -89,22 +72,24 @@ class _ConvolutionPair:
             {f"{name}.kernel_projection": num_outputs}, inputs=hidden_size
         )
 
-    def convolve_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def convolve_input(self, x: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
         """Return the convolved input, and the dynamic kernel to pass to `convolve_output`."""
         dynamic_kernels = self._kernels.logits(x, self._kernel_proj)
-        input_kernel, output_kernel = dynamic_kernels.unflatten(
-            1, (2, self._kernel_size, -1)
-        ).unbind(1)
-        return self._convolve(x, self._base_kernels[0], input_kernel), output_kernel
+        dynamic_kernels = dynamic_kernels.unflatten(1, (2, self._kernel_size, -1))
+        input_kernel, output_kernel = dynamic_kernels.unbind(1)
+        blocks = x.unflatten(0, (-1, block_size))
+        output = self._kernels.convolve_blocks(blocks, self._base_kernels[0], input_kernel)
+        return output.flatten(0, 1), output_kernel
 
-    def convolve_output(self, x: Tensor, dynamic_kernel: Tensor) -> Tensor:
-        return self._convolve(x, self._base_kernels[1], dynamic_kernel)
-
-    def _convolve(self, x: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor) -> Tensor:
-        by_block = (-1, self._block_size)
-        blocks = x.unflatten(0, by_block)
-        output = convolve(blocks, base_kernel, dynamic_kernel.unflatten(0, by_block))
-        return output.flatten(0, 1).to(x.dtype)
+    def convolve_output(
+        self, x: Tensor, block_size: int, dynamic_kernel: Tensor, residual: Tensor
+    ) -> Tensor:
+        """Return the sum of `residual` and the convolved output."""
+        blocks = x.unflatten(0, (-1, block_size))
+        output = self._kernels.convolve_blocks(
+            blocks, self._base_kernels[1], dynamic_kernel, residual.view_as(blocks)
+        )
+        return output.flatten(0, 1)
 
 
 class DFlash2Proposer:
@@ -126,35 +111,49 @@ class DFlash2Proposer:
         )
         self.predecessor_codebook = _load_codebook(spec, weights, "predecessor_codebook")
         self.successor_codebook = _load_codebook(spec, weights, "successor_codebook")
+        self._run_forward = with_replay(self._forward, weights, spec.architecture)
 
     def propose(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Proposal:
         backbone = self.backbone
-        hidden_states = self._forward(anchors, caches)
+        embeddings = backbone.embed_blocks(anchors, num_draft_tokens)
+        (hidden_states,) = self._run_forward(caches, embeddings)
         draft_states = backbone.select_draft_positions(hidden_states, num_draft_tokens).contiguous()
         logits = self.head.to_target_vocab(backbone.logits(draft_states, caches))
-        top_logits, top_ids = logits.topk(self.top_k, dim=2)
+
+        # These are [sequence, draft position, top-k], and the gates end in the selector's rank.
+        by_position = (len(anchors), num_draft_tokens, -1)
+        top_logits, top_ids = self.kernels.top_logits(logits.flatten(0, 1), self.top_k)
+        top_logits = top_logits.view(by_position)
+        top_ids = top_ids.view(by_position)
         gates = self.kernels.logits(draft_states.flatten(0, 1), self.selector_proj)
-        gates = gates.unflatten(0, draft_states.shape[:2])  # [sequence, draft position, rank]
+        gates = gates.view(by_position)
 
         previous_ids = anchors
         for position in range(num_draft_tokens):
             candidate_ids = top_ids[:, position]
             query = self.predecessor_codebook[previous_ids] * gates[:, position]
             pair_scores = (self.successor_codebook[candidate_ids] * query[:, None]).sum(dim=2)
+            scores = top_logits[:, position] + pair_scores
             position_logits = torch.full_like(logits[:, 0], UNLISTED_LOGIT)
-            position_logits.scatter_(1, candidate_ids, top_logits[:, position] + pair_scores)
-            previous_ids = yield DraftLogits(position_logits[:, None])
+            position_logits.scatter_(1, candidate_ids, scores)
+            confidence = backbone.confidence(scores)
+            previous_ids = yield DraftLogits(position_logits[:, None], confidence)
 
-    def _forward(self, anchors: Tensor, caches: Caches) -> Tensor:
+    def _forward(self, caches: Caches, x: Tensor) -> list[Tensor]:
         kernels = self.kernels
-        x = self.backbone.embed_blocks(anchors)
+        block_size = caches[DRAFT_KV].metadata.max_query_len
         layers = zip(self.backbone.layers, self.attention_convs, self.mlp_convs, strict=True)
         for layer, attention_conv, mlp_conv in layers:
-            y, output_kernel = attention_conv.convolve_input(kernels.norm(x, layer.mixer_norm))
-            x = x + attention_conv.convolve_output(layer.run_mixer(y, caches), output_kernel)
-            y, output_kernel = mlp_conv.convolve_input(kernels.norm(x, layer.feed_forward_norm))
-            x = x + mlp_conv.convolve_output(layer.run_feed_forward(y), output_kernel)
-        return kernels.norm(x, self.backbone.norm)
+            y = kernels.norm(x, layer.mixer_norm)
+            y, output_kernel = attention_conv.convolve_input(y, block_size)
+            y = layer.run_mixer(y, caches)
+            x = attention_conv.convolve_output(y, block_size, output_kernel, residual=x)
+
+            y = kernels.norm(x, layer.feed_forward_norm)
+            y, output_kernel = mlp_conv.convolve_input(y, block_size)
+            y = layer.run_feed_forward(y)
+            x = mlp_conv.convolve_output(y, block_size, output_kernel, residual=x)
+        return [kernels.norm(x, self.backbone.norm)]
 
 
 def _load_codebook(spec: DFlash2Spec, weights: Weights, codebook: str) -> Tensor:

@@ -61,10 +61,6 @@ class DSparkSpec(DFlashSpec):
             **subclass_fields,
         )
 
-    @property
-    def gives_confidence(self) -> bool:
-        return self.has_confidence_head
-
     def make_proposer(self, backbone: DFlashBackbone, weights: Weights) -> Proposer:
         return DSparkProposer(self, backbone, weights)
 
@@ -141,8 +137,10 @@ class DSparkProposer:
                 if self.spec.confidence_reads_token:
                     confidence_input = torch.cat([hidden_states, token_embedding], dim=1)
 
-            confidence = None
+            confidence: Tensor | None
             if self.confidence_proj:
                 log_odds = self.kernels.logits(confidence_input.contiguous(), self.confidence_proj)
                 confidence = log_odds[:, 0].sigmoid()
+            else:
+                confidence = self.backbone.confidence(logits)
             previous_ids = yield DraftLogits(self.head.to_target_vocab(logits[:, None]), confidence)

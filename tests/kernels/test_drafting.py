@@ -103,3 +103,39 @@ def test_peak_probability_matches_the_reference(cpu, vocab_size):
     spreads = torch.tensor([[0], [1], [5], [100]])
     scores = torch.randn(4, vocab_size) * spreads
     assert_close(cpu.peak_probability(scores), REFERENCE.peak_probability(scores))
+
+
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize(("kernel_size", "group_size"), [(2, 16), (2, 64), (3, 5), (7, 1)])
+def test_convolve_blocks_matches_the_reference(cpu, dtype, kernel_size, group_size, has_residual):
+    num_groups = 3
+    x = random(dtype, 4, 5, num_groups * group_size)
+    residual = random(dtype, *x.shape) if has_residual else None
+    base_kernel = torch.randn(kernel_size, x.shape[2])
+    # DFlash 2 passes one of the two kernels that a projection gives for each token.
+    dynamic_kernel = torch.randn(20, 2, kernel_size, num_groups)[:, 1]
+
+    actual = cpu.convolve_blocks(x, base_kernel, dynamic_kernel, residual)
+
+    assert_close(actual, REFERENCE.convolve_blocks(x, base_kernel, dynamic_kernel, residual))
+    with pytest.raises(ValueError, match="does not fit"):
+        cpu.convolve_blocks(x, base_kernel, dynamic_kernel[1:])
+
+
+@pytest.mark.parametrize(("vocab_size", "count"), [(1, 1), (97, 97), (97, 5), (49152, 32)])
+def test_top_logits_match_the_reference(cpu, vocab_size, count):
+    rising = torch.arange(vocab_size).float()
+    logits = torch.stack([rising, -rising, rising[torch.randperm(vocab_size)]])
+    actual_logits, actual_ids = cpu.top_logits(logits, count)
+    expected_logits, expected_ids = REFERENCE.top_logits(logits, count)
+    assert_same_bits(actual_logits, expected_logits)
+    assert actual_ids.tolist() == expected_ids.tolist()
+
+
+def test_top_logits_are_of_distinct_tokens_whatever_the_row_holds(cpu):
+    logits = torch.tensor([[torch.nan], [-torch.inf], [0.0]]).repeat(1, 40)
+    logits[:, 33] = 1
+    _, token_ids = cpu.top_logits(logits, 3)
+    assert token_ids.tolist() == [[33, 0, 1]] * 3
+    with pytest.raises(IndexError, match="number of top logits"):
+        cpu.top_logits(logits, 41)

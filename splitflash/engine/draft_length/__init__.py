@@ -15,6 +15,6 @@ def make_draft_length_policy(spec: EngineSpec) -> DraftLengthPolicy:
     max_draft_tokens = spec.limits.max_draft_tokens
     if spec.drafter is None or not spec.adaptive or max_draft_tokens == 0:
         return FixedPolicy(max_draft_tokens)
-    if spec.drafter.gives_confidence and spec.allows_draft_shortcuts:
+    if spec.allows_draft_shortcuts:
         return PausingPolicy(ConfidencePolicy(max_draft_tokens))
     return PausingPolicy(HillClimbingPolicy(max_draft_tokens))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from splitflash.kernels.cpu.fields import PerTokenPaging, address, native
+from splitflash.kernels.cpu.fields import NULL, PerTokenPaging, address, native
 from splitflash.kernels.cpu.runtime import CpuRuntime
 from splitflash.kernels.interface import UNLISTED_LOGIT, AttentionMetadata, Matrix, Shortlist
 
@@ -97,3 +97,45 @@ class CpuDraftingOps(CpuRuntime, ABC):
             out.data_ptr(),
         )
         return out
+
+    def convolve_blocks(
+        self, x: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        num_blocks, block_size, width = x.shape
+        num_tokens, kernel_size, num_groups = dynamic_kernel.shape
+        if num_tokens != num_blocks * block_size or width % num_groups:
+            raise ValueError(f"a kernel of {dynamic_kernel.shape} does not fit blocks of {x.shape}")
+        out = torch.empty(x.shape, dtype=x.dtype)
+        self._recorder.launch(
+            native.convolve_blocks,
+            x.dtype,
+            address(x, x.dtype, *x.shape),
+            NULL if residual is None else address(residual, x.dtype, *x.shape),
+            address(base_kernel, torch.float32, kernel_size, width),
+            # The kernel may be a view of wider rows, so only one token's part must be contiguous.
+            address(dynamic_kernel[0], torch.float32, kernel_size, num_groups),
+            num_tokens,
+            block_size,
+            width,
+            kernel_size,
+            num_groups,
+            dynamic_kernel.stride(0),
+            out.data_ptr(),
+        )
+        return out
+
+    def top_logits(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        num_rows, vocab_size = logits.shape
+        top_logits = torch.empty(num_rows, count, dtype=torch.float32)
+        top_ids = torch.empty(num_rows, count, dtype=torch.int64)
+        self._recorder.launch(
+            native.top_logits,
+            torch.float32,
+            address(logits, torch.float32, num_rows, vocab_size),
+            num_rows,
+            vocab_size,
+            count,
+            top_logits.data_ptr(),
+            top_ids.data_ptr(),
+        )
+        return top_logits, top_ids

@@ -52,3 +52,16 @@ class DraftingOps(Protocol):
 
     def peak_probability(self, scores: Tensor) -> Tensor:
         """Return the highest probability in the softmax of each float32 row."""
+
+    def convolve_blocks(
+        self, x: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        """Mix each position of `[block, position, hidden]` with those before it in its block.
+
+        The weight for the position `offset` places back is the sum of `base_kernel`, which is
+        `[offset, hidden]`, and `dynamic_kernel`, which is `[block * position, offset, group]`. Both
+        are float32. A `residual`, of the same shape as `x`, is added to the result.
+        """
+
+    def top_logits(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Return each float32 row's highest logits and their token ids, the highest first."""

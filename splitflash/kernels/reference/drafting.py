@@ -45,6 +45,24 @@ class ReferenceDraftingOps:
     def peak_probability(self, scores: Tensor) -> Tensor:
         return scores.softmax(dim=1).amax(dim=1)
 
+    def convolve_blocks(
+        self, x: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        num_blocks, block_size, _ = x.shape
+        num_groups = dynamic_kernel.shape[2]
+        dynamic_kernel = dynamic_kernel.unflatten(0, (num_blocks, block_size))
+        grouped = x.unflatten(2, (num_groups, -1))
+        output = base_kernel.new_zeros(())
+        for offset, base_weight in enumerate(base_kernel.unflatten(1, (num_groups, -1))):
+            earlier = F.pad(grouped, (0, 0, 0, 0, offset, 0))[:, :block_size]
+            weight = base_weight + dynamic_kernel[:, :, offset, :, None]
+            output = output + weight * earlier
+        output = output.flatten(2).to(x.dtype)
+        return output if residual is None else residual + output
+
+    def top_logits(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return logits.topk(count, dim=1)
+
 
 def complete_shortlist_logits(
     common_logits: Tensor, x: Tensor, shortlist: Shortlist, request_slots: Tensor

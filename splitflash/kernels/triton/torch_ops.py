@@ -34,6 +34,8 @@ TORCH_OPS = (
     "load_hidden_states",
     "shortlist_logits",
     "peak_probability",
+    "convolve_blocks",
+    "top_logits",
     "replay",
 )
 
@@ -74,6 +76,14 @@ class TorchOps(ABC):
 
     def peak_probability(self, scores: Tensor) -> Tensor:
         return _REFERENCE.peak_probability(scores)
+
+    def convolve_blocks(
+        self, x: Tensor, base_kernel: Tensor, dynamic_kernel: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        return _REFERENCE.convolve_blocks(x, base_kernel, dynamic_kernel, residual)
+
+    def top_logits(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return _REFERENCE.top_logits(logits, count)
 
     def replay(self, forward: Forward, caches: Caches, *inputs: Tensor) -> list[Tensor]:
         # On a GPU, the engine captures whole steps as CUDA graphs instead.

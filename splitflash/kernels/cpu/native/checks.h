@@ -32,6 +32,10 @@ inline void check(const ShortlistLogits& op) {
   }
 }
 
+inline void check(const TopLogits& op) {
+  check_range("number of top logits", op.count, 1, op.vocab_size + 1);
+}
+
 inline void check(const Route& op) {
   check_range("number of choices", op.top_k, 1, op.num_experts + 1);
   check_range("number of groups", op.num_groups, 1, op.num_experts + 1);

@@ -118,5 +118,59 @@ void peak_probability(const PeakProbability& op, Pool& pool) {
   });
 }
 
+template <class T>
+void convolve_blocks(const ConvolveBlocks& op, Pool& pool) {
+  const Index width = op.width;
+  const Index group_size = width / op.num_groups;
+  parallel_rows(pool, op.num_tokens, [&](Index token) {
+    const Index num_offsets = min(op.kernel_size, token % op.block_size + 1);
+    const float* dynamic = op.dynamic + token * op.dynamic_stride;
+    for (Index group = 0; group < op.num_groups; ++group) {
+      const Index group_end = (group + 1) * group_size;
+      for (Index channel = group * group_size; channel < group_end; channel += LANES) {
+        const Index count = group_end - channel;
+        const Index at = token * width + channel;
+        Vec sum = {};
+        for (Index offset = 0; offset < num_offsets; ++offset) {
+          const Vec base = load(op.base + offset * width + channel, count);
+          const Vec earlier = load(static_cast<const T*>(op.x) + at - offset * width, count);
+          sum = madd(base + dynamic[offset * op.num_groups + group], earlier, sum);
+        }
+        if (op.residual)
+          sum = rounded<T>(sum) + load(static_cast<const T*>(op.residual) + at, count);
+        store(static_cast<T*>(op.out) + at, sum, count);
+      }
+    }
+  });
+}
+
+// Keeps the best tokens so far in order. Few later ones beat the last of them, so most of the row
+// is passed over a vector at a time.
+void top_logits(const TopLogits& op, Pool& pool) {
+  parallel(pool, op.rows, [&](Index row, int) {
+    const float* logits = op.logits + row * op.vocab_size;
+    float* best = op.out_logits + row * op.count;
+    Index* best_ids = op.out_ids + row * op.count;
+    // Puts a token at `place` or before it, and moves the worse ones back.
+    const auto insert = [&](Index token, Index place) {
+      const float logit = max(logits[token], -INFINITE);  // NaN counts as the lowest
+      for (; place > 0 && best[place - 1] < logit; --place) {
+        best[place] = best[place - 1];
+        best_ids[place] = best_ids[place - 1];
+      }
+      best[place] = logit;
+      best_ids[place] = token;
+    };
+
+    const Index last = op.count - 1;
+    for (Index token = 0; token < op.count; ++token) insert(token, token);
+    for (Index i = op.count; i < op.vocab_size; i += LANES) {
+      if (!any(load_scores(logits + i, op.vocab_size - i) > best[last])) continue;
+      for (Index token = i; token < min(i + LANES, op.vocab_size); ++token)
+        if (logits[token] > best[last]) insert(token, last);
+    }
+  });
+}
+
 }  // namespace
 }  // namespace splitflash

@@ -31,6 +31,8 @@ constexpr Kernels KERNELS = {
     load_hidden_states<T>,
     shortlist_logits<T>,
     peak_probability,
+    convolve_blocks<T>,
+    top_logits,
     apply_top_k_top_p,
     sample,
     probe<T>,

@@ -106,6 +106,8 @@ void read(Arguments& a, StoreHiddenStates& op) {
 void read(Arguments& a, LoadHiddenStates& op) { op = {a.per_token_cache(), a.metadata(), a, a}; }
 void read(Arguments& a, ShortlistLogits& op) { op = {a, a, a, a, a, a, a, a, a, a, a, a, a, a}; }
 void read(Arguments& a, PeakProbability& op) { op = {a, a, a, a}; }
+void read(Arguments& a, ConvolveBlocks& op) { op = {a, a, a, a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, TopLogits& op) { op = {a, a, a, a, a, a}; }
 void read(Arguments& a, TopKTopP& op) { op = {a, a, a, a, a}; }
 void read(Arguments& a, Sample& op) { op = {a, a, a, a, a, a, a, a, a}; }
 void read(Arguments& a, Probe& op) { op = {a, a}; }
@@ -242,6 +244,8 @@ PyMethodDef methods[] = {
     method<LoadHiddenStates, &Kernels::load_hidden_states>("load_hidden_states"),
     method<ShortlistLogits, &Kernels::shortlist_logits>("shortlist_logits"),
     method<PeakProbability, &Kernels::peak_probability>("peak_probability"),
+    method<ConvolveBlocks, &Kernels::convolve_blocks>("convolve_blocks"),
+    method<TopLogits, &Kernels::top_logits>("top_logits"),
     method<TopKTopP, &Kernels::apply_top_k_top_p>("apply_top_k_top_p"),
     method<Sample, &Kernels::sample>("sample"),
     method<Probe, &Kernels::probe>("probe"),

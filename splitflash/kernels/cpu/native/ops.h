@@ -176,6 +176,22 @@ struct PeakProbability {
   float* out;
 };
 
+struct ConvolveBlocks {
+  const void* x;         // [token, width]
+  const void* residual;  // [token, width], or null
+  const float* base;     // [offset, width]
+  const float* dynamic;  // [token, offset, group], with the tokens `dynamic_stride` apart
+  Index num_tokens, block_size, width, kernel_size, num_groups, dynamic_stride;
+  void* out;
+};
+
+struct TopLogits {
+  const float* logits;
+  Index rows, vocab_size, count;
+  float* out_logits;  // [row, count]
+  Index* out_ids;     // [row, count]
+};
+
 struct TopKTopP {
   float* scores;
   Index rows, vocab_size;
@@ -213,6 +229,8 @@ struct Kernels {
   Kernel<LoadHiddenStates> load_hidden_states;
   Kernel<ShortlistLogits> shortlist_logits;
   Kernel<PeakProbability> peak_probability;
+  Kernel<ConvolveBlocks> convolve_blocks;
+  Kernel<TopLogits> top_logits;
   Kernel<TopKTopP> apply_top_k_top_p;
   Kernel<Sample> sample;
   Kernel<Probe> probe;
