@@ -152,7 +152,7 @@ class DFlashBackbone:
         architecture = spec.architecture
         self.spec = spec
         self.kernels = weights.kernels
-        self.embedding = load_embedding(weights, writer.target)
+        self.embedding = load_embedding(weights, writer.target, architecture.hidden_size)
         self.layers = [
             DecoderLayer(
                 architecture,
@@ -168,6 +168,7 @@ class DFlashBackbone:
         self.head = load_head(
             weights,
             writer.target,
+            hidden_size=architecture.hidden_size,
             draft_vocab_size=spec.draft_vocab_size,
             shortlist=spec.shortlist,
             num_request_slots=num_request_slots,

@@ -4,7 +4,6 @@ Its first hidden state is a projection of the outputs of several of the target's
 draft positions, it reads its own output.
 """
 
-import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -18,7 +17,6 @@ from splitflash.kernels.interface import Caches
 from splitflash.models.cache_groups import DRAFT_KV
 from splitflash.models.layers.attention import load_kv_proj, load_rotary
 from splitflash.models.layers.decoder import DecoderLayer, load_norm, with_replay
-from splitflash.models.layers.embedding import VocabTable
 from splitflash.models.layers.rope import RopeTables
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
@@ -94,24 +92,14 @@ def _read_aux_layer_ids(config: "DrafterConfig") -> tuple[int, ...]:
     return config.aux_layer_ids(key, first_layer_id=first_layer_id, default=default)
 
 
-def _load_own_tables(target: Transformer, weights: Weights, hidden_size: int) -> Transformer:
-    """Return a stand-in for a target of another width, whose tables the drafter cannot borrow.
-
-    Both of its tables are the drafter's embedding, so that `load_head` expects the drafter's width.
-    """
+def _check_own_tables(weights: Weights) -> None:
+    """Refuse a drafter of another width than its target, if it would borrow the target's tables."""
     for name in ("embed_tokens.weight", "lm_head.weight"):
         if name not in weights:
             raise SetupError(
                 f"{weights.checkpoint_name} lacks the tensor {name}, and cannot borrow the "
                 "model's, since its hidden_size is not its target_hidden_size"
             )
-    vocab_size = target.embedding.vocab_size
-    stand_in = copy.copy(target)
-    stand_in.embedding = VocabTable.load(
-        weights, "embed_tokens", vocab_size, hidden_size, exact=True
-    )
-    stand_in.lm_head = stand_in.embedding
-    return stand_in
 
 
 class Eagle3KVWriter:
@@ -126,12 +114,10 @@ class Eagle3KVWriter:
         aux_size = target.embedding.hidden_size
         self.spec = spec
         self.kernels = weights.kernels
-        if hidden_size == aux_size:
-            self.target = target
-            self.embedding = load_embedding(weights, target)
-        else:
-            self.target = _load_own_tables(target, weights, hidden_size)
-            self.embedding = self.target.embedding
+        self.target = target
+        if hidden_size != aux_size:
+            _check_own_tables(weights)
+        self.embedding = load_embedding(weights, target, hidden_size)
 
         self.aux_norms = []
         if spec.fc_norm:
@@ -199,6 +185,7 @@ class Eagle3Proposer(ChainProposer):
         head = load_head(
             weights,
             writer.target,
+            hidden_size=writer.embedding.hidden_size,
             draft_vocab_size=spec.draft_vocab_size,
             shortlist=spec.shortlist,
             num_request_slots=num_request_slots,

@@ -134,6 +134,7 @@ def load_head(
     weights: Weights,
     target: Transformer,
     *,
+    hidden_size: int,
     draft_vocab_size: int,
     shortlist: Sequence[int],
     num_request_slots: int,
@@ -152,7 +153,7 @@ def load_head(
     if "lm_head.weight" in weights:
         # A shortlist looks up single tokens' vectors, which only an exact table can give.
         table = VocabTable.load(
-            weights, "lm_head", draft_vocab_size, table.hidden_size, exact=uses_shortlist
+            weights, "lm_head", draft_vocab_size, hidden_size, exact=uses_shortlist
         )
     elif target_ids is not None:
         table = table.subset(target_ids, exact=weights.exact)
@@ -161,12 +162,12 @@ def load_head(
     return DraftHead(table, target_ids, vocab_size)
 
 
-def load_embedding(weights: Weights, target: Transformer) -> VocabTable:
+def load_embedding(weights: Weights, target: Transformer, hidden_size: int) -> VocabTable:
     """Load the checkpoint's embedding. If it has none, borrow the target's."""
     table = target.embedding
     if "embed_tokens.weight" not in weights:
         return table
-    return VocabTable.load(weights, "embed_tokens", table.vocab_size, table.hidden_size, exact=True)
+    return VocabTable.load(weights, "embed_tokens", table.vocab_size, hidden_size, exact=True)
 
 
 def _load_target_ids(weights: Weights, draft_vocab_size: int, vocab_size: int) -> Tensor:
