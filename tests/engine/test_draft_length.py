@@ -88,6 +88,33 @@ def test_confidence_comes_near_the_best_fixed_threshold(cost_per_draft, overconf
     assert adaptive > 0.97 * max(fixed) > 1.05 * min(fixed)
 
 
+def block_tokens_per_second(policy, batch_size, cost_per_row):
+    """Simulate a causal block drafter whose drafts are all verified, and half of them accepted."""
+    rng = random.Random(0)
+    num_tokens = 0
+    total_seconds = 0.0
+    for _ in range(2000):
+        length = policy.choose(batch_size)
+        decodes = [verify(length.max_tokens, 0.5, rng) for _ in range(batch_size)]
+        drafter_s = cost_per_row * (12 + batch_size * (length.max_tokens + 1))
+        stats = DraftStats(num_passes=1, seconds=drafter_s)
+        policy.record(length, StepOutput(decodes, draft_stats=stats), 1 + drafter_s)
+        num_tokens += sum(len(sampled.token_ids) for sampled in decodes)
+        total_seconds += 1 + drafter_s
+    return num_tokens / total_seconds
+
+
+@pytest.mark.parametrize(("batch_size", "cost_per_row"), [(1, 0.002), (4, 0.02), (16, 0.02)])
+def test_a_causal_block_comes_near_its_best_length(batch_size, cost_per_row):
+    fixed = [
+        block_tokens_per_second(FixedPolicy(length), batch_size, cost_per_row)
+        for length in range(1, K + 1)
+    ]
+    policy = ConfidencePolicy(K, shortens_block=True)
+    assert block_tokens_per_second(policy, batch_size, cost_per_row) > 0.96 * max(fixed)
+    assert max(fixed) > 1.1 * min(fixed)
+
+
 def simulate(policy, batch_size, acceptance_rate, drafter_cost, cost_per_draft, num_steps=3000):
     """Return the speed over plain steps, and the share of steps with drafts.
 

@@ -137,3 +137,17 @@ def test_the_package_follows_the_keys_that_published_drafters_lack(
         return package_logits(oracle, tiny.target)[1][0]
 
     assert (first_logits(edited) - first_logits(folder)).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("family", ["dflash", "dflash2", "dspark"])
+def test_a_shortened_causal_block_gives_the_same_first_drafts(tiny, trained, family):
+    _, folder = trained(family)
+    _, (whole_block, *_) = engine_logits(tiny, folder)
+
+    settings = {"speculative.model": str(folder), "speculative.num_speculative_tokens": 2}
+    rig = Rig(tiny.settings | settings)
+    spy = DraftSpy(rig)
+    first_drafts, *_ = spy.of(rig.generate(PROMPT, NUM_TOKENS))
+
+    assert rig.decode.engine.spec.limits.max_decode_tokens == 3
+    assert torch.equal(first_drafts, whole_block[:2])

@@ -16,5 +16,6 @@ def make_draft_length_policy(spec: EngineSpec) -> DraftLengthPolicy:
     if spec.drafter is None or not spec.adaptive or max_draft_tokens == 0:
         return FixedPolicy(max_draft_tokens)
     if spec.allows_draft_shortcuts:
-        return PausingPolicy(ConfidencePolicy(max_draft_tokens))
+        shortens_block = spec.drafter.can_shorten_block
+        return PausingPolicy(ConfidencePolicy(max_draft_tokens, shortens_block=shortens_block))
     return PausingPolicy(HillClimbingPolicy(max_draft_tokens))

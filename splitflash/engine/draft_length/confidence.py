@@ -1,6 +1,13 @@
 """Ends each request's drafts where the drafter's confidence says that one more would not pay."""
 
-from splitflash.engine.draft_length.base import STEP_DECAY, mean_tokens_per_request
+from collections import defaultdict
+
+from splitflash.engine.draft_length.base import (
+    STEP_DECAY,
+    batch_size_bucket,
+    mean_tokens_per_request,
+)
+from splitflash.engine.draft_length.block_length import BlockLength
 from splitflash.engine.draft_length.costs import StepCosts
 from splitflash.engine.outputs import StepOutput
 from splitflash.engine.plan import DraftLength
@@ -14,8 +21,13 @@ class ConfidencePolicy:
     They are the costs of a draft, in tokens. One that has been made costs only its verification.
     """
 
-    def __init__(self, max_draft_tokens: int) -> None:
+    def __init__(self, max_draft_tokens: int, *, shortens_block: bool = False) -> None:
         self._max_draft_tokens = max_draft_tokens
+        self._shortens_block = shortens_block
+        # These are by bucket of batch size.
+        self._block_lengths: dict[int, BlockLength] = defaultdict(
+            lambda: BlockLength(max_draft_tokens)
+        )
         # The ratio of these two decaying sums calibrates the drafter's confidence.
         self._num_expected = 5.0
         self._num_accepted = 5.0
@@ -24,8 +36,13 @@ class ConfidencePolicy:
     def choose(self, batch_size: int) -> DraftLength:
         overconfidence = self._num_expected / self._num_accepted
         costs = self._costs.at(batch_size)
+        max_tokens = self._max_draft_tokens
+        if self._shortens_block:
+            # All of a block is computed before any confidence is known.
+            block_length = self._block_lengths[batch_size_bucket(batch_size)]
+            max_tokens = block_length.choose(batch_size, costs)
         return DraftLength(
-            max_tokens=self._max_draft_tokens,
+            max_tokens=max_tokens,
             verify_threshold=costs.verify_cost_in_tokens() * overconfidence,
             continue_threshold=costs.pass_cost_in_tokens() * overconfidence,
         )
@@ -36,5 +53,9 @@ class ConfidencePolicy:
         self._num_expected += output.draft_stats.expected_accepted + _CALIBRATION_DRIFT
         self._num_accepted *= STEP_DECAY
         self._num_accepted += mean_tokens_per_request(output) - 1 + _CALIBRATION_DRIFT
+        costs = self._costs.at(length.batch_size)
         if seconds is not None:
-            self._costs.at(length.batch_size).record(output, seconds)
+            costs.record(output, seconds)
+        if self._shortens_block:
+            block_length = self._block_lengths[batch_size_bucket(length.batch_size)]
+            block_length.record(length.max_tokens, output, costs)

@@ -82,6 +82,12 @@ class CostModel:
             return self._prior_cost
         return self._seconds_per_draft() * self._tokens_per_second()
 
+    def first_pass_cost_in_tokens(self) -> float:
+        """Return what the drafter's first pass costs each request."""
+        if not self._weight:
+            return 0.0
+        return (self._mean_drafter_s - self._mean_later_passes_s) * self._tokens_per_second()
+
     def pass_cost_in_tokens(self) -> float:
         """Return what one more pass of the drafter costs each request."""
         if self._mean_later_passes < _MIN_LATER_PASSES:
