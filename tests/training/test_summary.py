@@ -39,7 +39,9 @@ def test_a_figure_is_called_too_low_only_if_it_can_be_trusted():
     assert "too low" not in replace(poor_run, num_steps=2).describe()
 
 
-def test_a_run_of_two_steps_counts_its_answers_and_warns(config, run_for_steps):
+def test_a_run_of_two_steps_counts_its_answers_and_warns(config, run_for_steps, monkeypatch):
+    # With only two answers, the held-out part would be as large as the other.
+    monkeypatch.setattr("splitflash.training.generation_phase._MIN_SAMPLES", 5)
     summary = run_for_steps(config, num_steps=2)
 
     corpus = Corpus(config.out / "training")
