@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -94,13 +95,14 @@ def block_tokens_per_second(policy, batch_size, cost_per_row):
     num_tokens = 0
     total_seconds = 0.0
     for _ in range(2000):
-        length = policy.choose(batch_size)
+        length = replace(policy.choose(batch_size), batch_size=batch_size)
         decodes = [verify(length.max_tokens, 0.5, rng) for _ in range(batch_size)]
         drafter_s = cost_per_row * (12 + batch_size * (length.max_tokens + 1))
         stats = DraftStats(num_passes=1, seconds=drafter_s)
-        policy.record(length, StepOutput(decodes, draft_stats=stats), 1 + drafter_s)
+        seconds = 1 + drafter_s + cost_per_row * batch_size * length.max_tokens
+        policy.record(length, StepOutput(decodes, draft_stats=stats), seconds)
         num_tokens += sum(len(sampled.token_ids) for sampled in decodes)
-        total_seconds += 1 + drafter_s
+        total_seconds += seconds
     return num_tokens / total_seconds
 
 
