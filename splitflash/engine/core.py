@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -123,6 +124,10 @@ class Engine:
         return self.clock() - self._last_progress_at
 
     def _learn_from_step(self, plan: StepPlan, output: StepOutput, seconds: float | None) -> None:
+        if self.runner.device.is_asynchronous:
+            # The host has timed only the drafter's launch, or the capture of this step's graph.
+            untimed = replace(output.draft_stats, seconds=0.0, later_passes_s=0.0)
+            output = replace(output, draft_stats=untimed)
         if self.lookup_policy:
             self.lookup_policy.record(output, seconds)
             output, seconds = self.lookup_policy.without_lookups(plan, output, seconds)

@@ -244,3 +244,15 @@ def test_lookups_keep_within_the_steps_tokens_and_the_last_position(tiny):
         assert result.tokens == tiny.ref(result.job.prompt_token_ids, 55)
     assert max(step_sizes) == 12
     rig.assert_clean()
+
+
+def test_on_a_gpu_the_drafters_host_time_is_no_part_of_the_costs(tiny):
+    """A graph repeats the time of its capture, which may be more than its whole step takes."""
+    settings = {"speculative.lookup": True, "scheduler.max_running": 1}
+    rig = Rig(tiny.settings | settings, fast=FastPaths(graphs=True))
+    drafter_seconds = []
+    policy = rig.decode.engine.lookup_policy
+    policy.record = lambda output, _: drafter_seconds.append(output.draft_stats.seconds)
+    policy.without_lookups = lambda _, output, seconds: (output, seconds)
+    rig.generate(random_prompt(9), 8)
+    assert set(drafter_seconds) == {0}
