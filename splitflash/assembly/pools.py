@@ -98,8 +98,10 @@ class PoolPlanner:
         if window is not None and not sends_all_pages:
             num_kept_tokens = min(window, num_kept_tokens)
 
+        # A request keeps the pages that its lookups took, and another would then find none.
+        num_tokens_ahead = max(limits.num_lookahead_tokens, 1 + limits.max_lookup_tokens)
         # What a request keeps may start anywhere in a page, which takes up to one page more.
-        per_request = pages_for(num_kept_tokens + limits.num_lookahead_tokens, layout.page_size) + 1
+        per_request = pages_for(num_kept_tokens + num_tokens_ahead, layout.page_size) + 1
         like_target = pages_for(num_target_tokens, layout.page_size)
         num_pages = limits.max_running * min(per_request, like_target)
         if layout.name == "unpaired":

@@ -256,3 +256,17 @@ def test_on_a_gpu_the_drafters_host_time_is_no_part_of_the_costs(tiny):
     policy.without_lookups = lambda _, output, seconds: (output, seconds)
     rig.generate(random_prompt(9), 8)
     assert set(drafter_seconds) == {0}
+
+
+def test_lookups_preempt_nobody_for_the_pages_of_a_windowed_drafter(tiny):
+    settings = {
+        "speculative.lookup": True,
+        "speculative.window": 12,  # with the lookahead, this just fills a page
+        "speculative.kv_layout": "unpaired",
+        "scheduler.max_running": 3,
+        "prefill.replicas": 0,
+    }
+    rig = Rig(tiny.settings | settings)
+    script_lookups(rig, lambda job: [])  # all are wrong, so their pages lie idle
+    rig.finish(*(rig.submit(random_prompt(length), 60) for length in (9, 14, 20)))
+    assert rig.decode.scheduler.num_preemptions == 0
