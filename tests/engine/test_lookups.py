@@ -17,6 +17,7 @@ from splitflash.engine.request import Request
 from splitflash.engine.spec import FastPaths, SchedulerLimits
 from splitflash.errors import SetupError
 from splitflash.messages import Constraints, Job, SamplingOptions
+from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support.checkpoints import EOS
 from tests.support.fake_accelerator import forbid_host_waits
 from tests.support.lookups import script_lookups
@@ -270,3 +271,25 @@ def test_lookups_preempt_nobody_for_the_pages_of_a_windowed_drafter(tiny):
     script_lookups(rig, lambda job: [])  # all are wrong, so their pages lie idle
     rig.finish(*(rig.submit(random_prompt(length), 60) for length in (9, 14, 20)))
     assert rig.decode.scheduler.num_preemptions == 0
+
+
+def test_two_ranks_verify_the_lookups_of_several_choices_under_a_grammar(tiny, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    fields = {
+        "constraints": Constraints(grammar=r"start: /(id: [01], ){9}/"),
+        "sampling": SamplingOptions(1.0, seed=1, coupled=True),
+        "stop_token_ids": frozenset([EOS]),
+        "siblings": {"second": 2},
+    }
+
+    def generate(rig):
+        rig.submit(random_prompt(9), 50, **fields)
+        return rig.finish(*rig.results.values())
+
+    settings = tiny.settings | {"prefill.replicas": 0}
+    plain = generate(Rig(settings | {"speculative.model": "none"}, grammars=True))
+    sharded = settings | ONLY_LOOKUPS | {"decode.tensor_parallel": 2}
+    with Rig(sharded, transport=NixlTransport, grammars=True) as rig:
+        results = generate(rig)
+    assert [result.tokens for result in results] == [result.tokens for result in plain]
+    assert all(max(result.trace) > 2 for result in results)
