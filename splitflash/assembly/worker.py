@@ -159,6 +159,8 @@ class WorkerBuilder:
         drafter = "none"
         if spec.drafter:
             drafter = f"{spec.drafter.checkpoint.name}, {spec.cache.draft_layout}"
+        if spec.limits.max_lookup_tokens:
+            drafter += f", with up to {spec.limits.max_lookup_tokens} lookups"
         log.info(
             "%s: %s on %s, %s kernels, %s, a KV cache of %d tokens. Drafter: %s",
             self.name,

@@ -1,5 +1,6 @@
 """Lookups are copied from a request's own text, where that pays, and change no answer."""
 
+import logging
 import random
 from types import SimpleNamespace
 
@@ -293,3 +294,16 @@ def test_two_ranks_verify_the_lookups_of_several_choices_under_a_grammar(tiny, m
         results = generate(rig)
     assert [result.tokens for result in results] == [result.tokens for result in plain]
     assert all(max(result.trace) > 2 for result in results)
+
+
+@pytest.mark.parametrize(
+    ("settings", "ending"),
+    [
+        (ONLY_LOOKUPS, "Drafter: none, with up to 15 lookups"),
+        ({"speculative.model": "none"}, "Drafter: none"),
+    ],
+)
+def test_the_start_up_log_says_whether_there_are_lookups(tiny, caplog, settings, ending):
+    with caplog.at_level(logging.INFO, "splitflash.assembly.worker"):
+        Rig(tiny.settings | settings | {"prefill.replicas": 0})
+    assert any(message.endswith(ending) for message in caplog.messages)
