@@ -6,7 +6,9 @@ from splitflash.engine.outputs import StepOutput
 
 # A position that is not drafted is taken to gain this share of what the one before it does.
 _GAIN_RATIO = 0.7
-_FIRST_GAIN = 0.5
+# The gains start as if so many steps had shown this much for the first position.
+_PRIOR_STEPS = 4
+_PRIOR_GAIN = 0.3
 # Reading the drafter's weights takes about as long as computing so many rows with them.
 _FIXED_COST_IN_ROWS = 12
 
@@ -16,7 +18,8 @@ class BlockLength:
 
     def __init__(self, max_draft_tokens: int) -> None:
         # These are in tokens, for one request in one step.
-        self._gains = [_FIRST_GAIN * _GAIN_RATIO**index for index in range(max_draft_tokens)]
+        self._gains = [_PRIOR_GAIN * _GAIN_RATIO**index for index in range(max_draft_tokens)]
+        self._weight = float(_PRIOR_STEPS)  # of the steps so far
         self._num_draft_tokens = max_draft_tokens
 
     def choose(self, batch_size: int, costs: CostModel) -> int:
@@ -33,6 +36,7 @@ class BlockLength:
         """Learn from a step in which the drafter computed `num_drafted` positions."""
         verify_cost = costs.verify_cost_in_tokens()
         decodes = output.decodes
+        self._weight = self._weight * STEP_DECAY + 1
         for index in range(len(self._gains)):
             if index < num_drafted:
                 num_accepted = sum(len(sampled.token_ids) - 1 > index for sampled in decodes)
@@ -40,4 +44,4 @@ class BlockLength:
                 gain = (num_accepted - verify_cost * num_verified) / len(decodes)
             else:
                 gain = self._gains[index - 1] * _GAIN_RATIO
-            self._gains[index] = self._gains[index] * STEP_DECAY + gain * (1 - STEP_DECAY)
+            self._gains[index] += (gain - self._gains[index]) / self._weight
