@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 FinishReason = Literal["stop", "length", "error"]
 Route = Literal["disaggregated", "local"]
@@ -257,6 +257,7 @@ class WorkerStatus(Tagged, frozen=True):
     pages_in_use: int = 0
     pages_total: int = 0
     cache_groups: dict[str, PageUsage] = {}
+    limited_by: str | None = None  # the setting that keeps a waiting request from being admitted
     open_transfers: int = 0
     preemptions: int = 0
     fallbacks: int = 0
@@ -296,6 +297,9 @@ class Offer(Tagged, frozen=True):
     lease: LeaseId
     runs: list[PageRun]
     first_outputs: list[JobOutput] = []
+    num_computed_tokens: int = (
+        0  # so far. A recurrent state does not itself show how many it holds.
+    )
 
 
 class Heartbeat(Tagged, frozen=True):

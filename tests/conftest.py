@@ -100,14 +100,23 @@ def tiny(build_once):
     `target` and `drafter` are the oracles' modules, `model` and `draft` are their folders,
     `settings` serves both, and `ref` gives the expected greedy answer.
     """
+    return target_with_dflash(build_once, "llama")
 
+
+@pytest.fixture(scope="session")
+def hybrid(build_once):
+    """Give a random Qwen3.5, which has recurrent state, in the form of `tiny`."""
+    return target_with_dflash(build_once, "qwen3_5_text", **checkpoints.DELTA_NET)
+
+
+def target_with_dflash(build_once, family, **config):
     def fill(folder):
-        target = checkpoints.save_target(folder / "target")
+        target = checkpoints.save_target(folder / "target", family, **config)
         drafter = checkpoints.make_drafter(target)
         checkpoints.train_drafter(drafter, target)
         drafter.save_pretrained(folder / "drafter")
 
-    folder = build_once("tiny", fill)
+    folder = build_once(family, fill)
     target = load_target(folder / "target")
     return SimpleNamespace(
         target=target,

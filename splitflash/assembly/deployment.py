@@ -108,6 +108,7 @@ def resolve(
         )
 
     notes = _notes_on_layout(config, layout, drafters) if layout else _notes_on_no_drafter(config)
+    notes += _notes_on_states(engines)
     deployment = Deployment(engines, layout.transfer if layout else "off", notes, log_lines)
     if deployment.max_length < engines["decode"].limits.max_model_len:
         notes.append(
@@ -160,6 +161,8 @@ def _resolve_engine(
         page_size=page_size,
         prefix_reuse=settings.kv_cache.prefix_reuse,
         has_handoff="prefill" in config.roles,
+        dtype=dtype,
+        max_states=settings.kv_cache.max_states,
     )
 
     def with_cache_of(num_tokens: int) -> EngineSpec:
@@ -182,7 +185,7 @@ def _resolve_engine(
         sizes = range(min_tokens, 1 << 31, page_size)
         num_tokens = _largest_fitting(sizes, with_cache_of, role, available_bytes)
     elif num_tokens is None:
-        num_tokens = planner.default_num_tokens(dtype)
+        num_tokens = planner.default_num_tokens()
     if num_tokens < min_tokens:
         raise SetupError(
             f"{role}'s kv_cache.max_tokens={num_tokens} holds no request. "
@@ -263,7 +266,7 @@ def _check_sharding(
         indivisible = spec.architecture.find_indivisible(world_size)
         if indivisible is None:
             continue
-        max_num_heads = max(layer.mixer.num_heads for layer in model.architecture.layers)
+        max_num_heads = max(each.num_heads for each in model.architecture.attention_specs.values())
         usable_sizes = [
             size
             for size in range(1, max_num_heads + 1)
@@ -291,6 +294,19 @@ def _check_page_sizes(config: Config, verified: VerifiedPageSizes) -> None:
                 f"{role}'s kernels are not verified for kv_cache.page_size={size} on this device. "
                 f"Use {way_out}."
             )
+
+
+def _notes_on_states(engines: dict[RoleName, EngineSpec]) -> list[str]:
+    notes = []
+    for role, spec in engines.items():
+        pool = spec.cache.state_pool
+        if pool and pool.num_pages < spec.limits.max_running:
+            notes.append(
+                f"A {role} worker runs at most {pool.num_pages} requests at once, fewer than "
+                "scheduler.max_running, since each takes a recurrent state. Raise "
+                "kv_cache.max_states for more."
+            )
+    return notes
 
 
 def _notes_on_no_drafter(config: Config) -> list[str]:

@@ -1,6 +1,8 @@
 """Puts an engine's cache groups into pools, and sizes them."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -8,11 +10,15 @@ from splitflash.assembly.draft_layout import DraftLayout
 from splitflash.drafters.base import DrafterSpec
 from splitflash.engine.cache.spec import CacheSpec, PoolSpec, pages_for
 from splitflash.engine.spec import SchedulerLimits
-from splitflash.models.cache_groups import CacheGroup, target_groups
+from splitflash.models.cache_groups import CacheGroup, CacheKind, target_groups
 from splitflash.models.spec import ModelSpec
 
 # On a CPU, an unsized cache takes this much, or up to four times it to hold one longest sequence.
 _DEFAULT_CPU_BYTES = 512 << 20
+# An unsized pool of states has at least so many, and at most so many for each request slot. All but
+# one of those are snapshots, of conversations that are between turns.
+_MIN_STATES = 4
+_MAX_STATES_PER_REQUEST = 4
 
 
 @dataclass(frozen=True)
@@ -26,15 +32,12 @@ class PoolPlanner:
     page_size: int
     prefix_reuse: bool
     has_handoff: bool
+    dtype: str
+    max_states: int | None
 
-    def default_num_tokens(self, dtype: str) -> int:
+    def default_num_tokens(self) -> int:
         """Return the size of a CPU's cache if `kv_cache.max_tokens` is not set."""
-        num_values = sum(
-            torch.Size(group.page_shape(page_size=1)).numel()
-            for group in target_groups(self.model.architecture)
-        )
-        itemsize: int = getattr(torch, dtype).itemsize
-        usual = _DEFAULT_CPU_BYTES // (num_values * itemsize)
+        usual = _DEFAULT_CPU_BYTES // self._page_bytes(self._kv_groups, page_size=1)
         one_request = self.limits.max_positions + self.page_size
         num_tokens = max(usual, min(one_request, 4 * usual))
         return min(num_tokens, self.limits.max_running * one_request)
@@ -51,6 +54,8 @@ class PoolPlanner:
         max_request_tokens = num_pages * self.page_size
         if all(self._max_held_tokens(pool) <= max_request_tokens for pool in pools):
             max_request_tokens = max(max_request_tokens, self.limits.max_positions)
+        if self._state_groups:
+            pools.append(self._state_pool(num_tokens))
 
         sends_draft_kv = layout is not None and layout.transfer != "off"
         transferred = [
@@ -66,10 +71,44 @@ class PoolPlanner:
             transferred_groups=tuple(transferred),
         )
 
+    @cached_property
+    def _kv_groups(self) -> tuple[CacheGroup, ...]:
+        groups = target_groups(self.model.architecture)
+        return tuple(group for group in groups if group.kind is not CacheKind.STATE)
+
+    @cached_property
+    def _state_groups(self) -> tuple[CacheGroup, ...]:
+        groups = target_groups(self.model.architecture)
+        return tuple(group for group in groups if group.kind is CacheKind.STATE)
+
+    def _page_bytes(self, groups: tuple[CacheGroup, ...], page_size: int) -> int:
+        num_bytes = 0
+        for group in groups:
+            dtype: torch.dtype = getattr(torch, group.dtype or self.dtype)
+            num_bytes += math.prod(group.page_shape(page_size)) * dtype.itemsize
+        return num_bytes
+
+    def _state_pool(self, num_tokens: int) -> PoolSpec:
+        """Return the pool of recurrent states. Unsized, it takes as much memory as the KV does."""
+        num_states = self.max_states
+        if num_states is None:
+            kv_bytes = self._page_bytes(self._kv_groups, page_size=num_tokens)
+            num_states = kv_bytes // self._page_bytes(self._state_groups, self.page_size)
+            states_per_request = _MAX_STATES_PER_REQUEST if self.prefix_reuse else 1
+            num_states = min(num_states, states_per_request * self.limits.max_running)
+            num_states = max(num_states, _MIN_STATES)
+        return PoolSpec(
+            name="state",
+            groups=self._state_groups,
+            page_size=self.page_size,
+            num_pages=num_states,
+            caches_prefixes=self.prefix_reuse,
+        )
+
     def _shared_pools(self, num_pages: int) -> list[PoolSpec]:
         """Return a pool for each of the target's lifetimes. Paired draft pages join `full`."""
         groups_by_window: dict[int | None, list[CacheGroup]] = {}
-        for group in target_groups(self.model.architecture):
+        for group in self._kv_groups:
             # A window that no request can outgrow never frees a page.
             slides = group.window is not None and group.window < self.limits.max_model_len
             groups_by_window.setdefault(group.window if slides else None, []).append(group)

@@ -76,7 +76,8 @@ class WorkerBuilder:
         for model, architecture in architectures.items():
             # A model that these ranks cannot divide is refused or left out later, by name.
             world_size = 1 if architecture.find_indivisible(self.world_size) else self.world_size
-            shapes = {layer.mixer.local_shape(world_size) for layer in architecture.layers}
+            attentions = architecture.attention_specs.values()
+            shapes = {attention.local_shape(world_size) for attention in attentions}
             sizes_by_shape = [
                 verified_page_sizes(self.kernels, candidates, shape, self._dtype, self._device_name)
                 for shape in shapes

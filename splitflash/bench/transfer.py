@@ -25,7 +25,7 @@ from splitflash.cluster.ray_calls import gather
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.config.load import override
 from splitflash.config.schema import Config
-from splitflash.engine.cache.memory import allocate, cache_shapes
+from splitflash.engine.cache.memory import allocate, cache_dtype, cache_shapes
 from splitflash.engine.cache.spec import pages_for
 from splitflash.errors import SetupError
 from splitflash.messages import PROTOCOL_VERSION, PeerMetadata
@@ -190,7 +190,7 @@ def _cache_shapes(config: Config, page_sizes: list[int], num_tokens: int) -> lis
         page_size = spec.cache.pools[0].page_size
         page_bytes = {}
         for group, (_, *page_shape) in cache_shapes(spec).items():
-            page_bytes[group] = math.prod(page_shape) * spec.torch_dtype.itemsize
+            page_bytes[group] = math.prod(page_shape) * cache_dtype(spec, group).itemsize
         shapes.append(CacheShape(page_size, pages_for(num_tokens, page_size), page_bytes))
     return shapes
 

@@ -30,6 +30,7 @@ class Pull:
     deadline: float
 
     first_outputs: list[JobOutput] = field(default_factory=list)  # the last offer brings them
+    num_computed_tokens: int = 0  # as the latest offer says
     last_offer_at: float = 0.0
     is_confirming: bool = False
     open_reads: list[tuple[Read, list[PageRead]]] = field(default_factory=list)
@@ -61,6 +62,11 @@ class Pull:
             self.reading_s += clock() - self.reading_since
 
     def check_complete(self) -> None:
+        if self.num_computed_tokens != self.request.num_prefill_tokens:
+            raise TransferError(
+                f"the offers hold {self.num_computed_tokens} tokens, and the prompt has "
+                f"{self.request.num_prefill_tokens}"
+            )
         for group, wanted in self.wanted.items():
             end_index = self._next_index.get(group, wanted.first_needed_index)
             if end_index < len(wanted.local_page_ids):

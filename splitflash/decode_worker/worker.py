@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from splitflash.decode_worker.peers import Peer, Peers
 from splitflash.decode_worker.pull import Pull, WantedPages
 from splitflash.decode_worker.quarantine import Quarantine
-from splitflash.engine.cache.spec import pages_for
 from splitflash.engine.core import Engine
 from splitflash.engine.outputs import SampledTokens
 from splitflash.engine.request import Request, RequestStatus
@@ -162,7 +161,7 @@ class DecodeWorker(Worker):
         return WantedPages(
             first_missing_index=table.first_new_index,
             first_needed_index=max(table.first_new_index, first_needed // manager.page_size),
-            local_page_ids=table.page_ids[: pages_for(num_prompt_tokens, manager.page_size)],
+            local_page_ids=table.page_ids[: manager.spec.num_table_entries(num_prompt_tokens)],
         )
 
     def _renew_pull(self, lease_id: LeaseId) -> Pull | None:
@@ -183,6 +182,7 @@ class DecodeWorker(Worker):
             self.end_request(pull.request, "its first token was its last")
             return
         pull.first_outputs = offer.first_outputs
+        pull.num_computed_tokens = offer.num_computed_tokens
         pull.last_offer_at = self.clock()
         if offer.runs:
             try:

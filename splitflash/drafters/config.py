@@ -140,7 +140,7 @@ class DrafterConfig:
             raise self.unsupported("target_hidden_size")
         is_sliding = [kind == "sliding_attention" for kind in self.get("layer_types", [])]
         if not is_sliding:
-            is_sliding = [layer.mixer.window is not None for layer in architecture.layers]
+            is_sliding = [layer.attention.window is not None for layer in architecture.layers]
         if self.get("use_swa"):
             # ModelOpt trains with this window on every layer. vLLM agrees, unless only some slide.
             if any(is_sliding) and not all(is_sliding):

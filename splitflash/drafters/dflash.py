@@ -100,7 +100,7 @@ class DFlashSpec(DrafterSpec):
 
     @property
     def can_shorten_block(self) -> bool:
-        return all(layer.mixer.causal for layer in self.architecture.layers)
+        return all(layer.attention.causal for layer in self.architecture.layers)
 
 
 class DFlashKVWriter:
@@ -118,7 +118,7 @@ class DFlashKVWriter:
 
         # All layers project the same vector, and have the same heads and RoPE. So one matmul and
         # one store serve them all.
-        attention = architecture.layers[0].mixer
+        attention = architecture.layers[0].attention
         prefixes = [f"layers.{layer_id}" for layer_id in range(len(architecture.layers))]
         self.kv_proj = load_kv_proj(attention, weights, prefixes, input_size=hidden_size)
         k_norm_weights = [

@@ -133,9 +133,9 @@ class Eagle3KVWriter:
         self.layer_prefix = prefix
         self.embedding_norm = load_norm(layer.mixer_norm, weights, prefix, hidden_size)
         self.hidden_norm = weights.norm(f"{prefix}.hidden_norm", hidden_size, eps)
-        self.kv_proj = load_kv_proj(layer.mixer, weights, [prefix], input_size=2 * hidden_size)
+        self.kv_proj = load_kv_proj(layer.attention, weights, [prefix], input_size=2 * hidden_size)
         self.rope_tables = RopeTables(max_positions, weights.device)
-        self.rotary = load_rotary(layer.mixer, weights, prefix, self.rope_tables)
+        self.rotary = load_rotary(layer.attention, weights, prefix, self.rope_tables)
         self.hidden_state_cache = HiddenStateCache(spec, weights)
         self._run_store = with_replay(self._store, weights, architecture)
 

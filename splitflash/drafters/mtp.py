@@ -78,9 +78,9 @@ class MtpKVWriter:
         self.hidden_norm = weights.norm(f"{prefix}.hnorm", hidden_size, eps)
         self.eh_proj = weights.matrix({f"{prefix}.eh_proj": hidden_size}, inputs=2 * hidden_size)
         self.mixer_norm = load_norm(layer.mixer_norm, weights, prefix, hidden_size)
-        self.kv_proj = load_kv_proj(layer.mixer, weights, [prefix], input_size=hidden_size)
+        self.kv_proj = load_kv_proj(layer.attention, weights, [prefix], input_size=hidden_size)
         self.rope_tables = RopeTables(max_positions, weights.device)
-        self.rotary = load_rotary(layer.mixer, weights, prefix, self.rope_tables)
+        self.rotary = load_rotary(layer.attention, weights, prefix, self.rope_tables)
         self.hidden_state_cache = HiddenStateCache(spec, weights)
 
     def store(self, token_ids: Tensor, aux_hidden_states: list[Tensor], caches: Caches) -> None:

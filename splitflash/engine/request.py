@@ -44,6 +44,8 @@ class Request:
     num_computed_tokens: int = 0
     num_scheduled_tokens: int = 0
     num_prefill_tokens: int = 0
+    # So many had their KV in the prefix cache. A hit is shorter if no state was saved there.
+    num_matched_tokens: int = 0
 
     num_steps_in_flight: int = 0
     min_tokens_in_flight: int = 0  # those steps yield at least so many
@@ -100,6 +102,10 @@ class Request:
     def waits_for_mask(self) -> bool:
         """Whether its grammar has yet to say which tokens may come next."""
         return self.grammar is not None and not self.grammar.next_mask.done()
+
+    @property
+    def has_yet_to_fork(self) -> bool:
+        return bool(self.job.siblings) and self.num_output_tokens == 0
 
     @property
     def holds_up_planning(self) -> bool:

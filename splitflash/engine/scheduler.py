@@ -121,6 +121,19 @@ class Scheduler:
                 self._admit_overtakers()
                 return
 
+    @property
+    def limited_by(self) -> str | None:
+        """Name the setting that keeps the first waiting request out, if one is waiting."""
+        if not self.waiting:
+            return None
+        if not self._free_slots:
+            return "scheduler.max_running"
+        state_pool = self.kv_cache.spec.state_pool
+        lacks_state = state_pool is not None and self.kv_cache.last_short_pool == state_pool.name
+        if lacks_state and not self._is_short_of_pages:
+            return "kv_cache.max_states"
+        return "kv_cache.max_tokens"
+
     def _admit_overtakers(self) -> None:
         """Let shorter prompts pass the first in line, for which there are too few pages.
 
@@ -147,6 +160,7 @@ class Scheduler:
         self.waiting.remove(request)
         request.admitted_at = self._clock()
         self._start_running(request, request.num_cached_tokens)
+        self._queue_copies(self.kv_cache.copies_at_admission(request))
         return True
 
     def _enqueue(self, request: Request) -> None:
@@ -184,11 +198,14 @@ class Scheduler:
         if not self._make_room_to_decode():
             return None
         self.admit()
+        if self._pending_copies:
+            return self._plan_page_copies()
         decoding = [
             request
             for request in self.running
             if request.is_ready_to_decode
             and not request.waits_for_mask
+            and not self._keeps_state_for_fork(request)
             and self._allocate_for_decode(request)
         ]
         prefilling = [request for request in self.running if self._can_prefill(request)]
@@ -239,8 +256,19 @@ class Scheduler:
         may_end_now = request.num_unscheduled_prefill_tokens <= self.limits.prefill_chunk
         return request.is_prefilling and not (may_end_now and request.waits_for_mask)
 
+    def _keeps_state_for_fork(self, request: Request) -> bool:
+        """With overlap, a decode step would move the state on before the other choices copy it."""
+        return self.kv_cache.spec.state_pool is not None and request.has_yet_to_fork
+
+    def _queue_copies(self, copies: list[PageCopy]) -> None:
+        """Have these copies run next. Their pages stay pinned, whatever becomes of the requests."""
+        self._pending_copies += copies
+        for copy in copies:
+            pages = {copy.pool: [copy.source, copy.destination]}
+            self._pending_pins.append(self.kv_cache.pin(pages))
+
     def _plan_page_copies(self) -> ScheduledStep:
-        """Copy a fork's pages at once, before the `dense` layout's ring buffer overwrites them."""
+        """Copy pages in a step of their own, before any other overwrites a ring or a state."""
         plan = StepPlan(page_copies=tuple(self._pending_copies))
         step = ScheduledStep(plan, pinned_pages=tuple(self._pending_pins))
         self._pending_copies = []
@@ -291,6 +319,12 @@ class Scheduler:
         draft_length: DraftLength,
         lookups: Lookups,
     ) -> ScheduledStep:
+        for request in decoding:
+            num_tokens = max(self.limits.max_decode_tokens, 1 + len(lookups.get(request, ())))
+            self.kv_cache.prepare_step(request, self._max_decode_start(request) + num_tokens)
+        for request, size in chunk_sizes.items():
+            self.kv_cache.prepare_step(request, request.num_scheduled_tokens + size)
+
         requests = [*decoding, *chunk_sizes]
         new_requests = []
         table_updates: list[BlockTableUpdate] = []
@@ -425,10 +459,7 @@ class Scheduler:
 
         child.num_prefill_tokens = parent.num_prefill_tokens
         self._start_running(child, parent.num_prefill_tokens)
-        if copies:
-            self._pending_copies += copies
-            self._pending_pins.append(self.kv_cache.pin(parent.held_pages))
-            self._pending_pins.append(self.kv_cache.pin(child.held_pages))
+        self._queue_copies(copies)
 
 
 def _new_request(request: Request) -> NewRequest:

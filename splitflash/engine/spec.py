@@ -33,6 +33,11 @@ class SchedulerLimits:
         return self.max_decode_tokens * self.steps_in_flight
 
     @property
+    def max_verified_tokens(self) -> int:
+        """A step verifies at most so many tokens of one request: its anchor and its drafts."""
+        return 1 + max(self.max_draft_tokens, self.max_lookup_tokens)
+
+    @property
     def max_positions(self) -> int:
         """Block tables and RoPE tables have to reach this far."""
         return self.max_model_len + self.num_lookahead_tokens

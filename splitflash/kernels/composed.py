@@ -46,7 +46,7 @@ class ComposedAttentionOps(ABC):
         for layer, layer_kv in enumerate(kv.chunk(num_layers, dim=1)):
             k_norm = None
             if rotary.k_norm:
-                k_norm = Norm(rotary.k_norm.weight[layer], rotary.k_norm.eps)
+                k_norm = replace(rotary.k_norm, weight=rotary.k_norm.weight[layer])
             self.rope_store(layer_kv, replace(rotary, k_norm=k_norm), cache, layer, metadata)
 
 

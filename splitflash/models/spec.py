@@ -16,6 +16,7 @@ class NormSpec:
 
     name: str
     eps: float
+    is_centred: bool = False  # it multiplies by 1 + weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,8 @@ class AttentionSpec:
     k_norm: NormSpec | None = None
     window: int | None = None  # a query attends only to keys that are less than this far away
     causal: bool = True
+    # `q_proj` gives each head's query and then its gate, whose sigmoid scales the head's output.
+    has_output_gate: bool = False
 
     def local_shape(self, world_size: int) -> tuple[int, int, int]:
         """Return one rank's number of query heads, its number of KV heads, and their size."""
@@ -52,6 +55,32 @@ class AttentionSpec:
         if self.num_kv_heads % world_size and world_size % self.num_kv_heads:
             return f"{self.num_kv_heads} KV heads"
         num_local_inputs = self.num_heads // world_size * self.head_dim  # of `o_proj`
+        if world_size > 1 and num_local_inputs % quant_group_size:
+            return f"heads at a multiple of its scales' {quant_group_size} inputs"
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """Describes a gated delta net, which is linear attention with a state of fixed size."""
+
+    name: str
+    num_key_heads: int
+    num_value_heads: int  # a multiple of the key heads
+    key_dim: int
+    value_dim: int
+    conv_kernel_size: int
+    norm: NormSpec  # of each value head's output
+
+    @property
+    def channels_per_key_head(self) -> int:
+        """The convolution has so many channels for a key head's q and k, and its heads of v."""
+        return 2 * self.key_dim + self.num_value_heads // self.num_key_heads * self.value_dim
+
+    def find_indivisible(self, world_size: int, quant_group_size: int) -> str | None:
+        if self.num_key_heads % world_size:
+            return f"{self.num_key_heads} key heads of linear attention"
+        num_local_inputs = self.num_value_heads // world_size * self.value_dim  # of `out_proj`
         if world_size > 1 and num_local_inputs % quant_group_size:
             return f"heads at a multiple of its scales' {quant_group_size} inputs"
         return None
@@ -101,13 +130,19 @@ class LayerSpec:
     """Describes a decoder layer: `x += mixer(norm(x))`, and then `x += feed_forward(norm(x))`."""
 
     mixer_norm: NormSpec
-    mixer: AttentionSpec  # the part through which tokens read each other
+    mixer: AttentionSpec | DeltaNetSpec  # the part through which tokens read each other
     feed_forward_norm: NormSpec
     feed_forward: MlpSpec | MoESpec
 
+    @property
+    def attention(self) -> AttentionSpec:
+        """Return the mixer of a layer that is known to attend, as all a drafter's layers do."""
+        assert isinstance(self.mixer, AttentionSpec)
+        return self.mixer
+
     def with_attention(self, **options: Any) -> Self:
         """Return a copy whose attention has these options changed."""
-        return replace(self, mixer=replace(self.mixer, **options))
+        return replace(self, mixer=replace(self.attention, **options))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,16 +153,29 @@ class Architecture:
     hidden_size: int
     layers: tuple[LayerSpec, ...]
     norm_eps: float  # of the norms outside the layers
+    has_centred_norms: bool = False  # those multiply by 1 + weight
     quant_group_size: int = 1  # so many inputs of a quantized matrix share a scale
 
     @property
+    def attention_specs(self) -> dict[int, AttentionSpec]:
+        """Return the mixers that keep KV, by layer id."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {layer_id: mixer for layer_id, mixer in mixers if isinstance(mixer, AttentionSpec)}
+
+    @property
+    def delta_net_specs(self) -> dict[int, DeltaNetSpec]:
+        """Return the mixers that keep a recurrent state, by layer id."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {layer_id: mixer for layer_id, mixer in mixers if isinstance(mixer, DeltaNetSpec)}
+
+    @property
     def window(self) -> int | None:
-        """Return the longest window of any layer, or None if a layer has full attention."""
+        """Return the longest window of any attention, or None if one sees all of the context."""
         windows = []
-        for layer in self.layers:
-            if layer.mixer.window is None:
+        for attention in self.attention_specs.values():
+            if attention.window is None:
                 return None
-            windows.append(layer.mixer.window)
+            windows.append(attention.window)
         return max(windows)
 
     @property
@@ -156,6 +204,7 @@ class ModuleNames:
     layers: str = "model.layers"
     final_norm: str = "model.norm"
     lm_head: str = "lm_head"
+    unused: tuple[str, ...] = ()  # modules that text does not pass through, such as a vision tower
 
     def layer(self, layer_id: int) -> str:
         return f"{self.layers}.{layer_id}"

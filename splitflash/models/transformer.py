@@ -7,6 +7,7 @@ from torch import Tensor
 from splitflash.kernels.interface import Caches
 from splitflash.models.cache_groups import CacheGroup
 from splitflash.models.layers.decoder import DecoderLayer, run_layers, with_replay
+from splitflash.models.layers.delta_net import GatedDeltaNet
 from splitflash.models.layers.embedding import VocabTable
 from splitflash.models.layers.rope import RopeTables
 from splitflash.models.spec import ModelSpec
@@ -47,13 +48,20 @@ class Transformer:
             )
             for layer_id in range(len(architecture.layers))
         ]
-        self.norm = weights.norm(names.final_norm, architecture.hidden_size, architecture.norm_eps)
+        self.norm = weights.norm(
+            names.final_norm,
+            architecture.hidden_size,
+            architecture.norm_eps,
+            is_centred=architecture.has_centred_norms,
+        )
         if spec.tie_word_embeddings:
             self.lm_head = self.embedding
             # Some checkpoints save a copy of the embedding there. Any other head gets the warning.
             weights.skip_if_copy(names.lm_head, original=names.embedding)
         else:
             self.lm_head = VocabTable.load(weights, names.lm_head, *table_shape, exact=True)
+        for module in names.unused:
+            weights.skip(module)
         self._run_forward = with_replay(self._forward, weights, architecture)
 
     def __call__(self, token_ids: Tensor, caches: Caches) -> list[Tensor]:
@@ -62,6 +70,19 @@ class Transformer:
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.lm_head.logits(hidden_states)
+
+    def commit_state(self, num_tokens: Tensor, caches: Caches) -> None:
+        """Apply the tokens that verification has kept to the recurrent layers' state.
+
+        `caches` are those of the pass, and `num_tokens` has a count for each of its sequences.
+        """
+        self.kernels.replay(self._commit_state, caches, num_tokens)
+
+    def _commit_state(self, caches: Caches, num_tokens: Tensor) -> list[Tensor]:
+        for layer in self.layers:
+            if isinstance(layer.mixer, GatedDeltaNet):
+                layer.mixer.commit(num_tokens, caches)
+        return []
 
     def _forward(self, caches: Caches, token_ids: Tensor) -> list[Tensor]:
         embeddings = self.embedding.embed(token_ids)

@@ -8,6 +8,7 @@ import logging
 import time
 import zlib
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -47,8 +48,11 @@ class Shard(NamedTuple):
     local: slice
 
 
-Outputs = Mapping[str, int | Shard]
-"""Maps the modules that are stacked into one matrix, in order, to their numbers of outputs."""
+Outputs = Mapping[str, int | Shard | list[Shard]]
+"""Maps the modules that are stacked into one matrix, in order, to their numbers of outputs.
+
+A list picks several runs of a module's outputs, where it fuses parts that we keep apart.
+"""
 
 
 class Weights:
@@ -98,6 +102,18 @@ class Weights:
         heads = self.tp_group.local_ids(num_heads)
         return Shard(num_heads * head_dim, slice(heads.start * head_dim, heads.stop * head_dim))
 
+    def shard_head_parts(self, num_heads: int, part_sizes: Sequence[int]) -> list[list[Shard]]:
+        """Split a dimension in which each head has several parts in turn, by whole heads.
+
+        For each part, the result has its run in each of this rank's heads.
+        """
+        head_size = sum(part_sizes)
+        head_starts = [head * head_size for head in self.tp_group.local_ids(num_heads)]
+        return [
+            [Shard(num_heads * head_size, slice(at + start, at + end)) for at in head_starts]
+            for start, end in pairwise(accumulate(part_sizes, initial=0))
+        ]
+
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Load a whole tensor of floats, by default in the model's dtype."""
         return self._read_floats(name, shape).to(self.device, dtype or self.dtype, copy=True)
@@ -106,8 +122,8 @@ class Weights:
         """Load a whole vector of integers."""
         return self._read(name, (length,)).to(self.device, torch.int64, copy=True)
 
-    def norm(self, module: str, size: int, eps: float) -> Norm:
-        return Norm(self.tensor(f"{module}.weight", size), eps)
+    def norm(self, module: str, size: int, eps: float, *, is_centred: bool = False) -> Norm:
+        return Norm(self.tensor(f"{module}.weight", size), eps, is_centred)
 
     def matrix(
         self, outputs: Outputs, inputs: int | Shard, *, gated: bool = False, exact: bool = False
@@ -201,17 +217,15 @@ class Weights:
 
     def _load_biases(self, outputs: Outputs) -> Tensor:
         biases = []
-        for module, size in outputs.items():
-            shard = _as_shard(size)
+        for module, shard in _output_runs(outputs):
             biases.append(self._read_floats(f"{module}.bias", (shard.full_size,))[shard.local])
         return torch.cat(biases).to(self.device, self.dtype)
 
     def _load_stacked(self, outputs: Outputs, inputs: Shard) -> Weight:
         """Stack the modules' weights. The result is a copy, which keeps no file mapped."""
-        parts = [
-            self._read_weight(module, _as_shard(size), inputs) for module, size in outputs.items()
-        ]
-        self._check_same_format(parts, list(outputs))
+        runs = _output_runs(outputs)
+        parts = [self._read_weight(module, shard, inputs) for module, shard in runs]
+        self._check_same_format(parts, [module for module, _ in runs])
         weight = joined(parts, torch.cat)
         if isinstance(weight, Quantized):
             return weight.map(lambda tensor: tensor.contiguous().to(self.device))
@@ -265,6 +279,15 @@ class Weights:
             self._next_progress_time = time.monotonic() + _PROGRESS_INTERVAL_S
             log.info("Loaded %d tensors of %s", len(self._read_names), self.checkpoint_name)
         return tensor
+
+
+def _output_runs(outputs: Outputs) -> list[tuple[str, Shard]]:
+    """Return each run of outputs with its module, in the order of the stacked matrix."""
+    runs = []
+    for module, size in outputs.items():
+        shards = size if isinstance(size, list) else [_as_shard(size)]
+        runs += [(module, shard) for shard in shards]
+    return runs
 
 
 def _as_shard(size: int | Shard) -> Shard:

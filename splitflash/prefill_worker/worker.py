@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from splitflash.engine.cache.spec import pages_for
 from splitflash.engine.core import Engine
 from splitflash.engine.outputs import EngineOutput
 from splitflash.engine.request import Request
@@ -144,7 +143,8 @@ class PrefillWorker(Worker):
                 lease.next_page_index[group] = run.first_index + len(run.page_ids)
                 runs.append(run)
         if runs or is_prompt_done:
-            self.outbox[lease.holder].append(Offer(lease.id, runs, lease.first_outputs))
+            offer = Offer(lease.id, runs, lease.first_outputs, request.num_computed_tokens)
+            self.outbox[lease.holder].append(offer)
         if is_prompt_done:
             lease.expires_at = self.clock() + self.transfer_timeout_s
             log.info(
@@ -160,7 +160,7 @@ class PrefillWorker(Worker):
         request = lease.request
         pool = self.engine.spec.cache.pool_of[group]
         if is_prompt_done:
-            end_index = pages_for(request.num_computed_tokens, pool.page_size)
+            end_index = pool.num_table_entries(request.num_computed_tokens)
         elif pool.sends_chunk_by_chunk:
             end_index = request.num_computed_tokens // pool.page_size  # only the full pages
         else:

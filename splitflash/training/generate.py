@@ -132,7 +132,7 @@ def _engine_spec(
         model=model,
         drafter=None,
         limits=limits,
-        cache=CacheSpec.with_one_pool(groups, _PAGE_SIZE, num_pages),
+        cache=CacheSpec.without_windows(groups, _PAGE_SIZE, num_pages, num_states=max_running),
         dtype=model.dtype,
         device=device,
         recorded_layer_ids=recorded_layer_ids,

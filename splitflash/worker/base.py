@@ -145,6 +145,7 @@ class Worker:
             pages_in_use=num_pages_in_use,
             pages_total=num_pages,
             cache_groups=self.scheduler.kv_cache.usage_by_group(),
+            limited_by=self.scheduler.limited_by,
             preemptions=self.scheduler.num_preemptions,
             eager_steps=self.engine.runner.num_eager_steps,
             step_s=int(self.engine.busy_s),
@@ -176,7 +177,7 @@ class Worker:
         return GroupMetadata(
             kind=group.kind,
             for_drafter=group.for_drafter,
-            dtype=spec.dtype,
+            dtype=group.dtype or spec.dtype,
             page_size=spec.cache.pool_of[group.name].page_size,
             num_layers=len(group.layer_ids),
             num_heads=group.num_heads,

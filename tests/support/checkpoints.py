@@ -43,6 +43,14 @@ SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "s
 EXPERTS = {"head_dim": 16, "moe_intermediate_size": 24, "num_experts_per_tok": 3}
 QWEN3_MOE = EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]}
 GLM = EXPERTS | {"n_routed_experts": 8, "routed_scaling_factor": 2.5, "attention_bias": True}
+DELTA_NET = {
+    "num_hidden_layers": 4,  # three gated delta nets, and then gated attention
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
 
 # A drafter is trained on the target's greedy answers to random prompts, which have these lengths.
 NUM_PROMPT_TOKENS = 12
@@ -206,6 +214,10 @@ def randomize(model):
             tensor.uniform_(0.7, 1.3)
         elif "embed" in name or "codebook" in name or "base_kernel" in name:
             tensor.normal_(0, 1)
+        elif "A_log" in name:
+            tensor.uniform_(-6, 0)  # some heads forget at once, and others remember a whole prompt
+        elif "dt_bias" in name or "conv1d" in name:
+            tensor.normal_(0, 0.6)
         elif "lm_head" in name:
             tensor.normal_(0, 0.3)
         else:

@@ -30,9 +30,14 @@ def check_pages(worker):
         entries = manager.prefix_cache.entries if manager.prefix_cache else {}
         cached = {entry.page_id for entry in entries.values()}
         _check_pool(manager.pool, held + pinned, cached)
+        if manager.spec.holds_states:
+            assert manager._unwritten_snapshots <= set(held) - cached
 
         for request in owners:
             table = request.block_tables[name]
+            if manager.spec.holds_states:
+                assert held[table.page_ids[0]] == 1 and table.page_ids[0] not in cached
+                continue
             # The pages from here on may still be written, by a step or by a read.
             num_full_pages = request.num_computed_tokens // manager.page_size
             writable = table.page_ids[max(num_full_pages, table.first_new_index) :]

@@ -96,7 +96,9 @@ class CheckSetup:
             model=model,
             drafter=drafter,
             limits=limits,
-            cache=CacheSpec.with_one_pool(groups, page_size, num_cache_tokens // page_size),
+            cache=CacheSpec.without_windows(
+                groups, page_size, num_cache_tokens // page_size, num_states=limits.max_running
+            ),
             dtype=self.dtype_name,
             device=self.device,
             fast_paths=ALL_FAST_PATHS,

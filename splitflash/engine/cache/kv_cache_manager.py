@@ -3,8 +3,13 @@
 from collections.abc import Iterator
 
 from splitflash.engine.cache.block_table import BlockTable
-from splitflash.engine.cache.pool_managers import PoolManager, make_pool_manager
-from splitflash.engine.cache.spec import CacheSpec, pages_for
+from splitflash.engine.cache.pool_managers import (
+    FullAttentionManager,
+    PoolManager,
+    SlidingWindowManager,
+)
+from splitflash.engine.cache.spec import CacheSpec, PoolSpec
+from splitflash.engine.cache.state_manager import StateManager
 from splitflash.engine.plan import BlockTableUpdate, PageCopy
 from splitflash.engine.request import Request
 from splitflash.engine.spec import SchedulerLimits
@@ -18,20 +23,22 @@ class KVCacheManager:
 
     def __init__(self, spec: CacheSpec, limits: SchedulerLimits) -> None:
         self.spec = spec
-        self.managers = {pool.name: make_pool_manager(pool, limits) for pool in spec.pools}
+        self.managers = {pool.name: _make_manager(pool, limits) for pool in spec.pools}
+        self.last_short_pool = ""  # the pool that had no room for the last request that was refused
 
     def usage(self) -> tuple[int, int]:
         """Return how many pages are in use, and how many there are.
 
         The target's pools each have room for `kv_cache.max_tokens`, and the fullest is the one that
-        stops admission. So only that one counts, beside an unpaired draft pool.
+        stops admission. So only that one counts, beside an unpaired draft pool. States are no pages
+        of KV, and show only in `usage_by_group`.
         """
         like_target = []
         pools = []
         for manager in self.managers.values():
             if manager.spec.for_drafter and self.spec.draft_layout != "paired":
                 pools.append(manager.pool)
-            else:
+            elif not manager.spec.holds_states:
                 like_target.append(manager.pool)
         pools.append(max(like_target, key=lambda pool: pool.num_in_use))
         return sum(pool.num_in_use for pool in pools), sum(pool.num_pages for pool in pools)
@@ -55,7 +62,12 @@ class KVCacheManager:
         # With a remote prefill, each pool reuses what it has, and the rest is pulled. Otherwise
         # all pools have to agree on one position from which prefill goes on.
         if not request.remote_prefill:
-            num_cached_tokens = self._longest_hit(request, max_reused_tokens)
+            managers = list(self.managers.values())
+            kv_managers = [manager for manager in managers if not manager.spec.holds_states]
+            request.num_matched_tokens = _longest_hit(kv_managers, request, max_reused_tokens)
+            num_cached_tokens = request.num_matched_tokens
+            if self.spec.state_pool:
+                num_cached_tokens = _longest_hit(managers, request, num_cached_tokens)
             max_reused_tokens = num_cached_tokens
 
         tables = {}
@@ -68,6 +80,7 @@ class KVCacheManager:
             if request.will_decode:
                 num_needed += _watermark(manager, num_running)
             if num_needed > manager.pool.num_available:
+                self.last_short_pool = name
                 return False
 
         request.slot = slot
@@ -77,6 +90,16 @@ class KVCacheManager:
         for name, manager in self.managers.items():
             manager.extend(request, ends[name])
         return True
+
+    def copies_at_admission(self, request: Request) -> list[PageCopy]:
+        """Return the copies that have to run before a newly admitted request's first step."""
+        managers = self.managers.values()
+        return [copy for manager in managers for copy in manager.copies_at_admission(request)]
+
+    def prepare_step(self, request: Request, end: int) -> None:
+        """Tell the pools that the next step may compute the request's positions below `end`."""
+        for manager in self.managers.values():
+            manager.prepare_step(request, end)
 
     def extend(self, request: Request, end: int) -> bool:
         """Give a running request pages for the positions below `end`, if they fit."""
@@ -91,19 +114,7 @@ class KVCacheManager:
 
         Returns the copies that give it the prompt's other pages, or None if there is no room.
         """
-        num_prompt_tokens = parent.num_prefill_tokens
-        tables = {}
-        for name, manager in self.managers.items():
-            parent_table = parent.block_tables[name]
-            num_shared = num_prompt_tokens // manager.page_size
-            if manager.spec.is_arena:  # its pages belong to the parent's slot
-                num_shared = parent_table.first_held_index
-            tables[name] = BlockTable(
-                page_ids=parent_table.page_ids[:num_shared],
-                first_held_index=parent_table.first_held_index,
-                first_new_index=num_shared,
-                first_uncached_index=parent_table.first_uncached_index,
-            )
+        tables = {name: manager.forked_table(parent) for name, manager in self.managers.items()}
         if not self._fits(tables, end):
             return None
 
@@ -113,7 +124,8 @@ class KVCacheManager:
         self.extend(child, end)
         copies = []
         for name, table in tables.items():
-            num_prompt_pages = pages_for(num_prompt_tokens, self.managers[name].page_size)
+            pool = self.managers[name].spec
+            num_prompt_pages = pool.num_table_entries(parent.num_prefill_tokens)
             for index in range(table.first_new_index, num_prompt_pages):
                 source = parent.block_tables[name].page_ids[index]
                 copies.append(PageCopy(name, source, destination=table.page_ids[index]))
@@ -128,7 +140,7 @@ class KVCacheManager:
         """Release all of a request's pages. Calling it again does nothing."""
         self.unpin(request.held_pages)
         for manager in self.managers.values():
-            manager.touch_freed_pages(request)
+            manager.on_request_end(request)
         request.block_tables = {}
 
     def pin(self, pages: PagesByPool) -> PagesByPool:
@@ -155,26 +167,35 @@ class KVCacheManager:
                 table.first_unsent_index = len(table.page_ids)
                 yield BlockTableUpdate(name, request.slot, first_index, page_ids)
 
-    def _longest_hit(self, request: Request, max_tokens: int) -> int:
-        """Return the last position, up to `max_tokens`, that every pool can serve."""
-        if request.job.prompt_logprobs is not None and request.num_output_tokens == 0:
-            return 0  # the cache keeps no logits
-        if not any(manager.prefix_cache for manager in self.managers.values()):
-            return 0
-        # A window that serves one length need not serve a shorter one, so ask until all agree.
-        while True:
-            num_tokens = max_tokens
-            for manager in self.managers.values():
-                num_tokens = manager.longest_hit(request, num_tokens)
-            if num_tokens == max_tokens:
-                return num_tokens
-            max_tokens = num_tokens
-
     def _fits(self, tables: dict[str, BlockTable], end: int) -> bool:
         return all(
             manager.count_missing_pages(tables[name], end) <= manager.pool.num_available
             for name, manager in self.managers.items()
         )
+
+
+def _make_manager(spec: PoolSpec, limits: SchedulerLimits) -> PoolManager:
+    if spec.holds_states:
+        return StateManager(spec, limits)
+    if spec.window is None:
+        return FullAttentionManager(spec, limits)
+    return SlidingWindowManager(spec, limits)
+
+
+def _longest_hit(managers: list[PoolManager], request: Request, max_tokens: int) -> int:
+    """Return the last position, up to `max_tokens`, that all these pools can serve."""
+    if request.job.prompt_logprobs is not None and request.num_output_tokens == 0:
+        return 0  # the cache keeps no logits
+    if not any(manager.prefix_cache for manager in managers):
+        return 0
+    # A window or a state that serves one length need not serve a shorter, so ask until all agree.
+    while True:
+        num_tokens = max_tokens
+        for manager in managers:
+            num_tokens = manager.longest_hit(request, num_tokens)
+        if num_tokens == max_tokens:
+            return num_tokens
+        max_tokens = num_tokens
 
 
 def _watermark(manager: PoolManager, num_running: int) -> int:
@@ -184,4 +205,6 @@ def _watermark(manager: PoolManager, num_running: int) -> int:
     """
     if manager.spec.for_drafter:
         return 0  # it is sized to go with the target's pools, which run short first
+    if manager.spec.holds_states:
+        return 0  # a state does not grow
     return min(2 * num_running, manager.spec.num_pages // 32)

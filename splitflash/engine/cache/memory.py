@@ -10,6 +10,7 @@ from torch import Tensor
 
 from splitflash.engine.spec import EngineSpec
 from splitflash.errors import SetupError
+from splitflash.models.cache_groups import pending_inputs_shape
 
 _ARENA_ADVICE = "(for a dense arena: max_model_len or scheduler.max_running)."
 
@@ -23,10 +24,15 @@ def cache_shapes(spec: EngineSpec) -> dict[str, tuple[int, ...]]:
     }
 
 
+def cache_dtype(spec: EngineSpec, group_name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, spec.cache.groups[group_name].dtype or spec.dtype)
+    return dtype
+
+
 def cache_bytes(spec: EngineSpec) -> int:
     """Return how much memory the cache takes on one rank."""
-    num_values = sum(math.prod(shape) for shape in cache_shapes(spec).values())
-    return num_values * spec.torch_dtype.itemsize
+    shapes = cache_shapes(spec)
+    return sum(math.prod(shapes[group]) * cache_dtype(spec, group).itemsize for group in shapes)
 
 
 @contextlib.contextmanager
@@ -57,3 +63,14 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def allocate_pending_inputs(spec: EngineSpec) -> Tensor | None:
+    """Return where recurrent layers keep each request slot's tokens until they are verified."""
+    if spec.cache.state_pool is None:
+        return None
+    limits = spec.limits
+    shape = pending_inputs_shape(
+        spec.model.architecture, limits.max_verified_tokens, spec.world_size
+    )
+    return allocate((limits.max_running + 1, *shape), spec.torch_dtype, spec.device)

@@ -2,7 +2,8 @@
 
 A manager answers three questions for its pool: which prefix it can serve, which pages a request
 needs, and which it can give back. A per-token group lives as long as the attention that reads it,
-so it is in that attention's pool and needs no manager of its own.
+so it is in that attention's pool and needs no manager of its own. Recurrent state has its manager in
+`state_manager.py`.
 """
 
 from abc import ABC, abstractmethod
@@ -11,6 +12,7 @@ from splitflash.engine.cache.block_table import BlockTable
 from splitflash.engine.cache.pool import SCRATCH_PAGE, Arena, PagePool
 from splitflash.engine.cache.prefix_cache import CachedPage, PrefixCache
 from splitflash.engine.cache.spec import PoolSpec, pages_for
+from splitflash.engine.plan import PageCopy
 from splitflash.engine.request import Request
 from splitflash.engine.spec import SchedulerLimits
 
@@ -62,11 +64,31 @@ class PoolManager(ABC):
             first_uncached_index=first_index + len(hits),
         )
 
+    def forked_table(self, parent: Request) -> BlockTable:
+        """Return a table with the pages that another choice shares of a prompt just computed."""
+        parent_table = parent.block_tables[self.spec.name]
+        num_shared = parent.num_prefill_tokens // self.page_size
+        if self.spec.is_arena:  # its pages belong to the parent's slot
+            num_shared = parent_table.first_held_index
+        return BlockTable(
+            page_ids=parent_table.page_ids[:num_shared],
+            first_held_index=parent_table.first_held_index,
+            first_new_index=num_shared,
+            first_uncached_index=parent_table.first_uncached_index,
+        )
+
+    def copies_at_admission(self, request: Request) -> list[PageCopy]:
+        """Return the copies that a prefix hit needs. Pages that are only read need none."""
+        return []
+
+    def prepare_step(self, request: Request, end: int) -> None:  # noqa: B027, as most need nothing
+        """Hear that a step which may compute the positions below `end` is about to be planned."""
+
     def end_at_admission(self, request: Request, num_cached_tokens: int, end: int) -> int:
         """Return the position up to which a request needs pages in order to be admitted."""
         return end
 
-    def touch_freed_pages(self, request: Request) -> None:
+    def on_request_end(self, request: Request) -> None:
         """As a request ends, make the cached pages behind its window outlive those that it held.
 
         They were freed from the start, and would be evicted in that order. But the start is what
@@ -228,9 +250,3 @@ class SlidingWindowManager(PoolManager):
         The target does. A drafter's KV is only written then, and is first read by a decode step.
         """
         return not self.spec.for_drafter and not request.remote_prefill
-
-
-def make_pool_manager(spec: PoolSpec, limits: SchedulerLimits) -> PoolManager:
-    if spec.window is None:
-        return FullAttentionManager(spec, limits)
-    return SlidingWindowManager(spec, limits)

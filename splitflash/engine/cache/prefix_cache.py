@@ -41,6 +41,11 @@ class PrefixCache:
         self.entries[page_hash] = page
         self._pool.cache(page.page_id, on_eviction=lambda: self.entries.pop(page_hash))
 
+    def remove(self, request: Request, page_index: int) -> None:
+        """Forget a page, if it is cached."""
+        if page := self.entries.pop(self._page_hash(request, page_index), None):
+            self._pool.uncache(page.page_id)
+
     def _page_hash(self, request: Request, page_index: int) -> bytes:
         # All pools that cache prefixes have one page size, so they share the request's hashes.
         hashes = request.page_hashes

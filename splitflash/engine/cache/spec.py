@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Self
 
 from splitflash.config.schema import Layout
-from splitflash.models.cache_groups import CacheGroup
+from splitflash.models.cache_groups import CacheGroup, CacheKind
 
 
 def pages_for(num_tokens: int, page_size: int) -> int:
@@ -39,10 +39,19 @@ class PoolSpec:
         """Whether only the drafter reads these pages."""
         return all(group.for_drafter for group in self.groups)
 
+    @cached_property
+    def holds_states(self) -> bool:
+        """Whether each page is one whole recurrent state. Snapshots are then `page_size` apart."""
+        return any(group.kind is CacheKind.STATE for group in self.groups)
+
     @property
     def sends_chunk_by_chunk(self) -> bool:
-        """Whether pages travel as they are finished. A window travels once the prompt is done."""
-        return self.window is None or self.sends_all_pages
+        """Whether pages travel as they are finished. A window or a state waits for the end."""
+        return not self.holds_states and (self.window is None or self.sends_all_pages)
+
+    def num_table_entries(self, num_tokens: int) -> int:
+        """Return how many entries of a block table hold what a request keeps of so many tokens."""
+        return 1 if self.holds_states else pages_for(num_tokens, self.page_size)
 
 
 @dataclass(frozen=True)
@@ -57,10 +66,23 @@ class CacheSpec:
     transferred_groups: tuple[str, ...] = ()
 
     @classmethod
-    def with_one_pool(cls, groups: tuple[CacheGroup, ...], page_size: int, num_pages: int) -> Self:
-        """Put all groups in one pool that keeps every page, as training and the GPU check do."""
-        pool = PoolSpec("full", groups, page_size, num_pages)
-        return cls(pools=(pool,), max_request_tokens=num_pages * page_size)
+    def without_windows(
+        cls, groups: tuple[CacheGroup, ...], page_size: int, num_pages: int, num_states: int
+    ) -> Self:
+        """Return pools that keep every page, as training and the GPU check do."""
+        state_groups = tuple(group for group in groups if group.kind is CacheKind.STATE)
+        token_groups = tuple(group for group in groups if group not in state_groups)
+        pools = [PoolSpec("full", token_groups, page_size, num_pages)]
+        if state_groups:
+            pools.append(
+                PoolSpec("state", state_groups, page_size, num_states, caches_prefixes=False)
+            )
+        return cls(pools=tuple(pools), max_request_tokens=num_pages * page_size)
+
+    @cached_property
+    def state_pool(self) -> PoolSpec | None:
+        """Return the pool of recurrent states, which only a hybrid model has."""
+        return next((pool for pool in self.pools if pool.holds_states), None)
 
     @cached_property
     def groups(self) -> dict[str, CacheGroup]:
@@ -74,4 +96,5 @@ class CacheSpec:
     @property
     def num_target_tokens(self) -> int:
         """Each of the target's layers has room for so many tokens: `kv_cache.max_tokens`."""
-        return min(pool.num_pages * pool.page_size for pool in self.pools if not pool.for_drafter)
+        kv_pools = [pool for pool in self.pools if not (pool.for_drafter or pool.holds_states)]
+        return min(pool.num_pages * pool.page_size for pool in kv_pools)

@@ -6,8 +6,14 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from splitflash.engine.cache.memory import allocate, cache_shapes
+from splitflash.engine.cache.memory import (
+    allocate,
+    allocate_pending_inputs,
+    cache_dtype,
+    cache_shapes,
+)
 from splitflash.engine.outputs import DraftStats, StepOutput
 from splitflash.engine.plan import (
     DecodeItem,
@@ -37,7 +43,12 @@ from splitflash.engine.sampling.tensors import SamplingTensors
 from splitflash.engine.spec import EngineSpec
 from splitflash.kernels.interface import AttentionMetadata, Caches, CacheView, Kernels
 from splitflash.messages import Job, SamplingOptions
-from splitflash.models.cache_groups import CacheGroup, target_groups
+from splitflash.models.cache_groups import (
+    PENDING_INPUTS,
+    RECURRENT_STATE,
+    CacheGroup,
+    target_groups,
+)
 
 
 class _ForwardOutput(NamedTuple):
@@ -67,9 +78,10 @@ class ModelRunner:
         self.proposer = models.proposer
         self.loaded_models = models
         self.caches = {
-            group: allocate(shape, spec.torch_dtype, spec.device)
+            group: allocate(shape, cache_dtype(spec, group), spec.device)
             for group, shape in cache_shapes(spec).items()
         }
+        self.pending_inputs = allocate_pending_inputs(spec)
         self.slots = RequestSlots(spec, device)
         self.graphs: DecodeGraphs[DeviceStepOutput] | None = None
         self.num_eager_steps = 0  # that had decodes, and that none of the graphs could serve
@@ -142,7 +154,7 @@ class ModelRunner:
         forward = self._forward(decodes, chunks)
         finish_store = self._start_draft_kv_store(forward)
         output = self._verify(decodes, chunks, forward, draft_stats)
-        self._commit(decodes, chunks, output, finish_store)
+        self._commit(decodes, chunks, forward, output, finish_store)
         return output
 
     # Stage 1: prepare.
@@ -272,9 +284,9 @@ class ModelRunner:
 
         all_token_ids = _concat(token_ids)
         groups = self.spec.cache.groups.values()
-        metadata = self.slots.build_metadata(_concat(slots), decode_lens + chunk_lens, groups)
-        caches = self._cache_views(self._target_groups, metadata)
-        hidden_states, *aux_hidden_states = self.model(all_token_ids, caches)
+        query_lens = decode_lens + chunk_lens
+        metadata = self.slots.build_metadata(_concat(slots), query_lens, groups, len(chunks))
+        hidden_states, *aux_hidden_states = self.model(all_token_ids, self._target_caches(metadata))
         decode_states, *chunk_states = hidden_states.split([sum(decode_lens), *chunk_lens])
         return _ForwardOutput(
             all_token_ids, metadata, aux_hidden_states, decode_states, chunk_states
@@ -333,13 +345,15 @@ class ModelRunner:
         first_tokens = DeviceTokens(choices, sampled, raw_logits, are_choices=True)
         return DeviceChunkOutput(prompt_logprobs, first_tokens)
 
-    # Stage 5: commit. It advances the slots and stores draft KV. Two fast paths call the same code
-    # earlier: `folded_commit` advances during verify, and `side_store` starts the store before it.
+    # Stage 5: commit. It advances the slots and the recurrent state, and stores draft KV. Two fast
+    # paths call the same code earlier: `folded_commit` advances the slots during verify, and
+    # `side_store` starts the store before it.
 
     def _commit(
         self,
         decodes: list[DecodeBatch],
         chunks: Sequence[PrefillChunk],
+        forward: _ForwardOutput,
         output: DeviceStepOutput,
         finish_store: Callable[[], object],
     ) -> None:
@@ -354,7 +368,16 @@ class ModelRunner:
         for chunk, chunk_output in zip(chunks, output.chunks, strict=True):
             if chunk_output.first_tokens:
                 self.slots.anchors[chunk.slot] = chunk_output.first_tokens.sampled.token_ids[0, 0]
+        if self.spec.cache.state_pool and any(batch.query_len > 1 for batch in decodes):
+            self._commit_state(forward, output)
         finish_store()
+
+    def _commit_state(self, forward: _ForwardOutput, output: DeviceStepOutput) -> None:
+        """Apply the anchors and the accepted drafts. The pass has applied all certain tokens."""
+        num_tokens = _concat([tokens.sampled.num_tokens for tokens in output.decodes])
+        if output.chunks:
+            num_tokens = F.pad(num_tokens, (0, len(output.chunks)))
+        self.model.commit_state(num_tokens, self._target_caches(forward.metadata))
 
     def _start_draft_kv_store(self, forward: _ForwardOutput) -> Callable[[], object]:
         """Return the function that completes the store. On a side stream, it starts right now."""
@@ -388,6 +411,13 @@ class ModelRunner:
         for chunk, chunk_output in zip(plan.chunks, output.chunks, strict=True):
             if chunk_output.first_tokens:
                 self.proposer.head.note_tokens(chunk.slot, chunk_output.first_tokens[0].token_ids)
+
+    def _target_caches(self, metadata: dict[str, AttentionMetadata]) -> Caches:
+        caches = self._cache_views(self._target_groups, metadata)
+        if self.pending_inputs is None:
+            return caches
+        pending = CacheView(self.pending_inputs, metadata[RECURRENT_STATE])
+        return {**caches, PENDING_INPUTS: pending}
 
     def _cache_views(
         self, groups: Sequence[CacheGroup], metadata: dict[str, AttentionMetadata]

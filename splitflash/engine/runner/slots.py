@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from splitflash.engine.cache.pool import SCRATCH_PAGE
-from splitflash.engine.cache.spec import pages_for
+from splitflash.engine.cache.spec import PoolSpec, pages_for
 from splitflash.engine.plan import BlockTableUpdate, NewRequest, StepPlan
 from splitflash.engine.runner.device import Device
 from splitflash.engine.spec import EngineSpec
@@ -50,8 +50,8 @@ class RequestSlots:
         self.anchors = self._zeros(num_slots)  # the last sampled token, which has no KV yet
         self.draft_context_starts = self._zeros(num_slots)
         self.block_tables = {
-            pool: self._zeros(num_slots, pages_for(limits.max_positions, page_size))
-            for pool, page_size in self._page_sizes.items()
+            pool.name: self._zeros(num_slots, _table_width(pool, limits.max_positions))
+            for pool in spec.cache.pools
         }
         # The host knows, for each pool and slot, how many positions the block table covers.
         self._num_covered_tokens = {
@@ -78,9 +78,16 @@ class RequestSlots:
         return SlotState(self.num_computed_tokens, self.anchors, slots)
 
     def build_metadata(
-        self, slots: Tensor, query_lens: list[int], groups: Iterable[CacheGroup]
+        self,
+        slots: Tensor,
+        query_lens: list[int],
+        groups: Iterable[CacheGroup],
+        num_chunks: int = 0,
     ) -> dict[str, AttentionMetadata]:
-        """Describe, for each group, a batch that adds so many tokens to each of these slots."""
+        """Describe, for each group, a batch that adds so many tokens to each of these slots.
+
+        The last `num_chunks` are parts of prompts. Each of the others is an anchor and its drafts.
+        """
         max_query_len = max(query_lens)
         if min(query_lens) == max_query_len <= self._limits.max_decode_tokens:
             layout = self._decode_layout(tuple(query_lens))
@@ -96,11 +103,15 @@ class RequestSlots:
         shared: dict[tuple[str, bool], AttentionMetadata] = {}
         metadata = {}
         for group in groups:
-            pool = self._pool_of[group.name].name
-            if pool not in slot_mappings:
-                slot_mappings[pool] = self._slot_mapping(pool, slot_of_token, positions)
-            key = (pool, group.for_drafter)
+            pool = self._pool_of[group.name]
+            if pool.name not in slot_mappings:
+                slot_mappings[pool.name] = self._slot_mapping(pool, slot_of_token, positions)
+            key = (pool.name, group.for_drafter)
             if key not in shared:
+                has_drafts = None
+                if pool.holds_states:
+                    has_drafts = layout.query_lens > 1
+                    has_drafts[len(query_lens) - num_chunks :].fill_(False)
                 first_visible = layout.zeros
                 if group.for_drafter:
                     # A resumed request also computes tokens from before its drafter's context.
@@ -110,17 +121,23 @@ class RequestSlots:
                     seq_lens=seq_lens,
                     first_visible=first_visible,
                     request_slots=slots,
-                    block_table=self.block_tables[pool],
+                    block_table=self.block_tables[pool.name],
                     positions=positions,
-                    slot_mapping=slot_mappings[pool],
+                    slot_mapping=slot_mappings[pool.name],
                     max_query_len=max_query_len,
+                    has_drafts=has_drafts,
                 )
             metadata[group.name] = shared[key]
         return metadata
 
-    def _slot_mapping(self, pool: str, slot_of_token: Tensor, positions: Tensor) -> Tensor:
-        page_size = self._page_sizes[pool]
-        page_ids = self.block_tables[pool][slot_of_token, positions // page_size]
+    def _slot_mapping(self, pool: PoolSpec, slot_of_token: Tensor, positions: Tensor) -> Tensor:
+        page_size = pool.page_size
+        block_table = self.block_tables[pool.name]
+        if pool.holds_states:
+            # A token that ends a page of KV may have a page for a snapshot.
+            ends = positions + 1
+            return block_table[slot_of_token, ends // page_size] * (ends % page_size == 0)
+        page_ids = block_table[slot_of_token, positions // page_size]
         return page_ids * page_size + positions % page_size
 
     def _upload_layout(self, query_lens: tuple[int, ...]) -> _BatchLayout:
@@ -159,3 +176,8 @@ class RequestSlots:
 
     def _zeros(self, *shape: int) -> Tensor:
         return self._device.upload(np.zeros(shape))
+
+
+def _table_width(pool: PoolSpec, max_positions: int) -> int:
+    num_pages = pages_for(max_positions, pool.page_size)
+    return 1 + num_pages if pool.holds_states else num_pages  # a state, and then its snapshots

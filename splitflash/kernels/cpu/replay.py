@@ -8,7 +8,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -31,8 +30,8 @@ _PER_STEP_FIELDS = (
     "request_slots",
     "positions",
     "slot_mapping",
+    "has_drafts",
 )
-_per_step_tensors = attrgetter(*_PER_STEP_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -141,7 +140,7 @@ def _with_copied_metadata(caches: Caches) -> Caches:
     """Return the same groups with copies of their per-step tensors. Sharing is preserved."""
     copies = {}
     for metadata in _distinct_metadata(caches):
-        tensors = {name: getattr(metadata, name).clone() for name in _PER_STEP_FIELDS}
+        tensors = {name: tensor.clone() for name, tensor in _per_step_tensors(metadata).items()}
         copies[id(metadata)] = replace(metadata, **tensors)
     return {name: CacheView(view.pages, copies[id(view.metadata)]) for name, view in caches.items()}
 
@@ -152,5 +151,10 @@ def _all_inputs(
     """Return every tensor that is new in each step, in a fixed order."""
     tensors = list(inputs)
     for metadata in distinct_metadata:
-        tensors += _per_step_tensors(metadata)
+        tensors += _per_step_tensors(metadata).values()
     return tensors
+
+
+def _per_step_tensors(metadata: AttentionMetadata) -> dict[str, Any]:
+    fields = {name: getattr(metadata, name) for name in _PER_STEP_FIELDS}
+    return {name: tensor for name, tensor in fields.items() if tensor is not None}

@@ -12,6 +12,7 @@ These rules hold for every op:
 from typing import Protocol
 
 from splitflash.kernels.interface.attention import AttentionMetadata, AttentionOps, Rotary
+from splitflash.kernels.interface.delta_net import L2_NORM_EPS, DeltaNetOps, DeltaRule, StateCaches
 from splitflash.kernels.interface.drafting import UNLISTED_LOGIT, DraftingOps, Shortlist
 from splitflash.kernels.interface.experts import ExpertChoices, ExpertOps, MoEGate
 from splitflash.kernels.interface.linear import LinearOps, Matrix, Norm
@@ -19,11 +20,14 @@ from splitflash.kernels.interface.replay import Caches, CacheView, Forward, Repl
 from splitflash.kernels.interface.sampling import SamplingOps, SlotState
 
 __all__ = [
+    "L2_NORM_EPS",
     "UNLISTED_LOGIT",
     "AttentionMetadata",
     "AttentionOps",
     "CacheView",
     "Caches",
+    "DeltaNetOps",
+    "DeltaRule",
     "DraftingOps",
     "ExpertChoices",
     "ExpertOps",
@@ -39,10 +43,13 @@ __all__ = [
     "SamplingOps",
     "Shortlist",
     "SlotState",
+    "StateCaches",
 ]
 
 
-class Kernels(LinearOps, AttentionOps, ExpertOps, DraftingOps, SamplingOps, ReplayOps, Protocol):
+class Kernels(
+    LinearOps, AttentionOps, DeltaNetOps, ExpertOps, DraftingOps, SamplingOps, ReplayOps, Protocol
+):
     """A back end implements every op."""
 
     name: str  # its value of the setting `kernels.backend`

@@ -42,6 +42,8 @@ class AttentionMetadata:
     positions: Tensor  # [token]
     slot_mapping: Tensor  # [token]: the cache slot in which each token's K and V are stored
     max_query_len: int  # This is kept on the host, so that a launch reads nothing from the device.
+    # Only recurrent state has this, since it cannot take back a token that is then rejected.
+    has_drafts: Tensor | None = None  # [sequence] bool
 
 
 class AttentionOps(Protocol):

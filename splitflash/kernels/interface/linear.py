@@ -14,6 +14,7 @@ class Norm:
 
     weight: Tensor
     eps: float
+    is_centred: bool = False  # it multiplies by 1 + weight, which is added in float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,3 +60,6 @@ class LinearOps(Protocol):
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Return `matrix(x)` in float32."""
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Return `residual + x * sigmoid(gate)`. `gate` is as wide as `x`, or has one column."""

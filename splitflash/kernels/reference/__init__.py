@@ -4,6 +4,7 @@ from torch import Tensor
 
 from splitflash.kernels.interface import Caches, Forward
 from splitflash.kernels.reference.attention import ReferenceAttentionOps
+from splitflash.kernels.reference.delta_net import ReferenceDeltaNetOps
 from splitflash.kernels.reference.drafting import ReferenceDraftingOps
 from splitflash.kernels.reference.experts import ReferenceExpertOps
 from splitflash.kernels.reference.linear import ReferenceLinearOps
@@ -13,6 +14,7 @@ from splitflash.kernels.reference.sampling import ReferenceSamplingOps
 class ReferenceKernels(
     ReferenceLinearOps,
     ReferenceAttentionOps,
+    ReferenceDeltaNetOps,
     ReferenceExpertOps,
     ReferenceDraftingOps,
     ReferenceSamplingOps,

@@ -36,6 +36,10 @@ class ReferenceLinearOps(ComposedLinearOps):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return float_product(x, matrix)
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = (x * gate.float().sigmoid()).to(x.dtype)
+        return y if residual is None else residual + y
+
 
 def as_matrix(weight: Weight, bias: Tensor | None, gated: bool) -> Matrix:
     """Wrap a `[..., row, input]` weight without changing its layout."""
@@ -64,4 +68,5 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+    weight = 1 + norm.weight.float() if norm.is_centred else norm.weight
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * weight

@@ -6,6 +6,7 @@ from splitflash.models.families.llama import Llama
 from splitflash.models.families.mistral import Mistral
 from splitflash.models.families.qwen2 import Qwen2
 from splitflash.models.families.qwen3 import Qwen3
+from splitflash.models.families.qwen3_5 import Qwen3_5
 from splitflash.models.families.qwen3_moe import Qwen3Moe
 from splitflash.models.families.smollm3 import SmolLM3
 
@@ -16,6 +17,7 @@ FAMILIES: list[type[Family]] = [
     Qwen2,
     Qwen3,
     Qwen3Moe,
+    Qwen3_5,
     Glm4Moe,
 ]
 

@@ -18,6 +18,7 @@ from splitflash.models.quantization import read_quantization_config
 from splitflash.models.spec import (
     Architecture,
     AttentionSpec,
+    DeltaNetSpec,
     LayerSpec,
     MlpSpec,
     ModuleNames,
@@ -41,6 +42,7 @@ class Family(ABC):
     model_type: ClassVar[str]
     names: ClassVar[ModuleNames] = ModuleNames()
     has_partial_rope: ClassVar[bool] = False  # it follows `partial_rotary_factor`
+    has_centred_norms: ClassVar[bool] = False  # its norms multiply by 1 + weight
 
     def __init__(self, checkpoint: Checkpoint, raw_config: dict[str, Any]) -> None:
         self.checkpoint = checkpoint
@@ -67,6 +69,7 @@ class Family(ABC):
             hidden_size=config.hidden_size,
             layers=tuple(self.layer(layer_id) for layer_id in range(config.num_hidden_layers)),
             norm_eps=config.rms_norm_eps,
+            has_centred_norms=self.has_centred_norms,
             quant_group_size=quantization.group_size if quantization else 1,
         )
 
@@ -86,7 +89,9 @@ class Family(ABC):
 
     # The rest are building blocks for `layer`. They use Llama's config keys and module names.
 
-    def pre_norm_layer(self, mixer: AttentionSpec, feed_forward: MlpSpec | MoESpec) -> LayerSpec:
+    def pre_norm_layer(
+        self, mixer: AttentionSpec | DeltaNetSpec, feed_forward: MlpSpec | MoESpec
+    ) -> LayerSpec:
         return LayerSpec(
             mixer_norm=self.norm("input_layernorm"),
             mixer=mixer,
@@ -95,7 +100,7 @@ class Family(ABC):
         )
 
     def norm(self, name: str) -> NormSpec:
-        return NormSpec(name=name, eps=self.config.rms_norm_eps)
+        return NormSpec(name=name, eps=self.config.rms_norm_eps, is_centred=self.has_centred_norms)
 
     def mlp(self) -> MlpSpec:
         return MlpSpec(name="mlp", intermediate_size=self.config.intermediate_size)

@@ -8,7 +8,7 @@ from splitflash.kernels.interface import Caches, Matrix, Norm, Rotary
 from splitflash.models.cache_groups import CacheLocation
 from splitflash.models.layers.rope import RopeTables
 from splitflash.models.spec import AttentionSpec, NormSpec
-from splitflash.models.weights import Weights
+from splitflash.models.weights import Shard, Weights
 
 
 class Attention:
@@ -31,8 +31,13 @@ class Attention:
         name = f"{prefix}.{spec.name}"
         q_shard = weights.shard_heads(spec.num_heads, spec.head_dim)
         kv_shard = weights.shard_heads(spec.num_kv_heads, spec.head_dim)
+        q_outputs: Shard | list[Shard] = q_shard
+        self.gate_proj = None
+        if spec.has_output_gate:
+            q_outputs, gate_outputs = weights.shard_head_parts(spec.num_heads, [spec.head_dim] * 2)
+            self.gate_proj = weights.matrix({f"{name}.q_proj": gate_outputs}, inputs=input_size)
         self.qkv_proj = weights.matrix(
-            {f"{name}.q_proj": q_shard, f"{name}.k_proj": kv_shard, f"{name}.v_proj": kv_shard},
+            {f"{name}.q_proj": q_outputs, f"{name}.k_proj": kv_shard, f"{name}.v_proj": kv_shard},
             inputs=input_size,
         )
         self.rotary = load_rotary(spec, weights, prefix, rope_tables)
@@ -47,6 +52,8 @@ class Attention:
         qkv = kernels.linear(x, self.qkv_proj, norm)
         q = kernels.rope_store(qkv, self.rotary, pages, self.cache_index, metadata)
         output = kernels.attention(q, pages, self.cache_index, metadata, self.causal, self.window)
+        if self.gate_proj:
+            output = kernels.sigmoid_gate(output, kernels.linear(x, self.gate_proj, norm))
         return kernels.linear(output, self.o_proj, residual=residual)
 
 
@@ -58,7 +65,8 @@ def load_rotary(
     def load_norm(norm: NormSpec | None) -> Norm | None:
         if norm is None:
             return None
-        return weights.norm(f"{prefix}.{spec.name}.{norm.name}", spec.head_dim, norm.eps)
+        name = f"{prefix}.{spec.name}.{norm.name}"
+        return weights.norm(name, spec.head_dim, norm.eps, is_centred=norm.is_centred)
 
     return Rotary(rope_tables.get(spec.rope), load_norm(spec.q_norm), load_norm(spec.k_norm))
 

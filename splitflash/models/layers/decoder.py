@@ -11,10 +11,11 @@ from torch import Tensor
 from splitflash.kernels.interface import Caches, Forward, Norm
 from splitflash.models.cache_groups import CacheGroup, locate_layer
 from splitflash.models.layers.attention import Attention
+from splitflash.models.layers.delta_net import GatedDeltaNet
 from splitflash.models.layers.mlp import Mlp
 from splitflash.models.layers.moe import MoE
 from splitflash.models.layers.rope import RopeTables
-from splitflash.models.spec import Architecture, MoESpec, NormSpec
+from splitflash.models.spec import Architecture, DeltaNetSpec, MoESpec, NormSpec
 from splitflash.models.weights import Weights
 
 
@@ -40,15 +41,26 @@ class DecoderLayer:
         self.tp_group = weights.tp_group
 
         self.mixer_norm = load_norm(spec.mixer_norm, weights, prefix, hidden_size)
-        self.mixer = Attention(
-            spec.mixer,
-            weights,
-            prefix,
-            input_size=mixer_input_size or hidden_size,
-            hidden_size=hidden_size,
-            rope_tables=rope_tables,
-            cache_location=locate_layer(cache_groups, layer_id),
-        )
+        cache_location = locate_layer(cache_groups, layer_id)
+        self.mixer: Attention | GatedDeltaNet
+        if isinstance(spec.mixer, DeltaNetSpec):
+            self.mixer = GatedDeltaNet(
+                spec.mixer,
+                weights,
+                prefix,
+                hidden_size=hidden_size,
+                cache_index=cache_location.layer_index,
+            )
+        else:
+            self.mixer = Attention(
+                spec.mixer,
+                weights,
+                prefix,
+                input_size=mixer_input_size or hidden_size,
+                hidden_size=hidden_size,
+                rope_tables=rope_tables,
+                cache_location=cache_location,
+            )
         self.feed_forward_norm = load_norm(spec.feed_forward_norm, weights, prefix, hidden_size)
         self.feed_forward: Mlp | MoE
         if isinstance(spec.feed_forward, MoESpec):
@@ -116,7 +128,7 @@ def run_layers(
 
 def load_norm(spec: NormSpec, weights: Weights, prefix: str, size: int) -> Norm:
     """Load one of the norms of the layer `prefix`."""
-    return weights.norm(f"{prefix}.{spec.name}", size, spec.eps)
+    return weights.norm(f"{prefix}.{spec.name}", size, spec.eps, is_centred=spec.is_centred)
 
 
 def with_replay(forward: Forward, weights: Weights, architecture: Architecture) -> Forward:

@@ -67,7 +67,7 @@ def _second_design(hidden_size: int, num_layers: int) -> BlockDesign:
 
 def _first_design(teacher: Teacher, num_layers: int) -> BlockDesign:
     """Return the design that no new run takes, and that older run folders need."""
-    attention = teacher.model.architecture.layers[0].mixer
+    attention = teacher.model.architecture.layers[0].attention
     decoder = DecoderConfig(
         num_layers=num_layers,
         hidden_size=teacher.hidden_size,

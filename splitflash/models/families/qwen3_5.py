@@ -1,0 +1,44 @@
+"""Describes Qwen3.5 and its successors: three gated delta nets for each layer of gated attention."""
+
+from dataclasses import replace
+
+from splitflash.models.families.base import Family
+from splitflash.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, NormSpec
+
+
+class Qwen3_5(Family):
+    architecture_name = "Qwen3_5ForCausalLM"
+    model_type = "qwen3_5_text"
+    has_partial_rope = True
+    has_centred_norms = True
+
+    def layer(self, layer_id: int) -> LayerSpec:
+        return self.pre_norm_layer(self.mixer(layer_id), self.mlp())
+
+    def mixer(self, layer_id: int) -> AttentionSpec | DeltaNetSpec:
+        layer_type = self.config.layer_types[layer_id]
+        if layer_type == "linear_attention":
+            return self.delta_net()
+        if layer_type == "full_attention":
+            return self.gated_attention()
+        raise self.checkpoint.unsupported("layer_types", layer_type)
+
+    def gated_attention(self) -> AttentionSpec:
+        attention = self.attention(rope=self.rope, window=None, qk_norm=True)
+        return replace(attention, has_output_gate=True)
+
+    def delta_net(self) -> DeltaNetSpec:
+        config = self.config
+        if config.linear_num_value_heads % config.linear_num_key_heads:
+            raise self.unsupported("linear_num_value_heads")
+        if config.linear_conv_kernel_dim < 2:
+            raise self.unsupported("linear_conv_kernel_dim")
+        return DeltaNetSpec(
+            name="linear_attn",
+            num_key_heads=config.linear_num_key_heads,
+            num_value_heads=config.linear_num_value_heads,
+            key_dim=config.linear_key_head_dim,
+            value_dim=config.linear_value_head_dim,
+            conv_kernel_size=config.linear_conv_kernel_dim,
+            norm=NormSpec(name="norm", eps=config.rms_norm_eps),  # the only one that is not centred
+        )
