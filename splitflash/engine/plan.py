@@ -31,7 +31,7 @@ class BlockTableUpdate:
 
 @dataclass(frozen=True, slots=True)
 class PageCopy:
-    """One page is copied in every group of a pool, for a choice that forks or a state that resumes."""
+    """One page is copied in every group of a pool, as a choice forks or a state resumes."""
 
     pool: str
     source: int

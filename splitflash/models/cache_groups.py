@@ -125,7 +125,7 @@ def _state_groups(architecture: Architecture) -> tuple[CacheGroup, ...]:
 def pending_inputs_shape(
     architecture: Architecture, num_tokens: int, world_size: int
 ) -> tuple[int, int, int]:
-    """Return `[layer, token, input]`: what a rank keeps of a request's tokens under verification."""
+    """Return `[layer, token, input]`: what a rank keeps of a request's unverified tokens."""
     specs = architecture.delta_net_specs
     (spec,) = set(specs.values())
     num_inputs = spec.num_key_heads * spec.channels_per_key_head + 2 * spec.num_value_heads

@@ -2,8 +2,8 @@
 
 A manager answers three questions for its pool: which prefix it can serve, which pages a request
 needs, and which it can give back. A per-token group lives as long as the attention that reads it,
-so it is in that attention's pool and needs no manager of its own. Recurrent state has its manager in
-`state_manager.py`.
+so it is in that attention's pool and needs no manager of its own. Recurrent state has its
+manager in `state_manager.py`.
 """
 
 from abc import ABC, abstractmethod

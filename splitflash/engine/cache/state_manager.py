@@ -111,7 +111,7 @@ class StateManager(PoolManager):
         table = self._table(request)
         if not table.saves_snapshots:
             return False
-        # Nobody knows where an answer will end, so each of its pages gets one that replaces the last.
+        # An answer may end anywhere, so each of its pages gets a snapshot that replaces the last.
         is_in_answer = position > request.num_prefill_tokens
         if not is_in_answer and position not in table.prompt_positions:
             return False

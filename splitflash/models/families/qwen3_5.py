@@ -1,4 +1,4 @@
-"""Describes Qwen3.5 and its successors: three gated delta nets for each layer of gated attention."""
+"""Describes Qwen3.5 and its successors: three gated delta nets to each gated attention."""
 
 from dataclasses import replace
 
