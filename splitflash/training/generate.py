@@ -14,7 +14,11 @@ from splitflash.engine.runner.recorder import HiddenStateRecorder
 from splitflash.engine.spec import EngineSpec, SchedulerLimits
 from splitflash.kernels.interface import Kernels
 from splitflash.messages import Job
-from splitflash.models.cache_groups import recorded_hidden_states_group, target_groups
+from splitflash.models.cache_groups import (
+    RECORDED_HIDDEN_STATES,
+    recorded_hidden_states_group,
+    target_groups,
+)
 from splitflash.models.spec import ModelSpec
 from splitflash.training.corpus import Sample
 from splitflash.training.prompts import PromptSource
@@ -82,9 +86,10 @@ class Generator:
         return request
 
     def _note_block_tables(self) -> None:
+        pool = self._engine.spec.cache.pool_of[RECORDED_HIDDEN_STATES]
         for request in self._scheduler.running:
             if request not in self._questions:
-                (self._block_tables[request],) = request.block_tables.values()
+                self._block_tables[request] = request.block_tables[pool.name]
 
     def _finish(self, request: Request) -> Sample | None:
         if request in self._questions:

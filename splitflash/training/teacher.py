@@ -28,7 +28,7 @@ class Teacher:
     Attributes:
         embedding: The target's input embedding, as `[vocab_size, hidden_size]` in float32.
         lm_head: The target's LM head, in the same shape and dtype.
-        final_norm_weight: The weight of the target's final RMSNorm, as `[hidden_size]`.
+        final_norm_weight: What the target's final RMSNorm multiplies by, as `[hidden_size]`.
         token_counts: How often each token occurs in the training samples, as `[vocab_size]`.
         shortlist_token_ids: The tokens that adaptive serving scores besides a request's own.
     """
@@ -52,6 +52,8 @@ class Teacher:
         self.final_norm_weight = weights.tensor(
             f"{model.names.final_norm}.weight", self.hidden_size
         )
+        if model.architecture.has_centred_norms:
+            self.final_norm_weight += 1
 
         token_ids = torch.cat([sample.token_ids for sample in samples])
         self.token_counts = torch.bincount(token_ids, minlength=self.vocab_size).to(device)

@@ -4,6 +4,7 @@ import functools
 import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from splitflash.engine.draft_length.base import FixedPolicy
 from splitflash.engine.plan import DraftLength
 from splitflash.errors import SetupError
 from splitflash.messages import Fetch, Offer
-from tests.support.checkpoints import sliding_copy
-from tests.support.families import ALL_FAMILIES
+from tests.conftest import greedy_reference
+from tests.support.checkpoints import DELTA_NET, save_target, sliding_copy
+from tests.support.families import ALL_FAMILIES, FAMILIES
 from tests.support.lookups import script_lookups
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy, on_each_plan
@@ -37,7 +39,7 @@ PROMPTS = [
 @dataclass
 class Combination:
     family: str
-    target: str  # which of its layers slide: "none", "some" or "all"
+    target: str  # which of its layers slide: "none", "some" or "all". Or it is a "hybrid".
     adaptive: bool
     lookups: bool  # only with `adaptive`, whose drafts can be compared at any anchor
     disaggregated: bool
@@ -54,6 +56,7 @@ class Combination:
     padding: bool
     requests_in_pool: float
     reuse: bool
+    max_states: int | None = None
 
     @classmethod
     def at_random(cls, rng, family):
@@ -94,6 +97,7 @@ class Combination:
             "kv_cache.page_size": self.page_size,
             "prefill.kv_cache.page_size": self.prefill_page_size,
             "kv_cache.max_tokens": pages_for(num_tokens, self.page_size) * self.page_size,
+            "kv_cache.max_states": self.max_states,
             "kv_cache.prefix_reuse": self.reuse,
             "scheduler.prefill_chunk": self.chunk,
             "scheduler.max_batch_tokens": self.batch_tokens,
@@ -167,6 +171,12 @@ def models(tiny, glm, settings_for, tmp_path_factory):
         for which, layer_ids in (("some", [0, 2]), ("all", [0, 1, 2]))
     }
 
+    # It has as many layers as `tiny`, so that the same drafters load for it.
+    layer_types = ["linear_attention", "full_attention", "linear_attention"]
+    shape = DELTA_NET | {"num_hidden_layers": 3, "layer_types": layer_types}
+    hybrid = save_target(folder / "hybrid", "qwen3_5_text", **shape)
+    targets["hybrid"] = SimpleNamespace(model=str(folder / "hybrid"), ref=greedy_reference(hybrid))
+
     def lookup(family, target):
         served = glm if family == "mtp" else targets[target]
         return settings_for(family) | {"model": served.model}, served.ref
@@ -218,6 +228,8 @@ def watch_plans(rig, combination, rng, seen):
 
 def expected_pages(combination, cache, group, result, fetch):
     """Return the indices of a group's pages that have to travel, by the manual's rules."""
+    if cache.pool_of[group.name].holds_states:
+        return range(1)
     length = len(result.job.prompt_token_ids)
     page_size = cache.pool_of[group.name].page_size
     end = pages_for(length, page_size)
@@ -272,9 +284,11 @@ def check_drafts(combination, result, spy, solo_run, seen):
             seen["adaptive draft logits"] += 1
 
 
-def check_combination(seed, family, models, solo, seen):
+def check_combination(seed, family, models, solo, seen, is_hybrid=False):
     rng = random.Random(seed)
     combination = Combination.at_random(rng, family)
+    if is_hybrid:
+        combination = replace(combination, target="hybrid", max_states=rng.choice([2, 3, 5, 20]))
     prompts = rng.choices(PROMPTS if combination.page_size > 64 else PROMPTS[:-2], k=6)
     settings, reference = models(family, combination.target)
     settings |= combination.settings(max(map(len, prompts)))
@@ -343,3 +357,15 @@ def test_every_combination_is_exact_or_refused(models, solo, num_draws):
         for_any_family |= {f"{event}, {layout}" for layout in ("paired", "unpaired", "dense")}
         for_any_family |= {f"{event}, {which} slide" for which in ("some", "all")}
     assert not for_any_family - set(sum(seen.values(), Counter()))
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "num_draws", [NUM_DRAWS // 3, pytest.param(3 * NUM_DRAWS, marks=pytest.mark.slow)]
+)
+def test_every_combination_is_exact_with_recurrent_state(models, solo, num_draws):
+    seen = Counter()
+    for seed, family in enumerate(FAMILIES * num_draws):
+        check_combination(seed, family, models, solo, seen, is_hybrid=True)
+    wanted = {"padded steps", "reuse, paired", "preemption", "more lookups accepted than K"}
+    assert not wanted - set(+seen)

@@ -298,3 +298,23 @@ def test_graphs_commit_the_state(hybrid):
         assert result.tokens == hybrid.ref(prompt, 30)
     assert rig.decode.status().eager_steps == 0
     rig.assert_clean()
+
+
+@pytest.mark.parametrize("draft", ["dflash", "ngram", "none"])
+@BOTH_TOPOLOGIES
+def test_bfloat16_logprobs_have_the_same_bits_under_any_load(hybrid, topology, draft):
+    def bits(result):
+        logprobs = [entry.value for output in result.outputs for entry in output.logprobs]
+        return result.tokens, logprobs
+
+    settings = hybrid.settings | {"dtype": "bfloat16"}
+    prompts = [random_prompt(length) for length in (2, 17, 45, 100)]
+    alone = Rig(settings | AGGREGATED | NO_DRAFTER)
+    expected = [bits(alone.generate(prompt, 24, logprobs=0)) for prompt in prompts]
+
+    drafter = {} if draft == "dflash" else {"speculative.model": draft}
+    rig = Rig(settings | topology | drafter | {"scheduler.prefill_chunk": 13}, threads=2)
+    for cached_tokens in ([0, 0, 0, 0], [0, 0, 2 * PAGE, 5 * PAGE]):
+        results = rig.finish(*(rig.submit(prompt, 24, logprobs=0) for prompt in prompts))
+        assert [bits(result) for result in results] == expected
+        assert [result.prefill_stats.cached_tokens for result in results] == cached_tokens

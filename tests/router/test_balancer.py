@@ -9,9 +9,9 @@ from tests.support.rig import random_prompt
 class Workers:
     """Holds a balancer and its workers, which the tests know by their indexes."""
 
-    def __init__(self, policy, num_workers=3, num_pages=100):
+    def __init__(self, policy, num_workers=3, num_pages=100, num_states=0):
         self.balancer = LoadBalancer(policy, page_size=16)
-        self.loads = [self.balancer.add_worker(num_pages) for _ in range(num_workers)]
+        self.loads = [self.balancer.add_worker(num_pages, num_states) for _ in range(num_workers)]
 
     def choose(self, prompt, cache_salt="", computes_prompt=True):
         load = self.balancer.choose(self.loads, prompt, cache_salt, computes_prompt=computes_prompt)
@@ -59,3 +59,25 @@ def test_the_index_of_pages_is_bounded_and_forgets_a_removed_worker():
     assert len(balancer.worker_masks) == (num_workers - 1) * num_pages
     new_worker = balancer.add_worker(num_pages)
     assert not any(mask & new_worker.bit for mask in balancer.worker_masks.values())
+
+
+def test_a_hybrid_s_hit_counts_only_where_a_state_was_saved():
+    workers = Workers("kv_aware", num_workers=2, num_states=3)
+    shared = random_prompt(160)
+    first, second, third = (shared + random_prompt(40, seed) for seed in range(3))
+    assert workers.choose(first) == 0
+    workers.loads[0].num_open_jobs = 1
+    assert workers.choose(first + random_prompt(50)) == 0, "the next turn has a snapshot"
+    assert workers.choose(second) == 1, "the shared pages have none"
+
+    # Worker 1 sees the prompts fork, and saves a state there.
+    assert workers.choose(third) == 1
+    workers.loads[1].num_open_jobs = 2
+    assert workers.choose(shared + random_prompt(41)) == 1
+
+    # Three other prompts take the place of its snapshots, though its pages stay.
+    for seed in range(3):
+        workers.balancer.choose(
+            workers.loads[1:], random_prompt(30, seed), "", computes_prompt=True
+        )
+    assert workers.choose(shared + random_prompt(42)) == 0

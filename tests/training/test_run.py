@@ -179,3 +179,15 @@ def test_the_command_locks_its_folder_and_resumes_after_an_interrupt(tiny, confi
     # safetensors alone would make the weights readable only by their owner.
     weights_mode = (config.out / "model.safetensors").stat().st_mode
     assert weights_mode == (config.out / "config.json").stat().st_mode
+
+
+@pytest.mark.parametrize("family", ["eagle3", "dflash2", "dspark"])
+def test_a_hybrid_target_gets_its_own_states_and_a_drafter(hybrid, config, family):
+    train_draft(replace(config, model=hybrid.model, family=family))
+
+    for sample in read_corpus(config).samples[:4]:
+        expected = families.aux_hidden_states(hybrid.target, sample.token_ids[None, :-1])[0]
+        torch.testing.assert_close(sample.aux_hidden_states.float(), expected, atol=1e-3, rtol=1e-2)
+    rig = Rig(hybrid.settings | {"speculative.model": str(config.out)})
+    prompt = random_prompt(20)
+    assert rig.generate(prompt, 20).tokens == hybrid.ref(prompt, 20)

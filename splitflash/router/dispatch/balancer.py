@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from splitflash.config.schema import Policy
+from splitflash.engine.cache.snapshots import prompt_snapshot_positions
 
 # The unit of these costs is one prompt token that waits on a worker.
 _COST_PER_OPEN_JOB = 128
@@ -28,6 +29,9 @@ class WorkerLoad:
     max_pages: int = 0
     # These are the hashes of the pages that it should have cached, least recently used first.
     page_hashes: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    # A hybrid model resumes a prompt only after a page at whose end its state was saved.
+    max_snapshots: int = 0  # This is 0 for any other model.
+    snapshot_hashes: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
 
 class LoadBalancer:
@@ -44,11 +48,11 @@ class LoadBalancer:
         self._all_workers_mask = 0
         self._decision_serials = itertools.count(1)
 
-    def add_worker(self, num_pages: int) -> WorkerLoad:
+    def add_worker(self, num_pages: int, num_states: int = 0) -> WorkerLoad:
         lowest_free_bit = ~self._all_workers_mask & (self._all_workers_mask + 1)
         self._all_workers_mask |= lowest_free_bit
         max_pages = min(num_pages, _MAX_TRACKED_PAGES_PER_WORKER)
-        return WorkerLoad(bit=lowest_free_bit, max_pages=max_pages)
+        return WorkerLoad(bit=lowest_free_bit, max_pages=max_pages, max_snapshots=num_states)
 
     def remove_worker(self, worker: WorkerLoad) -> None:
         self._forget_oldest_pages(worker, len(worker.page_hashes))
@@ -74,6 +78,8 @@ class LoadBalancer:
             if self._policy == "kv_aware":
                 page_hashes = self._hash_pages(prompt_token_ids, cache_salt)
             chosen = self._cheapest(workers, page_hashes, computes_prompt=computes_prompt)
+            if chosen.max_snapshots and page_hashes and computes_prompt:
+                self._remember_snapshots(chosen, page_hashes, len(prompt_token_ids))
             self._remember_pages(chosen, page_hashes)
         chosen.last_chosen = next(self._decision_serials)
         return chosen
@@ -87,8 +93,10 @@ class LoadBalancer:
 
         def rank(worker: WorkerLoad) -> tuple[float, int]:
             load = worker.num_pending_prompt_tokens + worker.num_open_jobs * _COST_PER_OPEN_JOB
-            saving = num_cached_pages.get(worker.bit, 0) * page_cost
-            return load - saving, worker.last_chosen
+            num_pages = num_cached_pages.get(worker.bit, 0)
+            if worker.max_snapshots and computes_prompt:
+                num_pages = _count_resumable_pages(worker, page_hashes, num_pages)
+            return load - num_pages * page_cost, worker.last_chosen
 
         return min(workers, key=rank)
 
@@ -135,9 +143,33 @@ class LoadBalancer:
             self.worker_masks[page_hash] = self.worker_masks.get(page_hash, 0) | worker.bit
         self._forget_oldest_pages(worker, len(worker.page_hashes) - worker.max_pages)
 
+    def _remember_snapshots(
+        self, worker: WorkerLoad, page_hashes: list[int], num_prompt_tokens: int
+    ) -> None:
+        """Note where the worker will save this prompt's state. Call it before `_remember_pages`."""
+        matched = itertools.takewhile(worker.page_hashes.__contains__, page_hashes)
+        num_matched_pages = sum(1 for _ in matched)
+        num_hit_pages = _count_resumable_pages(worker, page_hashes, num_matched_pages)
+        positions = prompt_snapshot_positions(num_prompt_tokens, self._page_size)
+        page_counts = {position // self._page_size for position in positions}
+        # The worker uses the snapshot at its hit, and saves one where this prompt forks.
+        for num_pages in sorted(page_counts | {num_hit_pages, num_matched_pages}):
+            if num_pages >= max(num_hit_pages, 1):
+                worker.snapshot_hashes[page_hashes[num_pages - 1]] = None
+                worker.snapshot_hashes.move_to_end(page_hashes[num_pages - 1])
+        while len(worker.snapshot_hashes) > worker.max_snapshots:
+            worker.snapshot_hashes.popitem(last=False)
+
     def _forget_oldest_pages(self, worker: WorkerLoad, num_pages: int) -> None:
         for _ in range(num_pages):
             page_hash, _ = worker.page_hashes.popitem(last=False)
             other_workers = self.worker_masks.pop(page_hash) & ~worker.bit
             if other_workers:
                 self.worker_masks[page_hash] = other_workers
+
+
+def _count_resumable_pages(worker: WorkerLoad, page_hashes: list[int], num_cached: int) -> int:
+    """Cut a run of cached pages back to the last one that has a snapshot."""
+    while num_cached and page_hashes[num_cached - 1] not in worker.snapshot_hashes:
+        num_cached -= 1
+    return num_cached

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from splitflash.config.schema import Config, RoleName
 from splitflash.messages import AddPeer, Job, RemovePeer
+from splitflash.models.cache_groups import RECURRENT_STATE
 from splitflash.router.dispatch.balancer import LoadBalancer, WorkerLoad
 from splitflash.router.dispatch.connection import WorkerConnection
 
@@ -39,7 +40,10 @@ class WorkerRegistry:
                 _introduce(prefill_worker=worker, decode_worker=other)
             elif worker.role == "decode" and other.role == "prefill":
                 _introduce(prefill_worker=other, decode_worker=worker)
-        self.loads[worker] = self._balancers[worker.role].add_worker(worker.status.pages_total)
+        states = worker.status.cache_groups.get(RECURRENT_STATE)
+        self.loads[worker] = self._balancers[worker.role].add_worker(
+            num_pages=worker.status.pages_total, num_states=states.pages_total if states else 0
+        )
 
     def remove(self, worker: WorkerConnection) -> None:
         """Forget a worker, and tell the workers of the other role that it is gone."""
