@@ -68,7 +68,7 @@ def _find_family(config: DrafterConfig) -> type[DrafterSpec]:
         raise config.unsupported("speculators_model_type")
 
     # Any other model that can be served can also draft for a larger one.
-    model_names = [family.architecture_name for family in model_families.FAMILIES]
+    model_names = model_families.architecture_names()
     if name in model_names:
         return SmallModelSpec
     drafter_names = [name for family in FAMILIES for name in family.architectures]

@@ -37,6 +37,12 @@ class SmallModelSpec(DrafterSpec):
     @classmethod
     def from_config(cls, config: "DrafterConfig") -> Self:
         model = config.as_model()
+        if model.architecture.delta_net_specs:
+            raise SetupError(
+                f"{config.checkpoint.name} is a {config.family_name}, which cannot draft for "
+                "another model: its linear_attention layers could not take back a rejected draft. "
+                "Use a drafter that was trained for the target, or --draft mtp."
+            )
         vocab_size = model.architecture.vocab_size
         vocab = _tokenizer_vocab(model.checkpoint)
         target_vocab = _tokenizer_vocab(config.target.checkpoint)

@@ -9,7 +9,8 @@ from typing import Any
 
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.families import FAMILIES, find_family
+from splitflash.models.families import architecture_names, find_family
+from splitflash.models.families.wrapper import text_config
 from splitflash.models.spec import ModelSpec
 
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -22,11 +23,17 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
         name = architecture_name(raw_config)
         family_class = find_family(name)
         if family_class is None:
-            known = ", ".join(family.architecture_name for family in FAMILIES)
+            known = ", ".join(architecture_names())
             raise SetupError(
                 f"{checkpoint.name} has the architecture {name}, which is not supported. "
                 f"These are: {known}."
             )
+        if family_class.is_wrapped_as(name):
+            if not raw_config.get("text_config"):
+                raise SetupError(
+                    f"{checkpoint.name} is a {name}, but its config has no text_config"
+                )
+            raw_config = text_config(raw_config)
         # With this key, transformers makes the attention of any family bidirectional.
         if not raw_config.get("is_causal", True):
             raise checkpoint.unsupported("is_causal", raw_config["is_causal"])
@@ -44,6 +51,7 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
             eos_token_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
             generation_config=generation_config,
             names=family.names,
+            wrapper_names=family.wrapper.names if family.wrapper else None,
             mtp_layers=family.mtp_layers(),
         )
 

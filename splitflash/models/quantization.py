@@ -45,6 +45,7 @@ def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | Non
     model_config = checkpoint.json("config.json")
     config = (
         model_config.get("quantization_config")
+        or (model_config.get("text_config") or {}).get("quantization_config")
         or model_config.get("compression_config")  # from older versions of compressed-tensors
         or checkpoint.json("hf_quant_config.json")  # from older versions of ModelOpt
     )

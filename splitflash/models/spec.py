@@ -4,6 +4,7 @@ A model is a list of layers, and a layer is made of parts. Each part's spec has 
 `name`, which is the checkpoint's name for that module, relative to the module that holds it.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -71,6 +72,9 @@ class DeltaNetSpec:
     value_dim: int
     conv_kernel_size: int
     norm: NormSpec  # of each value head's output
+    # The checkpoint has `in_proj_qkvz` and `in_proj_ba`, whose outputs are grouped by key head.
+    # Otherwise it has `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`.
+    has_fused_projections: bool = False
 
     @property
     def channels_per_key_head(self) -> int:
@@ -102,7 +106,7 @@ class MlpSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MoESpec:
-    """Describes a mixture of SwiGLU experts, with the modules `gate` and `experts.N`."""
+    """Describes a mixture of SwiGLU experts, with the modules `gate` and `experts`."""
 
     name: str
     num_experts: int
@@ -116,6 +120,8 @@ class MoESpec:
     num_groups: int = 1
     num_groups_per_token: int = 1
     shared_expert: MlpSpec | None = None  # every token passes through it as well
+    # This module has one output, whose sigmoid scales the shared expert's.
+    shared_expert_gate_name: str | None = None
 
     def find_indivisible(self, world_size: int, quant_group_size: int) -> str | None:
         if self.num_experts % world_size:
@@ -222,5 +228,16 @@ class ModelSpec:
     eos_token_ids: frozenset[int]
     generation_config: dict[str, Any]  # the defaults that its authors give for sampling
     names: ModuleNames = ModuleNames()
+    wrapper_names: ModuleNames | None = None  # of the family's multimodal class, if it has one
     # The checkpoint may hold these layers for multi-token prediction, after the model's last.
     mtp_layers: tuple[LayerSpec, ...] = ()
+
+    def as_stored(self, tensor_names: Container[str]) -> Self:
+        """Return the spec with the names that the checkpoint's tensors really have.
+
+        transformers saves a model that it took out of its wrapper with a flat config, but under
+        the wrapper's names. So only the tensors tell.
+        """
+        if self.wrapper_names and f"{self.wrapper_names.final_norm}.weight" in tensor_names:
+            return replace(self, names=self.wrapper_names)
+        return self

@@ -30,7 +30,7 @@ class Transformer:
         aux_layer_ids: Sequence[int] = (),
     ) -> None:
         architecture = spec.architecture
-        names = spec.names
+        names = spec.as_stored(weights).names
         table_shape = (architecture.vocab_size, architecture.hidden_size)
         rope_tables = RopeTables(max_positions, weights.device)
         self.kernels = weights.kernels

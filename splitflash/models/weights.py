@@ -149,6 +149,14 @@ class Weights:
         self._check_same_format(weights, [next(iter(outputs)) for outputs in experts])
         return self.kernels.pack_experts(weights, gated=gated)
 
+    def stacked_expert_matrices(
+        self, name: str, shape: tuple[int, int, int], expert_ids: range, *, gated: bool = False
+    ) -> Matrix:
+        """Load some experts' matrices from one tensor of `[expert, outputs, inputs]` floats."""
+        stacked = self._read_floats(name, shape)
+        weights = [stacked[expert_id].to(self.device, self.dtype) for expert_id in expert_ids]
+        return self.kernels.pack_experts(weights, gated=gated)
+
     def skip(self, name: str) -> None:
         """Declare that a tensor, or all of a module, is left unread on purpose."""
         self._skipped_names.add(name)

@@ -41,6 +41,7 @@ class Teacher:
         self.num_layers = len(model.architecture.layers)
 
         weights = Weights(model.checkpoint, ReferenceKernels(), torch.float32, device)
+        model = model.as_stored(weights)
         table_shape = (self.vocab_size, self.hidden_size)
         self.embedding = weights.tensor(f"{model.names.embedding}.weight", *table_shape)
         if model.tie_word_embeddings:

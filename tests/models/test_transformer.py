@@ -1,12 +1,15 @@
 """Every family computes transformers' logits, or refuses a checkpoint by name."""
 
+import copy
+
 import pytest
 from transformers import AutoModelForCausalLM
 
 from splitflash.errors import SetupError
 from splitflash.models.families import FAMILIES
 from tests.support import oracles
-from tests.support.checkpoints import GLM, QWEN3_MOE, edited_copy, save_target
+from tests.support.checkpoints import DELTA_NET, GLM, QWEN3_MOE, edited_copy, save_target
+from tests.support.hybrids import HYBRID_MOE
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import logits_of
 
@@ -48,6 +51,22 @@ VARIANTS = {
         "qwen3_moe",
         QWEN3_MOE | SLIDING | {"norm_topk_prob": False, "decoder_sparse_step": 3},
     ),
+    "qwen3.5": ("qwen3_5_text", DELTA_NET),
+    "qwen3.5-yarn-biases": (
+        "qwen3_5_text",
+        DELTA_NET | {"rope_parameters": YARN_ROPE, "attention_bias": True, "head_dim": 32},
+    ),
+    "qwen3.5-other-layers": (
+        "qwen3_5_text",
+        DELTA_NET
+        | {"full_attention_interval": 2, "linear_conv_kernel_dim": 3, "linear_num_value_heads": 2},
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID_MOE),
+    "qwen3-next": ("qwen3_next", HYBRID_MOE),
+    "qwen3-next-some-dense": (
+        "qwen3_next",
+        HYBRID_MOE | {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
     "glm": ("glm4_moe", GLM),
     "glm-grouped": ("glm4_moe", GLM | {"use_qk_norm": True, "n_group": 4, "topk_group": 2}),
 }
@@ -66,7 +85,7 @@ def test_every_family_is_compared_with_transformers():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tmp_path, variant, backend):
     model_type, overrides = VARIANTS[variant]
-    save_target(tmp_path, model_type, **overrides)
+    save_target(tmp_path, model_type, **copy.deepcopy(overrides))  # transformers edits RoPE's keys
     oracle = AutoModelForCausalLM.from_pretrained(tmp_path)
     prompt = random_prompt(90)
     rig = serve(tmp_path, **{"kernels.backend": backend, "scheduler.prefill_chunk": 37})
@@ -97,6 +116,17 @@ def test_half_precision_stays_near_float32(tiny, dtype, margin):
         ("smollm3-sliding", {"use_sliding_window": False}, "use_sliding_window to False"),
         ("smollm3-sliding", {"sliding_window": None}, "sliding_window to None"),
         ("qwen3-moe", {"num_experts_per_tok": 9}, "num_experts_per_tok to 9"),
+        ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate to False"),
+        ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type to 'sigmoid'"),
+        ("qwen3.5", {"linear_num_value_heads": 3}, "linear_num_value_heads to 3"),
+        ("qwen3.5", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim to 1"),
+        ("qwen3.5", {"layer_types": ["linear_attention"] * 4}, "layer_types"),
+        ("qwen3.5", {"layer_types": ["sliding_attention", "full_attention"] * 2}, "sliding"),
+        ("qwen3.5", {"architectures": ["Qwen3_5ForConditionalGeneration"]}, "no text_config"),
+        ("qwen3.5-moe", {"norm_topk_prob": False}, "norm_topk_prob to False"),
+        ("qwen3.5-moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        ("qwen3-next", {"num_experts_per_tok": 9}, "num_experts_per_tok to 9"),
+        ("qwen3-next", {"shared_expert_intermediate_size": 0}, "shared_expert_intermediate_size"),
         ("glm", {"n_group": 3}, "n_group to 3"),
         ("glm", {"n_group": 8}, "n_group to 8"),
         ("glm-grouped", {"topk_group": 5}, "topk_group to 5"),

@@ -13,7 +13,7 @@ from splitflash.transfer import nixl_agent
 from splitflash.transfer.heads import find_source_ranks
 from splitflash.transfer.staging import StagedTransport
 from splitflash.transfer.transport import JointRead, TransferError
-from tests.support import checkpoints, oracles
+from tests.support import checkpoints, hybrids, oracles
 from tests.support.rig import ManualRead, Rig, random_prompt
 from tests.support.spies import DraftSpy
 
@@ -77,6 +77,23 @@ def test_other_models_equal_transformers_when_sharded(tmp_path, family, override
     logprobs = oracle(torch.tensor([PROMPTS[1] + result.tokens])).logits[0, -13:-1].log_softmax(1)
     ours = torch.tensor([output.logprobs[0].value for output in result.outputs])
     torch.testing.assert_close(ours, logprobs[range(12), result.tokens], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("variant", "prefill", "decode"),
+    [("dense", 1, 2), ("dense", 4, 2), ("wrapped-moe-stacked", 2, 1), ("next", 2, 4)],
+)
+def test_a_recurrent_state_crosses_between_unequal_shardings(tmp_path, variant, prefill, decode):
+    """A rank's channels of the convolution are three runs: its q, its k and its v."""
+    oracle = hybrids.save(tmp_path, variant, linear_num_key_heads=4, linear_num_value_heads=8)
+    with sharded(hybrids.lookup_settings(tmp_path), prefill, decode) as rig:
+        accepted_counts = hybrids.check_against_transformers(rig, oracle, PROMPTS)
+    assert max(accepted_counts) > 1
+
+
+def test_ranks_must_divide_the_key_heads_of_linear_attention(hybrid):
+    with pytest.raises(SetupError, match=r"2 key heads of linear attention .* one of \[1, 2\]"):
+        sharded({"model": hybrid.model}, 4, 1)
 
 
 def test_ranks_keep_in_step_under_options_forks_and_preemption(tiny):

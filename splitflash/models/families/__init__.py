@@ -7,7 +7,9 @@ from splitflash.models.families.mistral import Mistral
 from splitflash.models.families.qwen2 import Qwen2
 from splitflash.models.families.qwen3 import Qwen3
 from splitflash.models.families.qwen3_5 import Qwen3_5
+from splitflash.models.families.qwen3_5_moe import Qwen3_5Moe
 from splitflash.models.families.qwen3_moe import Qwen3Moe
+from splitflash.models.families.qwen3_next import Qwen3Next
 from splitflash.models.families.smollm3 import SmolLM3
 
 FAMILIES: list[type[Family]] = [
@@ -17,7 +19,9 @@ FAMILIES: list[type[Family]] = [
     Qwen2,
     Qwen3,
     Qwen3Moe,
+    Qwen3Next,
     Qwen3_5,
+    Qwen3_5Moe,
     Glm4Moe,
 ]
 
@@ -27,4 +31,16 @@ def find_family(name: object) -> type[Family] | None:
     for family in FAMILIES:
         if name in (family.architecture_name, family.model_type):
             return family
+        if family.is_wrapped_as(name):
+            return family
     return None
+
+
+def architecture_names() -> list[str]:
+    """Return every `architectures` entry that can be served."""
+    names = []
+    for family in FAMILIES:
+        names.append(family.architecture_name)
+        if family.wrapper:
+            names.append(family.wrapper.architecture_name)
+    return names

@@ -14,6 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.families.wrapper import Wrapper
 from splitflash.models.quantization import read_quantization_config
 from splitflash.models.spec import (
     Architecture,
@@ -41,6 +42,7 @@ class Family(ABC):
     architecture_name: ClassVar[str]  # as in a config's `architectures`
     model_type: ClassVar[str]
     names: ClassVar[ModuleNames] = ModuleNames()
+    wrapper: ClassVar[Wrapper | None] = None  # the multimodal class that it is also published in
     has_partial_rope: ClassVar[bool] = False  # it follows `partial_rotary_factor`
     has_centred_norms: ClassVar[bool] = False  # its norms multiply by 1 + weight
 
@@ -50,6 +52,12 @@ class Family(ABC):
         left_out = ("model_type", "quantization_config")
         keys = {key: value for key, value in raw_config.items() if key not in left_out}
         self.config = AutoConfig.for_model(self.model_type, **keys)
+
+    @classmethod
+    def is_wrapped_as(cls, name: object) -> bool:
+        """Tell whether an `architectures` entry, or a `model_type`, names this family's wrapper."""
+        wrapper = cls.wrapper
+        return wrapper is not None and name in (wrapper.architecture_name, wrapper.model_type)
 
     @abstractmethod
     def layer(self, layer_id: int) -> LayerSpec:
@@ -86,6 +94,11 @@ class Family(ABC):
     def unsupported(self, key: str) -> SetupError:
         """Return the error that refuses this key's value."""
         return self.checkpoint.unsupported(key, getattr(self.config, key))
+
+    def refuse_unless(self, key: str, *followed_values: object) -> None:
+        """Refuse any other value of a key. The key may be missing, or null."""
+        if getattr(self.config, key, None) not in (None, *followed_values):
+            raise self.unsupported(key)
 
     # The rest are building blocks for `layer`. They use Llama's config keys and module names.
 

@@ -1,21 +1,40 @@
 """Describes Qwen3.5 and its successors: three gated delta nets to each gated attention."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from splitflash.models.families.base import Family
-from splitflash.models.spec import AttentionSpec, DeltaNetSpec, LayerSpec, NormSpec
+from splitflash.models.families.wrapper import Wrapper
+from splitflash.models.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    LayerSpec,
+    MlpSpec,
+    MoESpec,
+    NormSpec,
+)
 
 
 class Qwen3_5(Family):
     architecture_name = "Qwen3_5ForCausalLM"
     model_type = "qwen3_5_text"
-    has_partial_rope = True
+    wrapper: ClassVar[Wrapper | None] = Wrapper(
+        architecture_name="Qwen3_5ForConditionalGeneration",
+        model_type="qwen3_5",
+        towers=("model.visual",),
+    )
+    has_partial_rope = True  # text has one position on all axes of mRoPE, which makes it plain RoPE
     has_centred_norms = True
 
     def layer(self, layer_id: int) -> LayerSpec:
-        return self.pre_norm_layer(self.mixer(layer_id), self.mlp())
+        return self.pre_norm_layer(self.mixer(layer_id), self.feed_forward(layer_id))
+
+    def feed_forward(self, layer_id: int) -> MlpSpec | MoESpec:
+        return self.mlp()
 
     def mixer(self, layer_id: int) -> AttentionSpec | DeltaNetSpec:
+        if "full_attention" not in self.config.layer_types:  # the engine needs a layer with KV
+            raise self.unsupported("layer_types")
         layer_type = self.config.layer_types[layer_id]
         if layer_type == "linear_attention":
             return self.delta_net()
@@ -24,11 +43,15 @@ class Qwen3_5(Family):
         raise self.checkpoint.unsupported("layer_types", layer_type)
 
     def gated_attention(self) -> AttentionSpec:
+        self.refuse_unless("attn_output_gate", True)
         attention = self.attention(rope=self.rope, window=None, qk_norm=True)
         return replace(attention, has_output_gate=True)
 
     def delta_net(self) -> DeltaNetSpec:
         config = self.config
+        self.refuse_unless("output_gate_type", "silu", "swish")  # two names for one function
+        if config.linear_num_key_heads < 1:
+            raise self.unsupported("linear_num_key_heads")
         if config.linear_num_value_heads % config.linear_num_key_heads:
             raise self.unsupported("linear_num_value_heads")
         if config.linear_conv_kernel_dim < 2:

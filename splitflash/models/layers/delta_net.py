@@ -9,7 +9,7 @@ from torch import Tensor
 from splitflash.kernels.interface import Caches, DeltaRule, Norm, StateCaches
 from splitflash.models.cache_groups import CONV_STATE, PENDING_INPUTS, RECURRENT_STATE
 from splitflash.models.spec import DeltaNetSpec
-from splitflash.models.weights import Shard, Weights
+from splitflash.models.weights import Outputs, Shard, Weights
 
 
 class GatedDeltaNet:
@@ -26,18 +26,13 @@ class GatedDeltaNet:
         self.cache_index = cache_index
 
         name = f"{prefix}.{spec.name}"
-        qkv_shards = _shard_qkv(spec, weights)
-        value_shard = weights.shard_heads(spec.num_value_heads, spec.value_dim)
-        head_shard = weights.shard_heads(spec.num_value_heads, head_dim=1)
-        self.qkvz_proj = weights.matrix(
-            {f"{name}.in_proj_qkv": qkv_shards, f"{name}.in_proj_z": value_shard},
-            inputs=hidden_size,
-        )
+        find_outputs = _fused_outputs if spec.has_fused_projections else _separate_outputs
+        qkvz_outputs, ba_outputs = find_outputs(spec, weights, name)
+        self.qkvz_proj = weights.matrix(qkvz_outputs, inputs=hidden_size)
         # This is a matrix of its own, since quantized checkpoints leave it unquantized.
-        self.ba_proj = weights.matrix(
-            {f"{name}.in_proj_b": head_shard, f"{name}.in_proj_a": head_shard}, inputs=hidden_size
-        )
+        self.ba_proj = weights.matrix(ba_outputs, inputs=hidden_size)
         self.rule = _load_rule(spec, weights, name)
+        value_shard = weights.shard_heads(spec.num_value_heads, spec.value_dim)
         self.out_proj = weights.matrix({f"{name}.out_proj": hidden_size}, inputs=value_shard)
 
     def __call__(
@@ -62,6 +57,26 @@ class GatedDeltaNet:
 def _state_caches(caches: Caches) -> StateCaches:
     states, metadata = caches[RECURRENT_STATE]
     return StateCaches(states, caches[CONV_STATE].pages, caches[PENDING_INPUTS].pages, metadata)
+
+
+def _separate_outputs(spec: DeltaNetSpec, weights: Weights, name: str) -> tuple[Outputs, Outputs]:
+    """Say where this rank's q, k, v and z are in the checkpoint, and where its b and a are."""
+    value_shard = weights.shard_heads(spec.num_value_heads, spec.value_dim)
+    head_shard = weights.shard_heads(spec.num_value_heads, head_dim=1)
+    return (
+        {f"{name}.in_proj_qkv": _shard_qkv(spec, weights), f"{name}.in_proj_z": value_shard},
+        {f"{name}.in_proj_b": head_shard, f"{name}.in_proj_a": head_shard},
+    )
+
+
+def _fused_outputs(spec: DeltaNetSpec, weights: Weights, name: str) -> tuple[Outputs, Outputs]:
+    """Say the same of projections that have all parts of one key head, and then of the next."""
+    heads_per_key_head = spec.num_value_heads // spec.num_key_heads
+    values_size = heads_per_key_head * spec.value_dim
+    part_sizes = [spec.key_dim, spec.key_dim, values_size, values_size]
+    q, k, v, z = weights.shard_head_parts(spec.num_key_heads, part_sizes)
+    b, a = weights.shard_head_parts(spec.num_key_heads, [heads_per_key_head] * 2)
+    return {f"{name}.in_proj_qkvz": q + k + v + z}, {f"{name}.in_proj_ba": b + a}
 
 
 def _shard_qkv(spec: DeltaNetSpec, weights: Weights) -> list[Shard]:
