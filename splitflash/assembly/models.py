@@ -75,7 +75,7 @@ def _warn_of_no_drafter(config: Config, target: ModelSpec) -> None:
     if config.decode.tensor_parallel > 1:
         model += f" on {config.decode.tensor_parallel} ranks"
     advice = "Name its drafter with --draft."
-    if "num_nextn_predict_layers" in target.checkpoint.json("config.json"):
+    if target.may_have_mtp_layer:
         advice = "For its MTP layer, use --draft mtp."
     effect = "There is no speculation"
     if max_lookup_tokens(config.role("decode").speculative, has_drafter=False):

@@ -57,6 +57,8 @@ def describe_drafter(checkpoint: Checkpoint, target: ModelSpec) -> DrafterSpec:
 
 
 def _find_family(config: DrafterConfig) -> type[DrafterSpec]:
+    if config.checkpoint.folder == config.target.checkpoint.folder and config.target.mtp_layers:
+        return MtpSpec
     name = config.family_name
     projector_type = config.get("projector_type", "dflash")
     if projector_type not in _FAMILY_OF_PROJECTOR_TYPE:

@@ -1,4 +1,4 @@
-"""Implements multi-token prediction (MTP) as in GLM-4.5: one more layer in the target's checkpoint.
+"""Implements multi-token prediction (MTP): one more layer in a GLM's or Qwen's own checkpoint.
 
 The layer reads the target's final hidden state, and is trained for one draft token. For later draft
 positions, it reads its own output.
@@ -13,24 +13,34 @@ from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.drafters.chain import ChainProposer, ChainSpec, HiddenStateCache
 from splitflash.drafters.head import DraftHead
 from splitflash.errors import SetupError
-from splitflash.kernels.interface import Caches
+from splitflash.kernels.interface import Caches, Norm
 from splitflash.models.cache_groups import DRAFT_KV
 from splitflash.models.layers.attention import load_kv_proj, load_rotary
 from splitflash.models.layers.decoder import DecoderLayer, load_norm, run_layers, with_replay
 from splitflash.models.layers.rope import RopeTables
+from splitflash.models.spec import MtpLayerSpec, NormSpec
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
+from splitflash.models.wrapper import text_config
 
 if TYPE_CHECKING:
     from splitflash.drafters.config import DrafterConfig
 
+# We run one layer, with the target's embedding. The first three keys each give the layers' number.
+_FOLLOWED_VALUES = {
+    "num_nextn_predict_layers": (1,),
+    "num_mtp_layers": (1,),
+    "mtp_num_hidden_layers": (1,),
+    "mtp_use_dedicated_embeddings": (False,),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class MtpSpec(ChainSpec):
-    methods = ("mtp", "glm4_moe_mtp")
+    methods = ("mtp", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp")
     architectures = ("Glm4MoeForCausalLM",)
 
-    layer_prefix: str  # the checkpoint's name for the layer
+    layer: MtpLayerSpec
 
     @classmethod
     def from_config(cls, config: "DrafterConfig") -> Self:
@@ -38,20 +48,21 @@ class MtpSpec(ChainSpec):
         name = config.checkpoint.name
         if config.checkpoint.folder != target.checkpoint.folder:
             raise config.wrong_target("an MTP layer drafts only for the checkpoint that it is in")
-        num_layers = config.get("num_nextn_predict_layers", config.get("num_mtp_layers"))
-        if config.family_name not in cls.architectures or not num_layers:
+        if not target.mtp_layers:
             raise SetupError(f"{name} has no MTP layer that we know. Name a drafter with --draft.")
-        if num_layers > 1:
-            raise config.unsupported("num_nextn_predict_layers")
-        layer_prefix = target.names.layer(config.num_target_layers)
-        if target.checkpoint.index_rules_out(f"{layer_prefix}.enorm.weight"):
+        keys = text_config(config.raw)
+        for key, followed_values in _FOLLOWED_VALUES.items():
+            if keys.get(key) not in (None, *followed_values):
+                raise config.checkpoint.unsupported(key, keys[key])
+        if not target.may_have_mtp_layer:
             raise _missing_layer_error(name)
+        (layer,) = target.mtp_layers
         return cls(
             checkpoint=target.checkpoint,
-            architecture=replace(target.architecture, layers=target.mtp_layers),
+            architecture=replace(target.architecture, layers=(layer.decoder,)),
             aux_layer_ids=(config.num_target_layers,),  # the hidden state after the final norm
             num_draft_tokens=4,
-            layer_prefix=layer_prefix,
+            layer=layer,
         )
 
     def load_kv_writer(
@@ -64,23 +75,25 @@ class MtpKVWriter:
     def __init__(
         self, spec: MtpSpec, weights: Weights, target: Transformer, max_positions: int
     ) -> None:
-        (layer,) = spec.architecture.layers
+        layer = spec.layer
+        attention = layer.decoder.attention
+        prefix = layer.decoder_name
         hidden_size = spec.architecture.hidden_size
-        eps = spec.architecture.norm_eps
-        prefix = spec.layer_prefix
-        if f"{prefix}.enorm.weight" not in weights:
+        if f"{layer.final_norm.name}.weight" not in weights:
             raise _missing_layer_error(weights.checkpoint_name)
         self.spec = spec
         self.target = target
         self.kernels = weights.kernels
 
-        self.embedding_norm = weights.norm(f"{prefix}.enorm", hidden_size, eps)
-        self.hidden_norm = weights.norm(f"{prefix}.hnorm", hidden_size, eps)
-        self.eh_proj = weights.matrix({f"{prefix}.eh_proj": hidden_size}, inputs=2 * hidden_size)
-        self.mixer_norm = load_norm(layer.mixer_norm, weights, prefix, hidden_size)
-        self.kv_proj = load_kv_proj(layer.attention, weights, [prefix], input_size=hidden_size)
+        self.embedding_norm = _load_norm(layer.embedding_norm, weights, hidden_size)
+        self.hidden_norm = _load_norm(layer.hidden_norm, weights, hidden_size)
+        self.input_proj = weights.matrix(
+            {layer.input_proj_name: hidden_size}, inputs=2 * hidden_size
+        )
+        self.mixer_norm = load_norm(layer.decoder.mixer_norm, weights, prefix, hidden_size)
+        self.kv_proj = load_kv_proj(attention, weights, [prefix], input_size=hidden_size)
         self.rope_tables = RopeTables(max_positions, weights.device)
-        self.rotary = load_rotary(layer.attention, weights, prefix, self.rope_tables)
+        self.rotary = load_rotary(attention, weights, prefix, self.rope_tables)
         self.hidden_state_cache = HiddenStateCache(spec, weights)
 
     def store(self, token_ids: Tensor, aux_hidden_states: list[Tensor], caches: Caches) -> None:
@@ -99,29 +112,26 @@ class MtpKVWriter:
         kernels = self.kernels
         embeddings = kernels.norm(self.target.embedding.embed(token_ids), self.embedding_norm)
         hidden_states = kernels.norm(hidden_states, self.hidden_norm)
-        return kernels.linear(kernels.concat_columns([embeddings, hidden_states]), self.eh_proj)
+        return kernels.linear(kernels.concat_columns([embeddings, hidden_states]), self.input_proj)
 
 
 class MtpProposer(ChainProposer):
     def __init__(self, writer: MtpKVWriter, weights: Weights) -> None:
         architecture = writer.spec.architecture
-        prefix = writer.spec.layer_prefix
+        layer = writer.spec.layer
         self.writer = writer
         self.kernels = weights.kernels
         self.layer = DecoderLayer(
             architecture,
             layer_id=0,
             weights=weights,
-            prefix=prefix,
+            prefix=layer.decoder_name,
             rope_tables=writer.rope_tables,
             cache_groups=writer.spec.cache_groups,
         )
-        self.norm = weights.norm(
-            f"{prefix}.shared_head.norm", architecture.hidden_size, architecture.norm_eps
-        )
-        # The layer shares the target's embedding and LM head. A checkpoint may save them again.
-        weights.skip(f"{prefix}.embed_tokens")
-        weights.skip(f"{prefix}.shared_head.head")
+        self.norm = _load_norm(layer.final_norm, weights, architecture.hidden_size)
+        for name in layer.table_copy_names:
+            weights.skip(name)
         lm_head = writer.target.lm_head
         head = DraftHead(lm_head, target_ids=None, vocab_size=lm_head.vocab_size)
         draft_step = with_replay(self._draft_step, weights, architecture)
@@ -132,6 +142,10 @@ class MtpProposer(ChainProposer):
         hidden_states, _ = run_layers([self.layer], self.norm, x, caches)
         logits = self.head.logits(hidden_states, caches[DRAFT_KV].metadata.request_slots)
         return [hidden_states, logits, self.kernels.peak_probability(logits)]
+
+
+def _load_norm(spec: NormSpec, weights: Weights, size: int) -> Norm:
+    return weights.norm(spec.name, size, spec.eps, is_centred=spec.is_centred)
 
 
 def _missing_layer_error(checkpoint_name: str) -> SetupError:

@@ -10,8 +10,8 @@ from typing import Any
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.families import architecture_names, find_family
-from splitflash.models.families.wrapper import text_config
 from splitflash.models.spec import ModelSpec
+from splitflash.models.wrapper import text_config
 
 _DTYPES = ("bfloat16", "float16", "float32")
 

@@ -152,6 +152,24 @@ class LayerSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MtpLayerSpec:
+    """Describes a layer for multi-token prediction. Its names are whole, and not relative.
+
+    It computes `final_norm(decoder(input_proj([embedding_norm(token), hidden_norm(state)])))`.
+    """
+
+    module: str  # it holds all of the layer's tensors
+    embedding_norm: NormSpec
+    hidden_norm: NormSpec
+    input_proj_name: str
+    decoder_name: str
+    decoder: LayerSpec
+    final_norm: NormSpec
+    # The layer shares the model's embedding and LM head. A checkpoint may save them again here.
+    table_copy_names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     """Describes the stack of layers of a model or a drafter."""
 
@@ -229,8 +247,15 @@ class ModelSpec:
     generation_config: dict[str, Any]  # the defaults that its authors give for sampling
     names: ModuleNames = ModuleNames()
     wrapper_names: ModuleNames | None = None  # of the family's multimodal class, if it has one
-    # The checkpoint may hold these layers for multi-token prediction, after the model's last.
-    mtp_layers: tuple[LayerSpec, ...] = ()
+    # The checkpoint may hold these layers for multi-token prediction.
+    mtp_layers: tuple[MtpLayerSpec, ...] = ()
+
+    @property
+    def may_have_mtp_layer(self) -> bool:
+        """Tell whether the config has an MTP layer, and no index shows that it was left out."""
+        if not self.mtp_layers:
+            return False
+        return not self.checkpoint.index_rules_out(f"{self.mtp_layers[0].final_norm.name}.weight")
 
     def as_stored(self, tensor_names: Container[str]) -> Self:
         """Return the spec with the names that the checkpoint's tensors really have.

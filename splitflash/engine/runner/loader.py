@@ -12,7 +12,6 @@ from splitflash.engine.spec import EngineSpec
 from splitflash.kernels.interface import Kernels
 from splitflash.models.cache_groups import target_groups
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.spec import ModelSpec
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
@@ -67,7 +66,8 @@ def load_models(
     # Only a worker with a proposer reads all of a drafter, so only it can tell what is left over.
     drafts_with_mtp = proposer is not None and draft_weights is target_weights
     if not drafts_with_mtp:
-        _skip_mtp_layers(spec.model, target_weights)
+        for mtp_layer in spec.model.mtp_layers:  # the model's answers never use them
+            target_weights.skip(mtp_layer.module)
     target_weights.warn_of_unread_tensors()
     if proposer and not drafts_with_mtp:
         draft_weights.warn_of_unread_tensors()
@@ -84,10 +84,3 @@ def load_models(
         draft_fingerprint=draft_fingerprint,
         tp_group=tp_group,
     )
-
-
-def _skip_mtp_layers(model: ModelSpec, weights: Weights) -> None:
-    """Declare a checkpoint's MTP layers unread on purpose. The model's answers never use them."""
-    num_layers = len(model.architecture.layers)
-    for layer_id in range(num_layers, num_layers + len(model.mtp_layers)):
-        weights.skip(model.names.layer(layer_id))

@@ -14,7 +14,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.families.wrapper import Wrapper
 from splitflash.models.quantization import read_quantization_config
 from splitflash.models.spec import (
     Architecture,
@@ -24,9 +23,11 @@ from splitflash.models.spec import (
     MlpSpec,
     ModuleNames,
     MoESpec,
+    MtpLayerSpec,
     NormSpec,
     RopeSpec,
 )
+from splitflash.models.wrapper import Wrapper
 
 # `dynamic` departs from `default` only past max_position_embeddings, where we do not serve.
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
@@ -63,8 +64,8 @@ class Family(ABC):
     def layer(self, layer_id: int) -> LayerSpec:
         """Return the spec of one of the model's layers."""
 
-    def mtp_layers(self) -> tuple[LayerSpec, ...]:
-        """Return the layers for multi-token prediction that follow the model's last layer."""
+    def mtp_layers(self) -> tuple[MtpLayerSpec, ...]:
+        """Return the layers for multi-token prediction, which only a drafter runs."""
         return ()
 
     def architecture(self) -> Architecture:

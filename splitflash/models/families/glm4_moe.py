@@ -1,7 +1,7 @@
 """Describes GLM-4.5: partial RoPE, a few dense layers, and then sigmoid-routed experts."""
 
 from splitflash.models.families.base import Family
-from splitflash.models.spec import LayerSpec, MlpSpec, MoESpec
+from splitflash.models.spec import LayerSpec, MlpSpec, MoESpec, MtpLayerSpec
 
 
 class Glm4Moe(Family):
@@ -13,9 +13,22 @@ class Glm4Moe(Family):
         is_dense = layer_id < self.config.first_k_dense_replace
         return self._layer(window=self.layer_window(layer_id), is_dense=is_dense)
 
-    def mtp_layers(self) -> tuple[LayerSpec, ...]:
+    def mtp_layers(self) -> tuple[MtpLayerSpec, ...]:
         num_layers: int = self.config.num_mtp_layers or 0
-        return (self._layer(window=None, is_dense=False),) * num_layers
+        first_id: int = self.config.num_hidden_layers  # they are numbered on from the model's
+        return tuple(self._mtp_layer(self.names.layer(first_id + i)) for i in range(num_layers))
+
+    def _mtp_layer(self, module: str) -> MtpLayerSpec:
+        return MtpLayerSpec(
+            module=module,
+            embedding_norm=self.norm(f"{module}.enorm"),
+            hidden_norm=self.norm(f"{module}.hnorm"),
+            input_proj_name=f"{module}.eh_proj",
+            decoder_name=module,
+            decoder=self._layer(window=None, is_dense=False),
+            final_norm=self.norm(f"{module}.shared_head.norm"),
+            table_copy_names=(f"{module}.embed_tokens", f"{module}.shared_head.head"),
+        )
 
     def _layer(self, *, window: int | None, is_dense: bool) -> LayerSpec:
         attention = self.attention(rope=self.rope, window=window, qk_norm=self.config.use_qk_norm)

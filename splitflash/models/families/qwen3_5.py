@@ -4,15 +4,16 @@ from dataclasses import replace
 from typing import ClassVar
 
 from splitflash.models.families.base import Family
-from splitflash.models.families.wrapper import Wrapper
 from splitflash.models.spec import (
     AttentionSpec,
     DeltaNetSpec,
     LayerSpec,
     MlpSpec,
     MoESpec,
+    MtpLayerSpec,
     NormSpec,
 )
+from splitflash.models.wrapper import Wrapper
 
 
 class Qwen3_5(Family):
@@ -28,6 +29,23 @@ class Qwen3_5(Family):
 
     def layer(self, layer_id: int) -> LayerSpec:
         return self.pre_norm_layer(self.mixer(layer_id), self.feed_forward(layer_id))
+
+    def mtp_layers(self) -> tuple[MtpLayerSpec, ...]:
+        # transformers knows neither key. Qwen3-Next's config has neither, and vLLM then takes 1.
+        num_layers = getattr(self.config, "num_nextn_predict_layers", 1)
+        num_layers = getattr(self.config, "mtp_num_hidden_layers", num_layers)
+        return tuple(
+            MtpLayerSpec(
+                module="mtp",
+                embedding_norm=self.norm("mtp.pre_fc_norm_embedding"),
+                hidden_norm=self.norm("mtp.pre_fc_norm_hidden"),
+                input_proj_name="mtp.fc",
+                decoder_name=f"mtp.layers.{layer_id}",
+                decoder=self.pre_norm_layer(self.gated_attention(), self.feed_forward(layer_id)),
+                final_norm=self.norm("mtp.norm"),
+            )
+            for layer_id in range(num_layers or 0)
+        )
 
     def feed_forward(self, layer_id: int) -> MlpSpec | MoESpec:
         return self.mlp()

@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from splitflash.models.families.qwen3_5 import Qwen3_5
-from splitflash.models.families.wrapper import Wrapper
 from splitflash.models.spec import MlpSpec, MoESpec
+from splitflash.models.wrapper import Wrapper
 
 
 class Qwen3_5Moe(Qwen3_5):
