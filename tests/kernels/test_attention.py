@@ -56,7 +56,14 @@ def test_masks_match_the_reference(kernels, dtype, causal, window):
 
 @pytest.mark.parametrize(
     ("num_heads", "num_kv_heads", "head_dim", "page_size"),
-    [(2, 2, 8, 16), (5, 1, 22, 17), (9, 3, 64, 48), (2, 1, 80, 100), (1, 1, 256, 256)],
+    [
+        (2, 2, 8, 16),
+        (5, 1, 22, 17),
+        (9, 3, 64, 48),
+        (2, 1, 80, 100),
+        (1, 1, 256, 256),
+        (8, 2, 256, 16),
+    ],
 )
 def test_shapes_match_the_reference(kernels, dtype, num_heads, num_kv_heads, head_dim, page_size):
     sequences = ragged_sequences(

@@ -55,6 +55,30 @@ def test_norm_matches_the_reference(cpu, dtype, num_tokens, width):
     assert_close(cpu.norm(x, norm), REFERENCE.norm(x, norm))
 
 
+def test_a_centred_norm_adds_one_in_float32_alone_and_inside_a_product(cpu, dtype):
+    x = random(dtype, 7, 45)
+    norm = Norm(random(dtype, 45, scale=0.1), 1e-5, is_centred=True)
+    normed = cpu.norm(x, norm)
+    assert_close(normed, REFERENCE.norm(x, norm))
+    in_float32 = cpu.norm(x.float(), Norm(1 + norm.weight.float(), norm.eps))
+    assert_same_bits(normed, in_float32.to(dtype))
+
+    matrix = cpu.pack(random(dtype, 20, 45))
+    assert_same_bits(cpu.linear(x, matrix, norm), cpu.linear(normed, matrix))
+
+
+@pytest.mark.parametrize(("width", "gate_width"), [(1, 1), (45, 1), (45, 45), (64, 64)])
+def test_sigmoid_gate_matches_the_reference(cpu, dtype, width, gate_width):
+    x = random(dtype, 35, width)
+    gate = random(dtype, 35, gate_width, scale=4)
+    gate[:2, 0] = torch.tensor([-1e4, 1e4])
+    for residual in (None, random(dtype, 35, width)):
+        expected = REFERENCE.sigmoid_gate(x, gate, residual)
+        assert_close(cpu.sigmoid_gate(x, gate, residual), expected)
+    with pytest.raises(ValueError, match="shape"):
+        cpu.sigmoid_gate(x, random(dtype, 35, 2))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_16_bit_value_is_read_and_rounded_as_in_torch(cpu, dtype):
     values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype)

@@ -1,5 +1,7 @@
 """`rope_store` on the native back end. The GPU check's `stores` case covers Triton's."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -55,6 +57,19 @@ def test_a_layer_without_rope_keeps_q_and_k_as_they_are(cpu, dtype, table):
         stored_k = cache[0, :, LAYER, 0, 7:12].transpose(0, 1)
         assert torch.equal(q, expected_q)
         assert torch.equal(stored_k, expected_k)
+
+
+def test_centred_q_and_k_norms_match_the_reference(cpu, dtype):
+    _, cache, metadata = paged_batch([random_sequence(dtype, 5, 12, head_dim=44)])
+    cache = random(dtype, *cache.shape)
+    expected_cache = cache.clone()
+    plain = random_rotary(dtype, 44, rotary_dim=10, normed=True)
+    norms = [replace(norm, is_centred=True) for norm in (plain.q_norm, plain.k_norm)]
+    rotary = Rotary(plain.cos_sin, *norms)
+    qkv = random(dtype, 5, 10 * 44)
+    q = cpu.rope_store(qkv, rotary, cache, LAYER, metadata)
+    assert_close(q, REFERENCE.rope_store(qkv, rotary, expected_cache, LAYER, metadata))
+    assert_close(cache, expected_cache)
 
 
 def test_rope_store_is_batch_invariant(cpu, dtype):

@@ -6,6 +6,7 @@ The Python here checks tensors and passes their addresses to the extension in na
 from torch import Tensor
 
 from splitflash.kernels.cpu.attention import CpuAttentionOps
+from splitflash.kernels.cpu.delta_net import CpuDeltaNetOps
 from splitflash.kernels.cpu.drafting import CpuDraftingOps
 from splitflash.kernels.cpu.experts import CpuExpertOps
 from splitflash.kernels.cpu.linear import CpuLinearOps
@@ -18,7 +19,13 @@ __all__ = ["CpuKernels", "levels"]
 
 
 class CpuKernels(
-    CpuLinearOps, CpuAttentionOps, CpuExpertOps, CpuDraftingOps, CpuSamplingOps, CpuProbes
+    CpuLinearOps,
+    CpuAttentionOps,
+    CpuDeltaNetOps,
+    CpuExpertOps,
+    CpuDraftingOps,
+    CpuSamplingOps,
+    CpuProbes,
 ):
     """Implements `Kernels` on the CPU. `CpuKernels(threads, level)` starts `threads - 1` threads.
 

@@ -33,11 +33,11 @@ def address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
     )
 
 
-def norm_fields(norm: Norm | None, dtype: torch.dtype, width: int) -> tuple[int, float]:
+def norm_fields(norm: Norm | None, dtype: torch.dtype, width: int) -> tuple[int, float, bool]:
     """Return the fields of the native `Norm`."""
     if norm is None:
-        return NULL, 0.0
-    return address(norm.weight, dtype, width), norm.eps
+        return NULL, 0.0, False
+    return address(norm.weight, dtype, width), norm.eps, norm.is_centred
 
 
 class Paging(ABC):
@@ -90,6 +90,16 @@ class PerTokenPaging(Paging):
     def _cache_sizes(self) -> tuple[int, ...]:
         if self.cache.dim() != 4:
             raise ValueError("a per-token cache must be [page, part, token, dim]")
+        return tuple(self.cache.shape)
+
+
+class StatePaging(Paging):
+    """The paging of recurrent states, `[page, value head, layer, key_dim, value_dim]`."""
+
+    def _cache_sizes(self) -> tuple[int, ...]:
+        if self.cache.dim() != 5 or self.dtype is not torch.float32:
+            raise ValueError("states must be [page, value head, layer, key, value] in float32")
+        _, self.num_value_heads, _, _, self.value_dim = self.cache.shape
         return tuple(self.cache.shape)
 
 

@@ -60,6 +60,24 @@ class CpuLinearOps(CpuRuntime, ComposedLinearOps):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._multiply(x, matrix, norm=None, residual=None, float_out=True)
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, residual: Tensor | None = None) -> Tensor:
+        num_tokens, width = x.shape
+        gate_width = 1 if gate.shape[-1] == 1 else width
+        dtype = x.dtype
+        out = torch.empty(num_tokens, width, dtype=dtype)
+        self._recorder.launch(
+            native.sigmoid_gate,
+            dtype,
+            address(x, dtype, num_tokens, width),
+            address(gate, dtype, num_tokens, gate_width),
+            NULL if residual is None else address(residual, dtype, num_tokens, width),
+            num_tokens,
+            width,
+            gate_width,
+            out.data_ptr(),
+        )
+        return out
+
     def _multiply(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, residual: Tensor | None, float_out: bool
     ) -> Tensor:

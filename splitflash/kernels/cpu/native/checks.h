@@ -109,4 +109,32 @@ inline void check(const Attention& op) {
   }
 }
 
+inline void check(const DeltaNetLayer& net) {
+  const AttentionMetadata& metadata = net.metadata;
+  const StateCaches& caches = net.caches;
+  check_range("layer", net.layer, 0, caches.num_layers);
+  check_range("block table column", 0, 0, metadata.max_pages_per_seq);
+  check_query_start_loc(metadata, 1);
+  check_slot_mapping(metadata, caches.num_pages);
+  for (Index seq = 0; seq < metadata.num_seqs; ++seq) {
+    check_range("page", checked_pages(metadata, seq)[0], 0, caches.num_pages);
+    if (!net.has_drafts[seq]) continue;
+    const Index query_len = metadata.query_start_loc[seq + 1] - metadata.query_start_loc[seq];
+    check_range("request slot", metadata.request_slots[seq], 0, caches.num_request_slots);
+    check_range("number of pending tokens", query_len, 1, caches.max_pending_tokens + 1);
+  }
+}
+
+inline void check(const GatedDeltaRule& op) { check(op.net); }
+
+inline void check(const ApplyPendingInputs& op) {
+  check(op.net);
+  const Index* starts = op.net.metadata.query_start_loc;
+  for (Index seq = 0; seq < op.net.metadata.num_seqs; ++seq) {
+    const Index query_len = starts[seq + 1] - starts[seq];
+    if (op.net.has_drafts[seq])
+      check_range("number of tokens to apply", op.num_tokens[seq], 0, query_len + 1);
+  }
+}
+
 }  // namespace splitflash

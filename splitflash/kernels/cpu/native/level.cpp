@@ -3,6 +3,7 @@
 // All that these headers define is in an unnamed namespace, and they use no inline function of
 // the standard library. Otherwise the linker could hand one level's instructions to another.
 #include "attention.h"
+#include "delta_net.h"
 #include "drafting.h"
 #include "experts.h"
 #include "probe.h"
@@ -22,8 +23,11 @@ constexpr Kernels KERNELS = {
     embed<T>,
     normalize<T>,
     linear<T>,
+    sigmoid_gate<T>,
     rope_store<T>,
     attention<T>,
+    gated_delta_rule<T>,
+    apply_pending_inputs<T>,
     route,
     grouped_linear<T>,
     copy_columns<T>,

@@ -1,4 +1,5 @@
-// `linear` multiplies by a packed weight, and `embed` looks rows up in one.
+// `linear` multiplies by a packed weight, and `embed` looks rows up in one. `sigmoid_gate`
+// scales by the result of a product.
 //
 // A gated matrix's panel has LANES columns of the gate and then the same ones of the up
 // projection, so the activation needs nothing from another panel.
@@ -182,6 +183,21 @@ void embed(const Embed& op, Pool& pool) {
         return panel_of<CompactPanel>(op.matrix, index).copy_column(column, out, width);
     const auto panel = panel_of<Panel<T>>(op.matrix, index);
     for (Index i = 0; i < width; ++i) out[i] = *panel.at(i, column);
+  });
+}
+
+template <class T>
+void sigmoid_gate(const SigmoidGate& op, Pool& pool) {
+  parallel_rows(pool, op.rows, [&](Index row) {
+    const T* gate = static_cast<const T*>(op.gate) + row * op.gate_width;
+    const Vec first_factor = splat(sigmoid(load(gate, op.gate_width))[0]);
+    for (Index i = 0; i < op.width; i += LANES) {
+      const Index at = row * op.width + i, count = op.width - i;
+      const Vec factor = op.gate_width == 1 ? first_factor : sigmoid(load(gate + i, count));
+      Vec y = load(static_cast<const T*>(op.x) + at, count) * factor;
+      if (op.residual) y = rounded<T>(y) + load(static_cast<const T*>(op.residual) + at, count);
+      store(static_cast<T*>(op.out) + at, y, count);
+    }
   });
 }
 

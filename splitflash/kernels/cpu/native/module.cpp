@@ -70,7 +70,7 @@ class Arguments {
     else return static_cast<T>(PyLong_AsLongLong(value));
   }
 
-  Norm norm() { return {*this, *this}; }
+  Norm norm() { return {*this, *this, *this}; }
   Matrix matrix() {
     Arguments& a = *this;
     return {a, a, a, a, a, a, a, a, a, a, a, a};
@@ -80,6 +80,10 @@ class Arguments {
   AttentionMetadata metadata() {
     Arguments& a = *this;
     return {a, a, a, a, a, a, a, a, a, a, a};
+  }
+  DeltaNetLayer delta_net_layer() {
+    Arguments& a = *this;
+    return {{a, a, a, a, a, a, a, a, a, a, a, a}, metadata(), a, {a, a, a, norm(), a}, a};
   }
 
   bool done() const { return next_ == end_; }
@@ -93,10 +97,13 @@ class Arguments {
 void read(Arguments& a, Embed& op) { op = {a.matrix(), a, a, a}; }
 void read(Arguments& a, Normalize& op) { op = {a.norm(), a, a, a, a}; }
 void read(Arguments& a, Linear& op) { op = {a.matrix(), a.norm(), a, a, a, a, a}; }
+void read(Arguments& a, SigmoidGate& op) { op = {a, a, a, a, a, a, a}; }
 void read(Arguments& a, RopeStore& op) {
   op = {a.kv_cache(), a.metadata(), a, a.norm(), a.norm(), a, a, a, a, a, a, a};
 }
 void read(Arguments& a, Attention& op) { op = {a.kv_cache(), a.metadata(), a, a, a, a, a, a}; }
+void read(Arguments& a, GatedDeltaRule& op) { op = {a.delta_net_layer(), a, a, a}; }
+void read(Arguments& a, ApplyPendingInputs& op) { op = {a.delta_net_layer(), a}; }
 void read(Arguments& a, Route& op) { op = {a, a, a, a, a, a, a, a, a, a, a}; }
 void read(Arguments& a, GroupedLinear& op) { op = {a, a, a, a, a, a, a, a}; }
 void read(Arguments& a, CopyColumns& op) { op = {a, a, a, a, a}; }
@@ -235,8 +242,11 @@ PyMethodDef methods[] = {
     method<Embed, &Kernels::embed>("embed"),
     method<Normalize, &Kernels::normalize>("normalize"),
     method<Linear, &Kernels::linear>("linear"),
+    method<SigmoidGate, &Kernels::sigmoid_gate>("sigmoid_gate"),
     method<RopeStore, &Kernels::rope_store>("rope_store"),
     method<Attention, &Kernels::attention>("attention"),
+    method<GatedDeltaRule, &Kernels::gated_delta_rule>("gated_delta_rule"),
+    method<ApplyPendingInputs, &Kernels::apply_pending_inputs>("apply_pending_inputs"),
     method<Route, &Kernels::route>("route"),
     method<GroupedLinear, &Kernels::grouped_linear>("grouped_linear"),
     method<CopyColumns, &Kernels::copy_columns>("copy_columns"),

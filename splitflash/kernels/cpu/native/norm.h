@@ -6,12 +6,12 @@
 namespace splitflash {
 namespace {
 
-// A row that is normalized as it is read, if there is a norm.
-template <class T>
+// A row that is normalized as it is read, if there is a norm. The norm's weight is of T.
+template <class T, class Value = T>
 class NormedRow {
  public:
-  INLINE NormedRow(const T* x, Index width, Norm norm)
-      : x_(x), weight_(static_cast<const T*>(norm.weight)) {
+  INLINE NormedRow(const Value* x, Index width, Norm norm)
+      : x_(x), weight_(static_cast<const T*>(norm.weight)), is_centred_(norm.is_centred) {
     if (!weight_) return;
     Vec squares = {};
     for (Index i = 0; i < width; i += LANES) {
@@ -23,7 +23,9 @@ class NormedRow {
 
   INLINE Vec at(Index i, Index count) const {
     const Vec value = load(x_ + i, count);
-    return weight_ ? value * scale_ * load(weight_ + i, count) : value;
+    if (!weight_) return value;
+    const Vec weight = load(weight_ + i, count);
+    return value * scale_ * (is_centred_ ? 1 + weight : weight);
   }
 
   INLINE Vec rounded_at(Index i, Index count) const {
@@ -31,7 +33,9 @@ class NormedRow {
   }
 
  private:
-  const T *x_, *weight_;
+  const Value* x_;
+  const T* weight_;
+  bool is_centred_;
   float scale_ = 1;
 };
 

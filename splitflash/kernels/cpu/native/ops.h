@@ -19,6 +19,7 @@ constexpr Index DEPTH_STEP = 16;
 struct Norm {
   const void* weight;  // null for no norm
   float eps;
+  bool is_centred;
 };
 
 // A patch holds a word of a compact matrix that the matrix's codes cannot express.
@@ -51,6 +52,15 @@ struct KVCache {
 struct PerTokenCache {
   void* data;  // [page, part, token, dim]
   Index num_pages, num_parts, page_size, part_dim;
+};
+
+struct StateCaches {
+  void* conv_inputs;  // [page, key head, layer, tap - 1, channel of the key head]
+  Index num_key_heads, num_taps;
+  void* pending_inputs;  // [request slot, layer, token, channel + 2 * value head]
+  Index num_request_slots, max_pending_tokens;
+  float* states;  // [page, value head, layer, key_dim, value_dim]
+  Index num_pages, num_value_heads, num_layers, key_dim, value_dim;
 };
 
 struct AttentionMetadata {
@@ -90,6 +100,14 @@ struct Linear {
   // from row out_rows[r] / fan_out of x.
   const Index* out_rows = nullptr;
   Index fan_out = 1;
+};
+
+struct SigmoidGate {
+  const void* x;         // [row, width]
+  const void* gate;      // [row, gate_width], where gate_width is width or 1
+  const void* residual;  // [row, width], or null
+  Index rows, width, gate_width;
+  void* out;
 };
 
 struct Route {
@@ -135,6 +153,35 @@ struct Attention {
   bool causal;
   Index window;  // Attention without a window passes one that is longer than any sequence.
   void* out;
+};
+
+struct DeltaRule {
+  const float* conv_weight;  // [tap, channel]
+  const float* decay_rates;  // [value head]
+  const float* dt_bias;      // [value head]
+  Norm norm;
+  float l2_norm_eps;
+};
+
+// Both ops of a gated delta net start with these fields.
+struct DeltaNetLayer {
+  StateCaches caches;
+  AttentionMetadata metadata;
+  const std::uint8_t* has_drafts;  // [sequence]
+  DeltaRule rule;
+  Index layer;
+};
+
+struct GatedDeltaRule {
+  DeltaNetLayer net;
+  const void* qkvz;  // [token, channel + value head * value_dim]
+  const void* ba;    // [token, 2 * value head]
+  void* out;         // [token, value head * value_dim]
+};
+
+struct ApplyPendingInputs {
+  DeltaNetLayer net;
+  const Index* num_tokens;  // [sequence]
 };
 
 // Copies x, [rows, width], into a matrix whose rows are `out_width` apart, starting at `out`.
@@ -220,8 +267,11 @@ struct Kernels {
   Kernel<Embed> embed;
   Kernel<Normalize> normalize;
   Kernel<Linear> linear;
+  Kernel<SigmoidGate> sigmoid_gate;
   Kernel<RopeStore> rope_store;
   Kernel<Attention> attention;
+  Kernel<GatedDeltaRule> gated_delta_rule;
+  Kernel<ApplyPendingInputs> apply_pending_inputs;
   Kernel<Route> route;
   Kernel<GroupedLinear> grouped_linear;
   Kernel<CopyColumns> copy_columns;

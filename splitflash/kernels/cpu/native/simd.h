@@ -166,6 +166,11 @@ INLINE Vec exp2(Vec x) {
   return madd(y, f, splat(1)) * (Vec)((Words)shifted << 23);
 }
 
+INLINE Vec sigmoid(Vec x) {
+  const Vec small = exp2(min(x, -x) * LOG2_E);  // e^-|x|, which cannot overflow
+  return (x < 0 ? small : splat(1)) / (1 + small);
+}
+
 INLINE Vec silu(Vec x) {
   const Vec small = exp2(min(x, -x) * LOG2_E);  // e^-|x|, which cannot overflow
   return (x < 0 ? x * small : x) / (1 + small);
