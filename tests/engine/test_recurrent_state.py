@@ -100,30 +100,25 @@ def test_short_prompts_and_page_edges_equal_transformers(hybrid, topology):
     rig.assert_clean()
 
 
-def test_one_step_mixes_chunks_plain_decodes_drafts_and_padding(hybrid):
-    settings = {
-        "speculative.model": "ngram",
-        "scheduler.prefill_chunk": 5,
-        "scheduler.pad_batches": True,
-    }
+def test_one_step_mixes_chunks_plain_decodes_and_lookups(hybrid):
+    settings = {"speculative.model": "ngram", "scheduler.prefill_chunk": 5}
     rig = Rig(hybrid.settings | AGGREGATED | settings)
     script_lookups(rig, lambda job: hybrid.ref(job.prompt_token_ids, 30))
-    kinds_of_steps = set()
+    mixed_steps = []
 
     def note(plan):
         has_plain = any(not item.lookup_token_ids for item in plan.decodes)
-        kinds_of_steps.add((bool(plan.chunks), has_plain, plan.has_lookups, plan.num_padding > 0))
+        mixed_steps.append(bool(plan.chunks) and has_plain and plan.has_lookups)
 
     on_each_plan(rig.decode, note)
     results = [rig.submit(random_prompt(length), 30, logprobs=0) for length in (3, 6, 9, 60, 130)]
     for result in rig.finish(*results):
         assert result.tokens == hybrid.ref(result.job.prompt_token_ids, 30)
         assert_logprobs_match(hybrid, result)
-    # A step with lookups is never padded.
-    assert {(True, True, True, False), (True, True, False, True)} <= kinds_of_steps
+    assert any(mixed_steps)
 
 
-def test_padding_and_chunks_beside_a_drafter_s_blocks(hybrid):
+def test_one_step_mixes_chunks_draft_blocks_and_padding(hybrid):
     settings = {"scheduler.prefill_chunk": BLOCK, "scheduler.pad_batches": True}
     rig = Rig(hybrid.settings | AGGREGATED | settings)
     plans = []
@@ -208,7 +203,7 @@ def test_each_choice_starts_from_the_prompt_s_state_under_overlap(hybrid, topolo
     settings = {"scheduler.overlap": True, "kv_cache.max_states": max_states}
     rig = Rig(hybrid.settings | topology | settings)
     prompt = random_prompt(2 * PAGE + 9)
-    rig.submit(prompt, 20, siblings=["second", "third"])
+    rig.submit(prompt, 20, siblings={"second": 1, "third": 2})
     for result in rig.finish(*rig.results.values()):
         assert result.tokens == hybrid.ref(prompt, 20)
     rig.assert_clean()

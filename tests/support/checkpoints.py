@@ -210,7 +210,9 @@ def randomize(model):
     """Give every weight a random value. New norms are 1 and biases 0, which would hide mistakes."""
     router_biases = [pair for pair in model.named_buffers() if "correction_bias" in pair[0]]
     for name, tensor in (*model.named_parameters(), *router_biases):
-        if "norm" in name:
+        if "norm" in name and not tensor.any():  # a centred norm, which adds 1 to its weight
+            tensor.uniform_(-0.3, 0.3)
+        elif "norm" in name:
             tensor.uniform_(0.7, 1.3)
         elif "embed" in name or "codebook" in name or "base_kernel" in name:
             tensor.normal_(0, 1)
@@ -218,6 +220,8 @@ def randomize(model):
             tensor.uniform_(-6, 0)  # some heads forget at once, and others remember a whole prompt
         elif "dt_bias" in name or "conv1d" in name:
             tensor.normal_(0, 0.6)
+        elif "linear_attn.out_proj" in name:
+            tensor.normal_(0, 0.03)  # with more, no tiny drafter could learn the answers
         elif "lm_head" in name:
             tensor.normal_(0, 0.3)
         else:
