@@ -109,14 +109,16 @@ def _parse_modelopt(config: Any) -> QuantizationConfig | None:
     if config.get("quant_algo") is None:  # at most its KV is quantized
         return None
     is_mixed = config["quant_algo"] == "MIXED_PRECISION"
-    schemes = config["quantized_layers"].values() if is_mixed else [config]
+    schemes = config["quantized_layers"] if is_mixed else {None: config}
 
     block_shapes = []
     has_nvfp4 = False
-    for scheme in schemes:
+    for module, scheme in schemes.items():
         algorithm = str(scheme.get("quant_algo")).upper()
         group_size = scheme.get("group_size")
-        _require("quant_algo", algorithm, _MODELOPT_ALGORITHMS)
+        if algorithm not in _MODELOPT_ALGORITHMS:
+            where = f" in {module}" if is_mixed else ""
+            raise _UnsupportedError(f"quant_algo {algorithm!r}{where}")
         _require("pre_quant_scale", bool(scheme.get("pre_quant_scale")), [False])
         if "NVFP4" in algorithm:
             _require("group_size", group_size, [None, NVFP4_GROUP_SIZE])

@@ -1,7 +1,6 @@
 """The MTP layer of Qwen3.5 and Qwen3-Next drafts as a plain torch version of it does."""
 
 import pytest
-import torch
 
 from splitflash.config.speculative_config import parse_speculative_config
 from splitflash.errors import SetupError
@@ -12,7 +11,7 @@ from tests.support.spies import DraftSpy
 
 PROMPT = random_prompt(37)
 NUM_DRAFT_TOKENS = 3
-NUM_NEW_TOKENS = 20
+NUM_NEW_TOKENS = 26
 
 
 def save_with_mtp(folder, variant, **overrides):
@@ -32,41 +31,30 @@ def mtp_settings(folder):
     }
 
 
-@torch.no_grad()
-def expected_draft_logits(target, tensors, token_ids):
-    """Return `[draft position, vocab]`, for the greedy drafts that follow the last token."""
-    config = target.config.get_text_config()
-    hidden_states = target.get_decoder()(torch.tensor([token_ids[:-1]])).last_hidden_state[0]
-    token_ids = token_ids[1:]
-    all_logits = []
-    for _ in range(NUM_DRAFT_TOKENS):
-        embeddings = target.get_input_embeddings()(torch.tensor(token_ids))
-        output = qwen_mtp.run_layer(tensors, config, embeddings, hidden_states)[-1:]
-        all_logits.append(target.lm_head(output))
-        token_ids = [*token_ids, int(all_logits[-1].argmax())]
-        hidden_states = torch.cat([hidden_states, output])
-    return torch.cat(all_logits)
-
-
 @pytest.mark.parametrize(
     ("variant", "decode_ranks"), [("wrapped-dense", 1), ("wrapped-moe-stacked", 1), ("next", 2)]
 )
 def test_draft_logits_match_plain_torch(tmp_path, monkeypatch, variant, decode_ranks):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     target, tensors = save_with_mtp(tmp_path, variant)
-    ranks = {"decode.tensor_parallel": decode_ranks}
-    with Rig(mtp_settings(tmp_path) | ranks, transport=NixlTransport) as rig:
+    answer = oracles.greedy(target, PROMPT, NUM_NEW_TOKENS)
+    overrides = {"decode.tensor_parallel": decode_ranks, "speculative.lookup": True}
+    with Rig(mtp_settings(tmp_path) | overrides, transport=NixlTransport) as rig:
+        # A random layer's drafts are rejected. So every other step keeps three lookups instead,
+        # whose draft KV the next step reads.
+        rig.decode.engine.lookup_policy.choose = lambda requests, _: {
+            request: tuple(answer[request.num_output_tokens :][:3])
+            for request in requests
+            if request.num_output_tokens % 5 == 1
+        }
         spy = DraftSpy(rig)
         result = rig.generate(PROMPT, NUM_NEW_TOKENS)
         rig.assert_clean(fallbacks=0)
     assert result.prefill_stats.route == "disaggregated"
-    assert result.tokens == oracles.greedy(target, PROMPT, NUM_NEW_TOKENS)
+    assert result.tokens == answer
 
-    token_ids = PROMPT + result.tokens
-    assert len(spy.logits) > NUM_NEW_TOKENS // 2
-    for (_, anchor_position), logits in spy.logits.items():
-        expected = expected_draft_logits(target, tensors, token_ids[: anchor_position + 1])
-        oracles.assert_logits_close(logits, expected)
+    assert max(result.trace) > 2
+    qwen_mtp.check_draft_logits(spy, target, tensors, PROMPT + result.tokens)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def _quantize_with_compressed_tensors(source, folder, preset):
         if not name.endswith("_proj.weight"):
             tensors[name] = tensor
             continue
-        compressed, dequantized[name] = _compress(tensor.float(), scheme)
+        compressed, dequantized[name] = compress(tensor.float(), scheme)
         module = name.removesuffix(".weight")
         tensors |= {f"{module}.{suffix}": value for suffix, value in compressed.items()}
 
@@ -56,7 +56,7 @@ def _quantize_with_compressed_tensors(source, folder, preset):
     return dequantized
 
 
-def _compress(weight, scheme):
+def compress(weight, scheme):
     """Return one module's tensors as compressed-tensors stores them, and the weight they mean."""
     from compressed_tensors import compressors, quantization
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8

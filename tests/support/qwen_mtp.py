@@ -7,11 +7,17 @@ code with the engine, and reads its weights by their published names.
 import torch
 from torch.nn import functional as F
 
-from tests.support import checkpoints
+from tests.support import checkpoints, oracles
 
 
 def add_layer(folder, target):
     """Give a saved model a random MTP layer, and return the layer's tensors by name."""
+    tensors = random_layer(target)
+    checkpoints.add_tensors(folder, tensors)
+    return tensors
+
+
+def random_layer(target):
     torch.manual_seed(1)
     hidden_size = target.config.get_text_config().hidden_size
     attention_layer = target.get_decoder().layers[-1]
@@ -19,15 +25,30 @@ def add_layer(folder, target):
     shapes["fc.weight"] = (hidden_size, 2 * hidden_size)
     for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
         shapes[f"{norm}.weight"] = (hidden_size,)
-    tensors = {
+    return {
         f"mtp.{name}": torch.randn(shape) * (0.4 if "norm" in name else 0.1)
         for name, shape in shapes.items()
     }
-    checkpoints.add_tensors(folder, tensors)
-    return tensors
 
 
-def run_layer(tensors, config, embeddings, hidden_states):
+@torch.no_grad()
+def check_draft_logits(spy, target, tensors, token_ids):
+    """Compare all that a `DraftSpy` saw of one greedy request, which has these tokens."""
+    config = target.config.get_text_config()
+    target_states = target.get_decoder()(torch.tensor([token_ids])).last_hidden_state[0]
+    assert len(spy.logits) > 3
+    for (_, anchor_position), step_logits in spy.logits.items():
+        next_ids = torch.tensor(token_ids[1 : anchor_position + 1])
+        hidden_states = target_states[:anchor_position]
+        for logits in step_logits:
+            embeddings = target.get_input_embeddings()(next_ids)
+            output = _run_layer(tensors, config, embeddings, hidden_states)[-1:]
+            oracles.assert_logits_close(logits, target.lm_head(output)[0])
+            next_ids = torch.cat([next_ids, logits.argmax()[None]])
+            hidden_states = torch.cat([hidden_states, output])
+
+
+def _run_layer(tensors, config, embeddings, hidden_states):
     """Return `[token, hidden]`. Row i has the token at position i + 1, and the state at i."""
     layer = _Module(tensors, config, "mtp")
     decoder = layer.child("layers.0")

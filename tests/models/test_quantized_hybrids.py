@@ -1,0 +1,171 @@
+"""Qwen's FP8 and NVIDIA's MIXED_PRECISION releases compute what their dequantized weights do.
+
+compressed-tensors quantizes each module, and its tensors are renamed as each release has them.
+`test_quantized.py` compares those layouts with ModelOpt's own.
+"""
+
+import json
+import re
+import time
+
+import pytest
+import torch
+from compressed_tensors.quantization import preset_name_to_scheme
+from safetensors.torch import save_file
+
+from splitflash.errors import SetupError
+from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.describe import describe_model
+from splitflash.transfer.nixl_agent import NixlTransport
+from tests.support import hybrids, qwen_mtp
+from tests.support.checkpoints import add_tensors
+from tests.support.quantize import compress
+from tests.support.rig import Rig, random_prompt
+from tests.support.spies import DraftSpy
+
+# Two ranks can split these inputs at blocks of 128. Heads of outputs are smaller than a block.
+SHAPE = {
+    "hidden_size": 128,
+    "head_dim": 64,
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+DENSE = {"intermediate_size": 256}
+EXPERTS = {"num_experts": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 256}
+MIXERS = r"(self_attn\.[qkvo]_proj|in_proj_(qkv|z|qkvz)|out_proj)$"
+MLPS = r"(gate|up|down)_proj$"
+# These map patterns of modules to their schemes. Routers, gates, b and a are in neither.
+QWEN_FP8 = {MIXERS: "FP8_BLOCK", MLPS: "FP8_BLOCK"}
+MIXED = {f"^model.*{MIXERS}": "FP8", f"^model.*{MLPS}": "W4A16_NVFP4", "^lm_head": "NVFP4"}
+PROMPT = random_prompt(30)
+
+
+def by_single_experts(tensors):
+    """Return views of the same tensors, with a module for each expert."""
+    views = {}
+    for name, tensor in tensors.items():
+        prefix, is_stacked, kind = name.partition(".experts.")
+        if not is_stacked:
+            views[name] = tensor
+            continue
+        modules = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
+        for expert_id, stacked in enumerate(tensor):
+            for module, weight in zip(modules, stacked.chunk(len(modules)), strict=True):
+                views[f"{prefix}.experts.{expert_id}.{module}.weight"] = weight
+    return views
+
+
+def quantize_in_place(weight, algorithm):
+    """Round a weight to what its codes mean, and return its stored tensors by their suffixes."""
+    scheme = preset_name_to_scheme(algorithm.removeprefix("W4A16_"), ["Linear"])
+    stored, dequantized = compress(weight.clone(), scheme)
+    weight.copy_(dequantized)
+    if algorithm == "FP8_BLOCK":
+        return {"weight": stored["weight"], "weight_scale_inv": stored["weight_scale"]}
+    if algorithm == "FP8":
+        scale = stored["weight_scale"].squeeze()
+        return {"weight": stored["weight"], "weight_scale": scale, "input_scale": torch.ones(())}
+    return {
+        "weight": stored["weight_packed"],
+        "weight_scale": stored["weight_scale"],
+        "weight_scale_2": 1 / stored["weight_global_scale"].squeeze(),
+    }
+
+
+def save_quantized(folder, variant, algorithms):
+    """Save a model with an MTP layer. Return the dequantized model, and that layer's tensors."""
+    model = hybrids.save(folder, variant, **SHAPE | (DENSE if "dense" in variant else EXPERTS))
+    mtp_tensors = qwen_mtp.random_layer(model)
+    tensors = {}
+    schemes = {}
+    for name, weight in by_single_experts(model.state_dict() | mtp_tensors).items():
+        module = name.removesuffix(".weight")
+        tensors[name] = weight.clone()
+        for pattern, algorithm in algorithms.items():
+            if re.search(pattern, module):
+                stored = quantize_in_place(weight, algorithm)
+                tensors |= {f"{module}.{suffix}": t.contiguous() for suffix, t in stored.items()}
+                schemes[module] = {"quant_algo": algorithm}
+    save_file(tensors, folder / "model.safetensors")
+
+    if algorithms is MIXED:
+        set_quantization_config(folder, mixed_precision(schemes))
+    else:
+        set_quantization_config(folder, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+    return model, mtp_tensors
+
+
+def mixed_precision(schemes):
+    return {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": schemes,
+    }
+
+
+def set_quantization_config(folder, config):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))
+
+
+@pytest.mark.parametrize(
+    ("variant", "algorithms", "decode_ranks"),
+    [
+        pytest.param("wrapped-dense", QWEN_FP8, 2, id="dense-fp8"),
+        pytest.param("wrapped-moe-stacked", QWEN_FP8, 1, id="moe-fp8"),
+        pytest.param("next", QWEN_FP8, 2, id="next-fp8"),
+        pytest.param("wrapped-dense", MIXED, 1, id="dense-mixed"),
+        pytest.param("wrapped-moe-stacked", MIXED, 2, id="moe-mixed"),
+    ],
+)
+def test_logprobs_match_the_dequantized_model(
+    tmp_path, monkeypatch, variant, algorithms, decode_ranks
+):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    oracle, _ = save_quantized(tmp_path, variant, algorithms)
+    settings = hybrids.lookup_settings(tmp_path) | {"decode.tensor_parallel": decode_ranks}
+    with Rig(settings, transport=NixlTransport) as rig:
+        assert max(hybrids.check_against_transformers(rig, oracle, [PROMPT])) > 1
+
+
+@pytest.mark.parametrize("algorithms", [QWEN_FP8, MIXED], ids=["quantized-layer", "quantized-head"])
+def test_mtp_drafts_match_the_dequantized_layer(tmp_path, algorithms):
+    oracle, mtp_tensors = save_quantized(tmp_path, "wrapped-moe-stacked", algorithms)
+    rig = Rig(hybrids.lookup_settings(tmp_path) | {"speculative.model": "mtp"})
+    spy = DraftSpy(rig)
+    result = rig.generate(PROMPT, 8)
+    qwen_mtp.check_draft_logits(spy, oracle, mtp_tensors, PROMPT + result.tokens)
+
+
+def test_stacked_experts_that_are_quantized_are_refused_by_name(tmp_path):
+    model = hybrids.save(tmp_path, "wrapped-moe-stacked")
+    name = "model.language_model.layers.0.mlp.experts.down_proj"
+    add_tensors(tmp_path, {name: model.state_dict()[name].to(torch.float8_e4m3fn)})
+    with pytest.raises(SetupError, match=f"{name} is torch.float8_e4m3fn"):
+        Rig(hybrids.lookup_settings(tmp_path))
+
+
+def test_every_scheme_of_a_config_of_megabytes_is_checked_quickly(tmp_path):
+    hybrids.save(tmp_path, "wrapped-moe-stacked")
+    schemes = {
+        f"model.language_model.layers.{layer_id}.mlp.experts.{expert_id}.{kind}_proj": {
+            "quant_algo": "NVFP4",
+            "group_size": 16,
+        }
+        for layer_id in range(40)
+        for expert_id in range(256)
+        for kind in ("gate", "up", "down")
+    }
+    set_quantization_config(tmp_path, mixed_precision(schemes))
+    assert (tmp_path / "config.json").stat().st_size > 3e6
+    start = time.process_time()
+    assert describe_model(Checkpoint.find(str(tmp_path))).architecture.quant_group_size == 16
+    assert time.process_time() - start < 3
+
+    schemes["lm_head"] = {"quant_algo": "MXFP8"}
+    set_quantization_config(tmp_path, mixed_precision(schemes))
+    with pytest.raises(SetupError, match="'MXFP8' in lm_head"):
+        describe_model(Checkpoint.find(str(tmp_path)))
