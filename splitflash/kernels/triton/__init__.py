@@ -7,6 +7,7 @@ This back end has run only in Triton's interpreter, and not yet on a GPU.
 import logging
 
 from splitflash.kernels.triton.attention import TritonAttentionOps
+from splitflash.kernels.triton.delta_net import TritonDeltaNetOps
 from splitflash.kernels.triton.experts import TritonExpertOps
 from splitflash.kernels.triton.launching import Gpu
 from splitflash.kernels.triton.linear import TritonLinearOps
@@ -19,7 +20,12 @@ log = logging.getLogger(__name__)
 
 
 class TritonKernels(
-    TritonLinearOps, TritonAttentionOps, TritonExpertOps, TritonSamplingOps, TorchOps
+    TritonLinearOps,
+    TritonAttentionOps,
+    TritonDeltaNetOps,
+    TritonExpertOps,
+    TritonSamplingOps,
+    TorchOps,
 ):
     """Implements `Kernels` for the given GPU, or else for the current one."""
 

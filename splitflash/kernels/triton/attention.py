@@ -15,6 +15,7 @@ from torch import Tensor
 from splitflash.kernels.interface import AttentionMetadata, Rotary
 from splitflash.kernels.triton.launching import Gpu, ceil_div, kernel, launch, next_power_of_two
 from splitflash.kernels.triton.rope import rotate_and_store
+from splitflash.kernels.triton.sequences import find_tile
 
 _NO_WINDOW = 1 << 30  # longer than any sequence
 _MAX_SPLITS = 32
@@ -173,17 +174,9 @@ def paged_attention(
     split = tl.program_id(2)
     num_splits = tl.num_programs(2)
 
-    # Find this tile's sequence. Sequence s starts at the tile (its first row // BLOCK_ROWS + s),
-    # which leaves it enough tiles, and at most one that is idle.
-    seq = -1
-    for first_seq in range(0, num_seqs, 128):
-        seqs = first_seq + tl.arange(0, 128)
-        starts = tl.load(query_start_loc + seqs, seqs < num_seqs, other=0).to(tl.int32)
-        has_started = (seqs < num_seqs) & (starts * GROUP_SIZE // BLOCK_ROWS + seqs <= tile)
-        seq += tl.sum(has_started.to(tl.int32))
+    seq, first_row = find_tile(query_start_loc, num_seqs, tile, GROUP_SIZE, BLOCK_ROWS)
     first_token = tl.load(query_start_loc + seq)
     query_len = (tl.load(query_start_loc + seq + 1) - first_token).to(tl.int32)
-    first_row = (tile - first_token.to(tl.int32) * GROUP_SIZE // BLOCK_ROWS - seq) * BLOCK_ROWS
     if first_row >= query_len * GROUP_SIZE:
         return
     seq_len = tl.load(seq_lens + seq).to(tl.int32)

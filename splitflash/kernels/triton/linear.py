@@ -1,4 +1,4 @@
-"""Norms, the SiLU gate and matrix products on a GPU. cuBLAS does the unquantized products."""
+"""Norms, gates and matrix products on a GPU. cuBLAS does the unquantized products."""
 
 import torch
 import triton.language as tl
@@ -34,6 +34,24 @@ class TritonLinearOps:
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return _multiply(x, matrix, torch.float32)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, residual: Tensor | None = None) -> Tensor:
+        num_rows, width = x.shape
+        out = torch.empty_like(x)
+        launch(
+            multiply_by_sigmoid,
+            (ceil_div(num_rows * width, _GATE_BLOCK),),
+            x,
+            gate,
+            x if residual is None else residual,  # a pointer that is not read must still be given
+            out,
+            num_rows,
+            WIDTH=width,
+            HAS_GATE_PER_ROW=gate.shape[1] == 1,
+            HAS_RESIDUAL=residual is not None,
+            BLOCK=_GATE_BLOCK,
+        )
+        return out
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
@@ -72,6 +90,7 @@ def _add_and_normalize(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[
         total,
         normed,
         norm.eps,
+        float(norm.is_centred),
         WIDTH=width,
         BLOCK=block,
         HAS_RESIDUAL=residual is not None,
@@ -88,6 +107,7 @@ def add_rms_norm(
     total: tl.tensor,
     normed: tl.tensor,
     eps: float,
+    weight_offset: float,  # 1 for a centred norm, and otherwise 0
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     HAS_RESIDUAL: tl.constexpr,
@@ -104,7 +124,7 @@ def add_rms_norm(
         tl.store(total + offsets, rounded, mask)
         values = rounded.to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    values *= tl.load(weight + columns, mask, other=0.0).to(tl.float32)
+    values *= tl.load(weight + columns, mask, other=0.0).to(tl.float32) + weight_offset
     tl.store(normed + offsets, values.to(normed.dtype.element_ty), mask)
 
 
@@ -124,3 +144,26 @@ def silu_gate(
     gates = tl.load(gate_pointers, mask, other=0.0).to(tl.float32)
     ups = tl.load(gate_pointers + WIDTH, mask, other=0.0).to(tl.float32)
     tl.store(out + offsets, (gates * tl.sigmoid(gates) * ups).to(out.dtype.element_ty), mask)
+
+
+@kernel(aligned="x gate residual out")
+def multiply_by_sigmoid(
+    x: tl.tensor,  # [row, WIDTH], as `residual` and `out` are
+    gate: tl.tensor,  # [row, WIDTH], or [row, 1] with HAS_GATE_PER_ROW
+    residual: tl.tensor,
+    out: tl.tensor,
+    num_rows: int,
+    WIDTH: tl.constexpr,
+    HAS_GATE_PER_ROW: tl.constexpr,
+    HAS_RESIDUAL: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program computes BLOCK consecutive values of the result, which may span rows."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    rows = offsets // WIDTH
+    mask = rows < num_rows
+    gates = tl.load(gate + (rows if HAS_GATE_PER_ROW else offsets), mask, other=0.0).to(tl.float32)
+    values = tl.load(x + offsets, mask, other=0.0).to(tl.float32) * tl.sigmoid(gates)
+    if HAS_RESIDUAL:
+        values += tl.load(residual + offsets, mask, other=0.0).to(tl.float32)
+    tl.store(out + offsets, values.to(out.dtype.element_ty), mask)

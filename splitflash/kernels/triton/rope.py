@@ -36,6 +36,8 @@ def rotate_and_store(
         q_norm_weight,
         k_norm_weight,
         rotary.k_norm.eps if rotary.k_norm else 0.0,
+        float(rotary.q_norm is not None and rotary.q_norm.is_centred),
+        float(rotary.k_norm is not None and rotary.k_norm.is_centred),
         metadata.positions,
         metadata.slot_mapping,
         qkv.stride(0),
@@ -62,6 +64,8 @@ def norm_rope_store(
     q_norm_weight: tl.tensor,  # [dim]
     k_norm_weight: tl.tensor,  # [layer, dim]
     eps: float,
+    q_weight_offset: float,  # Each of these two is 1 for a centred norm, and otherwise 0.
+    k_weight_offset: float,
     positions: tl.tensor,  # [token]
     slot_mapping: tl.tensor,  # [token]
     token_stride: int,
@@ -96,12 +100,15 @@ def norm_rope_store(
     if HAS_NORM:
         scale = tl.rsqrt(tl.sum(values * values, axis=1) / HEAD_DIM + eps)[:, None]
         layer_k_weight = k_norm_weight + layer * HEAD_DIM
+        weight_offsets = tl.where(is_q, q_weight_offset, k_weight_offset)
         q_weights = tl.load(q_norm_weight + dims, dim_mask)
         k_weights = tl.load(layer_k_weight + dims, dim_mask)
-        values = values * scale * tl.where(is_q, q_weights, k_weights).to(tl.float32)
+        weights = tl.where(is_q, q_weights, k_weights).to(tl.float32) + weight_offsets
+        values = values * scale * weights
         q_weights = tl.load(q_norm_weight + paired_dims, dim_mask)
         k_weights = tl.load(layer_k_weight + paired_dims, dim_mask)
-        paired = paired * scale * tl.where(is_q, q_weights, k_weights).to(tl.float32)
+        weights = tl.where(is_q, q_weights, k_weights).to(tl.float32) + weight_offsets
+        paired = paired * scale * weights
 
     if NUM_PAIRS > 0:
         cos_pointers = cos_sin + tl.load(positions + token) * (2 * NUM_PAIRS) + dims % NUM_PAIRS
