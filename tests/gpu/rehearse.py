@@ -4,12 +4,13 @@
 """
 
 import sys
+from dataclasses import replace
 
 import torch
 
 from splitflash.bench.gpu.check_setup import CheckSetup
 from splitflash.bench.gpu.checks import parse_arguments, run_checks
-from splitflash.bench.gpu.random_model import ModelShape
+from splitflash.bench.gpu.random_model import DeltaNetShape, ModelShape
 from splitflash.bench.gpu.sizes import SpeedSizes, StepSizes
 from tests.gpu.interpreter import interpreted_kernels
 from tests.support.fake_accelerator import FakeAccelerator, forbid_host_waits
@@ -24,6 +25,10 @@ TINY_MODEL = ModelShape(
     num_layers=1,
     num_draft_layers=1,
     draft_block_size=3,
+)
+TINY_HYBRID = replace(
+    TINY_MODEL,
+    delta_net=DeltaNetShape(num_key_heads=1, num_value_heads=2, key_dim=16, value_dim=16),
 )
 TINY_STEP_SIZES = StepSizes(
     num_layers=1,
@@ -57,6 +62,7 @@ def rehearsal_setup(kernels, dtype=torch.float32):
         device="cpu",
         dtype=dtype,
         shape=TINY_MODEL,
+        hybrid_shape=TINY_HYBRID,
         step_sizes=TINY_STEP_SIZES,
         speed_sizes=TINY_SPEED_SIZES,
         forbid_host_waits=forbid_host_waits,

@@ -72,6 +72,17 @@ def offsets_wrap_at_32_bits(rope_store, qkv, rotary, cache, layer, metadata):
     return rope_store(qkv, rotary, cache, layer, metadata)
 
 
+def one_draft_too_few(apply_pending_inputs, num_tokens, *args):
+    apply_pending_inputs((num_tokens - 1).clamp(min=0), *args)
+
+
+def state_offsets_wrap_at_32_bits(gated_delta_rule, qkvz, ba, rule, caches, layer):
+    num_reachable_pages = 2**31 // caches.states.stride(0)
+    metadata = caches.metadata
+    metadata = replace(metadata, slot_mapping=metadata.slot_mapping % num_reachable_pages)
+    return gated_delta_rule(qkvz, ba, rule, caches._replace(metadata=metadata), layer)
+
+
 def top_p_ignored(apply_top_k_top_p, scores, top_k, top_p):
     apply_top_k_top_p(scores, top_k, torch.ones_like(top_p))
 
@@ -85,11 +96,14 @@ def noise_of_another_stream(rejection_sample, *args):
 OP_FAULTS = {
     "norm": (slightly_too_large, {"norms"}),
     "linear": (slightly_too_large, {"products", "quantized products"}),
+    "sigmoid_gate": (slightly_too_large, {"sigmoid gates"}),
     "route": (shares_slightly_too_large, {"routing"}),
     "experts": (slightly_too_large, {"experts"}),
     "store_kv_all_layers": (first_norm_for_every_layer, {"stores"}),
     "attention": (window_one_too_wide, {"attention"}),
     "rope_store": (offsets_wrap_at_32_bits, {"far pages"}),
+    "apply_pending_inputs": (one_draft_too_few, {"delta net", "pending inputs"}),
+    "gated_delta_rule": (state_offsets_wrap_at_32_bits, {"far states"}),
     "apply_top_k_top_p": (top_p_ignored, {"shaping"}),
     "rejection_sample": (noise_of_another_stream, {"verification"}),
 }
@@ -127,7 +141,11 @@ def test_the_report_names_what_failed_and_goes_on(capsys, monkeypatch):
 
 # The `steps` part.
 
-WITH_EVERY_FAST_PATH = {"overlap on against off", "window pool against full"}
+WITH_EVERY_FAST_PATH = {
+    "overlap on against off",
+    "window pool against full",
+    "hybrid against plain",
+}
 
 
 @pytest.fixture
@@ -211,10 +229,22 @@ def test_a_wait_inside_an_eager_step_fails(setup):
         checks_by_name("steps", setup)["fast paths against plain"]()
 
 
+def test_a_wait_in_the_commit_of_recurrent_state_fails(setup):
+    def after_a_read(apply_pending_inputs, num_tokens, *args):
+        num_tokens.tolist()
+        apply_pending_inputs(num_tokens, *args)
+
+    kernels = WrappedKernels(setup.kernels, "apply_pending_inputs", after_a_read)
+    with pytest.raises(AcceleratorMisuseError, match="the host reads a tensor"):
+        checks_by_name("steps", replace(setup, kernels=kernels))["hybrid against plain"]()
+
+
 @pytest.mark.slow
 def test_the_steps_pass_with_the_lengths_and_batches_that_a_gpu_gets(setup):
     """A rehearsal's runs are too short to show that these sizes suit the comparisons."""
     shape = replace(TINY_MODEL, draft_block_size=16)
     sizes = StepSizes(num_layers=2, num_draft_layers=1, warms_up=False, served_max_running=2)
     sizes = replace(sizes, served_num_requests=2)
-    assert failing_checks("steps", replace(setup, shape=shape, step_sizes=sizes)) == set()
+    hybrid_shape = replace(setup.hybrid_shape, draft_block_size=16)
+    setup = replace(setup, shape=shape, hybrid_shape=hybrid_shape, step_sizes=sizes)
+    assert failing_checks("steps", setup) == set()

@@ -15,9 +15,10 @@ pytest.importorskip("triton")
 from triton import JITFunction
 
 from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS, CheckSetup
+from splitflash.bench.gpu.delta_net_ops import Query, RandomDeltaNet
 from splitflash.bench.gpu.ops import KINDS, random_weight
 from splitflash.bench.gpu.random_model import ModelShape
-from splitflash.bench.gpu.sizes import QWEN3_8B
+from splitflash.bench.gpu.sizes import QWEN3_5_27B, QWEN3_8B
 from splitflash.engine.plan import DraftLength
 from splitflash.engine.request import Request
 from splitflash.engine.scheduler import Scheduler
@@ -70,8 +71,31 @@ SHAPES = {
     ),
 }
 SHAPES_BY_DTYPE = {"bfloat16": list(SHAPES), "float16": ["Qwen3-8B"], "float32": list(SHAPES)}
+# Each of these has one gated delta net, and one layer of gated attention.
+HYBRID_SHAPES = {
+    name: replace(
+        QWEN3_5_27B,
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        num_layers=2,
+        num_draft_layers=1,
+        delta_net=replace(QWEN3_5_27B.delta_net, num_value_heads=num_value_heads),
+    )
+    for name, num_heads, num_kv_heads, num_value_heads in (
+        ("Qwen3.5-27B", 24, 4, 48),
+        ("Qwen3.5-35B-A3B", 16, 2, 32),
+        ("Qwen3.5-397B-A17B", 32, 2, 64),
+    )
+}
+HYBRID_SHAPES_BY_DTYPE = {
+    "bfloat16": list(HYBRID_SHAPES),
+    "float16": ["Qwen3.5-27B"],
+    "float32": ["Qwen3.5-27B"],
+}
 # A dense model without quantization launches no kernel of these modules.
 EXPERT_MODULES = {"experts", "products"}
+DELTA_NET_KERNELS = {"causal_convolution", "delta_rule_recurrence", "gated_rms_norm"}
+HYBRID_KERNELS = {*DELTA_NET_KERNELS, "multiply_by_sigmoid"}
 
 
 def cases(shapes_by_dtype):
@@ -93,7 +117,7 @@ def meta_setup(capability, dtype, shape):
         open_device=MetaDevice,
         device="meta",
         dtype=getattr(torch, dtype),
-        shape=SHAPES[shape],
+        shape=(SHAPES | HYBRID_SHAPES)[shape],
     )
 
 
@@ -145,7 +169,9 @@ def run_random_requests(runner, num_steps):
             scheduler.commit(step, get_output())
 
 
-@pytest.mark.parametrize(("capability", "dtype", "shape"), list(cases(SHAPES_BY_DTYPE)))
+@pytest.mark.parametrize(
+    ("capability", "dtype", "shape"), [*cases(SHAPES_BY_DTYPE), *cases(HYBRID_SHAPES_BY_DTYPE)]
+)
 def test_the_warm_up_compiles_all_that_a_dense_engine_launches(capability, dtype, shape):
     setup = meta_setup(capability, dtype, shape)
     spec = setup.engine_spec(
@@ -161,9 +187,26 @@ def test_the_warm_up_compiles_all_that_a_dense_engine_launches(capability, dtype
             compiled_while_serving = compiler.take_variants() - compiled
             assert [variant.name for variant in compiled_while_serving] == []
 
-    assert {variant.name for variant in compiled} == kernel_names(for_experts=False)
+    unused = set() if shape in HYBRID_SHAPES else HYBRID_KERNELS
+    assert {variant.name for variant in compiled} == kernel_names(for_experts=False) - unused
     assert_fit_the_gpu(compiled, capability)
     assert_tensor_cores_unless_float32(named("paged_attention", compiled), dtype)
+
+
+def test_a_commit_of_recurrent_state_launches_the_variants_of_the_forward_pass():
+    """Other variants might round otherwise, and a state would then depend on the drafts."""
+    setup = meta_setup(90, "bfloat16", "Qwen3.5-27B")
+    layer = RandomDeltaNet(setup, setup.shape.delta_net)
+    queries = [Query(0, page=1, first_position=5, num_tokens=3, has_drafts=True)]
+    with CompileOnLaunch(90) as compiler:
+        layer.forward(setup.kernels, queries, *layer.random_inputs(3))
+        of_forward = compiler.take_variants()
+        layer.commit(setup.kernels, queries, [2])
+        of_commit = compiler.take_variants()
+
+    assert {variant.name for variant in of_forward} == DELTA_NET_KERNELS
+    assert of_commit == of_forward - named("gated_rms_norm", of_forward)
+    assert_fit_the_gpu(of_forward, 90)
 
 
 @pytest.mark.parametrize(

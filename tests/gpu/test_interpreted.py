@@ -36,6 +36,15 @@ def run_python(*arguments, env=None):
     return process
 
 
+def compare_engines(settings, max_tokens):
+    settings = settings | {
+        "scheduler.overlap": True,
+        "scheduler.max_running": 4,
+        "scheduler.max_batch_tokens": 32,
+    }
+    run_python("-m", "tests.gpu.interpreted_engine", json.dumps(settings), str(max_tokens))
+
+
 @pytest.mark.slow
 def test_the_attention_tests_pass():
     pytest_arguments = ["-q", "-p", "no:cacheprovider", "-k", "interpreted"]
@@ -55,12 +64,13 @@ def test_the_whole_engine_equals_the_reference(settings_for, family):
         "speculative.kv_layout": "unpaired",
         "speculative.page_size": 32,
         "speculative.window": None if family == "draft_model" else 9,
-        "scheduler.overlap": True,
-        "scheduler.max_running": 4,
-        "scheduler.max_batch_tokens": 32,
     }
-    max_tokens = 9 if family == "dflash" else 20
-    run_python("-m", "tests.gpu.interpreted_engine", json.dumps(settings), str(max_tokens))
+    compare_engines(settings, max_tokens=9 if family == "dflash" else 20)
+
+
+@pytest.mark.slow
+def test_the_whole_engine_equals_the_reference_for_a_hybrid_model(hybrid):
+    compare_engines(hybrid.settings, max_tokens=12)
 
 
 def test_every_kernel_passes_the_rehearsal_with_the_packages_of_a_bare_machine():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from splitflash.assembly.runner import RunnerBuilder
 from splitflash.bench.gpu.random_model import ModelShape, RandomWeights, drafter_spec, target_spec
-from splitflash.bench.gpu.sizes import SpeedSizes, StepSizes
+from splitflash.bench.gpu.sizes import QWEN3_5_27B, SpeedSizes, StepSizes
 from splitflash.engine.cache.spec import CacheSpec
 from splitflash.engine.core import Engine
 from splitflash.engine.outputs import EngineOutput
@@ -52,6 +52,7 @@ class CheckSetup:
     device: str
     dtype: torch.dtype
     shape: ModelShape
+    hybrid_shape: ModelShape = QWEN3_5_27B  # for the checks of gated delta nets
     step_sizes: StepSizes = field(default_factory=StepSizes)
     speed_sizes: SpeedSizes = field(default_factory=SpeedSizes)
     # Inside this context, it is an error for the host to wait for the device.

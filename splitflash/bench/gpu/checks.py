@@ -65,6 +65,7 @@ def checks_by_name(part: str, setup: CheckSetup) -> dict[str, Check]:
             "fast paths against plain": steps.fast_paths_against_plain,
             "overlap on against off": steps.overlap_on_against_off,
             "window pool against full": steps.window_pool_against_full,
+            "hybrid against plain": steps.hybrid_against_plain,
             "as served": steps.as_served,
         }
     if part == "speed":

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from splitflash.bench.gpu.check_setup import CheckError, CheckSetup
+from splitflash.bench.gpu.delta_net_ops import delta_net, far_states, pending_inputs
 from splitflash.kernels.interface import (
     AttentionMetadata,
     Kernels,
@@ -119,8 +120,9 @@ def _tolerance(result_dtype: torch.dtype, model_dtype: torch.dtype) -> float:
     return 2e-5 + 3 * torch.finfo(rounded_as).eps
 
 
-def _random_norm(setup: CheckSetup, *shape: int) -> Norm:
-    return Norm(1 + setup.random(*shape, scale=0.2), 1e-6)
+def _random_norm(setup: CheckSetup, *shape: int, is_centred: bool = False) -> Norm:
+    noise = setup.random(*shape, scale=0.2)
+    return Norm(noise if is_centred else 1 + noise, 1e-6, is_centred)
 
 
 def _random_rotary(setup: CheckSetup, rotary_dim: int, num_positions: int) -> Rotary:
@@ -129,12 +131,21 @@ def _random_rotary(setup: CheckSetup, rotary_dim: int, num_positions: int) -> Ro
 
 
 def norms(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
-    for width in (setup.shape.hidden_size, 77):
+    for width, is_centred in product((setup.shape.hidden_size, 77), (False, True)):
         x = setup.random(3, width)
         residual = setup.random(3, width)
-        norm = _random_norm(setup, width)
+        norm = _random_norm(setup, width, is_centred=is_centred)
         yield kernels.norm(x * 300, norm)  # the squares of these overflow float16
         yield from kernels.add_norm(x, residual, norm)
+
+
+def sigmoid_gates(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Gate each value, as attention does, and each row, as a shared expert does."""
+    shape = setup.hybrid_shape
+    for width in (shape.num_heads * shape.head_dim, 77):
+        x = setup.random(15, width)
+        yield kernels.sigmoid_gate(x, setup.random(15, width, scale=3))
+        yield kernels.sigmoid_gate(x, setup.random(15, 1, scale=3), setup.random(15, width))
 
 
 def products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
@@ -201,33 +212,34 @@ def experts(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
 def stores(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     """Store K and V with RoPE on all of a head, on a part of it, and on none of it."""
     shape = setup.shape
+    hybrid = setup.hybrid_shape
     num_layers = 3
     metadata = scattered_batch([(1, 40), (3, 33)], _PAGE_SIZE, setup.device)
     num_tokens = len(metadata.positions)
     num_pages = metadata.block_table.numel()
-    for num_heads, num_kv_heads, head_dim, rotary_dim in (
-        (shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.head_dim),
-        (9, 3, 24, 12),
-        (2, 1, 24, 0),
+    for num_heads, num_kv_heads, head_dim, rotary_dim, is_centred in (
+        (shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.head_dim, False),
+        (hybrid.num_heads, hybrid.num_kv_heads, hybrid.head_dim, hybrid.head_dim // 4, True),
+        (9, 3, 24, 12, False),
+        (2, 1, 24, 0, False),
     ):
         cache = setup.random(num_pages, num_kv_heads, num_layers, 2, _PAGE_SIZE, head_dim)
         plain = _random_rotary(setup, rotary_dim, num_positions=40)
-        q_norm = _random_norm(setup, head_dim)
-        k_norm = _random_norm(setup, head_dim)
+        q_norm = _random_norm(setup, head_dim, is_centred=is_centred)
+        k_norm = _random_norm(setup, head_dim, is_centred=is_centred)
         for layer, rotary in enumerate((plain, Rotary(plain.cos_sin, q_norm, k_norm))):
             wider = setup.random(num_tokens, (num_heads + 2 * num_kv_heads) * head_dim + 16)
             yield kernels.rope_store(wider[:, 16:], rotary, cache, layer, metadata)
         yield cache
 
         kv = setup.random(num_tokens, num_layers * 2 * num_kv_heads * head_dim)
-        k_norms = _random_norm(setup, num_layers, head_dim)
+        k_norms = _random_norm(setup, num_layers, head_dim, is_centred=is_centred)
         kernels.store_kv_all_layers(kv, replace(plain, k_norm=k_norms), cache, metadata)
         yield cache
 
 
 def attention(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     """Reach each size of tile, with the context both split and whole."""
-    shape = setup.shape
     if setup.is_rehearsal:
         seq_len = 150
         num_seqs = 3
@@ -237,7 +249,7 @@ def attention(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         num_seqs = 150
         chunk_len = 1500
     context_lens = [37 * seq % seq_len for seq in range(num_seqs)]
-    for sequences, causal, window in (
+    batches = (
         ([(1, seq_len)], True, None),
         ([(16, seq_len)], False, None),
         ([(16, seq_len)], False, seq_len // 3),
@@ -245,7 +257,10 @@ def attention(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         ([(16, 16 + context_len) for context_len in context_lens], True, 21),
         ([(4, 9), (chunk_len, seq_len), (40, 40)], True, None),
         ([(chunk_len // 2, seq_len)], True, None),
-    ):
+    )
+    # Wider heads get other tiles. A rehearsal's two models have the same heads.
+    shapes = [setup.shape] if setup.is_rehearsal else [setup.shape, setup.hybrid_shape]
+    for shape, (sequences, causal, window) in product(shapes, batches):
         metadata = scattered_batch(sequences, _PAGE_SIZE, setup.device, first_visible=5)
         num_pages = metadata.block_table.numel()
         cache = setup.random(num_pages, shape.num_kv_heads, 2, 2, _PAGE_SIZE, shape.head_dim)
@@ -350,6 +365,7 @@ def verification(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
 
 CASES: list[Case] = [
     norms,
+    sigmoid_gates,
     products,
     quantized_products,
     routing,
@@ -357,6 +373,9 @@ CASES: list[Case] = [
     stores,
     attention,
     far_pages,
+    delta_net,
+    pending_inputs,
+    far_states,
     shaping,
     verification,
 ]

@@ -1,11 +1,11 @@
-"""A Qwen3 target and its DFlash drafter with random weights, so that no check needs a download.
+"""A Qwen3 or Qwen3.5 target and its DFlash drafter with random weights, which need no download.
 
 This is the only module of the GPU check that knows how models and drafters are described.
 """
 
 import json
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import (
     Architecture,
     AttentionSpec,
+    DeltaNetSpec,
     LayerSpec,
     MlpSpec,
     ModelSpec,
@@ -33,6 +34,15 @@ from splitflash.models.weights import Weights
 _NORM_EPS = 1e-6
 _ROPE_THETA = 1e6
 _MASK_TOKEN_ID = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetShape:
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_kernel_size: int = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +60,8 @@ class ModelShape:
     draft_block_size: int  # the anchor and the draft tokens
     # With a window, the target's layers 0, 2, 4 and so on see only so many tokens.
     sliding_window: int | None = None
+    # With this, the target is a Qwen3.5. Counted from the last, only every fourth layer attends.
+    delta_net: DeltaNetShape | None = None
 
     @property
     def aux_layer_ids(self) -> tuple[int, ...]:
@@ -60,10 +72,7 @@ class ModelShape:
 
 def target_spec(shape: ModelShape, dtype: str, max_model_len: int) -> ModelSpec:
     """Describe the target. It has no end token, so every answer runs to its `max_tokens`."""
-    layers = tuple(
-        _qwen3_layer(shape, window=shape.sliding_window if layer_id % 2 == 0 else None)
-        for layer_id in range(shape.num_layers)
-    )
+    layers = tuple(_target_layer(shape, layer_id) for layer_id in range(shape.num_layers))
     return ModelSpec(
         checkpoint=Checkpoint("random weights", Path()),
         architecture=_architecture(shape, layers),
@@ -89,14 +98,47 @@ def drafter_spec(shape: ModelShape) -> DrafterSpec:
     )
 
 
+def _target_layer(shape: ModelShape, layer_id: int) -> LayerSpec:
+    if shape.delta_net is None:
+        return _qwen3_layer(shape, window=shape.sliding_window if layer_id % 2 == 0 else None)
+
+    layer = _qwen3_layer(shape)
+    mixer: AttentionSpec | DeltaNetSpec
+    if (shape.num_layers - 1 - layer_id) % 4 == 0:
+        mixer = replace(
+            layer.attention,
+            rope=_rope(shape.head_dim // 4),
+            q_norm=_centred_norm("q_norm"),
+            k_norm=_centred_norm("k_norm"),
+            has_output_gate=True,
+        )
+    else:
+        norm = NormSpec(name="norm", eps=_NORM_EPS)
+        mixer = DeltaNetSpec(name="linear_attn", norm=norm, **asdict(shape.delta_net))
+    return replace(
+        layer,
+        mixer_norm=_centred_norm("input_layernorm"),
+        mixer=mixer,
+        feed_forward_norm=_centred_norm("post_attention_layernorm"),
+    )
+
+
+def _centred_norm(name: str) -> NormSpec:
+    return NormSpec(name=name, eps=_NORM_EPS, is_centred=True)
+
+
+def _rope(rotary_dim: int) -> RopeSpec:
+    exponents = torch.arange(0, rotary_dim, 2) / rotary_dim
+    return RopeSpec(inv_freq=tuple((_ROPE_THETA**-exponents).tolist()))
+
+
 def _qwen3_layer(shape: ModelShape, *, window: int | None = None, causal: bool = True) -> LayerSpec:
-    exponents = torch.arange(0, shape.head_dim, 2) / shape.head_dim
     attention = AttentionSpec(
         name="self_attn",
         num_heads=shape.num_heads,
         num_kv_heads=shape.num_kv_heads,
         head_dim=shape.head_dim,
-        rope=RopeSpec(inv_freq=tuple((_ROPE_THETA**-exponents).tolist())),
+        rope=_rope(shape.head_dim),
         q_norm=NormSpec(name="q_norm", eps=_NORM_EPS),
         k_norm=NormSpec(name="k_norm", eps=_NORM_EPS),
         window=window,
@@ -131,7 +173,9 @@ class RandomWeights(Weights):
             return torch.empty(shape, dtype=self.dtype, device="meta")
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(shape, generator=generator, device=self.device)
-        if len(shape) == 1:  # a norm's weight
+        if name.endswith("A_log"):  # A state must decay slowly, or its errors would not last.
+            return (noise - 4).to(self.dtype)
+        if len(shape) == 1:  # a norm's weight, or a delta net's `dt_bias`
             return (1 + noise / 8).to(self.dtype)
         # Logits stay close together, so that sampling accepts some of a random drafter's drafts.
         scale = 1 if "embed" in name else shape[-1] ** -0.5
@@ -141,9 +185,9 @@ class RandomWeights(Weights):
 def save_checkpoints(shape: ModelShape, spec: EngineSpec, target: Path, drafter: Path) -> None:
     """Write the models of `spec`, which has this shape, into two new folders that can be served.
 
-    The target gets no tokenizer, and `shape` must have no sliding window.
+    The target gets no tokenizer, and `shape` must have no sliding window and no delta net.
     """
-    assert shape.sliding_window is None
+    assert shape.sliding_window is None and shape.delta_net is None
     target_config = {
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",

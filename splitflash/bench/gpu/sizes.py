@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from splitflash.bench.gpu.random_model import ModelShape
+from splitflash.bench.gpu.random_model import DeltaNetShape, ModelShape
 
 QWEN3_8B = ModelShape(
     vocab_size=151_936,
@@ -14,6 +14,18 @@ QWEN3_8B = ModelShape(
     num_layers=36,
     num_draft_layers=5,
     draft_block_size=16,
+)
+QWEN3_5_27B = ModelShape(
+    vocab_size=248_320,
+    hidden_size=5120,
+    intermediate_size=17_408,
+    num_heads=24,
+    num_kv_heads=4,
+    head_dim=256,
+    num_layers=64,
+    num_draft_layers=5,
+    draft_block_size=16,
+    delta_net=DeltaNetShape(num_key_heads=16, num_value_heads=48, key_dim=128, value_dim=128),
 )
 
 

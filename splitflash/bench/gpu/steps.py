@@ -34,6 +34,7 @@ _SAMPLINGS = [
 _MAX_MODEL_LEN = 2048
 _NUM_PROMPT_IDS = 64  # prompts use only ids below this, which even a tiny vocabulary has
 _BIASED_TOKEN_ID = 5
+_MAX_HYBRID_VOCAB_SIZE = 32_768  # this model has to fit beside the one that the other checks share
 _WINDOW_POOL = "window"
 _WINDOW_PAGE_SIZE = 16  # small pages are freed and reused sooner
 
@@ -97,6 +98,25 @@ class StepChecks:
         if num_reused_pages == 0:
             raise CheckError("no page of the window pool was reused, so this shows nothing")
         return f"{summary}, and {num_reused_pages} pages reused"
+
+    def hybrid_against_plain(self) -> str:
+        """Check a target with gated delta nets, in an engine with overlap and every fast path.
+
+        Its last layer attends, so a wrong recurrent state shows in that layer's KV.
+        """
+        sizes = self._sizes
+        hybrid_shape = self._setup.hybrid_shape
+        shape = replace(
+            hybrid_shape,
+            vocab_size=min(hybrid_shape.vocab_size, _MAX_HYBRID_VOCAB_SIZE),
+            num_layers=max(2, sizes.num_layers),
+            num_draft_layers=sizes.num_draft_layers,
+        )
+        setup = replace(self._setup, shape=shape)
+        spec = _comparison_spec(setup, sizes.prompt_len)
+        builder = setup.load_weights(spec)
+        plain = self._run(builder, _without_overlap(spec, FastPaths()), self._jobs)
+        return _compare_runs(self._run(builder, spec, self._jobs), plain)
 
     def as_served(self) -> str:
         """Run an adaptive engine, with its many graphs, beside a request that needs the host."""
