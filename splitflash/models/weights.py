@@ -85,7 +85,7 @@ class Weights:
         self._quantization: QuantizationConfig | None = None
         self._open(checkpoint)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._files
 
     def find_module(self, *names: str) -> str:
