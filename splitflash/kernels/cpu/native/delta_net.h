@@ -23,10 +23,23 @@ struct StripRow {
   Vec left, right;
 };
 
+// Fetches the next task's state from memory, a little beside each row that this task visits.
+struct Prefetcher {
+  const char* next;
+  Index stride;
+
+  INLINE void advance() {
+    for (Index line = 0; line < Index{sizeof(StripRow)}; line += CACHE_LINE)
+      __builtin_prefetch(next + line, 0, 2);
+    next += stride;
+  }
+};
+
 // Returns S^T k for a strip. It adds in the order of `update_strip`.
-INLINE StripRow recall(const StripRow* strip, Index key_dim, const float* k) {
+INLINE StripRow recall(const StripRow* strip, Index key_dim, const float* k, Prefetcher& ahead) {
   StripRow sums = {};
   for (Index i = 0; i < key_dim; ++i) {
+    ahead.advance();
     add_product(sums.left, strip[i].left, splat(k[i]));
     add_product(sums.right, strip[i].right, splat(k[i]));
   }
@@ -36,10 +49,11 @@ INLINE StripRow recall(const StripRow* strip, Index key_dim, const float* k) {
 // Sets S = S * decay + k u^T. The same pass gives S^T q, and S^T k for the next token.
 INLINE void update_strip(StripRow* strip, Index key_dim, Vec decay, StripRow u, const float* q,
                          const float* k, const float* next_k, StripRow& output,
-                         StripRow& recalled) {
+                         StripRow& recalled, Prefetcher& ahead) {
   output = recalled = StripRow{};
 #pragma GCC unroll 4
   for (Index i = 0; i < key_dim; ++i) {
+    ahead.advance();
     const Vec key = splat(k[i]), query = splat(q[i]), next_key = splat(next_k[i]);
     const Vec left = madd(strip[i].left, decay, key * u.left);
     const Vec right = madd(strip[i].right, decay, key * u.right);
@@ -71,7 +85,8 @@ struct DeltaNetLayout {
         head_channels(2 * key_dim + group_size * value_dim),
         channels(caches.num_key_heads * head_channels),
         history(caches.num_taps - 1),
-        queries(group_size * key_dim * value_width),
+        strip_rows(key_dim + 1),
+        queries(group_size * strip_rows * value_width),
         keys(queries + BLOCK_TOKENS * key_width),
         values(keys + BLOCK_TOKENS * key_width),
         window(values + BLOCK_TOKENS * value_width),
@@ -81,7 +96,8 @@ struct DeltaNetLayout {
   Index key_width, value_width;  // the same, padded
   Index group_size;              // the number of value heads of a key head
   Index head_channels, channels;
-  Index history;  // the number of earlier tokens that the convolution reads
+  Index history;     // the number of earlier tokens that the convolution reads
+  Index strip_rows;  // One is spare, so that the strips start in different sets of the cache.
   Index queries, keys, values, window, floats;
 };
 
@@ -143,13 +159,20 @@ class DeltaNetTask {
   Index value_head(Index member) const { return key_head_ * layout_.group_size + member; }
 
   StripRow* strip_at(Index member, Index column) const {
-    return states_ + (member * layout_.value_width + column) / STRIP_WIDTH * layout_.key_dim;
+    return states_ + (member * layout_.value_width + column) / STRIP_WIDTH * layout_.strip_rows;
   }
 
-  float* state_in(Index page, Index member) const {
+  float* state_in(Index page, Index head) const {
     const StateCaches& caches = net_.caches;
-    const Index head = page * caches.num_value_heads + value_head(member);
-    return caches.states + (head * caches.num_layers + net_.layer) * caches.key_dim * caches.value_dim;
+    const Index block = (page * caches.num_value_heads + head) * caches.num_layers + net_.layer;
+    return caches.states + block * caches.key_dim * caches.value_dim;
+  }
+
+  // Returns the same member's state in the task that follows this one, or in the first task.
+  const float* next_state_in(Index member) const {
+    const Index seq = (seq_ + 1) % net_.metadata.num_seqs;
+    const Index key_head = (key_head_ + (seq == 0)) % net_.caches.num_key_heads;
+    return state_in(pages_of(net_.metadata, seq)[0], key_head * layout_.group_size + member);
   }
 
   T* conv_inputs_in(Index page) const {
@@ -165,12 +188,13 @@ class DeltaNetTask {
   template <class Body>
   INLINE void for_each_strip_row(Index page, const Body& body) const {
     const Index key_dim = layout_.key_dim, value_dim = layout_.value_dim;
+    const Index strip_rows = layout_.strip_rows;
     for (Index member = 0; member < layout_.group_size; ++member) {
       StripRow* const strips = strip_at(member, 0);
-      float* const state = state_in(page, member);
+      float* const state = state_in(page, value_head(member));
       for (Index i = 0; i < key_dim; ++i) {
         StripRow* row = strips + i;
-        for (Index column = 0; column < value_dim; column += STRIP_WIDTH, row += key_dim)
+        for (Index column = 0; column < value_dim; column += STRIP_WIDTH, row += strip_rows)
           body(*row, state + i * value_dim + column, value_dim - column);
       }
     }
@@ -250,17 +274,21 @@ class DeltaNetTask {
   void apply_delta_rule(const DeltaNetInputs<T>& inputs, Span block, Index member) const {
     const Index count = block.end - block.begin, head = value_head(member);
     const Index key_dim = layout_.key_dim, key_width = layout_.key_width;
+    const DeltaRule& rule = net_.rule;
     float betas[BLOCK_TOKENS], decays[BLOCK_TOKENS];
     for (Index token = 0; token < count; ++token) {
       const T* b = inputs.ba + (block.begin + token) * inputs.ba_stride + head;
       const T* a = b + net_.caches.num_value_heads;
       betas[token] = sigmoid(load(b, 1))[0];
-      decays[token] = decay_of(load(a, 1)[0] + net_.rule.dt_bias[head], net_.rule.decay_rates[head]);
+      decays[token] = decay_of(load(a, 1)[0] + rule.dt_bias[head], rule.decay_rates[head]);
     }
 
+    // The last block spreads the prefetch over its passes. Before that, it stands still.
+    Prefetcher ahead = {reinterpret_cast<const char*>(next_state_in(member)), 0};
+    if (block.end == inputs.num_tokens) ahead.stride = ceil_div(sizeof(StripRow), count + 1);
     for (Index column = 0; column < layout_.value_dim; column += STRIP_WIDTH) {
       StripRow* strip = strip_at(member, column);
-      StripRow recalled = recall(strip, key_dim, keys_);
+      StripRow recalled = recall(strip, key_dim, keys_, ahead);
       for (Index token = 0; token < count; ++token) {
         const float *q = queries_ + token * key_width, *k = keys_ + token * key_width;
         const float* next_k = token + 1 < count ? k + key_width : k;
@@ -269,7 +297,7 @@ class DeltaNetTask {
         const StripRow u = {(load(v) - recalled.left * decay) * betas[token],
                             (load(v + LANES) - recalled.right * decay) * betas[token]};
         StripRow output;
-        update_strip(strip, key_dim, decay, u, q, k, next_k, output, recalled);
+        update_strip(strip, key_dim, decay, u, q, k, next_k, output, recalled, ahead);
         store(v, output.left);
         store(v + LANES, output.right);
       }
@@ -297,7 +325,7 @@ class DeltaNetTask {
   const DeltaNetLayer& net_;
   const DeltaNetLayout& layout_;
   const Index seq_, key_head_;
-  StripRow* const states_;  // [member, strip, key_dim]
+  StripRow* const states_;  // [member, strip, strip_rows]
   float* const queries_;    // [token of the block, key_width]
   float* const keys_;       // the same
   float* const values_;     // [token of the block, value_width], of one member at a time
@@ -309,7 +337,8 @@ template <class T, class Body>
 void for_each_delta_net_task(const DeltaNetLayer& net, const DeltaNetLayout& layout, Pool& pool,
                              const Body& body) {
   const Index num_seqs = net.metadata.num_seqs;
-  float* scratch = static_cast<float*>(pool.scratch(pool.threads() * layout.floats * sizeof(float)));
+  const Index scratch_bytes = pool.threads() * layout.floats * sizeof(float);
+  float* scratch = static_cast<float*>(pool.scratch(scratch_bytes));
   // Each thread's run of tasks has a share of every sequence, since their lengths may differ.
   parallel(pool, net.caches.num_key_heads * num_seqs, [&](Index task, int thread) {
     const Index key_head = task / num_seqs, seq = task % num_seqs;
