@@ -87,8 +87,13 @@ def test_a_stop_inside_an_accepted_block_caches_no_state_past_it(hybrid):
         stop = answer[num_tokens]
         kept = rig.generate(prompt, 40, stop_token_ids=frozenset([stop])).tokens
         assert kept == answer[: answer.index(stop) + 1]
+        has_filled_page = len(prompt) + len(kept) - 1 >= 2 * PAGE
+        snapshots = rig.decode.scheduler.kv_cache.managers["state"].prefix_cache.entries
+        assert len(snapshots) == has_filled_page
+
         rig.decode.engine.lookup_policy.choose = lambda *_: {}
-        generate_and_check(hybrid, rig, prompt + kept + random_prompt(20))
+        next_turn = generate_and_check(hybrid, rig, prompt + kept + random_prompt(20))
+        assert next_turn.prefill_stats.cached_tokens == (2 * PAGE if has_filled_page else 0)
         rig.assert_clean()
 
 
@@ -217,10 +222,11 @@ def test_a_slot_s_next_request_sees_no_trace_of_the_last(hybrid, topology):
         generate_and_check(hybrid, rig, random_prompt(length))
 
 
+@BOTH_TOPOLOGIES
 @pytest.mark.parametrize("reuse", [False, True])
-def test_a_preempted_request_goes_on_with_the_same_tokens(hybrid, reuse):
-    settings = {"kv_cache.max_tokens": 8 * PAGE, "kv_cache.prefix_reuse": reuse}
-    rig = Rig(hybrid.settings | settings)
+def test_a_preempted_request_goes_on_with_the_same_tokens(hybrid, topology, reuse):
+    settings = {"kv_cache.max_tokens": 14 * PAGE, "kv_cache.max_states": 12}
+    rig = Rig(hybrid.settings | topology | settings | {"kv_cache.prefix_reuse": reuse})
     results = [rig.submit(random_prompt(25, seed), 60, logprobs=0) for seed in range(3)]
     for result in rig.finish(*results):
         assert_logprobs_match(hybrid, result)
