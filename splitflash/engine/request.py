@@ -55,6 +55,7 @@ class Request:
     arrival_order: int = 0
     # Prompts of so many tokens were admitted past it, while it was first in line and lacked pages.
     num_overtaking_tokens: int = 0
+    waits_for_pool: str | None = None  # this pool had no room at the last try to admit it
     arrived_at: float = 0.0
     admitted_at: float = 0.0
     prefill_s: float = 0.0  # its share of the steps that have computed its prompt

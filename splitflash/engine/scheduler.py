@@ -123,14 +123,17 @@ class Scheduler:
 
     @property
     def limited_by(self) -> str | None:
-        """Name the setting that keeps the first waiting request out, if one is waiting."""
+        """Name the setting that keeps the first waiting request out, if any does."""
         if not self.waiting:
             return None
         if not self._free_slots:
             return "scheduler.max_running"
-        state_pool = self.kv_cache.spec.state_pool
-        lacks_state = state_pool is not None and self.kv_cache.last_short_pool == state_pool.name
-        if lacks_state and not self._is_short_of_pages:
+        if self._is_short_of_pages:
+            return "kv_cache.max_tokens"
+        pool = self.waiting[0].waits_for_pool
+        if pool is None:
+            return None  # it has yet to be tried
+        if self.kv_cache.managers[pool].spec.holds_states:
             return "kv_cache.max_states"
         return "kv_cache.max_tokens"
 

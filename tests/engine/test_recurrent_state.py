@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from splitflash.engine.cache.snapshots import prompt_snapshot_positions
 from splitflash.engine.spec import FastPaths
-from splitflash.messages import Offer
+from splitflash.messages import Constraints, Offer
 from splitflash.models.cache_groups import CONV_STATE, RECURRENT_STATE
 from tests.support import oracles
 from tests.support.checkpoints import BLOCK
@@ -287,6 +287,29 @@ def test_the_log_and_the_status_say_that_states_limit_the_batch(hybrid):
     assert status.cache_groups[RECURRENT_STATE].pages_in_use == 2
     rig.finish(*results)
     assert rig.decode.status().limited_by is None
+
+
+def test_the_status_names_what_the_first_in_line_lacks_and_not_an_overtaker(hybrid):
+    settings = {"kv_cache.max_states": 2, "kv_cache.max_tokens": 12 * PAGE}
+    rig = Rig(hybrid.settings | AGGREGATED | settings)
+    for length in (5, 6, 10 * PAGE + 5, 7):
+        rig.submit(random_prompt(length), 8)
+    rig.tick()
+    status = rig.decode.status()
+    assert (status.waiting, status.limited_by) == (2, "kv_cache.max_tokens")
+
+
+def test_the_status_names_no_limit_for_a_request_that_has_yet_to_be_tried(tiny):
+    rig = Rig(tiny.settings | AGGREGATED | {"scheduler.overlap": True}, grammars=True)
+    rig.submit(random_prompt(5), 8, constraints=Constraints(grammar="start: /[a-z]{20}/"))
+    rig.until(lambda: rig.decode.scheduler.running)
+    # While a step with a grammar is in flight, nothing is planned or admitted.
+    rig.executors["decode"].run_one = lambda: None
+    rig.tick()
+    rig.submit(random_prompt(6), 8)
+    rig.tick()
+    status = rig.decode.status()
+    assert (status.waiting, status.limited_by) == (1, None)
 
 
 def test_graphs_commit_the_state(hybrid):

@@ -24,7 +24,6 @@ class KVCacheManager:
     def __init__(self, spec: CacheSpec, limits: SchedulerLimits) -> None:
         self.spec = spec
         self.managers = {pool.name: _make_manager(pool, limits) for pool in spec.pools}
-        self.last_short_pool = ""  # the pool that had no room for the last request that was refused
 
     def usage(self) -> tuple[int, int]:
         """Return how many pages are in use, and how many there are.
@@ -54,7 +53,8 @@ class KVCacheManager:
     def reserve(self, request: Request, slot: int, end: int, num_running: int) -> bool:
         """Give a new request its pages for the positions below `end`, if they fit.
 
-        It reuses what it can of the prefix cache, and sets `request.num_cached_tokens`.
+        It reuses what it can of the prefix cache, and sets `request.num_cached_tokens`. If the
+        pages do not fit, it sets `request.waits_for_pool`.
         """
         # The last token is always computed, for its logits, or is the anchor of a resumed request.
         max_reused_tokens = len(request.token_ids) - 1
@@ -80,9 +80,10 @@ class KVCacheManager:
             if request.will_decode:
                 num_needed += _watermark(manager, num_running)
             if num_needed > manager.pool.num_available:
-                self.last_short_pool = name
+                request.waits_for_pool = name
                 return False
 
+        request.waits_for_pool = None
         request.slot = slot
         request.block_tables = tables
         request.num_cached_tokens = num_cached_tokens
