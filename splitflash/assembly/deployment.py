@@ -245,13 +245,18 @@ def _largest_fitting(
     num_fitting = bisect.bisect(
         sizes, available_bytes, key=lambda num_tokens: cache_bytes(with_cache_of(num_tokens))
     )
-    if num_fitting == 0:
-        raise SetupError(
-            f"the weights and the largest step leave {role} no GPU memory for a KV cache. Lower "
-            "scheduler.max_batch_tokens or scheduler.max_running, or raise "
-            f"kv_cache.gpu_memory_fraction or {role}.tensor_parallel."
-        )
-    return sizes[num_fitting - 1]
+    if num_fitting > 0:
+        return sizes[num_fitting - 1]
+
+    what = "a KV cache"
+    too_high = "scheduler.max_batch_tokens or scheduler.max_running"
+    if state_pool := with_cache_of(sizes[0]).cache.state_pool:
+        what += f" and {state_pool.num_pages} recurrent states"
+        too_high = f"kv_cache.max_states, {too_high}"
+    raise SetupError(
+        f"the weights and the largest step leave {role} no GPU memory for {what}. Lower "
+        f"{too_high}, or raise kv_cache.gpu_memory_fraction or {role}.tensor_parallel."
+    )
 
 
 def _max_context_tokens(spec: EngineSpec) -> int:

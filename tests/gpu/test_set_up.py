@@ -70,6 +70,20 @@ def test_the_pools_fill_the_available_memory(tiny, layout):
         deployment_for(tiny, unsized, available_bytes=available | {"decode": 1000})
 
 
+def test_states_and_kv_share_the_available_memory(hybrid):
+    unsized = {"kv_cache.max_tokens": None}
+    available = {"prefill": 70 << 30, "decode": 3 << 20}
+    engines = deployment_for(hybrid, unsized, available_bytes=available).engines
+    for role, spec in engines.items():
+        assert 0.95 * available[role] < cache_bytes(spec) <= available[role]
+    prefill = engines["prefill"]
+    assert prefill.cache.state_pool.num_pages == 4 * prefill.limits.max_running
+
+    too_many = unsized | {"kv_cache.max_states": 10**6}
+    with pytest.raises(SetupError, match=r"1000000 recurrent states.*Lower kv_cache\.max_states"):
+        deployment_for(hybrid, too_many, available_bytes=available)
+
+
 def test_max_tokens_overrules_the_available_memory(tiny):
     available = {"prefill": 70 << 30, "decode": 30 << 20}
     deployment = deployment_for(tiny, {"kv_cache.max_tokens": 2048}, available_bytes=available)
@@ -95,6 +109,25 @@ def test_the_memory_profile_runs_the_largest_step_and_offers_what_is_left(tiny, 
     # Of 8000 bytes, 6000 may be used, and 3000 already are.
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (5000, 8000))
     assert profile.available_bytes(0.75) == 3000
+
+
+def test_a_hybrid_model_is_profiled_and_warmed_up_on_the_scratch_state(hybrid):
+    limits = {"scheduler.max_batch_tokens": 40, "scheduler.max_running": 2}
+    spec = cpu_decode_spec(hybrid, limits | {"max_model_len": 32})
+    builder = RunnerBuilder(spec, ReferenceKernels())
+    builder.profile_memory()
+    runner = builder.build(spec)
+    warm_up(runner)
+    for cache in runner.caches.values():
+        assert cache[0].any() and not cache[1:].any()
+
+
+def test_states_that_do_not_fit_are_refused_by_their_setting(hybrid):
+    spec = cpu_decode_spec(hybrid, {})
+    pools = (spec.cache.pools[0], replace(spec.cache.state_pool, num_pages=1 << 50))
+    spec = replace(spec, cache=replace(spec.cache, pools=pools))
+    with pytest.raises(SetupError, match=r"recurrent states.*Lower kv_cache\.max_states"):
+        RunnerBuilder(spec, ReferenceKernels()).build(spec)
 
 
 def run_out_of_memory(*args, **kwargs):

@@ -44,25 +44,47 @@ def out_of_memory(what: str, advice: str) -> Iterator[None]:
         raise SetupError(f"the GPU has no room for {what}. {advice}") from None
 
 
-def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
-    """Return a tensor of zeros. On a CPU, its memory is taken only as it is first written."""
+def allocate(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: str,
+    what: str = "a tensor",
+    advice: str = "",
+) -> Tensor:
+    """Return a tensor of zeros. On a CPU, its memory is taken only as it is first written.
+
+    If there is no room, the error names `what`, and ends with `advice`.
+    """
     num_bytes = math.prod(shape) * dtype.itemsize
-    what = f"a KV cache of {num_bytes / 2**30:.1f} GiB"
+    what = f"{what} of {num_bytes / 2**30:.1f} GiB"
     if device != "cpu":
-        advice = f"Lower kv_cache.max_tokens or kv_cache.gpu_memory_fraction {_ARENA_ADVICE}"
         with out_of_memory(what, advice):
             return torch.zeros(shape, dtype=dtype, device=device)
 
     try:
         memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError):
-        raise SetupError(
-            f"there is no room for {what}. Lower kv_cache.max_tokens {_ARENA_ADVICE}"
-        ) from None
+        raise SetupError(f"there is no room for {what}. {advice}".strip()) from None
     # Huge pages transfer faster, but the kernel may have none.
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def allocate_caches(spec: EngineSpec) -> dict[str, Tensor]:
+    """Return each group's tensor on one rank."""
+    kv_settings = "kv_cache.max_tokens"
+    if spec.device != "cpu":
+        kv_settings += " or kv_cache.gpu_memory_fraction"
+    caches = {}
+    for group, shape in cache_shapes(spec).items():
+        what = "a KV cache"
+        advice = f"Lower {kv_settings} {_ARENA_ADVICE}"
+        if spec.cache.pool_of[group].holds_states:
+            what = "recurrent states"
+            advice = "Lower kv_cache.max_states."
+        caches[group] = allocate(shape, cache_dtype(spec, group), spec.device, what, advice)
+    return caches
 
 
 def allocate_pending_inputs(spec: EngineSpec) -> Tensor | None:
@@ -73,4 +95,10 @@ def allocate_pending_inputs(spec: EngineSpec) -> Tensor | None:
     shape = pending_inputs_shape(
         spec.model.architecture, limits.max_verified_tokens, spec.world_size
     )
-    return allocate((limits.max_running + 1, *shape), spec.torch_dtype, spec.device)
+    return allocate(
+        (limits.max_running + 1, *shape),
+        spec.torch_dtype,
+        spec.device,
+        what="unverified tokens' inputs",
+        advice="Lower scheduler.max_running.",
+    )

@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.engine.cache.memory import (
-    allocate,
-    allocate_pending_inputs,
-    cache_dtype,
-    cache_shapes,
-)
+from splitflash.engine.cache.memory import allocate_caches, allocate_pending_inputs
 from splitflash.engine.outputs import DraftStats, StepOutput
 from splitflash.engine.plan import (
     DecodeItem,
@@ -77,10 +72,7 @@ class ModelRunner:
         self.draft_kv_writer = models.draft_kv_writer
         self.proposer = models.proposer
         self.loaded_models = models
-        self.caches = {
-            group: allocate(shape, cache_dtype(spec, group), spec.device)
-            for group, shape in cache_shapes(spec).items()
-        }
+        self.caches = allocate_caches(spec)
         self.pending_inputs = allocate_pending_inputs(spec)
         self.slots = RequestSlots(spec, device)
         self.graphs: DecodeGraphs[DeviceStepOutput] | None = None
