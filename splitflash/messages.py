@@ -297,9 +297,8 @@ class Offer(Tagged, frozen=True):
     lease: LeaseId
     runs: list[PageRun]
     first_outputs: list[JobOutput] = []
-    num_computed_tokens: int = (
-        0  # so far. A recurrent state does not itself show how many it holds.
-    )
+    # Prefill has computed so many tokens so far. A recurrent state does not show how many it holds.
+    num_computed_tokens: int = 0
 
 
 class Heartbeat(Tagged, frozen=True):

@@ -15,8 +15,8 @@ from splitflash.models.spec import ModelSpec
 
 # On a CPU, an unsized cache takes this much, or up to four times it to hold one longest sequence.
 _DEFAULT_CPU_BYTES = 512 << 20
-# An unsized pool of states has at least so many, and at most so many for each request slot. All but
-# one of those are snapshots, of conversations that are between turns.
+# These bound the pool of states if `kv_cache.max_states` is not set. A running request takes one
+# state, and the others hold snapshots of conversations that are between turns.
 _MIN_STATES = 4
 _MAX_STATES_PER_REQUEST = 4
 

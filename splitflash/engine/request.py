@@ -44,7 +44,8 @@ class Request:
     num_computed_tokens: int = 0
     num_scheduled_tokens: int = 0
     num_prefill_tokens: int = 0
-    # So many had their KV in the prefix cache. A hit is shorter if no state was saved there.
+    # The prefix cache had the KV of so many tokens. A hybrid model reuses fewer, unless it also has
+    # a snapshot of the state at that position.
     num_matched_tokens: int = 0
 
     num_steps_in_flight: int = 0
@@ -106,6 +107,7 @@ class Request:
 
     @property
     def has_yet_to_fork(self) -> bool:
+        """Whether its prompt's other choices have yet to start from its pages."""
         return bool(self.job.siblings) and self.num_output_tokens == 0
 
     @property

@@ -158,7 +158,7 @@ class MtpLayerSpec:
     It computes `final_norm(decoder(input_proj([embedding_norm(token), hidden_norm(state)])))`.
     """
 
-    module: str  # it holds all of the layer's tensors
+    module: str  # all of the layer's tensors are under this name
     embedding_norm: NormSpec
     hidden_norm: NormSpec
     input_proj_name: str
@@ -177,7 +177,7 @@ class Architecture:
     hidden_size: int
     layers: tuple[LayerSpec, ...]
     norm_eps: float  # of the norms outside the layers
-    has_centred_norms: bool = False  # those multiply by 1 + weight
+    has_centred_norms: bool = False  # the norms outside the layers multiply by 1 + weight
     quant_group_size: int = 1  # so many inputs of a quantized matrix share a scale
 
     @property

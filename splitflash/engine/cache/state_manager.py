@@ -20,6 +20,8 @@ from splitflash.engine.spec import SchedulerLimits
 
 @dataclass
 class StateTable(BlockTable):
+    """Lists a request's own state, and then its snapshots, as the module's docstring says."""
+
     # A decode worker whose prompts come from prefill would find no use for snapshots.
     saves_snapshots: bool = True
     prompt_positions: set[int] = field(default_factory=set)  # at which the prompt gets snapshots
@@ -115,8 +117,9 @@ class StateManager(PoolManager):
         is_in_answer = position > request.num_prefill_tokens
         if not is_in_answer and position not in table.prompt_positions:
             return False
-        is_known = position <= len(request.token_ids)
-        return not (is_known and self._lookup(request, position // self.page_size - 1))
+        if position > len(request.token_ids):
+            return True  # its tokens have yet to be sampled, so the cache cannot be asked
+        return self._lookup(request, position // self.page_size - 1) is None
 
     def _has_room_for_snapshot(self) -> bool:
         is_within_budget = len(self._unwritten_snapshots) < self._max_unwritten_snapshots
@@ -129,7 +132,9 @@ class StateManager(PoolManager):
         page_id = page_ids[index]
         if page_id in self._unwritten_snapshots:
             self._unwritten_snapshots.remove(page_id)
+            # Entry `i` of the table follows page `i - 1` of KV, under whose hash it is cached.
             self.prefix_cache.insert(request, index - 1, CachedPage(page_id, has_draft_kv=True))
+            # Within the answer, the snapshot that this one follows is no longer needed.
             previous_position = (index - 1) * self.page_size
             if previous_position > request.num_prefill_tokens:
                 self.prefix_cache.remove(request, index - 2)

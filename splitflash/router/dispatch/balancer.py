@@ -30,7 +30,7 @@ class WorkerLoad:
     # These are the hashes of the pages that it should have cached, least recently used first.
     page_hashes: OrderedDict[int, None] = field(default_factory=OrderedDict)
     # A hybrid model resumes a prompt only after a page at whose end its state was saved.
-    max_snapshots: int = 0  # This is 0 for any other model.
+    max_snapshots: int = 0  # the size of its pool of states, or 0 if the model has none
     snapshot_hashes: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
 
