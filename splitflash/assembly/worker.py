@@ -157,19 +157,22 @@ class WorkerBuilder:
         threads = f"{self._num_threads} threads"
         if self.world_size > 1:
             threads = f"{self.world_size} ranks of {threads}"
+        cache = f"a KV cache of {spec.cache.num_target_tokens} tokens"
+        if state_pool := spec.cache.state_pool:
+            cache += f", and {state_pool.num_pages} recurrent states"
         drafter = "none"
         if spec.drafter:
             drafter = f"{spec.drafter.checkpoint.name}, {spec.cache.draft_layout}"
         if spec.limits.max_lookup_tokens:
             drafter += f", with up to {spec.limits.max_lookup_tokens} lookups"
         log.info(
-            "%s: %s on %s, %s kernels, %s, a KV cache of %d tokens. Drafter: %s",
+            "%s: %s on %s, %s kernels, %s, %s. Drafter: %s",
             self.name,
             spec.dtype,
             spec.device,
             getattr(self.kernels, "level", self.kernels.name),
             threads,
-            spec.cache.num_target_tokens,
+            cache,
             drafter,
         )
 

@@ -1,5 +1,7 @@
 """A hybrid model's recurrent state survives speculation, the prefix cache and the hand-off."""
 
+import logging
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -274,6 +276,12 @@ def test_an_offer_whose_state_is_in_doubt_is_recomputed(hybrid, fault):
     rig.tamper = tamper
     generate_and_check(hybrid, rig, random_prompt(20))
     rig.assert_clean(fallbacks=1)
+
+
+def test_the_start_up_log_gives_the_number_of_states(hybrid, caplog):
+    with caplog.at_level(logging.INFO, "splitflash.assembly.worker"):
+        Rig(hybrid.settings | AGGREGATED | {"kv_cache.max_states": 100})
+    assert "tokens, and 100 recurrent states." in caplog.text
 
 
 def test_the_log_and_the_status_say_that_states_limit_the_batch(hybrid):
