@@ -12,7 +12,7 @@ def test_two_turns_are_exact_and_the_second_resumes_from_a_snapshot(hybrid):
             reply = server.generate(prompt, 30, ignore_eos=True)
             assert ids(reply) == hybrid.ref(prompt, 30)
             assert reply["meta_info"]["route"] == "disaggregated"
-            cached_tokens.append(reply["meta_info"]["cached_tokens"])
+            cached_tokens.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
             prompt = prompt + ids(reply) + random_prompt(9)
         assert cached_tokens == [0, 96]
         server.assert_clean()

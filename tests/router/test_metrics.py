@@ -14,7 +14,7 @@ def scrape(**statuses):
         SimpleNamespace(name=name, role=name.rstrip("01"), status=status)
         for name, status in statuses.items()
     ]
-    dispatcher = SimpleNamespace(workers=workers, num_failovers=0)
+    dispatcher = SimpleNamespace(workers=workers, num_failovers=0, num_waiting=0)
     text = Metrics("model", dispatcher).render().decode()
     return {
         (sample.name, sample.labels.get("worker"), sample.labels.get("group")): sample.value
