@@ -55,7 +55,7 @@ class RandomDeltaNet:
             self._rule = DeltaRule(
                 conv_weight=torch.randn(num_taps, num_channels) / 2,
                 decay_rates=torch.logspace(2.5, -2, num_heads),
-                dt_bias=torch.linspace(-10, 2, num_heads),
+                dt_bias=torch.linspace(-10, 2, num_heads, device=setup.device),
                 norm=Norm(1 + setup.random(shape.value_dim, scale=0.2), 1e-6),
             )
             self._all_states = torch.empty(num_pages, *state_shape)
