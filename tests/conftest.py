@@ -11,6 +11,7 @@ from dflash.model import DFlashDraftModel
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
+from splitflash.engine.runner import loader
 from tests.support import checkpoints, families, mtp, oracles
 
 settings.register_profile(
@@ -60,6 +61,18 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--fail-on-skip"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_trim_after_loading():
+    """Keep the loader from trimming this process's heap, which could take a minute each time.
+
+    UCX reports every released range to each NIXL agent that earlier tests have left behind.
+    A real worker has no agent yet when it loads.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loader, "trim_heap", lambda: None)
+        yield
 
 
 @pytest.fixture(scope="session")

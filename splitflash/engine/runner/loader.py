@@ -1,14 +1,13 @@
 """Loads the target and its drafter. A GPU's pools are sized by the memory that they leave."""
 
-import ctypes
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from splitflash.drafters.base import DraftKVWriter, Proposer
 from splitflash.engine.cache.memory import out_of_memory
 from splitflash.engine.runner.recorder import HiddenStateRecorder
 from splitflash.engine.spec import EngineSpec
+from splitflash.heap import trim_heap
 from splitflash.kernels.interface import Kernels
 from splitflash.models.cache_groups import target_groups
 from splitflash.models.checkpoint import Checkpoint
@@ -73,8 +72,7 @@ def load_models(
         draft_weights.warn_of_unread_tensors()
 
     # glibc would keep the memory of the copies that packing the weights has made.
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     return LoadedModels(
         target=target,
         draft_kv_writer=draft_kv_writer,
