@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from splitflash.bench.prompts import read_prompts
-from splitflash.drafters.describe import BUNDLED
+from splitflash.drafters.describe import BUNDLED_DFLASH
 from tests.support.rig import Rig, random_prompt
 
 
@@ -47,8 +47,8 @@ def paging():
 
 
 def random_drafter(folder):
-    shutil.copy(BUNDLED.folder / "config.json", folder)
-    tensors = load_file(BUNDLED.folder / "model.safetensors")
+    shutil.copy(BUNDLED_DFLASH.folder / "config.json", folder)
+    tensors = load_file(BUNDLED_DFLASH.folder / "model.safetensors")
     noise = {name: torch.randn_like(x) * x.std() + x.mean() for name, x in tensors.items()}
     save_file(noise, Path(folder, "model.safetensors"))
     return folder
@@ -56,7 +56,8 @@ def random_drafter(folder):
 
 def adaptive():
     with tempfile.TemporaryDirectory() as folder:
-        drafters = {"none": "none", "bundled": None, "random": random_drafter(folder)}
+        drafters = {name: name for name in ("none", "dflash", "eagle3")}
+        drafters["random"] = random_drafter(folder)
         rigs = {
             name: engine(speculative__model=drafter, speculative__adaptive=True)
             for name, drafter in drafters.items()
@@ -76,7 +77,7 @@ def adaptive():
                 seconds[name] += timed(rigs[name].tick)
                 if all(result.finish_reason for result in running[name]):
                     del running[name]
-        ratios = (f"{name} {seconds['none'] / seconds[name]:.3f}" for name in ("bundled", "random"))
+        ratios = (f"{name} {seconds['none'] / seconds[name]:.3f}" for name in list(rigs)[1:])
         print(f"{streams} streams, against no speculation: {', '.join(ratios)}")
 
 

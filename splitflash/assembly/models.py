@@ -11,7 +11,14 @@ from splitflash.assembly.lookups import LOOKUP_METHOD, max_lookup_tokens, names_
 from splitflash.config.schema import Config, Role, RoleName, Speculative
 from splitflash.drafters.base import DrafterSpec
 from splitflash.drafters.config import WrongTargetError
-from splitflash.drafters.describe import BUNDLED, FAMILIES, describe_drafter, describe_mtp
+from splitflash.drafters.describe import (
+    BUNDLED_DFLASH,
+    BUNDLED_EAGLE3,
+    FAMILIES,
+    describe_drafter,
+    describe_mtp,
+)
+from splitflash.drafters.eagle3 import Eagle3Spec
 from splitflash.drafters.mtp import MtpSpec
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.errors import SetupError
@@ -21,6 +28,8 @@ from splitflash.models.spec import Architecture, ModelSpec
 from splitflash.router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+_BUNDLED_BY_NAME = {"dflash": BUNDLED_DFLASH, "dflash2": BUNDLED_DFLASH, "eagle3": BUNDLED_EAGLE3}
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ def _warn_of_no_drafter(config: Config, target: ModelSpec) -> None:
     effect = "There is no speculation"
     if max_lookup_tokens(config.role("decode").speculative, has_drafter=False):
         effect = "Drafts are only looked up in each request's own text"
-    log.warning("%s: the bundled drafter was not made for %s. %s", effect, model, advice)
+    log.warning("%s: the bundled drafters were not made for %s. %s", effect, model, advice)
 
 
 def _find_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
@@ -113,20 +122,20 @@ def _describe_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
     if not Path(name).is_dir():
         if name == "mtp":
             return describe_mtp(target)
-        if name == "eagle3":
-            return describe_drafter(BUNDLED, target)
-        if name == "dflash":
-            raise SetupError(
-                "no DFlash drafter is bundled, and there is no folder named dflash. Give a "
-                "drafter's hub id or folder, or use the bundled one with --draft eagle3."
-            )
+        if name in _BUNDLED_BY_NAME:
+            return describe_drafter(_BUNDLED_BY_NAME[name], target)
     return describe_drafter(Checkpoint.find(name, role.speculative.revision), target)
 
 
 def _describe_default_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
-    """Return the bundled drafter, if it fits the target and the role's ranks."""
+    """Return a bundled drafter, if it fits the target and the role's ranks."""
+    settings = role.speculative
     try:
-        drafter = describe_drafter(BUNDLED, target)
+        drafter = describe_drafter(BUNDLED_DFLASH, target)
+        # Only EAGLE-3 can draft further than DFlash's block reaches.
+        exceeds_block = (settings.num_speculative_tokens or 0) > drafter.num_draft_tokens
+        if exceeds_block or (settings.method or "").lower() in Eagle3Spec.methods:
+            drafter = describe_drafter(BUNDLED_EAGLE3, target)
     except WrongTargetError:
         return None
     return None if drafter.architecture.find_indivisible(role.tensor_parallel) else drafter

@@ -36,7 +36,9 @@ _FAMILY_OF_PROJECTOR_TYPE: dict[str, type[DrafterSpec]] = {
     "dspark": DSparkSpec,
 }
 
-BUNDLED = Checkpoint("the bundled drafter", Path(__file__).parent / "bundled")
+_BUNDLED_FOLDER = Path(__file__).parent / "bundled"
+BUNDLED_DFLASH = Checkpoint("the bundled DFlash 2", _BUNDLED_FOLDER / "dflash2")
+BUNDLED_EAGLE3 = Checkpoint("the bundled EAGLE-3", _BUNDLED_FOLDER / "eagle3")
 
 
 def describe_mtp(target: ModelSpec) -> DrafterSpec:

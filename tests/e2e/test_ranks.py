@@ -3,7 +3,6 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -133,7 +132,7 @@ def test_any_rank_may_die_or_freeze(tiny):
 def test_smollm2_on_three_ranks_has_the_unsharded_tokens_and_counts():
     settings = FIXED_K | {
         "model": DEFAULT_MODEL,
-        "speculative.model": str(Path(__file__).parents[1] / "data" / "starter-dflash"),
+        "speculative.model": "ngram",  # three ranks cannot divide the bundled drafters' heads
         "dtype": "float32",
     }
 

@@ -1,24 +1,25 @@
-"""Serves SmolLM2-135M-Instruct's real weights, with the bundled drafter and with a DFlash one."""
+"""Serves SmolLM2-135M-Instruct's real weights, with the bundled drafters."""
 
 import functools
 import ipaddress
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
-from dflash.model import DFlashDraftModel
+from dflash.model import DFlash2DraftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from splitflash.assembly.models import find_models
 from splitflash.bench.prompts import read_prompts
+from splitflash.config.load import load_config
 from splitflash.config.schema import DEFAULT_MODEL
+from splitflash.drafters.describe import BUNDLED_DFLASH, BUNDLED_EAGLE3
 from tests.support import oracles
 from tests.support.rig import Rig
 from tests.support.server import Server, ids, streamed_ids, trace, user
 
 TEXTS = read_prompts()
-STARTER_DFLASH = str(Path(__file__).parents[1] / "data" / "starter-dflash")
 EOS_TOKEN_ID = 2
 AGGREGATED = {"prefill.replicas": 0}
 NO_DRAFTER = {"speculative.model": "none"}
@@ -47,17 +48,13 @@ def two_threads_if_alone(worker_id):
 @pytest.mark.parametrize("max_tokens", [20, 128], ids=["short_answers", "long_answers"])
 def test_float32_equals_the_dflash_package_step_for_step(max_tokens):
     texts = TEXTS[:20]
-    settings = {
-        "dtype": "float32",
-        "speculative.model": STARTER_DFLASH,
-        "speculative.adaptive": False,
-    }
+    settings = {"dtype": "float32", "speculative.adaptive": False}
     with Server(settings) as server, ThreadPoolExecutor(4) as pool:
         replies = list(pool.map(lambda text: server.generate(user(text), max_tokens), texts))
         server.assert_clean()
 
     target = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    drafter = DFlashDraftModel.from_pretrained(STARTER_DFLASH, dtype=torch.float32)
+    drafter = DFlash2DraftModel.from_pretrained(BUNDLED_DFLASH.folder, dtype=torch.float32)
     for text, reply in zip(texts, replies, strict=True):
         token_ids, accepted_counts = oracles.speculate(
             drafter, target, encode_chat(text), max_tokens, stop=[EOS_TOKEN_ID]
@@ -66,6 +63,23 @@ def test_float32_equals_the_dflash_package_step_for_step(max_tokens):
         assert trace(reply)[: len(accepted_counts)] == accepted_counts
         assert reply["meta_info"]["route"] == "disaggregated"
     assert max(max(trace(reply)) for reply in replies) > 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, BUNDLED_DFLASH),
+        ({"model": "dflash"}, BUNDLED_DFLASH),
+        ({"method": "dflash", "num_speculative_tokens": 7}, BUNDLED_DFLASH),
+        ({"model": "eagle3"}, BUNDLED_EAGLE3),
+        ({"method": "eagle3"}, BUNDLED_EAGLE3),
+        ({"num_speculative_tokens": 8}, BUNDLED_EAGLE3),
+    ],
+)
+def test_the_settings_choose_between_the_bundled_drafters(settings, expected):
+    flags = {f"speculative.{key}": value for key, value in settings.items()}
+    drafters = find_models(load_config(flags=flags)).drafters
+    assert drafters["prefill"].checkpoint == drafters["decode"].checkpoint == expected
 
 
 def assert_only_loopback_sockets(process):
@@ -86,6 +100,7 @@ def test_bfloat16_is_the_same_alone_or_batched_in_any_topology_with_or_without_d
     one_at_a_time = Rig(AGGREGATED | NO_DRAFTER, checked=False)
     expected = [one_at_a_time.generate(prompt, 24).tokens for prompt in prompts]
     assert generate_in_one_batch(AGGREGATED, prompts, 24) == expected
+    assert generate_in_one_batch({"speculative.model": "eagle3"}, prompts, 24) == expected
     assert generate_in_one_batch(NO_DRAFTER, prompts, 24) == expected
 
 

@@ -128,7 +128,8 @@ def test_a_vocabulary_map_of_the_whole_vocabulary_raises_no_alarm(tiny, tmp_path
     assert warnings == []
 
 
-def test_the_default_model_and_the_bundled_drafter_raise_no_alarm(warnings):
-    rig = Rig(DECODE_ONLY | {"kv_cache.max_tokens": 256})
+@pytest.mark.parametrize("drafter", ["dflash", "eagle3"])
+def test_the_default_model_and_the_bundled_drafters_raise_no_alarm(warnings, drafter):
+    rig = Rig(DECODE_ONLY | {"kv_cache.max_tokens": 256, "speculative.model": drafter})
     assert rig.decode.engine.runner.proposer
     assert warnings == []
