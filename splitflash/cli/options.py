@@ -39,7 +39,12 @@ class Flags:
         config: Annotated[Path | None, _option("A YAML file. Flags beat it.", "FILE")] = None,
         model: Annotated[str | None, _option("A hub id or a folder.", "ID_OR_DIR")] = None,
         draft: Annotated[
-            str | None, _option("A drafter of any family, ngram for lookups, or none.", "ID_OR_DIR")
+            str | None,
+            _option(
+                "A drafter of any family, dflash or eagle3 for a bundled one, "
+                "mtp for the model's own layer, ngram for lookups, or none.",
+                "ID_OR_DIR",
+            ),
         ] = None,
         revision: Annotated[
             str | None, _option("The model's branch, tag or commit.", "REV")
