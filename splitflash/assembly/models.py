@@ -69,9 +69,10 @@ class Models:
 def find_models(config: Config) -> Models:
     """Describe the models from their configs, so that a refusal comes before any large download."""
     target = describe_model(Checkpoint.find(config.model, config.revision))
+    default = _choose_default_drafter(config, target)
     drafters = {}
     for role in config.roles:
-        if drafter := _find_drafter(config.role(role), target):
+        if drafter := _find_drafter(config.role(role), target, default):
             drafters[role] = drafter
     settings = config.role("decode").speculative
     if "decode" not in drafters and settings.model is None and not names_only_lookups(settings):
@@ -92,11 +93,11 @@ def _warn_of_no_drafter(config: Config, target: ModelSpec) -> None:
     log.warning("%s: the bundled drafters were not made for %s. %s", effect, model, advice)
 
 
-def _find_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
+def _find_drafter(role: Role, target: ModelSpec, default: DrafterSpec | None) -> DrafterSpec | None:
     settings = role.speculative
     if settings.model == "none":
         return None
-    drafter = _describe_drafter(role, target)
+    drafter = _describe_drafter(role, target, default)
     _check_method(settings, drafter)
     if drafter is None:
         return None
@@ -109,7 +110,9 @@ def _find_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
     return drafter.with_window(settings.window) if settings.window else drafter
 
 
-def _describe_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
+def _describe_drafter(
+    role: Role, target: ModelSpec, default: DrafterSpec | None
+) -> DrafterSpec | None:
     if names_only_lookups(role.speculative):
         return None
     name = role.speculative.model
@@ -117,7 +120,9 @@ def _describe_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
     if method in MtpSpec.methods and name in (None, target.checkpoint.name):
         return describe_mtp(target)
     if name is None:
-        return _describe_default_drafter(role, target)
+        if default and default.architecture.find_indivisible(role.tensor_parallel):
+            return None
+        return default
     # A folder goes before a built-in name.
     if not Path(name).is_dir():
         if name == "mtp":
@@ -127,18 +132,29 @@ def _describe_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
     return describe_drafter(Checkpoint.find(name, role.speculative.revision), target)
 
 
-def _describe_default_drafter(role: Role, target: ModelSpec) -> DrafterSpec | None:
-    """Return a bundled drafter, if it fits the target and the role's ranks."""
-    settings = role.speculative
+def _choose_default_drafter(config: Config, target: ModelSpec) -> DrafterSpec | None:
+    """Return the bundled drafter for the roles that name none, if it fits the target.
+
+    All roles share the choice, since decode can use only draft KV from the same drafter.
+    """
+    role_settings = [config.role(role).speculative for role in config.roles]
+    if all(settings.model is not None for settings in role_settings):
+        return None
     try:
-        drafter = describe_drafter(BUNDLED_DFLASH, target)
-        # Only EAGLE-3 can draft further than DFlash's block reaches.
-        exceeds_block = (settings.num_speculative_tokens or 0) > drafter.num_draft_tokens
-        if exceeds_block or (settings.method or "").lower() in Eagle3Spec.methods:
-            drafter = describe_drafter(BUNDLED_EAGLE3, target)
+        dflash = describe_drafter(BUNDLED_DFLASH, target)
+        if any(_calls_for_eagle3(settings, dflash) for settings in role_settings):
+            return describe_drafter(BUNDLED_EAGLE3, target)
     except WrongTargetError:
         return None
-    return None if drafter.architecture.find_indivisible(role.tensor_parallel) else drafter
+    return dflash
+
+
+def _calls_for_eagle3(settings: Speculative, dflash: DrafterSpec) -> bool:
+    if settings.model is not None:
+        return settings.model == "eagle3"
+    # Only EAGLE-3 can draft further than DFlash's block reaches.
+    exceeds_block = (settings.num_speculative_tokens or 0) > dflash.num_draft_tokens
+    return exceeds_block or (settings.method or "").lower() in Eagle3Spec.methods
 
 
 def _check_method(settings: Speculative, drafter: DrafterSpec | None) -> None:

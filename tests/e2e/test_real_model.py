@@ -82,6 +82,15 @@ def test_the_settings_choose_between_the_bundled_drafters(settings, expected):
     assert drafters["prefill"].checkpoint == drafters["decode"].checkpoint == expected
 
 
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize(
+    ("key", "value"), [("num_speculative_tokens", 8), ("method", "eagle3"), ("model", "eagle3")]
+)
+def test_one_roles_call_for_eagle3_changes_the_other_roles_default(role, key, value):
+    drafters = find_models(load_config(flags={f"{role}.speculative.{key}": value})).drafters
+    assert drafters["prefill"].checkpoint == drafters["decode"].checkpoint == BUNDLED_EAGLE3
+
+
 def assert_only_loopback_sockets(process):
     for connection in process.net_connections():
         for address in filter(None, (connection.laddr, connection.raddr)):
