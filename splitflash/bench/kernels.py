@@ -23,7 +23,14 @@ from splitflash.engine.cache.memory import allocate
 from splitflash.engine.cache.spec import pages_for
 from splitflash.errors import SetupError
 from splitflash.kernels.cpu import CpuKernels
-from splitflash.kernels.interface import AttentionMetadata, Caches, CacheView, Matrix, StateCaches
+from splitflash.kernels.interface import (
+    AttentionMetadata,
+    AttentionOptions,
+    Caches,
+    CacheView,
+    Matrix,
+    StateCaches,
+)
 from splitflash.kernels.select import select_kernels
 from splitflash.models.cache_groups import (
     CONV_STATE,
@@ -221,9 +228,7 @@ class _Workload:
         def run() -> None:
             for mixer in mixers:
                 pages, metadata = caches[mixer.cache_group]
-                self._kernels.attention(
-                    q, pages, mixer.cache_index, metadata, causal=True, window=None
-                )
+                self._kernels.attention(q, pages, mixer.cache_index, metadata, AttentionOptions())
 
         # A query and a key that it attends to take two dot products, for the score and the value.
         num_pairs = num_tokens * num_cached_tokens + num_tokens * (num_tokens + 1) // 2

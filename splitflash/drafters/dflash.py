@@ -175,7 +175,7 @@ class DFlashBackbone:
         )
         # Only an engine that allows shortcuts stops by confidence.
         self.gives_confidence = not weights.exact
-        self._run_forward = with_replay(self._forward, weights, architecture)
+        self._run_forward = with_replay(self._forward, weights)
 
     def draft_states(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Tensor:
         """Return the final hidden states, as `[sequence, draft position, hidden]`."""

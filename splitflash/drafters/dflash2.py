@@ -111,7 +111,7 @@ class DFlash2Proposer:
         )
         self.predecessor_codebook = _load_codebook(spec, weights, "predecessor_codebook")
         self.successor_codebook = _load_codebook(spec, weights, "successor_codebook")
-        self._run_forward = with_replay(self._forward, weights, spec.architecture)
+        self._run_forward = with_replay(self._forward, weights)
 
     def propose(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Proposal:
         backbone = self.backbone

@@ -16,7 +16,8 @@ from splitflash.errors import SetupError
 from splitflash.kernels.interface import Caches
 from splitflash.models.cache_groups import DRAFT_KV
 from splitflash.models.layers.attention import load_kv_proj, load_rotary
-from splitflash.models.layers.decoder import DecoderLayer, load_norm, with_replay
+from splitflash.models.layers.decoder import DecoderLayer, with_replay
+from splitflash.models.layers.norm import load_norm
 from splitflash.models.layers.rope import RopeTables
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
@@ -137,7 +138,7 @@ class Eagle3KVWriter:
         self.rope_tables = RopeTables(max_positions, weights.device)
         self.rotary = load_rotary(layer.attention, weights, prefix, self.rope_tables)
         self.hidden_state_cache = HiddenStateCache(spec, weights)
-        self._run_store = with_replay(self._store, weights, architecture)
+        self._run_store = with_replay(self._store, weights)
 
     def store(self, token_ids: Tensor, aux_hidden_states: list[Tensor], caches: Caches) -> None:
         self._run_store(caches, token_ids, *aux_hidden_states)
@@ -190,7 +191,7 @@ class Eagle3Proposer(ChainProposer):
             shortlist=spec.shortlist,
             num_request_slots=num_request_slots,
         )
-        draft_step = with_replay(self._draft_step, weights, architecture)
+        draft_step = with_replay(self._draft_step, weights)
         super().__init__(writer.hidden_state_cache, head, draft_step)
 
     def _draft_step(self, caches: Caches, token_ids: Tensor, hidden_states: Tensor) -> list[Tensor]:

@@ -16,7 +16,8 @@ from splitflash.errors import SetupError
 from splitflash.kernels.interface import Caches, Norm
 from splitflash.models.cache_groups import DRAFT_KV
 from splitflash.models.layers.attention import load_kv_proj, load_rotary
-from splitflash.models.layers.decoder import DecoderLayer, load_norm, run_layers, with_replay
+from splitflash.models.layers.decoder import DecoderLayer, run_layers, with_replay
+from splitflash.models.layers.norm import load_norm
 from splitflash.models.layers.rope import RopeTables
 from splitflash.models.spec import MtpLayerSpec, NormSpec
 from splitflash.models.transformer import Transformer
@@ -134,7 +135,7 @@ class MtpProposer(ChainProposer):
             weights.skip(name)
         lm_head = writer.target.lm_head
         head = DraftHead(lm_head, target_ids=None, vocab_size=lm_head.vocab_size)
-        draft_step = with_replay(self._draft_step, weights, architecture)
+        draft_step = with_replay(self._draft_step, weights)
         super().__init__(writer.hidden_state_cache, head, draft_step)
 
     def _draft_step(self, caches: Caches, token_ids: Tensor, hidden_states: Tensor) -> list[Tensor]:
@@ -145,6 +146,7 @@ class MtpProposer(ChainProposer):
 
 
 def _load_norm(spec: NormSpec, weights: Weights, size: int) -> Norm:
+    assert spec.name  # it is a whole name, and not a relative one
     return weights.norm(spec.name, size, spec.eps, is_centred=spec.is_centred)
 
 

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from splitflash.kernels.interface import (
     AttentionMetadata,
-    ExpertChoices,
-    Matrix,
     Norm,
     Rotary,
     SlotState,
@@ -48,30 +46,6 @@ class ComposedAttentionOps(ABC):
             if rotary.k_norm:
                 k_norm = replace(rotary.k_norm, weight=rotary.k_norm.weight[layer])
             self.rope_store(layer_kv, replace(rotary, k_norm=k_norm), cache, layer, metadata)
-
-
-class ComposedExpertOps(ABC):
-    """Composes `experts` from two grouped products."""
-
-    @abstractmethod
-    def grouped_linear(self, x: Tensor, matrix: Matrix, expert_ids: Tensor) -> Tensor:
-        """Multiply by each choice's expert, and return `[token, choice, output]`.
-
-        `expert_ids` is `[token, choice]`. An id that the matrix does not hold gives zeros. `x` has
-        a row for each token, or a row for each choice of each token.
-        """
-
-    def experts(
-        self, x: Tensor, choices: ExpertChoices, gate_up: Matrix, down: Matrix, first_expert: int
-    ) -> Tensor:
-        local_ids = choices.ids - first_expert
-        activations = self.grouped_linear(x, gate_up, local_ids)
-        outputs = self.grouped_linear(activations.flatten(0, 1), down, local_ids)
-        # The order of torch's own sum depends on the number of tokens, so add one by one.
-        total, *others = (outputs * choices.weights[..., None]).unbind(1)
-        for other in others:
-            total = total + other
-        return total.to(x.dtype)
 
 
 class ComposedSamplingOps(ABC):

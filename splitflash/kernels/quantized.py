@@ -1,4 +1,4 @@
-"""FP8 and NVFP4 weights, in the one form that every checkpoint layout is read into."""
+"""FP8, NVFP4 and MXFP4 weights, in the one form that every checkpoint layout is read into."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+NVFP4_GROUP_SIZE = 16
+MXFP4_GROUP_SIZE = 32
 _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -13,8 +15,10 @@ _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 class Quantized:
     """A weight's value is its code, times the scale of its group of inputs, times its row's factor.
 
-    With 8 bits, codes are E4M3 and scales are float32. With 4 bits, a byte holds two E2M1 codes,
-    the first in its low half, and scales are E4M3. E4M3 and E2M1 are held as uint8.
+    With 8 bits, codes are E4M3 and scales are float32.
+    With 4 bits, a byte holds two E2M1 codes, the first in its low half. The group's size tells the
+    two formats apart: NVFP4's scales are E4M3, and MXFP4's are E8M0, which is 2**(byte - 127).
+    E4M3, E2M1 and E8M0 are all held as uint8.
     """
 
     codes: Tensor  # [..., row, byte]
@@ -34,6 +38,10 @@ class Quantized:
         """Return the format. Only weights of one format can be joined."""
         return self.bits, self.group
 
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.kind == (4, MXFP4_GROUP_SIZE)
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
         """Apply one change, such as a choice of rows, to the codes, factors and scales."""
         scales = None if self.scales is None else change(self.scales)
@@ -47,7 +55,7 @@ class Quantized:
         else:
             assert scales is not None
             values = _decode_e2m1_pairs(self.codes)
-            scales = _decode_e4m3(scales)
+            scales = torch.exp2(scales - 127.0) if self.is_mxfp4 else _decode_e4m3(scales)
         if scales is not None:
             num_inputs = values.shape[-1]
             values *= scales.repeat_interleave(self.group, dim=-1)[..., :num_inputs]

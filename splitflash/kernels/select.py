@@ -8,7 +8,14 @@ from torch import Tensor
 
 from splitflash.errors import SetupError
 from splitflash.kernels.cpu import CpuKernels, levels
-from splitflash.kernels.interface import AttentionMetadata, Kernels, Norm, Rotary
+from splitflash.kernels.interface import (
+    Activation,
+    AttentionMetadata,
+    AttentionOptions,
+    Kernels,
+    Norm,
+    Rotary,
+)
 from splitflash.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
@@ -103,7 +110,7 @@ def _run_products(kernels: Kernels, dtype: torch.dtype) -> list[Tensor]:
     for num_tokens in (1, 8, 37):
         x = _random(num_tokens, num_inputs, dtype=dtype)
         results.append(kernels.logits(x, kernels.pack(weight)))
-        results.append(kernels.linear(x, kernels.pack(weight, gated=True), norm))
+        results.append(kernels.linear(x, kernels.pack(weight, activation=Activation.SILU), norm))
     return results
 
 
@@ -137,6 +144,6 @@ def _run_attention(
     qkv = _random(num_queries, qkv_width, dtype=dtype, device=device)
     q = kernels.rope_store(qkv, rotary, cache, 0, metadata)
     return [
-        kernels.attention(q, cache, 0, metadata, causal=True, window=None),
-        kernels.attention(q, cache, 0, metadata, causal=False, window=12),
+        kernels.attention(q, cache, 0, metadata, AttentionOptions()),
+        kernels.attention(q, cache, 0, metadata, AttentionOptions(causal=False, window=12)),
     ]

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -42,6 +42,8 @@ class Checkpoint:
     commit: str | None = None  # a local folder has none
     # The hub's files are listed once, so that no request probes for a file that is not there.
     hub_files: frozenset[str] = frozenset()
+    # Text does not pass through these modules, such as a vision tower. Their tensors are left out.
+    unused_modules: tuple[str, ...] = ()
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
@@ -77,7 +79,7 @@ class Checkpoint:
             return self
         if self.commit is None:
             raise SetupError(f"{self.folder} must exist on every host that runs a worker")
-        return self.find(self.name, self.commit)
+        return replace(self.find(self.name, self.commit), unused_modules=self.unused_modules)
 
     def has_file(self, name: str) -> bool:
         """Tell whether there is such a file, without fetching it."""
@@ -109,11 +111,15 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        """Fetch the files that hold the weights, and return their paths."""
-        names = sorted(set(self._weight_map().values())) or [self._weight_file_name()]
+        """Fetch the files that hold any weight that is used, and return their paths."""
+        shards = {shard for tensor, shard in self._weight_map().items() if self.uses(tensor)}
+        names = sorted(shards) or [self._weight_file_name()]
         if self.has_file(_MTP_FILE):
             names.append(_MTP_FILE)
         return [self._required_file(name) for name in names]
+
+    def uses(self, tensor_name: str) -> bool:
+        return not any(tensor_name.startswith(f"{module}.") for module in self.unused_modules)
 
     def index_rules_out(self, tensor_name: str) -> bool:
         """Tell whether the index alone shows that a tensor is missing. No weights are fetched."""

@@ -5,11 +5,12 @@ This module imports transformers, so workers never import it.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.families import architecture_names, find_family
+from splitflash.models.families import MISSING_PARTS, architecture_names, find_family
 from splitflash.models.spec import ModelSpec
 from splitflash.models.wrapper import text_config
 
@@ -24,8 +25,9 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
         family_class = find_family(name)
         if family_class is None:
             known = ", ".join(architecture_names())
+            reason = f", because it needs {MISSING_PARTS[name]}" if name in MISSING_PARTS else ""
             raise SetupError(
-                f"{checkpoint.name} has the architecture {name}, which is not supported. "
+                f"{checkpoint.name} has the architecture {name}, which is not supported{reason}. "
                 f"These are: {known}."
             )
         if family_class.is_wrapped_as(name):
@@ -38,6 +40,9 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
         if not raw_config.get("is_causal", True):
             raise checkpoint.unsupported("is_causal", raw_config["is_causal"])
 
+        if family_class.wrapper:
+            checkpoint = replace(checkpoint, unused_modules=family_class.wrapper.towers)
+
         family = family_class(checkpoint, raw_config)
         dtype = str(family.config.dtype).removeprefix("torch.")
         generation_config = checkpoint.json("generation_config.json")
@@ -46,7 +51,7 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
             checkpoint=checkpoint,
             architecture=family.architecture(),
             tie_word_embeddings=family.config.tie_word_embeddings,
-            dtype=dtype if dtype in _DTYPES else "float32",
+            dtype=dtype if dtype in _DTYPES else family.default_dtype,
             max_positions=family.max_positions(),
             eos_token_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
             generation_config=generation_config,

@@ -1,7 +1,8 @@
 """Reads how a checkpoint says that it is quantized, and refuses by name what we cannot follow.
 
-FP8 and NVFP4 are supported, as compressed-tensors, ModelOpt and transformers describe them. Which
-modules are quantized is not taken from here: `quantized_reader.py` tells that from their tensors.
+FP8 and NVFP4 are supported, as compressed-tensors, ModelOpt and transformers describe them, and so
+is gpt-oss's MXFP4. Which modules are quantized is not taken from here: `quantized_reader.py` tells
+that from their tensors.
 """
 
 from collections.abc import Sequence
@@ -9,9 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitflash.errors import SetupError
+from splitflash.kernels.quantized import NVFP4_GROUP_SIZE
 from splitflash.models.checkpoint import Checkpoint
-
-NVFP4_GROUP_SIZE = 16
 
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
 _COMPRESSED_FORMATS = (
@@ -27,6 +27,7 @@ _STRATEGIES_BY_NUM_BITS = {8: ("tensor", "channel", "block"), 4: ("tensor_group"
 class QuantizationConfig:
     fp8_block_shape: tuple[int, int] | None  # the outputs and inputs that share an FP8 scale
     has_nvfp4: bool
+    has_mxfp4_experts: bool = False  # no rank splits an expert, so their groups do not count
 
     @property
     def group_size(self) -> int:
@@ -57,7 +58,7 @@ def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | Non
     except _UnsupportedError as error:
         raise SetupError(
             f"{checkpoint.name} is quantized with {error}, which is not supported. "
-            "FP8 and NVFP4 are, from ModelOpt or compressed-tensors."
+            "FP8 and NVFP4 are, from ModelOpt or compressed-tensors, and gpt-oss's MXFP4."
         ) from None
     except KeyError as error:
         raise SetupError(f"{invalid}: it lacks {error}") from None
@@ -70,7 +71,9 @@ def _parse(config: Any) -> QuantizationConfig | None:
     method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
     if str(method).startswith("modelopt"):
         return _parse_modelopt(config)
-    _require("quant_method", method, ["compressed-tensors", "fp8"])
+    _require("quant_method", method, ["compressed-tensors", "fp8", "mxfp4"])
+    if method == "mxfp4":
+        return QuantizationConfig(fp8_block_shape=None, has_nvfp4=False, has_mxfp4_experts=True)
     if method == "fp8":
         return _parse_transformers_fp8(config)
     return _parse_compressed_tensors(config)
@@ -130,7 +133,7 @@ def _parse_modelopt(config: Any) -> QuantizationConfig | None:
 
 
 def _parse_transformers_fp8(config: Any) -> QuantizationConfig:
-    _require("fmt", config.get("fmt"), [None, "e4m3"])
+    _require("fmt", config.get("fmt"), [None, "e4m3", "float8_e4m3fn"])
     shape = config.get("weight_block_size")
     return QuantizationConfig(_common_block_shape([shape] if shape else []), has_nvfp4=False)
 

@@ -1,10 +1,11 @@
-"""Reads an FP8 or NVFP4 module from any of the layouts in which they are published.
+"""Reads an FP8, NVFP4 or MXFP4 module from any of the layouts in which they are published.
 
 Which tensors a module has tells how it is stored:
 
-    FP8, all libraries          weight, and weight_scale or weight_scale_inv
-    NVFP4, compressed-tensors   weight_packed, weight_scale and weight_global_scale
-    NVFP4, ModelOpt             weight, weight_scale and weight_scale_2
+    FP8, all libraries                weight, and weight_scale or weight_scale_inv
+    NVFP4, compressed-tensors         weight_packed, weight_scale and weight_global_scale
+    NVFP4, ModelOpt                   weight, weight_scale and weight_scale_2
+    MXFP4, all of a layer's experts   NAME_blocks and NAME_scales
 """
 
 import math
@@ -15,8 +16,8 @@ import torch
 from torch import Tensor
 
 from splitflash.errors import SetupError
-from splitflash.kernels.quantized import Quantized
-from splitflash.models.quantization import NVFP4_GROUP_SIZE, QuantizationConfig
+from splitflash.kernels.quantized import MXFP4_GROUP_SIZE, NVFP4_GROUP_SIZE, Quantized
+from splitflash.models.quantization import QuantizationConfig
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,17 @@ class QuantizedReader:
         if self._has(module, "weight_packed") or self._has(module, "weight_scale_2"):
             return self._read_nvfp4(module, shape, outputs, inputs)
         return self._read_fp8(module, shape, outputs, inputs)
+
+    def read_mxfp4_experts(self, name: str, shape: tuple[int, int, int]) -> Quantized:
+        """Return a stack of `[expert, outputs, inputs]`. Its codes still view the file."""
+        num_experts, num_outputs, num_inputs = shape
+        if num_inputs % MXFP4_GROUP_SIZE:
+            raise self._error(f"MXFP4 cannot hold the {num_inputs} inputs of {name}")
+        groups = (num_experts, num_outputs, num_inputs // MXFP4_GROUP_SIZE)
+        blocks = self._read_bytes(f"{name}_blocks", (*groups, MXFP4_GROUP_SIZE // 2), torch.uint8)
+        scales = self._read_bytes(f"{name}_scales", groups, torch.uint8)
+        factors = torch.ones(num_experts, num_outputs)
+        return Quantized(blocks.flatten(2), factors, scales, MXFP4_GROUP_SIZE, 4, self.dtype)
 
     def _read_fp8(
         self, module: str, shape: tuple[int, int], outputs: slice, inputs: slice
@@ -91,7 +103,7 @@ class QuantizedReader:
             raise self._error(f"{name} is {tensor.dtype}, which is not supported")
         return tensor.float()
 
-    def _read_bytes(self, name: str, shape: tuple[int, int], stored_dtype: torch.dtype) -> Tensor:
+    def _read_bytes(self, name: str, shape: tuple[int, ...], stored_dtype: torch.dtype) -> Tensor:
         tensor = self.read_tensor(name, shape)
         if tensor.dtype != stored_dtype:
             raise self._error(f"{name} is {tensor.dtype}, which is not supported")

@@ -8,6 +8,7 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from splitflash.kernels.interface import Activation
 from splitflash.models.checkpoint import Checkpoint
 
 
@@ -15,9 +16,11 @@ from splitflash.models.checkpoint import Checkpoint
 class NormSpec:
     """Describes an RMSNorm."""
 
-    name: str
+    name: str | None  # a bare norm has no weight, and so no name
     eps: float
     is_centred: bool = False  # it multiplies by 1 + weight
+    scales_input: bool = False  # it multiplies before it normalizes, and not after
+    weight_name: str = "weight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +42,17 @@ class AttentionSpec:
     rope: RopeSpec | None  # without it, the layer has no position encoding (NoPE)
     q_norm: NormSpec | None = None  # these two apply to each head, before RoPE
     k_norm: NormSpec | None = None
+    norms_span_heads: bool = False  # those two apply to all of a token's heads together instead
+    v_norm: NormSpec | None = None  # it applies to each head
+    values_from_keys: bool = False  # there is no `v_proj`, and V starts from `k_proj`'s output
     window: int | None = None  # a query attends only to keys that are less than this far away
     causal: bool = True
-    # `q_proj` gives each head's query and then its gate, whose sigmoid scales the head's output.
-    has_output_gate: bool = False
+    scale: float | None = None  # it multiplies q·k, in place of head_dim**-0.5
+    sinks_name: str | None = None  # this tensor has each head's extra logit for the softmax
+    output_norm: NormSpec | None = None  # it applies to each head's output, before any gate
+    # The sigmoid of this module's output scales the heads' outputs. If it is `q_proj`, that module
+    # gives each head's query and then its gate.
+    output_gate_name: str | None = None
 
     def local_shape(self, world_size: int) -> tuple[int, int, int]:
         """Return one rank's number of query heads, its number of KV heads, and their size."""
@@ -92,7 +102,7 @@ class DeltaNetSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec:
-    """Describes a SwiGLU MLP, with the modules `gate_proj`, `up_proj` and `down_proj`."""
+    """Describes a gated MLP, with the modules `gate_proj`, `up_proj` and `down_proj`."""
 
     name: str
     intermediate_size: int
@@ -105,15 +115,29 @@ class MlpSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MoESpec:
-    """Describes a mixture of SwiGLU experts, with the modules `gate` and `experts`."""
+class LatentSpec:
+    """Describes the way to and from experts that work at another width than the model's."""
 
-    name: str
+    size: int
+    input_proj_name: str
+    input_norm: NormSpec  # it follows that projection
+    output_proj_name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoESpec:
+    """Describes a router, and gated MLPs in the module `experts`."""
+
+    name: str  # it is empty if the layer itself holds these modules
     num_experts: int
     num_experts_per_token: int
     intermediate_size: int  # of one expert
     renormalize: bool  # the chosen experts' weights add up to 1, before `routed_scale`
     routed_scale: float = 1.0
+    router_name: str = "gate"
+    router_norm: NormSpec | None = None  # the router reads the stream through a norm of its own
+    router_logit_scale: float = 1.0
+    expert_scales_name: str | None = None  # this tensor has a factor for each expert's weight
     # With this tensor, scores are sigmoids and not a softmax. It is added only for the choice.
     score_bias_name: str | None = None
     # The experts form groups of equal size, and a token chooses only within its best groups.
@@ -122,13 +146,43 @@ class MoESpec:
     shared_expert: MlpSpec | None = None  # every token passes through it as well
     # This module has one output, whose sigmoid scales the shared expert's.
     shared_expert_gate_name: str | None = None
+    latent: LatentSpec | None = None
+    expert_output_norm: NormSpec | None = None  # it applies before the outputs are weighted
+    # A checkpoint that has a module for each expert gives its projections these names.
+    gate_up_down_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    # The stacked tensors are gpt-oss's: transposed, with gate and up in turn, and with biases.
+    has_interleaved_experts: bool = False
 
     def find_indivisible(self, world_size: int, quant_group_size: int) -> str | None:
         if self.num_experts % world_size:
             return f"{self.num_experts} experts"
+        if self.latent and self.latent.size <= (world_size - 1) * quant_group_size:
+            return f"experts' width of {self.latent.size}"
         if self.shared_expert:
             return self.shared_expert.find_indivisible(world_size, quant_group_size)
         return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelExpertsSpec:
+    """Describes experts that run beside a layer's MLP. The two outputs are normed, and added."""
+
+    input_norm: NormSpec
+    experts: MoESpec
+    output_norm: NormSpec
+    mlp_output_norm: NormSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualSpec:
+    """Describes a residual sum that is more than `stream + branch`."""
+
+    branch_norm: NormSpec | None = None
+    # With this tensor, the sum is a * stream + b * branch, by channel.
+    # Here b = sigmoid(gate / gate_temperature), and a² + b² = 1.
+    gate_name: str | None = None
+    gate_temperature: float = 1.0
+    scalar_name: str | None = None  # this tensor is one number, which multiplies the sum
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,8 +191,24 @@ class LayerSpec:
 
     mixer_norm: NormSpec
     mixer: AttentionSpec | DeltaNetSpec  # the part through which tokens read each other
+    mixer_residual: ResidualSpec = ResidualSpec()
     feed_forward_norm: NormSpec
     feed_forward: MlpSpec | MoESpec
+    parallel_experts: ParallelExpertsSpec | None = None
+    feed_forward_residual: ResidualSpec = ResidualSpec()
+
+    @property
+    def parts(self) -> list[AttentionSpec | DeltaNetSpec | MlpSpec | MoESpec]:
+        """Return the parts that ranks split among themselves."""
+        if self.parallel_experts:
+            return [self.mixer, self.feed_forward, self.parallel_experts.experts]
+        return [self.mixer, self.feed_forward]
+
+    @property
+    def is_pre_norm_only(self) -> bool:
+        """Tell whether each part's output is added to the stream as it is, as in Llama."""
+        has_plain_sums = self.mixer_residual == self.feed_forward_residual == ResidualSpec()
+        return has_plain_sums and self.parallel_experts is None
 
     @property
     def attention(self) -> AttentionSpec:
@@ -178,6 +248,11 @@ class Architecture:
     layers: tuple[LayerSpec, ...]
     norm_eps: float  # of the norms outside the layers
     has_centred_norms: bool = False  # the norms outside the layers multiply by 1 + weight
+    activation: Activation = Activation.SILU  # of every MLP and expert
+    embedding_scale: float = 1.0
+    has_embedding_norm: bool = False  # it is a bare one
+    logit_scale: float = 1.0
+    logit_soft_cap: float | None = None  # scaled logits become cap * tanh(logit / cap)
     quant_group_size: int = 1  # so many inputs of a quantized matrix share a scale
 
     @property
@@ -204,7 +279,7 @@ class Architecture:
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(layer.feed_forward, MoESpec) for layer in self.layers)
+        return any(isinstance(part, MoESpec) for layer in self.layers for part in layer.parts)
 
     def with_window(self, window: int) -> Self:
         """Return a copy in which every layer has this sliding window."""
@@ -214,7 +289,7 @@ class Architecture:
     def find_indivisible(self, world_size: int) -> str | None:
         """Name something that so many ranks cannot split, as in "4 heads", or return None."""
         for layer in self.layers:
-            for part in (layer.mixer, layer.feed_forward):
+            for part in layer.parts:
                 if problem := part.find_indivisible(world_size, self.quant_group_size):
                     return problem
         return None
@@ -228,7 +303,6 @@ class ModuleNames:
     layers: str = "model.layers"
     final_norm: str = "model.norm"
     lm_head: str = "lm_head"
-    unused: tuple[str, ...] = ()  # modules that text does not pass through, such as a vision tower
 
     def layer(self, layer_id: int) -> str:
         return f"{self.layers}.{layer_id}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from splitflash.kernels.interface import Caches
@@ -37,6 +38,15 @@ class Transformer:
         self.aux_layer_ids = aux_layer_ids
 
         self.embedding = VocabTable.load(weights, names.embedding, *table_shape, exact=True)
+        # transformers rounds this factor to the model's dtype.
+        self._embedding_scale = torch.tensor(
+            architecture.embedding_scale, dtype=weights.dtype
+        ).item()
+        self._embedding_norm = None
+        if architecture.has_embedding_norm:
+            self._embedding_norm = weights.bare_norm(
+                architecture.hidden_size, architecture.norm_eps
+            )
         self.layers = [
             DecoderLayer(
                 architecture,
@@ -60,16 +70,29 @@ class Transformer:
             weights.skip_if_copy(names.lm_head, original=names.embedding)
         else:
             self.lm_head = VocabTable.load(weights, names.lm_head, *table_shape, exact=True)
-        for module in names.unused:
-            weights.skip(module)
-        self._run_forward = with_replay(self._forward, weights, architecture)
+        self._logit_scale = architecture.logit_scale
+        self._logit_soft_cap = architecture.logit_soft_cap
+        self._run_forward = with_replay(self._forward, weights)
 
     def __call__(self, token_ids: Tensor, caches: Caches) -> list[Tensor]:
         """Return the final hidden states, then the aux hidden states, each `[token, hidden]`."""
         return self._run_forward(caches, token_ids)
 
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """Return what the first layer reads. `embedding.embed` gives the table's raw rows."""
+        x = self.embedding.embed(token_ids)
+        if self._embedding_scale != 1:
+            x = self.kernels.scale(x, self._embedding_scale)
+        if self._embedding_norm:
+            x = self.kernels.norm(x, self._embedding_norm)
+        return x
+
     def logits(self, hidden_states: Tensor) -> Tensor:
-        return self.lm_head.logits(hidden_states)
+        """Return the model's logits. `lm_head.logits` gives them before any scale and cap."""
+        logits = self.lm_head.logits(hidden_states)
+        if self._logit_scale != 1 or self._logit_soft_cap:
+            logits = self.kernels.scale(logits, self._logit_scale, self._logit_soft_cap)
+        return logits
 
     def commit_state(self, num_tokens: Tensor, caches: Caches) -> None:
         """Apply the tokens that verification has kept to the recurrent layers' state.
@@ -85,7 +108,7 @@ class Transformer:
         return []
 
     def _forward(self, caches: Caches, token_ids: Tensor) -> list[Tensor]:
-        embeddings = self.embedding.embed(token_ids)
+        embeddings = self.embed(token_ids)
         hidden_states, outputs = run_layers(
             self.layers, self.norm, embeddings, caches, self.aux_layer_ids
         )

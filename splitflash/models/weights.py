@@ -7,15 +7,16 @@ import hashlib
 import logging
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from splitflash.errors import SetupError
-from splitflash.kernels.interface import Kernels, Matrix, Norm
+from splitflash.kernels.interface import Activation, Kernels, Matrix, Norm
 from splitflash.kernels.quantized import Quantized, Weight, joined
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.quantization import QuantizationConfig, read_quantization_config
@@ -125,12 +126,21 @@ class Weights:
     def norm(self, module: str, size: int, eps: float, *, is_centred: bool = False) -> Norm:
         return Norm(self.tensor(f"{module}.weight", size), eps, is_centred)
 
+    def bare_norm(self, size: int, eps: float) -> Norm:
+        """Return a norm for which the checkpoint has no weight."""
+        return Norm(torch.ones(size, dtype=self.dtype, device=self.device), eps)
+
     def matrix(
-        self, outputs: Outputs, inputs: int | Shard, *, gated: bool = False, exact: bool = False
+        self,
+        outputs: Outputs,
+        inputs: int | Shard,
+        *,
+        activation: Activation | None = None,
+        exact: bool = False,
     ) -> Matrix:
         """Load linear modules as one matrix, with their biases if the checkpoint has them.
 
-        A `gated` matrix is a gate and an up projection. An `exact` one is never rounded.
+        With an `activation`, they are a gate and an up projection. An `exact` one is never rounded.
         """
         input_shard = _as_shard(inputs)
         bias = None
@@ -139,23 +149,41 @@ class Weights:
         if f"{first_module}.bias" in self and input_shard.local.start == 0:
             bias = self._load_biases(outputs)
         weight = self._load_stacked(outputs, input_shard)
-        return self.kernels.pack(weight, bias, gated=gated, exact=exact or self.exact)
+        return self.kernels.pack(weight, bias, activation=activation, exact=exact or self.exact)
 
     def expert_matrices(
-        self, experts: Sequence[Outputs], inputs: int, *, gated: bool = False
+        self, experts: Sequence[Outputs], inputs: int, *, activation: Activation | None = None
     ) -> Matrix:
         """Load the same matrix of each of several experts."""
         weights = [self._load_stacked(outputs, _as_shard(inputs)) for outputs in experts]
         self._check_same_format(weights, [next(iter(outputs)) for outputs in experts])
-        return self.kernels.pack_experts(weights, gated=gated)
+        return self.kernels.pack_experts(weights, activation=activation)
 
-    def stacked_expert_matrices(
-        self, name: str, shape: tuple[int, int, int], expert_ids: range, *, gated: bool = False
-    ) -> Matrix:
-        """Load some experts' matrices from one tensor of `[expert, outputs, inputs]` floats."""
-        stacked = self._read_floats(name, shape)
-        weights = [stacked[expert_id].to(self.device, self.dtype) for expert_id in expert_ids]
-        return self.kernels.pack_experts(weights, gated=gated)
+    def stacked_experts(
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        expert_ids: range,
+        *,
+        is_transposed: bool = False,
+    ) -> Iterator[Weight]:
+        """Yield some experts' weights from a stack of `[expert, outputs, inputs]`, to be packed.
+
+        `is_transposed` is about a stack of floats. One in MXFP4 never is.
+        """
+        if self._quantized_reader and f"{name}_blocks" in self:
+            quantized = self._quantized_reader.read_mxfp4_experts(name, shape)
+            for expert_id in expert_ids:
+                expert = quantized.map(itemgetter(expert_id))
+                yield expert.map(lambda tensor: tensor.to(self.device))
+            return
+        num_experts, num_outputs, num_inputs = shape
+        if is_transposed:
+            stacked = self._read_floats(name, (num_experts, num_inputs, num_outputs)).mT
+        else:
+            stacked = self._read_floats(name, shape)
+        for expert_id in expert_ids:
+            yield stacked[expert_id].to(self.device, self.dtype).contiguous()
 
     def skip(self, name: str) -> None:
         """Declare that a tensor, or all of a module, is left unread on purpose."""
@@ -211,7 +239,7 @@ class Weights:
         checkpoint = checkpoint.on_this_host()
         for path in checkpoint.weight_files():
             file = open_weight_file(path)
-            self._files |= dict.fromkeys(file.keys(), file)
+            self._files |= dict.fromkeys(filter(checkpoint.uses, file.keys()), file)
         self._quantization = read_quantization_config(checkpoint)
 
     def _is_needed(self, name: str) -> bool:
@@ -250,18 +278,23 @@ class Weights:
                 f"different ways, which is not supported: {' and '.join(module_by_format.values())}"
             )
 
+    @property
+    def _quantized_reader(self) -> QuantizedReader | None:
+        if self._quantization is None:
+            return None
+        return QuantizedReader(
+            config=self._quantization,
+            tensor_names=self._files,
+            read_tensor=self._read,
+            checkpoint_name=self.checkpoint_name,
+            dtype=self.dtype,
+        )
+
     def _read_weight(self, module: str, outputs: Shard, inputs: Shard) -> Weight:
         shape = (outputs.full_size, inputs.full_size)
-        if self._quantization:
-            reader = QuantizedReader(
-                config=self._quantization,
-                tensor_names=self._files,
-                read_tensor=self._read,
-                checkpoint_name=self.checkpoint_name,
-                dtype=self.dtype,
-            )
-            if reader.is_quantized(module):
-                return reader.read(module, shape, outputs.local, inputs.local)
+        reader = self._quantized_reader
+        if reader and reader.is_quantized(module):
+            return reader.read(module, shape, outputs.local, inputs.local)
         return self._read_floats(f"{module}.weight", shape)[outputs.local, inputs.local]
 
     def _read_floats(self, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -26,7 +26,6 @@ class Wrapper:
             layers=f"{self.language_model}.layers",
             final_norm=f"{self.language_model}.norm",
             lm_head=self.lm_head,
-            unused=self.towers,
         )
 
 

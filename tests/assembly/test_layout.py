@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -73,10 +74,12 @@ def test_refusals_name_the_clash(tiny, settings, hardware, named):
 
 def test_the_start_up_check_finds_the_sizes_that_a_back_end_gets_wrong():
     class Flawed(ReferenceKernels):
-        def attention(self, q, cache, layer, batch, causal, window):
+        def attention(self, q, cache, layer, metadata, options):
             if cache.shape[4] == 256:
                 raise RuntimeError("out of shared memory")
-            return super().attention(q, cache, layer, batch, causal or cache.shape[4] == 16, window)
+            if cache.shape[4] == 16:
+                options = replace(options, causal=True)
+            return super().attention(q, cache, layer, metadata, options)
 
     assert verified_page_sizes(Flawed(), ALL, (4, 2, 16), torch.bfloat16, "cpu") == {32, 64, 128}
 

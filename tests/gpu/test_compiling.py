@@ -24,7 +24,7 @@ from splitflash.engine.request import Request
 from splitflash.engine.scheduler import Scheduler
 from splitflash.engine.spec import FastPaths
 from splitflash.kernels import triton as triton_package
-from splitflash.kernels.interface import MoEGate
+from splitflash.kernels.interface import Activation, MoEGate
 from splitflash.kernels.triton import TritonKernels
 from splitflash.messages import Job, SamplingOptions
 from tests.gpu.compiler import GPUS, CompileOnLaunch, MetaDevice
@@ -235,7 +235,7 @@ def test_experts_and_quantized_products_compile(capability, dtype, shape):
             kernels.experts(
                 hidden_states,
                 choices,
-                kernels.pack_experts([gate_up] * num_local_experts, gated=True),
+                kernels.pack_experts([gate_up] * num_local_experts, activation=Activation.SILU),
                 kernels.pack_experts([down] * num_local_experts),
                 num_local_experts,  # the first expert of the second rank
             )

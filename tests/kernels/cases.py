@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from splitflash.kernels.interface import AttentionMetadata, Norm, Rotary
+from splitflash.kernels.interface import AttentionMetadata, AttentionOptions, Norm, Rotary
 from splitflash.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -114,4 +114,4 @@ def paged_batch(sequences, page_size=16, placement="scattered", window=None):
 
 def attend(kernels, sequences, causal=True, window=None, **paging):
     q, cache, metadata = paged_batch(sequences, window=window, **paging)
-    return kernels.attention(q, cache, LAYER, metadata, causal, window)
+    return kernels.attention(q, cache, LAYER, metadata, AttentionOptions(causal, window))

@@ -9,7 +9,7 @@ from splitflash.bench.gpu.check_setup import CheckSetup
 from splitflash.bench.gpu.ops import KINDS, random_weight
 from splitflash.bench.gpu.sizes import QWEN3_8B
 from splitflash.kernels.cpu import CpuKernels
-from splitflash.kernels.interface import ExpertChoices, MoEGate
+from splitflash.kernels.interface import Activation, ExpertChoices, MoEGate
 from splitflash.kernels.quantized import Quantized
 from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, random
 
@@ -92,7 +92,7 @@ def test_experts_match_the_reference_and_are_batch_invariant(cpu, dtype, kind):
     ids, shares = REFERENCE.route(torch.randn(50, 7), MoEGate(top_k=2, normalized=True))
 
     def run_experts(kernels, tokens=slice(None)):
-        gate_up = kernels.pack_experts(gate_ups, gated=True)
+        gate_up = kernels.pack_experts(gate_ups, activation=Activation.SILU)
         down = kernels.pack_experts(downs)
         choices = ExpertChoices(ids[tokens], shares[tokens])
         return kernels.experts(x[tokens], choices, gate_up, down, local_experts.start)

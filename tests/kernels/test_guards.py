@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from splitflash.kernels.cpu import CpuKernels
-from splitflash.kernels.interface import Norm, Rotary
+from splitflash.kernels.interface import AttentionOptions, Norm, Rotary
 from tests.kernels.cases import (
     LAYER,
     NUM_LAYERS,
@@ -78,14 +78,14 @@ def test_attention_refuses_a_bad_index(cpu, batch, field, index, bad_values):
     for value in bad_values:
         bad_metadata = with_entry(metadata, field, index, value)
         with pytest.raises(IndexError):
-            cpu.attention(q, cache, LAYER, bad_metadata, causal=True, window=None)
+            cpu.attention(q, cache, LAYER, bad_metadata, AttentionOptions())
 
 
 @pytest.mark.parametrize("layer", [-1, NUM_LAYERS])
 def test_a_layer_that_the_cache_lacks_is_refused(cpu, batch, layer):
     q, cache, metadata = batch
     with pytest.raises(IndexError, match="layer"):
-        cpu.attention(q, cache, layer, metadata, causal=True, window=None)
+        cpu.attention(q, cache, layer, metadata, AttentionOptions())
     with pytest.raises(IndexError, match="layer"):
         cpu.rope_store(QKV, ROTARY, cache, layer, metadata)
 
@@ -95,8 +95,8 @@ def test_pages_that_no_query_sees_may_be_missing(cpu, batch):
     # Two pages are behind the first sequence's window, and one is past the second's end.
     with_freed_pages = with_entry(metadata, "block_table", [0, 1, 5], -1)
     assert_same_bits(
-        cpu.attention(q, cache, LAYER, with_freed_pages, causal=True, window=6),
-        cpu.attention(q, cache, LAYER, metadata, causal=True, window=6),
+        cpu.attention(q, cache, LAYER, with_freed_pages, AttentionOptions(window=6)),
+        cpu.attention(q, cache, LAYER, metadata, AttentionOptions(window=6)),
     )
 
 
@@ -124,20 +124,20 @@ def test_attention_refuses_tensors_that_do_not_fit(cpu, batch):
     assert_each_raises_value_error(
         lambda: cpu.rope_store(QKV[:4], ROTARY, cache, LAYER, metadata),
         lambda: cpu.rope_store(torch.ones(5, 3 * 32), ROTARY, cache, LAYER, metadata),
-        lambda: cpu.attention(q[:4], cache, LAYER, metadata, causal=True, window=None),
-        lambda: cpu.attention(q, cache, LAYER, metadata, causal=True, window=0),
-        lambda: cpu.attention(q, cache, LAYER, one_slot_short, causal=True, window=None),
+        lambda: cpu.attention(q[:4], cache, LAYER, metadata, AttentionOptions()),
+        lambda: cpu.attention(q, cache, LAYER, metadata, AttentionOptions(window=0)),
+        lambda: cpu.attention(q, cache, LAYER, one_slot_short, AttentionOptions()),
     )
 
 
 def test_a_kv_cache_and_a_per_token_cache_cannot_be_confused(cpu, batch):
     q, kv_cache, metadata = batch
     per_token_cache = torch.zeros(6, 2, 16, 32)
-    cpu.attention(q, kv_cache, LAYER, metadata, causal=True, window=None)
+    cpu.attention(q, kv_cache, LAYER, metadata, AttentionOptions())
     with pytest.raises(ValueError, match="per-token cache"):
         cpu.load_hidden_states(8, kv_cache, metadata)
     with pytest.raises(ValueError, match="KV cache"):
-        cpu.attention(q, per_token_cache, LAYER, metadata, causal=True, window=None)
+        cpu.attention(q, per_token_cache, LAYER, metadata, AttentionOptions())
 
 
 def test_top_k_needs_a_value_for_each_row(cpu):

@@ -5,7 +5,7 @@ import torch
 
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.cpu.packing import Packer
-from splitflash.kernels.interface import Norm
+from splitflash.kernels.interface import Activation, Norm
 from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, random, random_norm
 
 each_shape = pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_every_16_bit_value_is_read_and_rounded_as_in_torch(cpu, dtype):
 
 def test_the_gate_is_accurate_for_extreme_inputs(cpu):
     x = torch.tensor([-1e4, -100, -20, -1e-3, 0, 1e-3, 20, 100, 1e4])[:, None]
-    actual = cpu.linear(x, cpu.pack(torch.ones(2, 1), gated=True))
+    actual = cpu.linear(x, cpu.pack(torch.ones(2, 1), activation=Activation.SILU))
     torch.testing.assert_close(actual, torch.nn.functional.silu(x) * x, rtol=1e-5, atol=1e-30)
 
 

@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 from splitflash.kernels.cpu import CpuKernels, fields, levels
 from splitflash.kernels.interface import (
+    Activation,
+    AttentionOptions,
     CacheView,
     ExpertChoices,
     MoEGate,
@@ -71,7 +73,9 @@ class AlternatingLayers:
         for layer in range(NUM_LAYERS):
             for cache, metadata in caches.values():
                 q = self.kernels.rope_store(qkv, self.rotary, cache, layer, metadata)
-                outputs.append(self.kernels.attention(q, cache, layer, metadata, True, None))
+                outputs.append(
+                    self.kernels.attention(q, cache, layer, metadata, AttentionOptions())
+                )
         return outputs
 
 
@@ -223,7 +227,7 @@ def test_an_op_that_cannot_be_recorded_is_refused_by_name(cpu, op_name):
     ids = torch.zeros(3, 2, dtype=torch.int64)
     counts = torch.ones(3, dtype=torch.int64)
     scores = torch.randn(3, 2, 8)
-    gate_up = cpu.pack_experts([torch.randn(16, 8)], gated=True)
+    gate_up = cpu.pack_experts([torch.randn(16, 8)], activation=Activation.SILU)
     down = cpu.pack_experts([torch.randn(8, 8)])
     arguments = {
         "pack": (x,),
@@ -252,7 +256,7 @@ def test_a_refused_pass_leaves_no_tape_behind(cpu):
 
     def forward(caches, q):
         cache, metadata = caches["kv"]
-        return [cpu.attention(q, cache, LAYER, metadata, True, None) * 2]
+        return [cpu.attention(q, cache, LAYER, metadata, AttentionOptions()) * 2]
 
     for _ in range(2):
         with pytest.raises(ReplayError):

@@ -10,7 +10,9 @@ from torch import Tensor
 from splitflash.bench.gpu.check_setup import CheckError, CheckSetup
 from splitflash.bench.gpu.delta_net_ops import delta_net, far_states, pending_inputs
 from splitflash.kernels.interface import (
+    Activation,
     AttentionMetadata,
+    AttentionOptions,
     Kernels,
     MoEGate,
     Norm,
@@ -153,7 +155,7 @@ def products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     for num_inputs, num_outputs in (model_size, (24, 37)):
         weight = setup.random(2 * num_outputs, num_inputs, scale=num_inputs**-0.5)
         x = setup.random(33, num_inputs)
-        gated = kernels.pack(weight, bias=setup.random(2 * num_outputs), gated=True)
+        gated = kernels.pack(weight, bias=setup.random(2 * num_outputs), activation=Activation.SILU)
         norm = _random_norm(setup, num_inputs)
         yield kernels.linear(x[:2], gated, norm, residual=setup.random(2, num_outputs))
         yield kernels.linear(x, gated)
@@ -170,7 +172,7 @@ def quantized_products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         weight = random_weight(setup, 2 * num_outputs, num_inputs, kind)
         x = setup.random(70, num_inputs)
         yield kernels.linear(x[:3], kernels.pack(weight, bias=setup.random(2 * num_outputs)))
-        yield kernels.linear(x, kernels.pack(weight, gated=True))
+        yield kernels.linear(x, kernels.pack(weight, activation=Activation.SILU))
         yield kernels.logits(x[:1], kernels.pack(weight)).to(setup.dtype)
 
 
@@ -200,7 +202,7 @@ def experts(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     for kind in KINDS:
         gate_ups = [random_weight(setup, 2 * expert_size, hidden_size, kind) for _ in local_experts]
         downs = [random_weight(setup, hidden_size, expert_size, kind) for _ in local_experts]
-        gate_up = kernels.pack_experts(gate_ups, gated=True)
+        gate_up = kernels.pack_experts(gate_ups, activation=Activation.SILU)
         down = kernels.pack_experts(downs)
         for num_tokens in (2, many_tokens):
             logits = torch.randn(num_tokens, num_experts, device=setup.device)
@@ -265,7 +267,7 @@ def attention(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         num_pages = metadata.block_table.numel()
         cache = setup.random(num_pages, shape.num_kv_heads, 2, 2, _PAGE_SIZE, shape.head_dim)
         q = setup.random(len(metadata.positions), shape.num_heads, shape.head_dim, scale=2)
-        yield kernels.attention(q, cache, 1, metadata, causal, window)
+        yield kernels.attention(q, cache, 1, metadata, AttentionOptions(causal, window))
 
 
 def far_pages(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
@@ -287,7 +289,7 @@ def far_pages(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     rotary = _random_rotary(setup, shape.head_dim, num_positions=40)
     q = kernels.rope_store(qkv, rotary, cache, layer, metadata)
     yield cache[first_page:, :, layer]
-    yield kernels.attention(q, cache, layer, metadata, causal=True, window=None)
+    yield kernels.attention(q, cache, layer, metadata, AttentionOptions())
 
 
 def shaping(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:

@@ -110,7 +110,7 @@ def _target_layer(shape: ModelShape, layer_id: int) -> LayerSpec:
             rope=_rope(shape.head_dim // 4),
             q_norm=_centred_norm("q_norm"),
             k_norm=_centred_norm("k_norm"),
-            has_output_gate=True,
+            output_gate_name="q_proj",
         )
     else:
         norm = NormSpec(name="norm", eps=_NORM_EPS)

@@ -16,6 +16,7 @@ from splitflash.bench.gpu.ops import scattered_batch
 from splitflash.bench.gpu.sizes import SpeedSizes
 from splitflash.engine.cache.memory import cache_bytes
 from splitflash.engine.runner.model_runner import ModelRunner
+from splitflash.kernels.interface import AttentionOptions
 from splitflash.messages import Job, SamplingOptions
 
 _MAX_STEP_RATIO = 1.35  # of one request's step to its memory floor
@@ -158,7 +159,7 @@ def _time_paged_attention(
 
     def attend() -> list[Tensor]:
         return [
-            setup.kernels.attention(queries, cache, layer, metadata, causal=True, window=None)
+            setup.kernels.attention(queries, cache, layer, metadata, AttentionOptions())
             for layer in range(num_layers)
         ]
 

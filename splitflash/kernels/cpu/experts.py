@@ -5,18 +5,26 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from splitflash.kernels.composed import ComposedExpertOps
-from splitflash.kernels.cpu.fields import NULL, address, native
+from splitflash.kernels.cpu.fields import address, native, norm_fields, optional_address
 from splitflash.kernels.cpu.packing import PackedExperts
 from splitflash.kernels.cpu.runtime import CpuRuntime, not_recordable
-from splitflash.kernels.interface import ExpertChoices, Matrix, MoEGate
+from splitflash.kernels.interface import Activation, ExpertChoices, Matrix, MoEGate, Norm
 from splitflash.kernels.quantized import Weight
 
 
-class CpuExpertOps(CpuRuntime, ComposedExpertOps):
+class CpuExpertOps(CpuRuntime):
     @not_recordable
-    def pack_experts(self, weights: Iterable[Weight], *, gated: bool = False) -> Matrix:
-        matrices = tuple(self._packer.pack(weight, gated=gated) for weight in weights)
+    def pack_experts(
+        self,
+        weights: Iterable[Weight],
+        biases: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+    ) -> Matrix:
+        matrices = tuple(
+            self._packer.pack(weight, None if biases is None else biases[i], activation=activation)
+            for i, weight in enumerate(weights)
+        )
         if len({(matrix.inputs, matrix.outputs, matrix.dtype) for matrix in matrices}) != 1:
             raise ValueError("experts must have one shape and dtype")
         return PackedExperts(
@@ -24,11 +32,10 @@ class CpuExpertOps(CpuRuntime, ComposedExpertOps):
             bias=None,
             inputs=matrices[0].inputs,
             outputs=matrices[0].outputs,
-            gated=gated,
+            activation=activation,
             matrices=matrices,
         )
 
-    @not_recordable
     def route(self, logits: Tensor, gate: MoEGate) -> ExpertChoices:
         num_tokens, num_experts = logits.shape
         expert_ids = torch.empty(num_tokens, gate.top_k, dtype=torch.int64)
@@ -37,7 +44,8 @@ class CpuExpertOps(CpuRuntime, ComposedExpertOps):
             native.route,
             torch.float32,
             address(logits, torch.float32, num_tokens, num_experts),
-            NULL if gate.bias is None else address(gate.bias, torch.float32, num_experts),
+            optional_address(gate.bias, torch.float32, num_experts),
+            optional_address(gate.expert_scales, torch.float32, num_experts),
             num_tokens,
             num_experts,
             gate.top_k,
@@ -50,27 +58,46 @@ class CpuExpertOps(CpuRuntime, ComposedExpertOps):
         )
         return ExpertChoices(expert_ids, shares)
 
-    experts = not_recordable(ComposedExpertOps.experts)
+    def experts(
+        self,
+        x: Tensor,
+        choices: ExpertChoices,
+        gate_up: Matrix,
+        down: Matrix,
+        first_expert: int,
+        output_norm: Norm | None = None,
+    ) -> Tensor:
+        if not isinstance(gate_up, PackedExperts) or not isinstance(down, PackedExperts):
+            raise ValueError("these matrices were not packed as experts by this back end")
+        num_experts = len(down.matrices)
+        if len(gate_up.matrices) != num_experts or gate_up.outputs != down.inputs:
+            raise ValueError("the experts' two projections do not fit each other")
+        dtype = self._packer.check(gate_up.matrices[0]).dtype
+        if self._packer.check(down.matrices[0]).dtype is not dtype:
+            raise ValueError("the experts' two projections differ in dtype")
 
-    def grouped_linear(self, x: Tensor, matrix: Matrix, expert_ids: Tensor) -> Tensor:
-        num_tokens, num_choices = expert_ids.shape
-        num_rows = num_tokens * num_choices
-        if not isinstance(matrix, PackedExperts) or len(x) not in (num_tokens, num_rows):
-            raise ValueError("this needs experts, and a row for each token or for each choice")
-        fan_out = 1 if len(x) == num_rows else num_choices  # rows of the result for each of `x`
-        dtype = self._packer.check(matrix.matrices[0]).dtype
-        out = torch.zeros(num_tokens, num_choices, matrix.outputs, dtype=dtype)
-        scratch = torch.empty(num_rows, dtype=torch.int64)
+        num_tokens, top_k = choices.ids.shape
+        num_rows = num_tokens * top_k  # a row is one choice of one token
+        expert_rows = torch.empty(num_rows, dtype=torch.int64)
+        activations = torch.empty(num_rows, down.inputs, dtype=dtype)
+        outputs = torch.empty(num_rows, down.outputs, dtype=dtype)
+        out = torch.empty(num_tokens, down.outputs, dtype=dtype)
         self._recorder.launch(
-            native.grouped_linear,
+            native.experts,
             dtype,
-            matrix.data.data_ptr(),
-            len(matrix.matrices),
-            address(expert_ids, torch.int64, num_tokens, num_choices),
-            num_rows,
-            fan_out,
-            address(x, dtype, len(x), matrix.inputs),
+            gate_up.data.data_ptr(),
+            down.data.data_ptr(),
+            first_expert,
+            num_experts,
+            *norm_fields(output_norm, dtype, down.outputs),
+            address(x, dtype, num_tokens, gate_up.inputs),
+            address(choices.ids, torch.int64, num_tokens, top_k),
+            address(choices.weights, torch.float32, num_tokens, top_k),
+            num_tokens,
+            top_k,
+            expert_rows.data_ptr(),
+            activations.data_ptr(),
+            outputs.data_ptr(),
             out.data_ptr(),
-            scratch.data_ptr(),
         )
         return out

@@ -33,11 +33,15 @@ def address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
     )
 
 
-def norm_fields(norm: Norm | None, dtype: torch.dtype, width: int) -> tuple[int, float, bool]:
+def optional_address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
+    return NULL if tensor is None else address(tensor, dtype, *shape)
+
+
+def norm_fields(norm: Norm | None, dtype: torch.dtype, width: int) -> tuple[int, float, bool, bool]:
     """Return the fields of the native `Norm`."""
     if norm is None:
-        return NULL, 0.0, False
-    return address(norm.weight, dtype, width), norm.eps, norm.is_centred
+        return NULL, 0.0, False, False
+    return address(norm.weight, dtype, width), norm.eps, norm.is_centred, norm.scales_input
 
 
 class Paging(ABC):

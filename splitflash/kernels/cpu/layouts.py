@@ -3,7 +3,7 @@
 - Plain (panel.h) keeps the weight's own dtype.
 - Compact (compact.h) holds a bfloat16 value in 12 bits, without loss.
 - Coarse (coarse.h) rounds to int8, with a scale for each row.
-- Quantized (quantized.h) keeps a checkpoint's FP8 or NVFP4 codes.
+- Quantized (quantized.h) keeps a checkpoint's FP8, NVFP4 or MXFP4 codes.
 
 Here `panels` is `[panel, 2, lane, input]`: each lane of a panel's two vectors is one row of the
 weight. A run is a panel's data for four inputs.
@@ -80,11 +80,13 @@ def quantized(weight: Quantized, lanes: int, gated: bool) -> Layout:
     # The native decoding leaves an E4M3 value 2**8 too small, and an E2M1 value 2**14. NVFP4
     # multiplies one of each. The rows' factors make up for that.
     correction = 2**8 if weight.bits == 8 else 2**22
+    if weight.is_mxfp4:
+        correction = 2**14
     factors = to_panels(weight.factors[:, None].float() * correction, lanes, gated)
 
     group_scales = None
     if weight.scales is not None:
-        # FP8 has [panel, group, 2, lane], and NVFP4 has [panel, group, lane, 2].
+        # FP8 has [panel, group, 2, lane], and FP4 has [panel, group, lane, 2].
         order = (0, 3, 1, 2) if weight.bits == 8 else (0, 3, 2, 1)
         group_scales = to_panels(weight.scales, lanes, gated).permute(order).contiguous()
     return Layout(runs, scales=factors.contiguous(), group_scales=group_scales)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from splitflash.kernels.composed import ComposedLinearOps
-from splitflash.kernels.cpu.fields import NULL, address, native, norm_fields
+from splitflash.kernels.cpu.fields import address, native, norm_fields, optional_address
 from splitflash.kernels.cpu.runtime import CpuRuntime, not_recordable
-from splitflash.kernels.interface import Matrix, Norm
+from splitflash.kernels.interface import Activation, Matrix, Norm, ResidualWeights
 from splitflash.kernels.quantized import Weight
 
 
@@ -15,9 +15,14 @@ class CpuLinearOps(CpuRuntime, ComposedLinearOps):
 
     @not_recordable
     def pack(
-        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        exact: bool = True,
     ) -> Matrix:
-        return self._packer.pack(weight, bias, gated=gated, exact=exact)
+        return self._packer.pack(weight, bias, activation=activation, exact=exact)
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         matrix = self._packer.check(matrix)
@@ -52,6 +57,46 @@ class CpuLinearOps(CpuRuntime, ComposedLinearOps):
 
     add_norm = not_recordable(ComposedLinearOps.add_norm)
 
+    def add_residual(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        norm: Norm | None = None,
+        weights: ResidualWeights | None = None,
+    ) -> Tensor:
+        num_tokens, width = x.shape
+        dtype = x.dtype
+        residual_weights, branch_weights = weights or (None, None)
+        out = torch.empty(num_tokens, width, dtype=dtype)
+        self._recorder.launch(
+            native.add_residual,
+            dtype,
+            *norm_fields(norm, dtype, width),
+            address(x, dtype, num_tokens, width),
+            address(residual, dtype, num_tokens, width),
+            optional_address(residual_weights, torch.float32, width),
+            optional_address(branch_weights, torch.float32, width),
+            num_tokens,
+            width,
+            out.data_ptr(),
+        )
+        return out
+
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> Tensor:
+        num_tokens, width = x.shape
+        dtype = x.dtype
+        out = torch.empty(num_tokens, width, dtype=dtype)
+        self._recorder.launch(
+            native.scale,
+            dtype,
+            address(x, dtype, num_tokens, width),
+            num_tokens * width,
+            factor,
+            soft_cap or 0.0,
+            out.data_ptr(),
+        )
+        return out
+
     def linear(
         self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
@@ -70,7 +115,7 @@ class CpuLinearOps(CpuRuntime, ComposedLinearOps):
             dtype,
             address(x, dtype, num_tokens, width),
             address(gate, dtype, num_tokens, gate_width),
-            NULL if residual is None else address(residual, dtype, num_tokens, width),
+            optional_address(residual, dtype, num_tokens, width),
             num_tokens,
             width,
             gate_width,
@@ -91,7 +136,7 @@ class CpuLinearOps(CpuRuntime, ComposedLinearOps):
             *matrix.fields,
             *norm_fields(norm, dtype, matrix.inputs),
             address(x, dtype, num_tokens, matrix.inputs),
-            NULL if residual is None else address(residual, dtype, num_tokens, matrix.outputs),
+            optional_address(residual, dtype, num_tokens, matrix.outputs),
             num_tokens,
             out.data_ptr(),
             float_out,

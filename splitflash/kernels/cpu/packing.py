@@ -14,7 +14,7 @@ from torch import Tensor
 
 from splitflash.kernels.cpu import layouts
 from splitflash.kernels.cpu.fields import NATIVE_DTYPES, NULL
-from splitflash.kernels.interface import Matrix
+from splitflash.kernels.interface import Activation, Matrix
 from splitflash.kernels.quantized import Quantized, Weight
 
 _NUM_STREAMS = 4  # A product reads a matrix as so many prefetched streams of memory.
@@ -49,13 +49,19 @@ class Packer:
         self._lock = threading.Lock()
 
     def pack(
-        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        exact: bool = True,
     ) -> PackedMatrix:
         if weight.dtype not in NATIVE_DTYPES:
             raise ValueError(f"the native kernels do not support {weight.dtype}")
         num_rows, num_inputs = weight.shape
         if not num_rows or not num_inputs or (bias is not None and bias.shape != (num_rows,)):
             raise ValueError("a weight must not be empty, and a bias needs a value for each row")
+        gated = activation is not None
         num_outputs = num_rows // 2 if gated else num_rows
         bits, group = weight.kind if isinstance(weight, Quantized) else (0, 0)
 
@@ -72,7 +78,7 @@ class Packer:
             _address_or_null(bias),
             num_inputs,
             num_outputs,
-            gated,
+            activation or 0,
             _address_or_null(layout.high_bytes),
             _address_or_null(layout.patches),
             _address_or_null(layout.first_patches),
@@ -86,7 +92,7 @@ class Packer:
             bias=bias,
             inputs=num_inputs,
             outputs=num_outputs,
-            gated=gated,
+            activation=activation,
             lanes=self.lanes,
             dtype=weight.dtype,
             exact=exact,

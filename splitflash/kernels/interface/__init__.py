@@ -11,19 +11,36 @@ These rules hold for every op:
 
 from typing import Protocol
 
-from splitflash.kernels.interface.attention import AttentionMetadata, AttentionOps, Rotary
+from splitflash.kernels.interface.attention import (
+    AttentionMetadata,
+    AttentionOps,
+    AttentionOptions,
+    Rotary,
+)
 from splitflash.kernels.interface.delta_net import L2_NORM_EPS, DeltaNetOps, DeltaRule, StateCaches
 from splitflash.kernels.interface.drafting import UNLISTED_LOGIT, DraftingOps, Shortlist
 from splitflash.kernels.interface.experts import ExpertChoices, ExpertOps, MoEGate
-from splitflash.kernels.interface.linear import LinearOps, Matrix, Norm
+from splitflash.kernels.interface.linear import (
+    CLAMPED_SILU_ALPHA,
+    CLAMPED_SILU_LIMIT,
+    Activation,
+    LinearOps,
+    Matrix,
+    Norm,
+    ResidualWeights,
+)
 from splitflash.kernels.interface.replay import Caches, CacheView, Forward, ReplayError, ReplayOps
 from splitflash.kernels.interface.sampling import SamplingOps, SlotState
 
 __all__ = [
+    "CLAMPED_SILU_ALPHA",
+    "CLAMPED_SILU_LIMIT",
     "L2_NORM_EPS",
     "UNLISTED_LOGIT",
+    "Activation",
     "AttentionMetadata",
     "AttentionOps",
+    "AttentionOptions",
     "CacheView",
     "Caches",
     "DeltaNetOps",
@@ -39,6 +56,7 @@ __all__ = [
     "Norm",
     "ReplayError",
     "ReplayOps",
+    "ResidualWeights",
     "Rotary",
     "SamplingOps",
     "Shortlist",

@@ -24,6 +24,19 @@ class Rotary:
     # These apply to each head, before the rotation. With query heads, give both or neither.
     q_norm: Norm | None
     k_norm: Norm | None
+    v_norm: Norm | None = None  # it applies to each head of V, which is not rotated
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionOptions:
+    """Says which keys a query sees, and how it weights them."""
+
+    causal: bool = True
+    window: int | None = None  # a query sees only the keys that are less than this far away
+    scale: float | None = None  # It is positive, and multiplies q·k. The default is head_dim**-0.5.
+    # [head] float32: a logit that joins the softmax's denominator, and has no value. `scale` does
+    # not apply to it.
+    sinks: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +60,22 @@ class AttentionMetadata:
 
 
 class AttentionOps(Protocol):
+    def qk_mean_squares(self, qkv: Tensor, q_width: int, k_width: int) -> Tensor:
+        """Return float32 `[token, 2]`: the mean square of a token's Q, and that of its K.
+
+        This is the first half of an RMSNorm across heads. Ranks average its result.
+        """
+
+    def norm_qk(self, qkv: Tensor, mean_squares: Tensor, q_norm: Norm, k_norm: Norm) -> Tensor:
+        """Return a copy of `qkv` in which Q and K are normed, given their mean squares.
+
+        The norms are plain ones, whose weights are as wide as Q and K.
+        """
+
     def rope_store(
         self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, metadata: AttentionMetadata
     ) -> Tensor:
-        """Norm and rotate Q and K, store K and V at `metadata.slot_mapping`, and return Q.
+        """Apply `rotary`, store K and V at `metadata.slot_mapping`, and return Q.
 
         `qkv` is `[token, (num_heads + 2 * num_kv_heads) * head_dim]`, and may be a slice of the
         columns of a wider tensor. Q is `[token, num_heads, head_dim]`. `num_heads` may be 0, as it
@@ -63,6 +88,7 @@ class AttentionOps(Protocol):
         """Do `rope_store`, without queries, for every layer of the cache.
 
         `kv` holds each layer's K and V in turn. The weight of `rotary.k_norm` is `[layer, dim]`.
+        All layers share `rotary.v_norm`.
         """
 
     def attention(
@@ -71,13 +97,12 @@ class AttentionOps(Protocol):
         cache: Tensor,
         layer: int,
         metadata: AttentionMetadata,
-        causal: bool,
-        window: int | None,
+        options: AttentionOptions,
     ) -> Tensor:
         """Return paged grouped-query attention, as `[token, num_heads * head_dim]`.
 
         A query sees the keys from `first_visible` to the end of its sequence, or to its own
-        position if `causal`. With a `window`, it sees only those less than `window` positions away.
+        position if attention is causal. A window narrows that further.
 
         Cache slots that no query of the sequence sees may hold anything, NaN included. The result
         depends neither on the page size nor on where the pages lie.

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from splitflash.kernels.interface.linear import Matrix
+from splitflash.kernels.interface.linear import Activation, Matrix, Norm
 from splitflash.kernels.quantized import Weight
 
 
@@ -24,6 +24,9 @@ class MoEGate:
     # is the sum of its two best experts' scores.
     num_groups: int = 1
     num_groups_chosen: int = 1
+    expert_scales: Tensor | None = (
+        None  # [expert] float32: each multiplies its weight, like `scale`
+    )
 
 
 class ExpertChoices(NamedTuple):
@@ -34,16 +37,31 @@ class ExpertChoices(NamedTuple):
 
 
 class ExpertOps(Protocol):
-    def pack_experts(self, weights: Iterable[Weight], *, gated: bool = False) -> Matrix:
-        """Pack one projection of consecutive experts. All must have one shape and one format."""
+    def pack_experts(
+        self,
+        weights: Iterable[Weight],
+        biases: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+    ) -> Matrix:
+        """Pack one projection of consecutive experts. All must have one shape and one format.
+
+        `biases` is `[expert, row]`.
+        """
 
     def route(self, logits: Tensor, gate: MoEGate) -> ExpertChoices:
         """Choose each token's experts from its float32 router logits, `[token, expert]`."""
 
     def experts(
-        self, x: Tensor, choices: ExpertChoices, gate_up: Matrix, down: Matrix, first_expert: int
+        self,
+        x: Tensor,
+        choices: ExpertChoices,
+        gate_up: Matrix,
+        down: Matrix,
+        first_expert: int,
+        output_norm: Norm | None = None,
     ) -> Tensor:
-        """Return each token's sum of `share * down(gate_up(x))` over its experts.
+        """Return each token's sum of `share * output_norm(down(gate_up(x)))` over its experts.
 
         The matrices hold this rank's experts, whose ids start at `first_expert`. A choice of any
         other expert adds nothing.

@@ -6,16 +6,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.kernels.composed import ComposedExpertOps
-from splitflash.kernels.interface import ExpertChoices, Matrix, MoEGate
+from splitflash.kernels.interface import Activation, ExpertChoices, Matrix, MoEGate, Norm
 from splitflash.kernels.quantized import Weight, joined
-from splitflash.kernels.reference.linear import as_matrix, dense_weight, silu_and_mul
+from splitflash.kernels.reference.linear import activate, as_matrix, dense_weight, rms_norm
 
 
-class ReferenceExpertOps(ComposedExpertOps):
-    def pack_experts(self, weights: Iterable[Weight], *, gated: bool = False) -> Matrix:
+class ReferenceExpertOps:
+    def pack_experts(
+        self,
+        weights: Iterable[Weight],
+        biases: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+    ) -> Matrix:
         stacked = joined(list(weights), torch.stack)  # [expert, row, input]
-        return as_matrix(stacked, bias=None, gated=gated)
+        return as_matrix(stacked, biases, activation)
 
     def route(self, logits: Tensor, gate: MoEGate) -> ExpertChoices:
         if gate.bias is None:
@@ -30,18 +35,39 @@ class ReferenceExpertOps(ComposedExpertOps):
         shares = scores.gather(1, expert_ids)
         if gate.normalized:
             shares = shares / (shares.sum(dim=1, keepdim=True) + 1e-20)
-        return ExpertChoices(expert_ids, shares * gate.scale)
+        shares = shares * gate.scale
+        if gate.expert_scales is not None:
+            shares = shares * gate.expert_scales[expert_ids]
+        return ExpertChoices(expert_ids, shares)
 
-    def grouped_linear(self, x: Tensor, matrix: Matrix, expert_ids: Tensor) -> Tensor:
-        num_tokens, num_choices = expert_ids.shape
-        inputs = x.view(num_tokens, -1, matrix.inputs).expand(num_tokens, num_choices, -1)
-        out = x.new_zeros(num_tokens, num_choices, matrix.outputs)
-        held_experts = set(range(len(matrix.data)))
-        for expert in held_experts.intersection(expert_ids.flatten().tolist()):
-            chose_expert = expert_ids == expert
-            y = F.linear(inputs[chose_expert], dense_weight(matrix, expert))
-            out[chose_expert] = silu_and_mul(y) if matrix.gated else y
-        return out
+    def experts(
+        self,
+        x: Tensor,
+        choices: ExpertChoices,
+        gate_up: Matrix,
+        down: Matrix,
+        first_expert: int,
+        output_norm: Norm | None = None,
+    ) -> Tensor:
+        local_ids = choices.ids - first_expert
+        outputs = x.new_zeros(*local_ids.shape, down.outputs)  # [token, choice, output]
+        for expert in set(range(len(down.data))).intersection(local_ids.flatten().tolist()):
+            tokens, choice = torch.where(local_ids == expert)
+            y = _expert_linear(_expert_linear(x[tokens], gate_up, expert), down, expert)
+            if output_norm:
+                y = rms_norm(y.float(), output_norm).to(x.dtype)
+            outputs[tokens, choice] = y
+        # The order of torch's own sum depends on the number of tokens, so add one by one.
+        total, *others = (outputs * choices.weights[..., None]).unbind(1)
+        for other in others:
+            total = total + other
+        return total.to(x.dtype)
+
+
+def _expert_linear(x: Tensor, matrix: Matrix, expert: int) -> Tensor:
+    bias = None if matrix.bias is None else matrix.bias[expert]
+    y = F.linear(x, dense_weight(matrix, expert), bias)
+    return activate(y, matrix.activation) if matrix.activation else y
 
 
 def _keep_best_groups(choice_scores: Tensor, gate: MoEGate) -> Tensor:

@@ -5,7 +5,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from splitflash.kernels.composed import ComposedLinearOps
-from splitflash.kernels.interface import Matrix, Norm
+from splitflash.kernels.interface import (
+    CLAMPED_SILU_ALPHA,
+    CLAMPED_SILU_LIMIT,
+    Activation,
+    Matrix,
+    Norm,
+    ResidualWeights,
+)
 from splitflash.kernels.quantized import Quantized, Weight
 
 
@@ -13,9 +20,14 @@ class ReferenceLinearOps(ComposedLinearOps):
     fuses_norm_and_residual = False
 
     def pack(
-        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        exact: bool = True,
     ) -> Matrix:
-        return as_matrix(weight, bias, gated)
+        return as_matrix(weight, bias, activation)
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         return dense_weight(matrix, token_ids)
@@ -23,14 +35,33 @@ class ReferenceLinearOps(ComposedLinearOps):
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x.float(), norm).to(x.dtype)
 
+    def add_residual(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        norm: Norm | None = None,
+        weights: ResidualWeights | None = None,
+    ) -> Tensor:
+        if norm:
+            x = self.norm(x, norm)
+        if weights is None:
+            return residual + x
+        return (weights.residual * residual + weights.branch * x).to(x.dtype)
+
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> Tensor:
+        y = x.float() * factor
+        if soft_cap:
+            y = soft_cap * torch.tanh(y / soft_cap)
+        return y.to(x.dtype)
+
     def linear(
         self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         if norm:
             x = self.norm(x, norm)
         y = F.linear(x, dense_weight(matrix), matrix.bias)
-        if matrix.gated:
-            y = silu_and_mul(y)
+        if matrix.activation:
+            y = activate(y, matrix.activation)
         return y if residual is None else residual + y
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -41,13 +72,13 @@ class ReferenceLinearOps(ComposedLinearOps):
         return y if residual is None else residual + y
 
 
-def as_matrix(weight: Weight, bias: Tensor | None, gated: bool) -> Matrix:
+def as_matrix(weight: Weight, bias: Tensor | None, activation: Activation | None) -> Matrix:
     """Wrap a `[..., row, input]` weight without changing its layout."""
     *_, num_rows, num_inputs = weight.shape
-    num_outputs = num_rows // 2 if gated else num_rows
+    num_outputs = num_rows // 2 if activation else num_rows
     if isinstance(weight, Quantized):
-        return Matrix(weight.codes, bias, num_inputs, num_outputs, gated, quantized=weight)
-    return Matrix(weight, bias, num_inputs, num_outputs, gated)
+        return Matrix(weight.codes, bias, num_inputs, num_outputs, activation, quantized=weight)
+    return Matrix(weight, bias, num_inputs, num_outputs, activation)
 
 
 def dense_weight(matrix: Matrix, index: Tensor | int | slice = slice(None)) -> Tensor:
@@ -62,11 +93,25 @@ def float_product(x: Tensor, matrix: Matrix) -> Tensor:
     return F.linear(x, dense_weight(matrix), matrix.bias).float()
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
-    width = gate_up.shape[1] // 2
-    return F.silu(gate_up[:, :width]) * gate_up[:, width:]
+def activate(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_up.tensor_split(2, dim=1)
+    match activation:
+        case Activation.SILU:
+            return F.silu(gate) * up
+        case Activation.GELU_TANH:
+            return F.gelu(gate, approximate="tanh") * up
+        case Activation.CLAMPED_SILU:
+            gate = gate.clamp(max=CLAMPED_SILU_LIMIT)
+            up = up.clamp(-CLAMPED_SILU_LIMIT, CLAMPED_SILU_LIMIT)
+            return gate * torch.sigmoid(CLAMPED_SILU_ALPHA * gate) * (up + 1)
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     weight = 1 + norm.weight.float() if norm.is_centred else norm.weight
-    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * weight
+    if norm.scales_input:
+        return _normalize(x * weight, norm.eps)
+    return _normalize(x, norm.eps) * weight
+
+
+def _normalize(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps)

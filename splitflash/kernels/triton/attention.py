@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitflash.kernels.interface import AttentionMetadata, Rotary
+from splitflash.kernels.interface import AttentionMetadata, AttentionOptions, Rotary
 from splitflash.kernels.triton.launching import Gpu, ceil_div, kernel, launch, next_power_of_two
 from splitflash.kernels.triton.rope import rotate_and_store
 from splitflash.kernels.triton.sequences import find_tile
@@ -40,9 +40,9 @@ class TritonAttentionOps:
         cache: Tensor,
         layer: int,
         metadata: AttentionMetadata,
-        causal: bool,
-        window: int | None,
+        options: AttentionOptions,
     ) -> Tensor:
+        causal, window = options.causal, options.window
         num_tokens, num_heads, head_dim = q.shape
         layer_cache = cache[:, :, layer]
         _, num_kv_heads, _, page_size, _ = layer_cache.shape

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from splitflash.kernels.interface import (
+    Activation,
     AttentionMetadata,
     Caches,
     ExpertChoices,
@@ -49,12 +50,23 @@ class TorchOps(ABC):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
     def pack(
-        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False, exact: bool = True
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        exact: bool = True,
     ) -> Matrix:
-        return _REFERENCE.pack(weight, bias, gated=gated, exact=exact)
+        return _REFERENCE.pack(weight, bias, activation=activation, exact=exact)
 
-    def pack_experts(self, weights: Iterable[Weight], *, gated: bool = False) -> Matrix:
-        return _REFERENCE.pack_experts(weights, gated=gated)
+    def pack_experts(
+        self,
+        weights: Iterable[Weight],
+        biases: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+    ) -> Matrix:
+        return _REFERENCE.pack_experts(weights, biases, activation=activation)
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         return _REFERENCE.embed(token_ids, matrix)

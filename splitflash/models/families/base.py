@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from splitflash.errors import SetupError
+from splitflash.kernels.interface import Activation
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.quantization import read_quantization_config
 from splitflash.models.spec import (
@@ -30,7 +31,8 @@ from splitflash.models.spec import (
 from splitflash.models.wrapper import Wrapper
 
 # `dynamic` departs from `default` only past max_position_embeddings, where we do not serve.
-_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "proportional")
+_ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU_TANH}
 
 
 class Family(ABC):
@@ -40,12 +42,16 @@ class Family(ABC):
     `self.unsupported(key)`.
     """
 
-    architecture_name: ClassVar[str]  # as in a config's `architectures`
+    # This is as in a config's `architectures`. A family that exists only in its wrapper has none.
+    architecture_name: ClassVar[str | None]
     model_type: ClassVar[str]
     names: ClassVar[ModuleNames] = ModuleNames()
     wrapper: ClassVar[Wrapper | None] = None  # the multimodal class that it is also published in
     has_partial_rope: ClassVar[bool] = False  # it follows `partial_rotary_factor`
     has_centred_norms: ClassVar[bool] = False  # its norms multiply by 1 + weight
+    has_mxfp4: ClassVar[bool] = False  # its experts may be in MXFP4
+    activation_key: ClassVar[str] = "hidden_act"
+    default_dtype: ClassVar[str] = "float32"  # for a config that names none
 
     def __init__(self, checkpoint: Checkpoint, raw_config: dict[str, Any]) -> None:
         self.checkpoint = checkpoint
@@ -70,24 +76,31 @@ class Family(ABC):
 
     def architecture(self) -> Architecture:
         config = self.config
-        if config.hidden_act != "silu":
-            raise self.unsupported("hidden_act")
         quantization = read_quantization_config(self.checkpoint)
+        if quantization and quantization.has_mxfp4_experts and not self.has_mxfp4:
+            raise self.checkpoint.unsupported("quant_method", "mxfp4")
         return Architecture(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             layers=tuple(self.layer(layer_id) for layer_id in range(config.num_hidden_layers)),
             norm_eps=config.rms_norm_eps,
             has_centred_norms=self.has_centred_norms,
+            activation=self.activation(),
             quant_group_size=quantization.group_size if quantization else 1,
         )
+
+    def activation(self) -> Activation:
+        name = getattr(self.config, self.activation_key)
+        if name not in _ACTIVATIONS:
+            raise self.unsupported(self.activation_key)
+        return _ACTIVATIONS[name]
 
     def max_positions(self) -> int:
         """Return the longest sequence that the model takes."""
         max_positions: int = self.config.max_position_embeddings
         rope = self._rope_parameters
         # Qwen's advice for YaRN leaves max_position_embeddings at the length before scaling.
-        if rope["rope_type"] == "yarn" and rope.get("factor"):
+        if rope.get("rope_type") == "yarn" and rope.get("factor"):
             scaled_length = int(rope["original_max_position_embeddings"] * rope["factor"])
             return max(max_positions, scaled_length)
         return max_positions
@@ -100,6 +113,20 @@ class Family(ABC):
         """Refuse any other value of a key. The key may be missing, or null."""
         if getattr(self.config, key, None) not in (None, *followed_values):
             raise self.unsupported(key)
+
+    def positive(self, key: str) -> float:
+        """Return a key's number, and refuse any that is not above zero."""
+        value = getattr(self.config, key)
+        if not isinstance(value, int | float) or not value > 0:
+            raise self.unsupported(key)
+        return float(value)
+
+    def top_k(self, key: str, num_experts: int) -> int:
+        """Return how many experts a token chooses, and refuse a number that it cannot."""
+        top_k = getattr(self.config, key)
+        if not isinstance(top_k, int) or not 0 < top_k <= num_experts:
+            raise self.unsupported(key)
+        return top_k
 
     # The rest are building blocks for `layer`. They use Llama's config keys and module names.
 
@@ -115,6 +142,9 @@ class Family(ABC):
 
     def norm(self, name: str) -> NormSpec:
         return NormSpec(name=name, eps=self.config.rms_norm_eps, is_centred=self.has_centred_norms)
+
+    def bare_norm(self) -> NormSpec:
+        return NormSpec(name=None, eps=self.config.rms_norm_eps)
 
     def mlp(self) -> MlpSpec:
         return MlpSpec(name="mlp", intermediate_size=self.config.intermediate_size)
@@ -143,6 +173,8 @@ class Family(ABC):
         if layer_types[layer_id] != "sliding_attention":
             raise self.checkpoint.unsupported("layer_types", layer_types[layer_id])
         window: int | None = self.config.sliding_window
+        if window is not None and window < 1:
+            raise self.unsupported("sliding_window")
         return window
 
     @property
@@ -153,20 +185,28 @@ class Family(ABC):
 
     @cached_property
     def rope(self) -> RopeSpec:
-        parameters = self._rope_parameters
+        return self.rope_from(self._rope_parameters, self.head_dim)
+
+    def rope_from(
+        self, parameters: dict[str, Any], head_dim: int, layer_type: str | None = None
+    ) -> RopeSpec:
+        """Return a variant of RoPE. `layer_type` is for a config that has one for each type."""
         rope_type = parameters["rope_type"]
         if rope_type not in _ROPE_TYPES:
             raise self.checkpoint.unsupported("rope_type", rope_type)
         rotary_fraction = parameters.get("partial_rotary_factor") or 1
-        if rotary_fraction != 1 and not (self.has_partial_rope and 0 < rotary_fraction < 1):
+        # `proportional` pairs up the whole head, and gives the other pairs a frequency of 0.
+        may_be_partial = self.has_partial_rope or rope_type == "proportional"
+        if rotary_fraction != 1 and not (may_be_partial and 0 < rotary_fraction < 1):
             raise self.checkpoint.unsupported("partial_rotary_factor", rotary_fraction)
 
         if rope_type == "default":
-            rotary_dim = int(self.head_dim * rotary_fraction)
+            rotary_dim = int(head_dim * rotary_fraction)
             exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
             inv_freq = 1.0 / parameters["rope_theta"] ** exponents
             return RopeSpec(inv_freq=tuple(inv_freq.tolist()))
-        inv_freq, attention_factor = ROPE_INIT_FUNCTIONS[rope_type](self.config)
+        compute_rope = ROPE_INIT_FUNCTIONS[rope_type]
+        inv_freq, attention_factor = compute_rope(self.config, layer_type=layer_type)
         return RopeSpec(inv_freq=tuple(inv_freq.tolist()), attention_factor=float(attention_factor))
 
     @property

@@ -63,7 +63,7 @@ class Qwen3_5(Family):
     def gated_attention(self) -> AttentionSpec:
         self.refuse_unless("attn_output_gate", True)
         attention = self.attention(rope=self.rope, window=None, qk_norm=True)
-        return replace(attention, has_output_gate=True)
+        return replace(attention, output_gate_name="q_proj")
 
     def delta_net(self) -> DeltaNetSpec:
         config = self.config

@@ -25,15 +25,13 @@ class Qwen3_5Moe(Qwen3_5):
 
     def experts(self, *, renormalize: bool) -> MoESpec:
         config = self.config
-        if not 0 < config.num_experts_per_tok <= config.num_experts:
-            raise self.unsupported("num_experts_per_tok")
         shared_size = config.shared_expert_intermediate_size
         if shared_size < 1:
             raise self.unsupported("shared_expert_intermediate_size")
         return MoESpec(
             name="mlp",
             num_experts=config.num_experts,
-            num_experts_per_token=config.num_experts_per_tok,
+            num_experts_per_token=self.top_k("num_experts_per_tok", config.num_experts),
             intermediate_size=config.moe_intermediate_size,
             renormalize=renormalize,
             shared_expert=MlpSpec(name="shared_expert", intermediate_size=shared_size),

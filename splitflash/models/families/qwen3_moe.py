@@ -22,12 +22,10 @@ class Qwen3Moe(Family):
 
     def _experts(self) -> MoESpec:
         config = self.config
-        if not 0 < config.num_experts_per_tok <= config.num_local_experts:
-            raise self.unsupported("num_experts_per_tok")
         return MoESpec(
             name="mlp",
             num_experts=config.num_local_experts,
-            num_experts_per_token=config.num_experts_per_tok,
+            num_experts_per_token=self.top_k("num_experts_per_tok", config.num_local_experts),
             intermediate_size=config.moe_intermediate_size,
             renormalize=config.norm_topk_prob,
         )

@@ -13,9 +13,11 @@ from splitflash.models.cache_groups import CacheGroup, locate_layer
 from splitflash.models.layers.attention import Attention
 from splitflash.models.layers.delta_net import GatedDeltaNet
 from splitflash.models.layers.mlp import Mlp
-from splitflash.models.layers.moe import MoE
+from splitflash.models.layers.moe import MoE, ParallelExperts
+from splitflash.models.layers.norm import load_norm
+from splitflash.models.layers.residual import Residual
 from splitflash.models.layers.rope import RopeTables
-from splitflash.models.spec import Architecture, DeltaNetSpec, MoESpec, NormSpec
+from splitflash.models.spec import Architecture, DeltaNetSpec, MoESpec
 from splitflash.models.weights import Weights
 
 
@@ -67,16 +69,35 @@ class DecoderLayer:
             self.feed_forward = MoE(spec.feed_forward, weights, prefix, architecture)
         else:
             self.feed_forward = Mlp(spec.feed_forward, weights, prefix, architecture)
+        self.parallel_experts = None
+        if spec.parallel_experts:
+            self.parallel_experts = ParallelExperts(
+                spec.parallel_experts, weights, prefix, architecture
+            )
+
+        self.is_pre_norm_only = spec.is_pre_norm_only
+        self.mixer_residual = Residual(spec.mixer_residual, weights, prefix, hidden_size)
+        self.feed_forward_residual = Residual(
+            spec.feed_forward_residual, weights, prefix, hidden_size
+        )
 
     def forward(self, x: Tensor, caches: Caches) -> Tensor:
-        """Return the layer's output. The norms and the residual sums happen inside the matmuls."""
-        x = self.run_mixer(x, caches, norm=self.mixer_norm, residual=x)
-        return self.run_feed_forward(x, norm=self.feed_forward_norm, residual=x)
+        """Return the layer's output."""
+        if self.is_pre_norm_only:  # the norms and the residual sums then happen inside the matmuls
+            x = self.run_mixer(x, caches, norm=self.mixer_norm, residual=x)
+            return self.run_feed_forward(x, norm=self.feed_forward_norm, residual=x)
+
+        branch = self.run_mixer(self.kernels.norm(x, self.mixer_norm), caches)
+        x = self.mixer_residual(x, branch)
+        branch = self.run_feed_forward(self.kernels.norm(x, self.feed_forward_norm))
+        if self.parallel_experts:
+            branch = self.parallel_experts(x, mlp_output=branch)
+        return self.feed_forward_residual(x, branch)
 
     def forward_with_add_norm(
         self, x: Tensor, normed: Tensor, caches: Caches, next_norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        """Compute the same, but fuse each residual sum with the norm that follows it.
+        """Run a pre-norm layer, and fuse each residual sum with the norm that follows it.
 
         `normed` is `mixer_norm(x)`. The result is the layer's output, and `next_norm` of it.
         """
@@ -110,7 +131,7 @@ def run_layers(
     """Return the final hidden states, after their norm, and the outputs of the kept layers."""
     kernels = layers[0].kernels
     kept = {}
-    if kernels.fuses_norm_and_residual:
+    if kernels.fuses_norm_and_residual or not all(layer.is_pre_norm_only for layer in layers):
         for layer_id, layer in enumerate(layers):
             x = layer.forward(x, caches)
             if layer_id in kept_layer_ids:
@@ -126,17 +147,12 @@ def run_layers(
     return normed, kept
 
 
-def load_norm(spec: NormSpec, weights: Weights, prefix: str, size: int) -> Norm:
-    """Load one of the norms of the layer `prefix`."""
-    return weights.norm(f"{prefix}.{spec.name}", size, spec.eps, is_centred=spec.is_centred)
-
-
-def with_replay(forward: Forward, weights: Weights, architecture: Architecture) -> Forward:
+def with_replay(forward: Forward, weights: Weights) -> Forward:
     """Let the back end record `forward` and replay it, which saves the cost of its Python.
 
-    Such a function may call only kernels, and take views. Collectives and experts cannot be
-    recorded, so a pass that has them is returned as it is.
+    Such a function may call only kernels, and take views. Collectives cannot be recorded, so a
+    pass that has them is returned as it is.
     """
-    if weights.tp_group.world_size > 1 or architecture.has_experts:
+    if weights.tp_group.world_size > 1:
         return forward
     return partial(weights.kernels.replay, forward)

@@ -75,7 +75,7 @@ class AttentionTask {
         width_(round_up(dim_, WIDTH_STEP)),
         kv_head_(kv_head),
         pages_(pages_of(op.metadata, sequence)),
-        scale_(LOG2_E / __builtin_sqrtf(dim_)),
+        scale_(op.scale ? LOG2_E * op.scale : LOG2_E / __builtin_sqrtf(dim_)),
         tiling_(rows.end - rows.begin),
         queries_(reinterpret_cast<Operand<Key>*>(scratch)),
         sums_(scratch + TASK_ROWS * width_),
@@ -91,6 +91,10 @@ class AttentionTask {
       const Span allowed = {metadata.first_visible[sequence], op.causal ? position + 1 : seq_len};
       const Span near = {position - op.window + 1, position + op.window};
       rows_[i] = {Vec{}, -INFINITE, allowed & near, (token * op.num_heads + head) * dim_};
+      if (op.sinks) {  // A sink is a first key, with a weight of 1 and a value of 0.
+        rows_[i].peak = op.sinks[head] * LOG2_E / scale_;
+        rows_[i].totals[0] = 1;
+      }
       const T* query = static_cast<const T*>(op.q) + rows_[i].offset;
       fill_row<T>(tile_at(i / tiling_.height), i % tiling_.height, {query, dim_, {}}, dim_);
     }

@@ -62,6 +62,14 @@ inline const Index* checked_pages(const AttentionMetadata& metadata, Index seq) 
   return metadata.block_table + metadata.request_slots[seq] * metadata.max_pages_per_seq;
 }
 
+inline void check(const QKV& qkv) {
+  check_range("width of Q", qkv.q_width, 1, qkv.width);
+  check_range("width of K", qkv.k_width, 1, qkv.width - qkv.q_width + 1);
+}
+
+inline void check(const QKMeanSquares& op) { check(op.qkv); }
+inline void check(const NormQK& op) { check(op.qkv); }
+
 inline void check(const RopeStore& op) {
   check_range("number of rotated dimensions", op.rotary_dim, 0, op.cache.head_dim + 1);
   check_range("layer", op.layer, 0, op.cache.num_layers);

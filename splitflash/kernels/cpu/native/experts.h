@@ -67,21 +67,47 @@ void route(const Route& op, Pool& pool) {
       total += weights[i];
       choice_scores[expert] = -INFINITE;
     }
-    for (Index i = 0; i < op.top_k; ++i)
+    for (Index i = 0; i < op.top_k; ++i) {
       weights[i] = (op.normalized ? weights[i] / total : weights[i]) * op.scale;
+      if (op.expert_scales) weights[i] *= op.expert_scales[op.expert_ids[token * op.top_k + i]];
+    }
   });
 }
 
-// Each expert's matrix is read once, for all the rows that chose it.
+// Adds up each token's weighted outputs, in the order of its choices. Other ranks' are left out.
 template <class T>
-void grouped_linear(const GroupedLinear& op, Pool& pool) {
+void sum_outputs(const Experts& op, Pool& pool) {
+  const Index width = op.down->outputs, padded_width = round_up(width, LANES);
+  const Index num_floats = pool.threads() * padded_width;
+  float* scratch = static_cast<float*>(pool.scratch(num_floats * sizeof(float)));
+  parallel(pool, op.num_tokens, [&](Index token, int thread) {
+    float* sums = scratch + thread * padded_width;
+    __builtin_memset(sums, 0, padded_width * sizeof(float));
+    for (Index row = token * op.top_k; row < (token + 1) * op.top_k; ++row) {
+      const Index expert = op.expert_ids[row] - op.first_expert;
+      if (expert < 0 || expert >= op.num_experts) continue;
+      const NormedRow<T> y(static_cast<const T*>(op.outputs) + row * width, width, op.output_norm);
+      for (Index i = 0; i < width; i += LANES)
+        store(sums + i, load(sums + i) + y.rounded_at(i, width - i) * op.weights[row]);
+    }
+    T* out = static_cast<T*>(op.out) + token * width;
+    for (Index i = 0; i < width; i += LANES) store(out + i, load(sums + i), width - i);
+  });
+}
+
+// Each expert's matrices are read once, for all the rows that chose it.
+template <class T>
+void experts(const Experts& op, Pool& pool) {
+  Index* rows = op.expert_rows;
   for (Index expert = 0; expert < op.num_experts; ++expert) {
     Index count = 0;
-    for (Index row = 0; row < op.rows; ++row)
-      if (op.expert_ids[row] == expert) op.expert_rows[count++] = row;
-    const Matrix& matrix = op.matrices[expert];
-    linear<T>({matrix, {}, op.x, nullptr, count, op.out, false, op.expert_rows, op.fan_out}, pool);
+    for (Index row = 0; row < op.num_tokens * op.top_k; ++row)
+      if (op.expert_ids[row] == op.first_expert + expert) rows[count++] = row;
+    const Matrix &gate_up = op.gate_up[expert], &down = op.down[expert];
+    linear<T>({gate_up, {}, op.x, nullptr, count, op.activations, false, rows, op.top_k}, pool);
+    linear<T>({down, {}, op.activations, nullptr, count, op.outputs, false, rows, 1}, pool);
   }
+  sum_outputs<T>(op, pool);
 }
 
 }  // namespace

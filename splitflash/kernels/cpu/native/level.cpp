@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "delta_net.h"
 #include "drafting.h"
+#include "elementwise.h"
 #include "experts.h"
 #include "probe.h"
 #include "rope.h"
@@ -22,14 +23,18 @@ template <class T>
 constexpr Kernels KERNELS = {
     embed<T>,
     normalize<T>,
+    add_residual<T>,
+    scale<T>,
     linear<T>,
     sigmoid_gate<T>,
+    qk_mean_squares<T>,
+    norm_qk<T>,
     rope_store<T>,
     attention<T>,
     gated_delta_rule<T>,
     apply_pending_inputs<T>,
     route,
-    grouped_linear<T>,
+    experts<T>,
     copy_columns<T>,
     store_hidden_states<T>,
     load_hidden_states<T>,

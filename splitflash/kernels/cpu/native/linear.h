@@ -1,5 +1,4 @@
-// `linear` multiplies by a packed weight, and `embed` looks rows up in one. `sigmoid_gate`
-// scales by the result of a product.
+// `linear` multiplies by a packed weight, and `embed` looks rows up in one.
 //
 // A gated matrix's panel has LANES columns of the gate and then the same ones of the up
 // projection, so the activation needs nothing from another panel.
@@ -7,6 +6,7 @@
 
 #include "coarse.h"
 #include "compact.h"
+#include "elementwise.h"
 #include "quantized.h"
 
 namespace splitflash {
@@ -21,7 +21,7 @@ constexpr Index PREFETCH_BYTES = 512;
 constexpr Index EXPANDING_TILES = 4;
 
 INLINE Index panel_count(const Matrix& matrix) {
-  return ceil_div(matrix.outputs, matrix.gated ? LANES : PANEL_WIDTH);
+  return ceil_div(matrix.outputs, matrix.activation ? LANES : PANEL_WIDTH);
 }
 
 template <class P>
@@ -123,7 +123,8 @@ class Product {
       left += load(bias + panel * PANEL_WIDTH);
       right += load(bias + panel * PANEL_WIDTH + LANES);
     }
-    if (op_.matrix.gated) return store_vector(row, panel * LANES, silu(left) * right);
+    if (const Activation activation = op_.matrix.activation)
+      return store_vector(row, panel * LANES, activate(activation, left, right));
     store_vector(row, panel * PANEL_WIDTH, left);
     store_vector(row, panel * PANEL_WIDTH + LANES, right);
   }
@@ -149,9 +150,10 @@ constexpr bool MAY_BE_COMPACT = IS_BFLOAT16<T> && HAS_LOOK_UP;
 // Calls body with a null pointer to a quantized matrix's kind of panel.
 template <class Body>
 INLINE void with_quantized_panel(const Matrix& matrix, const Body& body) {
-  if (matrix.bits == 4) body(static_cast<QuantizedPanel<4, true>*>(nullptr));
-  else if (matrix.group) body(static_cast<QuantizedPanel<8, true>*>(nullptr));
-  else body(static_cast<QuantizedPanel<8, false>*>(nullptr));
+  if (matrix.bits == 8 && !matrix.group) body(static_cast<QuantizedPanel<8, NO_SCALES>*>(nullptr));
+  else if (matrix.bits == 8) body(static_cast<QuantizedPanel<8, FLOAT_SCALES>*>(nullptr));
+  else if (matrix.group == MXFP4_GROUP) body(static_cast<QuantizedPanel<4, E8M0_SCALES>*>(nullptr));
+  else body(static_cast<QuantizedPanel<4, E4M3_SCALES>*>(nullptr));
 }
 
 template <class T>
@@ -183,21 +185,6 @@ void embed(const Embed& op, Pool& pool) {
         return panel_of<CompactPanel>(op.matrix, index).copy_column(column, out, width);
     const auto panel = panel_of<Panel<T>>(op.matrix, index);
     for (Index i = 0; i < width; ++i) out[i] = *panel.at(i, column);
-  });
-}
-
-template <class T>
-void sigmoid_gate(const SigmoidGate& op, Pool& pool) {
-  parallel_rows(pool, op.rows, [&](Index row) {
-    const T* gate = static_cast<const T*>(op.gate) + row * op.gate_width;
-    const Vec first_factor = splat(sigmoid(load(gate, op.gate_width))[0]);
-    for (Index i = 0; i < op.width; i += LANES) {
-      const Index at = row * op.width + i, count = op.width - i;
-      const Vec factor = op.gate_width == 1 ? first_factor : sigmoid(load(gate + i, count));
-      Vec y = load(static_cast<const T*>(op.x) + at, count) * factor;
-      if (op.residual) y = rounded<T>(y) + load(static_cast<const T*>(op.residual) + at, count);
-      store(static_cast<T*>(op.out) + at, y, count);
-    }
   });
 }
 

@@ -70,7 +70,8 @@ class Arguments {
     else return static_cast<T>(PyLong_AsLongLong(value));
   }
 
-  Norm norm() { return {*this, *this, *this}; }
+  Norm norm() { return {*this, *this, *this, *this}; }
+  QKV qkv() { return {*this, *this, *this, *this, *this}; }
   Matrix matrix() {
     Arguments& a = *this;
     return {a, a, a, a, a, a, a, a, a, a, a, a};
@@ -96,16 +97,22 @@ class Arguments {
 // In these, each `a` reads the next Python argument into the op's next field.
 void read(Arguments& a, Embed& op) { op = {a.matrix(), a, a, a}; }
 void read(Arguments& a, Normalize& op) { op = {a.norm(), a, a, a, a}; }
+void read(Arguments& a, AddResidual& op) { op = {a.norm(), a, a, a, a, a, a, a}; }
+void read(Arguments& a, Scale& op) { op = {a, a, a, a, a}; }
 void read(Arguments& a, Linear& op) { op = {a.matrix(), a.norm(), a, a, a, a, a}; }
 void read(Arguments& a, SigmoidGate& op) { op = {a, a, a, a, a, a, a}; }
+void read(Arguments& a, QKMeanSquares& op) { op = {a.qkv(), a}; }
+void read(Arguments& a, NormQK& op) { op = {a.qkv(), a, a.norm(), a.norm(), a}; }
 void read(Arguments& a, RopeStore& op) {
-  op = {a.kv_cache(), a.metadata(), a, a.norm(), a.norm(), a, a, a, a, a, a, a};
+  op = {a.kv_cache(), a.metadata(), a, a.norm(), a.norm(), a.norm(), a, a, a, a, a, a, a};
 }
-void read(Arguments& a, Attention& op) { op = {a.kv_cache(), a.metadata(), a, a, a, a, a, a}; }
+void read(Arguments& a, Attention& op) {
+  op = {a.kv_cache(), a.metadata(), a, a, a, a, a, a, a, a};
+}
 void read(Arguments& a, GatedDeltaRule& op) { op = {a.delta_net_layer(), a, a, a}; }
 void read(Arguments& a, ApplyPendingInputs& op) { op = {a.delta_net_layer(), a}; }
-void read(Arguments& a, Route& op) { op = {a, a, a, a, a, a, a, a, a, a, a}; }
-void read(Arguments& a, GroupedLinear& op) { op = {a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, Route& op) { op = {a, a, a, a, a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, Experts& op) { op = {a, a, a, a, a.norm(), a, a, a, a, a, a, a, a, a}; }
 void read(Arguments& a, CopyColumns& op) { op = {a, a, a, a, a}; }
 void read(Arguments& a, StoreHiddenStates& op) {
   op = {a.per_token_cache(), a.metadata(), a, a, a};
@@ -241,14 +248,18 @@ PyMethodDef methods[] = {
     fast_method("replay", replay),
     method<Embed, &Kernels::embed>("embed"),
     method<Normalize, &Kernels::normalize>("normalize"),
+    method<AddResidual, &Kernels::add_residual>("add_residual"),
+    method<Scale, &Kernels::scale>("scale"),
     method<Linear, &Kernels::linear>("linear"),
     method<SigmoidGate, &Kernels::sigmoid_gate>("sigmoid_gate"),
+    method<QKMeanSquares, &Kernels::qk_mean_squares>("qk_mean_squares"),
+    method<NormQK, &Kernels::norm_qk>("norm_qk"),
     method<RopeStore, &Kernels::rope_store>("rope_store"),
     method<Attention, &Kernels::attention>("attention"),
     method<GatedDeltaRule, &Kernels::gated_delta_rule>("gated_delta_rule"),
     method<ApplyPendingInputs, &Kernels::apply_pending_inputs>("apply_pending_inputs"),
     method<Route, &Kernels::route>("route"),
-    method<GroupedLinear, &Kernels::grouped_linear>("grouped_linear"),
+    method<Experts, &Kernels::experts>("experts"),
     method<CopyColumns, &Kernels::copy_columns>("copy_columns"),
     method<StoreHiddenStates, &Kernels::store_hidden_states>("store_hidden_states"),
     method<LoadHiddenStates, &Kernels::load_hidden_states>("load_hidden_states"),

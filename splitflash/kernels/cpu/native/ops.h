@@ -19,8 +19,10 @@ constexpr Index DEPTH_STEP = 16;
 struct Norm {
   const void* weight;  // null for no norm
   float eps;
-  bool is_centred;
+  bool is_centred, scales_input;
 };
+
+enum Activation : Index { NOT_GATED, SILU, GELU_TANH, CLAMPED_SILU };
 
 // A patch holds a word of a compact matrix that the matrix's codes cannot express.
 struct Patch {
@@ -32,7 +34,7 @@ struct Matrix {
   void* panels;       // see panel.h
   const float* bias;  // [panel, column], or null
   Index inputs, outputs;
-  Index gated;
+  Activation activation;
   // The next three are null unless the matrix is compact (see compact.h).
   const std::uint8_t* high_bytes;  // by code, repeated to fill a vector
   const Patch* patches;            // sorted by place. The last lies past the matrix.
@@ -88,6 +90,21 @@ struct Normalize {
   void* out;
 };
 
+struct AddResidual {
+  Norm norm;
+  const void *x, *residual;                        // [row, width]
+  const float *residual_weights, *branch_weights;  // [width], or both null
+  Index rows, width;
+  void* out;
+};
+
+struct Scale {
+  const void* x;
+  Index count;
+  float factor, soft_cap;  // a cap of 0 is none
+  void* out;
+};
+
 struct Linear {
   Matrix matrix;
   Norm norm;
@@ -111,8 +128,9 @@ struct SigmoidGate {
 };
 
 struct Route {
-  const float* logits;  // [token, expert]
-  const float* bias;    // [expert], or null
+  const float* logits;         // [token, expert]
+  const float* bias;           // [expert], or null
+  const float* expert_scales;  // [expert], or null
   Index num_tokens, num_experts, top_k, num_groups, num_groups_chosen;
   bool normalized;
   float scale;
@@ -120,23 +138,44 @@ struct Route {
   float* weights;     // [token, choice]
 };
 
-// Row r of out is row r / fan_out of x, times the matrix expert_ids[r]. A row whose expert is not
-// among the matrices is left as it is.
-struct GroupedLinear {
-  const Matrix* matrices;
-  Index num_experts;
+// A row is one choice of one token.
+struct Experts {
+  const Matrix *gate_up, *down;  // [local expert]
+  Index first_expert, num_experts;
+  Norm output_norm;
+  const void* x;            // [token, input]
   const Index* expert_ids;  // [row]
-  Index rows, fan_out;
-  const void* x;
-  void* out;
+  const float* weights;     // [row]
+  Index num_tokens, top_k;
   Index* expert_rows;  // scratch, [row]
+  void* activations;   // scratch, [row, intermediate]
+  void* outputs;       // scratch, [row, output]
+  void* out;           // [token, output]
+};
+
+// Each token's row holds Q, K and V.
+struct QKV {
+  const void* data;
+  Index num_tokens, width, q_width, k_width;
+};
+
+struct QKMeanSquares {
+  QKV qkv;
+  float* out;  // [token, 2]
+};
+
+struct NormQK {
+  QKV qkv;
+  const float* mean_squares;  // [token, 2]
+  Norm q_norm, k_norm;
+  void* out;
 };
 
 struct RopeStore {
   KVCache cache;
   AttentionMetadata metadata;
   Index layer;
-  Norm q_norm, k_norm;
+  Norm q_norm, k_norm, v_norm;
   const float* cos_sin;  // [position, rotary_dim]
   Index max_positions, rotary_dim;
   const void* qkv;
@@ -152,6 +191,8 @@ struct Attention {
   Index num_heads;
   bool causal;
   Index window;  // Attention without a window passes one that is longer than any sequence.
+  float scale;   // 0 stands for the default
+  const float* sinks;  // [head], or null
   void* out;
 };
 
@@ -266,14 +307,18 @@ using Kernel = void (*)(const Op&, Pool&);
 struct Kernels {
   Kernel<Embed> embed;
   Kernel<Normalize> normalize;
+  Kernel<AddResidual> add_residual;
+  Kernel<Scale> scale;
   Kernel<Linear> linear;
   Kernel<SigmoidGate> sigmoid_gate;
+  Kernel<QKMeanSquares> qk_mean_squares;
+  Kernel<NormQK> norm_qk;
   Kernel<RopeStore> rope_store;
   Kernel<Attention> attention;
   Kernel<GatedDeltaRule> gated_delta_rule;
   Kernel<ApplyPendingInputs> apply_pending_inputs;
   Kernel<Route> route;
-  Kernel<GroupedLinear> grouped_linear;
+  Kernel<Experts> experts;
   Kernel<CopyColumns> copy_columns;
   Kernel<StoreHiddenStates> store_hidden_states;
   Kernel<LoadHiddenStates> load_hidden_states;

@@ -1,17 +1,21 @@
-// A quantized panel holds FP8 or NVFP4 codes, which become floats as they are multiplied.
+// A quantized panel holds FP8 or FP4 codes, which become floats as they are multiplied.
 //
 // Either code is a float16 with fewer bits, so a shift and a mask make it one, smaller by a power
 // of two. The matrix's scale for each column makes up for that.
 //
 //   run           16 bits for each column: its four steps of depth, or two and then the other two
-//   group scales  [panel, group, column] floats for FP8. For NVFP4, [panel, group, lane] pairs of
-//                 E4M3 codes: that of the left column, and of the right.
+//   group scales  [panel, group, column] floats for FP8. For FP4, [panel, group, lane] pairs of
+//                 bytes: that of the left column, and of the right.
 #pragma once
 
 #include "panel.h"
 
 namespace splitflash {
 namespace {
+
+// FP8 has the first two kinds of group scale, NVFP4 the third, and MXFP4 the last.
+enum GroupScales { NO_SCALES, FLOAT_SCALES, E4M3_SCALES, E8M0_SCALES };
+constexpr Index MXFP4_GROUP = 32;
 
 typedef std::int16_t SignedShorts __attribute__((vector_size(2 * LANES)));
 
@@ -34,9 +38,10 @@ INLINE Vec decode(const void* codes, int index) {
   return shifted<BITS>(read<Shorts>(codes), index);
 }
 
-template <int BITS, bool GROUPED>
+template <int BITS, GroupScales SCALES>
 struct QuantizedPanel {
   using Factor = float;
+  static constexpr bool GROUPED = SCALES != NO_SCALES;
   static constexpr Index RUN_BYTES = RUN * BITS / 8;
   static constexpr Index GROUP_BYTES = PANEL_WIDTH * (BITS == 8 ? sizeof(float) : 1);
   Cursor cursor;
@@ -74,7 +79,10 @@ struct QuantizedPanel {
   INLINE Vec scale(int side) const {
     if constexpr (!GROUPED) return Vec{};
     const char* group = scales_ + ((cursor.first - start_) >> shift_) * GROUP_BYTES;
-    return BITS == 8 ? read<Vec>(group + side * sizeof(Vec)) : decode<8>(group, side);
+    if constexpr (SCALES == FLOAT_SCALES) return read<Vec>(group + side * sizeof(Vec));
+    if constexpr (SCALES == E4M3_SCALES) return decode<8>(group, side);
+    // An E8M0 code is a float's exponent.
+    return (Vec)(widen(read<Shorts>(group)) << (23 - 8 * side) & 0x7f800000);
   }
 
   INLINE Vec value(Index stream, int step, int side, Vec scale) const {

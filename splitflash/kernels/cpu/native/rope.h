@@ -41,7 +41,10 @@ void rope_store(const RopeStore& op, Pool& pool) {
     for (Index h = 0; h < cache.num_kv_heads; ++h, head += dim) {
       T* key = key_at<T>(cache, page, h, op.layer, cache_slot % cache.page_size);
       rotate(head, op, op.k_norm, cos_sin, key);
-      __builtin_memcpy(key + value_offset(cache), head + cache.num_kv_heads * dim, dim * sizeof(T));
+      const T* value = head + cache.num_kv_heads * dim;
+      T* cached_value = key + value_offset(cache);
+      if (op.v_norm.weight) NormedRow<T>(value, dim, op.v_norm).store_to(cached_value, dim);
+      else __builtin_memcpy(cached_value, value, dim * sizeof(T));
     }
   });
 }
