@@ -15,6 +15,7 @@ from splitflash.engine.plan import DraftLength
 from splitflash.errors import SetupError
 from splitflash.messages import Fetch, Offer
 from tests.conftest import greedy_reference
+from tests.support import model_variants
 from tests.support.checkpoints import DELTA_NET, save_target, sliding_copy
 from tests.support.families import ALL_FAMILIES, FAMILIES
 from tests.support.lookups import script_lookups
@@ -25,7 +26,7 @@ NUM_DRAWS = 48  # for each drafter family
 MAX_TOKENS = 28
 MAX_RUNNING = 7
 K = 3
-TARGET_WINDOW = 24
+TARGET_WINDOW = model_variants.WINDOW
 # The prompts share prefixes that end on, before and after the edges of pages.
 PROMPTS = [
     random_prompt(330)[:num_shared] + random_prompt(num_own, seed=num_shared)
@@ -39,7 +40,9 @@ PROMPTS = [
 @dataclass
 class Combination:
     family: str
-    target: str  # which of its layers slide: "none", "some" or "all". Or it is a "hybrid".
+    # This says which of a Llama's layers slide: "none", "some" or "all".
+    # Or the target is a "hybrid", or one of `model_variants`.
+    target: str
     adaptive: bool
     lookups: bool  # only with `adaptive`, whose drafts can be compared at any anchor
     disaggregated: bool
@@ -178,6 +181,9 @@ def models(tiny, glm, settings_for, tmp_path_factory):
     targets["hybrid"] = SimpleNamespace(model=str(folder / "hybrid"), ref=greedy_reference(hybrid))
 
     def lookup(family, target):
+        if target not in targets:
+            reference = greedy_reference(model_variants.save(folder / target, target))
+            targets[target] = SimpleNamespace(model=str(folder / target), ref=reference)
         served = glm if family == "mtp" else targets[target]
         return settings_for(family) | {"model": served.model}, served.ref
 
@@ -284,11 +290,13 @@ def check_drafts(combination, result, spy, solo_run, seen):
             seen["adaptive draft logits"] += 1
 
 
-def check_combination(seed, family, models, solo, seen, is_hybrid=False):
+def check_combination(seed, family, models, solo, seen, target=None):
     rng = random.Random(seed)
     combination = Combination.at_random(rng, family)
-    if is_hybrid:
-        combination = replace(combination, target="hybrid", max_states=rng.choice([2, 3, 5, 20]))
+    if target:
+        combination = replace(combination, target=target)
+    if target == "hybrid":
+        combination = replace(combination, max_states=rng.choice([2, 3, 5, 20]))
     prompts = rng.choices(PROMPTS if combination.page_size > 64 else PROMPTS[:-2], k=6)
     settings, reference = models(family, combination.target)
     settings |= combination.settings(max(map(len, prompts)))
@@ -366,6 +374,16 @@ def test_every_combination_is_exact_or_refused(models, solo, num_draws):
 def test_every_combination_is_exact_with_recurrent_state(models, solo, num_draws):
     seen = Counter()
     for seed, family in enumerate(FAMILIES * num_draws):
-        check_combination(seed, family, models, solo, seen, is_hybrid=True)
+        check_combination(seed, family, models, solo, seen, target="hybrid")
     wanted = {"padded steps", "reuse, paired", "preemption", "more lookups accepted than K"}
     assert not wanted - set(+seen)
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("num_draws", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("variant", model_variants.VARIANTS)
+def test_every_combination_is_exact_with_each_model_variant(models, solo, variant, num_draws):
+    seen = Counter()
+    for draw, family in enumerate(FAMILIES * num_draws):
+        check_combination(f"{variant}-{draw}", family, models, solo, seen, target=variant)
+    assert seen[f"reuse, {variant} slide"] or seen[f"preemption, {variant} slide"]

@@ -112,6 +112,8 @@ def paged_batch(sequences, page_size=16, placement="scattered", window=None):
     return torch.cat([sequence.q for sequence in sequences]), cache, metadata
 
 
-def attend(kernels, sequences, causal=True, window=None, **paging):
+def attend(kernels, sequences, causal=True, window=None, scale=None, sinks=None, **paging):
     q, cache, metadata = paged_batch(sequences, window=window, **paging)
-    return kernels.attention(q, cache, LAYER, metadata, AttentionOptions(causal, window))
+    return kernels.attention(
+        q, cache, LAYER, metadata, AttentionOptions(causal, window, scale, sinks)
+    )

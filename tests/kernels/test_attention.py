@@ -54,6 +54,15 @@ def test_masks_match_the_reference(kernels, dtype, causal, window):
     assert_close(actual, attend(REFERENCE, sequences, causal, window), roundings=2)
 
 
+@pytest.mark.parametrize("window", [None, 21])
+def test_a_scale_and_sinks_match_the_reference(kernels, dtype, window):
+    sequences = ragged_sequences(dtype)
+    # A sink may be far below every score, among them, or far above.
+    options = {"scale": 0.6, "sinks": torch.tensor([-200.0, -3, 0, 4, 9, 200]), "window": window}
+    actual = attend(kernels, sequences, **options)
+    assert_close(actual, attend(REFERENCE, sequences, **options), roundings=2)
+
+
 @pytest.mark.parametrize(
     ("num_heads", "num_kv_heads", "head_dim", "page_size"),
     [

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from splitflash.bench.gpu.check_setup import CheckSetup
 from splitflash.bench.gpu.ops import KINDS, random_weight
@@ -11,7 +12,7 @@ from splitflash.bench.gpu.sizes import QWEN3_8B
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.interface import Activation, ExpertChoices, MoEGate
 from splitflash.kernels.quantized import Quantized
-from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, random
+from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, random, random_norm
 
 E4M3_ONE = 0x38
 
@@ -24,18 +25,18 @@ def random_cpu_weight(dtype, num_rows, num_inputs, kind):
 
 
 @pytest.mark.parametrize("kind", [*filter(None, KINDS), (8, 16)], ids=str)
-@pytest.mark.parametrize("gated", [False, True])
-def test_quantized_products_match_the_unpacked_weight(cpu, dtype, kind, gated):
-    weight = random_cpu_weight(dtype, 74, 304, kind)
-    x = random(dtype, 29, 304)
-    matrix = cpu.pack(weight, gated=gated)
-    unpacked = REFERENCE.pack(weight.unpacked(), gated=gated)
+@pytest.mark.parametrize("activation", [None, Activation.SILU])
+def test_quantized_products_match_the_unpacked_weight(cpu, dtype, kind, activation):
+    weight = random_cpu_weight(dtype, 74, 320 if kind == (4, 32) else 304, kind)
+    x = random(dtype, 29, weight.shape[1])
+    matrix = cpu.pack(weight, activation=activation)
+    unpacked = REFERENCE.pack(weight.unpacked(), activation=activation)
 
     outputs = cpu.linear(x, matrix)
 
     assert_close(outputs, REFERENCE.linear(x.float(), unpacked))
     assert_same_bits(cpu.linear(x[5:6], matrix), outputs[5:6])
-    if not gated:
+    if not activation:
         assert_close(cpu.embed(torch.arange(74), matrix), unpacked.data)
 
 
@@ -60,13 +61,25 @@ def test_every_fp4_code_has_its_value_in_both_halves_of_a_byte(cpu):
     assert high_halves[::16].tolist() == expected
 
 
+def test_mxfp4_has_the_values_that_transformers_unpacks(cpu):
+    blocks = torch.randint(256, (1, 70, 3, 16), dtype=torch.uint8)
+    scales = torch.randint(60, 200, (1, 70, 3), dtype=torch.uint8)  # far beyond float16's range
+    expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)[0]  # [input, row]
+    codes = blocks[0].flatten(1)
+    weight = Quantized(codes, torch.ones(70), scales[0], group=32, bits=4, dtype=torch.float32)
+    assert torch.equal(weight.unpacked().T, expected)
+    assert torch.equal(cpu.logits(torch.eye(96), cpu.pack(weight)), expected)
+
+
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sigmoid in groups"])
 @pytest.mark.parametrize("normalized", [False, True])
 def test_routing_matches_the_reference(cpu, scoring, normalized):
     num_experts = 35
     logits = torch.randn(40, num_experts) * 3
     gate = MoEGate(top_k=6, normalized=normalized)
-    if scoring != "softmax":
+    if scoring == "softmax":
+        gate = replace(gate, expert_scales=torch.rand(num_experts))
+    else:
         gate = replace(gate, scale=2.5, bias=torch.randn(num_experts) / 4)
     if scoring == "sigmoid in groups":
         gate = replace(gate, num_groups=5, num_groups_chosen=2)
@@ -84,18 +97,22 @@ def test_routing_matches_the_reference(cpu, scoring, normalized):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_experts_match_the_reference_and_are_batch_invariant(cpu, dtype, kind):
+@pytest.mark.parametrize("extras", [False, True], ids=["bare", "with biases and a norm"])
+def test_experts_match_the_reference_and_are_batch_invariant(cpu, dtype, kind, extras):
     local_experts = range(2, 5)  # of seven
-    gate_ups = [random_cpu_weight(dtype, 96, 80, kind) for _ in local_experts]
-    downs = [random_cpu_weight(dtype, 80, 48, kind) for _ in local_experts]
-    x = random(dtype, 50, 80)
+    gate_ups = [random_cpu_weight(dtype, 128, 96, kind) for _ in local_experts]
+    downs = [random_cpu_weight(dtype, 96, 64, kind) for _ in local_experts]
+    x = random(dtype, 50, 96)
+    gate_up_biases = random(dtype, 3, 128) if extras else None
+    down_biases = random(dtype, 3, 96) if extras else None
+    norm = random_norm(dtype, 96) if extras else None
     ids, shares = REFERENCE.route(torch.randn(50, 7), MoEGate(top_k=2, normalized=True))
 
     def run_experts(kernels, tokens=slice(None)):
-        gate_up = kernels.pack_experts(gate_ups, activation=Activation.SILU)
-        down = kernels.pack_experts(downs)
+        gate_up = kernels.pack_experts(gate_ups, gate_up_biases, activation=Activation.SILU)
+        down = kernels.pack_experts(downs, down_biases)
         choices = ExpertChoices(ids[tokens], shares[tokens])
-        return kernels.experts(x[tokens], choices, gate_up, down, local_experts.start)
+        return kernels.experts(x[tokens], choices, gate_up, down, local_experts.start, norm)
 
     outputs = run_experts(cpu)
 

@@ -5,26 +5,32 @@ import torch
 
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.cpu.packing import Packer
-from splitflash.kernels.interface import Activation, Norm
+from splitflash.kernels.interface import Activation, Norm, ResidualWeights
 from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, random, random_norm
 
 each_shape = pytest.mark.parametrize(
     ("num_outputs", "num_inputs"), [(1, 1), (97, 40), (40, 72), (33, 129), (192, 576)]
 )
-plain_and_gated = pytest.mark.parametrize("gated", [False, True])
+plain_and_gated = pytest.mark.parametrize("activation", [None, Activation.SILU])
 
 
 @each_shape
-@plain_and_gated
+@pytest.mark.parametrize("activation", [None, *Activation])
 @pytest.mark.parametrize("fused", [False, True], ids=["bare", "with norm, bias and residual"])
-def test_linear_matches_the_reference(cpu, dtype, num_outputs, num_inputs, gated, fused):
-    num_rows = 2 * num_outputs if gated else num_outputs
+def test_linear_matches_the_reference(cpu, dtype, num_outputs, num_inputs, activation, fused):
+    num_rows = 2 * num_outputs if activation else num_outputs
     weight = random(dtype, num_rows, num_inputs, scale=num_inputs**-0.5)
     bias = random(dtype, num_rows) if fused else None
     norm = random_norm(dtype, num_inputs) if fused else None
-    matrix = cpu.pack(weight, bias, gated=gated)
-    float_matrix = REFERENCE.pack(weight.float(), bias.float() if fused else None, gated=gated)
-    assert (matrix.inputs, matrix.outputs, matrix.gated) == (num_inputs, num_outputs, gated)
+    matrix = cpu.pack(weight, bias, activation=activation)
+    float_matrix = REFERENCE.pack(
+        weight.float(), bias.float() if fused else None, activation=activation
+    )
+    assert (matrix.inputs, matrix.outputs, matrix.activation) == (
+        num_inputs,
+        num_outputs,
+        activation,
+    )
     for num_tokens in (0, 1, 4, 7, 29):
         x = random(dtype, num_tokens, num_inputs)
         residual = random(dtype, num_tokens, num_outputs) if fused else None
@@ -96,9 +102,41 @@ def test_the_gate_is_accurate_for_extreme_inputs(cpu):
     torch.testing.assert_close(actual, torch.nn.functional.silu(x) * x, rtol=1e-5, atol=1e-30)
 
 
+@pytest.mark.parametrize("activation", Activation)
+def test_an_activation_matches_the_reference_far_from_zero(cpu, activation):
+    values = torch.tensor([-1e4, -30, -7.5, -6.5, -1, -1e-3, 0, 1e-3, 1, 6.5, 7.5, 30, 1e4])
+    x = torch.cartesian_prod(values, values)  # each is a gate and an up
+    actual = cpu.linear(x, cpu.pack(torch.eye(2), activation=activation))
+    assert_close(actual, REFERENCE.linear(x, REFERENCE.pack(torch.eye(2), activation=activation)))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("scales_input", [None, False, True], ids=["no norm", "after", "before"])
+def test_a_residual_sum_matches_the_reference(cpu, dtype, weighted, scales_input):
+    x = random(dtype, 21, 75)
+    residual = random(dtype, 21, 75)
+    weights = ResidualWeights(torch.rand(75), torch.rand(75)) if weighted else None
+    norm = None
+    if scales_input is not None:
+        norm = Norm(random(dtype, 75, scale=0.3), 1e-5, is_centred=True, scales_input=scales_input)
+    actual = cpu.add_residual(x, residual, norm, weights)
+    assert_close(actual, REFERENCE.add_residual(x, residual, norm, weights), roundings=4)
+    assert_same_bits(cpu.add_residual(x[5:6], residual[5:6], norm, weights), actual[5:6])
+
+
+@pytest.mark.parametrize("soft_cap", [None, 30.0])
+def test_scaling_matches_the_reference(cpu, dtype, soft_cap):
+    x = random(dtype, 3, 20_001, scale=100)  # a row is more than one thread's task
+    actual = cpu.scale(x, 0.2, soft_cap)
+    assert_close(actual, REFERENCE.scale(x, 0.2, soft_cap))
+    assert_same_bits(cpu.scale(x[1:2], 0.2, soft_cap), actual[1:2])
+
+
 @plain_and_gated
-def test_products_are_batch_invariant_on_any_number_of_threads(cpu, dtype, gated):
-    matrix = cpu.pack(random(dtype, 202, 1000, scale=0.03), random(dtype, 202), gated=gated)
+def test_products_are_batch_invariant_on_any_number_of_threads(cpu, dtype, activation):
+    matrix = cpu.pack(
+        random(dtype, 202, 1000, scale=0.03), random(dtype, 202), activation=activation
+    )
     x = random(dtype, 150, 1000)
     x[20] = torch.nan  # it must not reach the rows after it
     residual = random(dtype, 150, matrix.outputs)
@@ -121,7 +159,7 @@ def test_a_fused_norm_equals_a_separate_one(cpu, dtype):
 
 
 @plain_and_gated
-def test_compact_weights_give_the_bits_of_plain_ones(cpu, gated):
+def test_compact_weights_give_the_bits_of_plain_ones(cpu, activation):
     weight = random(torch.bfloat16, 202, 1000, scale=0.03)
     # These values need patches. They lie at both ends, side by side, and two in one word.
     outliers = torch.tensor([1e-20, -3e4, 0, 1e9, torch.inf], dtype=torch.bfloat16)
@@ -129,23 +167,25 @@ def test_compact_weights_give_the_bits_of_plain_ones(cpu, gated):
     weight[-1, -4:] = outliers[:4]
     weight[40:44, 77] = outliers[:4]
 
-    compact = cpu.pack(weight, gated=gated)
-    plain = Packer(compact.lanes, use_compact=False).pack(weight, gated=gated)
+    compact = cpu.pack(weight, activation=activation)
+    plain = Packer(compact.lanes, use_compact=False).pack(weight, activation=activation)
 
     bits_per_value = 16 * compact.data.nbytes / plain.data.nbytes
     assert bits_per_value == (12 if "avx512" in cpu.level else 16)
     for num_tokens in (1, 5, 13, 150):
         x = random(torch.bfloat16, num_tokens, 1000)
         assert_same_bits(cpu.logits(x, compact), cpu.logits(x, plain))
-    if not gated:
+    if not activation:
         assert_same_bits(cpu.embed(torch.arange(202), compact), weight)
 
 
 @each_shape
 @plain_and_gated
-def test_inexact_weights_are_rounded_to_int8_by_row(cpu, dtype, num_outputs, num_inputs, gated):
+def test_inexact_weights_are_rounded_to_int8_by_row(
+    cpu, dtype, num_outputs, num_inputs, activation
+):
     # Each row is int8 values times its own power of two, so that rounding by row loses nothing.
-    num_rows = 2 * num_outputs if gated else num_outputs
+    num_rows = 2 * num_outputs if activation else num_outputs
     integers = torch.randint(-127, 128, (num_rows, num_inputs))
     integers[:, 0] = 127
     integers[0] = 0
@@ -153,10 +193,10 @@ def test_inexact_weights_are_rounded_to_int8_by_row(cpu, dtype, num_outputs, num
     bias = random(dtype, num_rows)
     x = random(dtype, 14, num_inputs)
 
-    matrix = cpu.pack(weight, bias, gated=gated, exact=False)
+    matrix = cpu.pack(weight, bias, activation=activation, exact=False)
 
     assert matrix.data.dtype == torch.int8
-    float_matrix = REFERENCE.pack(weight.float(), bias.float(), gated=gated)
+    float_matrix = REFERENCE.pack(weight.float(), bias.float(), activation=activation)
     assert_close(cpu.linear(x, matrix), REFERENCE.linear(x.float(), float_matrix))
     with pytest.raises(ValueError, match="no embedding"):
         cpu.embed(torch.tensor([0]), matrix)

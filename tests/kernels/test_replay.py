@@ -9,11 +9,8 @@ from torch.nn import functional as F
 
 from splitflash.kernels.cpu import CpuKernels, fields, levels
 from splitflash.kernels.interface import (
-    Activation,
     AttentionOptions,
     CacheView,
-    ExpertChoices,
-    MoEGate,
     ReplayError,
     SlotState,
 )
@@ -214,8 +211,6 @@ def test_a_torch_op_is_refused_by_name(cpu, name, compute):
         "pack",
         "pack_experts",
         "add_norm",
-        "route",
-        "experts",
         "apply_temperature",
         "rejection_sample",
         "count_new_tokens",
@@ -227,14 +222,10 @@ def test_an_op_that_cannot_be_recorded_is_refused_by_name(cpu, op_name):
     ids = torch.zeros(3, 2, dtype=torch.int64)
     counts = torch.ones(3, dtype=torch.int64)
     scores = torch.randn(3, 2, 8)
-    gate_up = cpu.pack_experts([torch.randn(16, 8)], activation=Activation.SILU)
-    down = cpu.pack_experts([torch.randn(8, 8)])
     arguments = {
         "pack": (x,),
         "pack_experts": ([x],),
         "add_norm": (x, x, random_norm(torch.float32, 8)),
-        "route": (x, MoEGate(top_k=2, normalized=True)),
-        "experts": (x, ExpertChoices(ids, torch.ones(3, 2)), gate_up, down, 0),
         "apply_temperature": (scores, torch.ones(3), None),
         "rejection_sample": (ids, scores, ids[:, :1], scores[:, :1], counts, counts, counts > 0),
         "count_new_tokens": (ids, ids[:, :1]),

@@ -13,6 +13,7 @@ from tests.kernels.cases import (
     assert_same_bits,
     paged_batch,
     random,
+    random_norm,
     random_rotary,
     random_sequence,
 )
@@ -90,3 +91,25 @@ def test_no_tokens_give_no_queries(cpu, dtype):
     _, cache, metadata = paged_batch([random_sequence(dtype, 0, 5)])
     q = cpu.rope_store(random(dtype, 0, 320), random_rotary(dtype, 32), cache, LAYER, metadata)
     assert q.shape == (0, 6, 32)
+
+
+def test_values_may_be_normed(cpu, dtype):
+    _, cache, metadata = paged_batch([random_sequence(dtype, 5, 20, head_dim=22)])
+    cache = random(dtype, *cache.shape)
+    expected_cache = cache.clone()
+    rotary = replace(random_rotary(dtype, 22), v_norm=random_norm(dtype, 22))
+    qkv = random(dtype, 5, 3 * NUM_KV_HEADS * 22, scale=3)
+    cpu.rope_store(qkv, rotary, cache, LAYER, metadata)
+    REFERENCE.rope_store(qkv, rotary, expected_cache, LAYER, metadata)
+    assert_close(cache, expected_cache)
+
+
+def test_the_norm_across_heads_matches_the_reference(cpu, dtype):
+    qkv = random(dtype, 19, 66 + 22 + 22) * torch.linspace(1, 4, 110).to(dtype)
+    norms = (random_norm(dtype, 66), random_norm(dtype, 22))
+    mean_squares = cpu.qk_mean_squares(qkv, 66, 22)
+    assert_close(mean_squares, REFERENCE.qk_mean_squares(qkv, 66, 22))
+    normed = cpu.norm_qk(qkv, mean_squares, *norms)
+    assert_close(normed, REFERENCE.norm_qk(qkv, mean_squares, *norms))
+    with pytest.raises(IndexError, match="width of K"):
+        cpu.qk_mean_squares(qkv, 66, 45)

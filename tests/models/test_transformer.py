@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from splitflash.errors import SetupError
 from splitflash.models.families import FAMILIES
-from tests.support import oracles
+from tests.support import model_variants, oracles
 from tests.support.checkpoints import DELTA_NET, GLM, QWEN3_MOE, edited_copy, save_target
 from tests.support.hybrids import HYBRID_MOE
 from tests.support.rig import Rig, random_prompt
@@ -78,6 +78,11 @@ def serve(folder, **settings):
 
 def test_every_family_is_compared_with_transformers():
     tested = {model_type for model_type, _ in VARIANTS.values()}
+    # test_model_variants.py compares these.
+    tested |= {
+        model_variants.make_config(variant).get_text_config().model_type
+        for variant in model_variants.VARIANTS
+    }
     assert tested == {family.model_type for family in FAMILIES}
 
 
