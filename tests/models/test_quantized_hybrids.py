@@ -1,16 +1,9 @@
-"""Qwen's FP8 and NVIDIA's MIXED_PRECISION releases compute what their dequantized weights do.
+"""Qwen's FP8 and NVIDIA's MIXED_PRECISION releases compute what their dequantized weights do."""
 
-compressed-tensors quantizes each module, and its tensors are renamed as each release has them.
-`test_quantized.py` compares those layouts with ModelOpt's own.
-"""
-
-import json
-import re
 import time
 
 import pytest
 import torch
-from compressed_tensors.quantization import preset_name_to_scheme
 from safetensors.torch import save_file
 
 from splitflash.errors import SetupError
@@ -19,7 +12,7 @@ from splitflash.models.describe import describe_model
 from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support import hybrids, qwen_mtp
 from tests.support.checkpoints import add_tensors
-from tests.support.quantize import compress
+from tests.support.releases import quantize, set_quantization_config
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
 
@@ -43,52 +36,11 @@ MIXED = {f"^model.*{MIXERS}": "FP8", f"^model.*{MLPS}": "W4A16_NVFP4", "^lm_head
 PROMPT = random_prompt(30)
 
 
-def by_single_experts(tensors):
-    """Return views of the same tensors, with a module for each expert."""
-    views = {}
-    for name, tensor in tensors.items():
-        prefix, is_stacked, kind = name.partition(".experts.")
-        if not is_stacked:
-            views[name] = tensor
-            continue
-        modules = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
-        for expert_id, stacked in enumerate(tensor):
-            for module, weight in zip(modules, stacked.chunk(len(modules)), strict=True):
-                views[f"{prefix}.experts.{expert_id}.{module}.weight"] = weight
-    return views
-
-
-def quantize_in_place(weight, algorithm):
-    """Round a weight to what its codes mean, and return its stored tensors by their suffixes."""
-    scheme = preset_name_to_scheme(algorithm.removeprefix("W4A16_"), ["Linear"])
-    stored, dequantized = compress(weight.clone(), scheme)
-    weight.copy_(dequantized)
-    if algorithm == "FP8_BLOCK":
-        return {"weight": stored["weight"], "weight_scale_inv": stored["weight_scale"]}
-    if algorithm == "FP8":
-        scale = stored["weight_scale"].squeeze()
-        return {"weight": stored["weight"], "weight_scale": scale, "input_scale": torch.ones(())}
-    return {
-        "weight": stored["weight_packed"],
-        "weight_scale": stored["weight_scale"],
-        "weight_scale_2": 1 / stored["weight_global_scale"].squeeze(),
-    }
-
-
 def save_quantized(folder, variant, algorithms):
     """Save a model with an MTP layer. Return the dequantized model, and that layer's tensors."""
     model = hybrids.save(folder, variant, **SHAPE | (DENSE if "dense" in variant else EXPERTS))
     mtp_tensors = qwen_mtp.random_layer(model)
-    tensors = {}
-    schemes = {}
-    for name, weight in by_single_experts(model.state_dict() | mtp_tensors).items():
-        module = name.removesuffix(".weight")
-        tensors[name] = weight.clone()
-        for pattern, algorithm in algorithms.items():
-            if re.search(pattern, module):
-                stored = quantize_in_place(weight, algorithm)
-                tensors |= {f"{module}.{suffix}": t.contiguous() for suffix, t in stored.items()}
-                schemes[module] = {"quant_algo": algorithm}
+    tensors, schemes = quantize(model.state_dict() | mtp_tensors, algorithms)
     save_file(tensors, folder / "model.safetensors")
 
     if algorithms is MIXED:
@@ -104,11 +56,6 @@ def mixed_precision(schemes):
         "quant_algo": "MIXED_PRECISION",
         "quantized_layers": schemes,
     }
-
-
-def set_quantization_config(folder, config):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))
 
 
 @pytest.mark.parametrize(

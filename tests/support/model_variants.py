@@ -4,7 +4,6 @@ Every norm, sink, gate and scalar is random, since its initial value would hide 
 """
 
 import copy
-import json
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support import checkpoints
+from tests.support.releases import set_quantization_config
 
 WINDOW = 24
 # Each model has three layers, as the `tiny` Llama has, so that the same drafters load for it.
@@ -57,7 +57,7 @@ _TOWER = {
 }
 _MUSE_TOWERS = {"vision_config": _TOWER, "out_hidden_size": 64, "projector_hidden_size": 16}
 # These are the keys of a wrapper, besides its `text_config`.
-_WRAPPER_KEYS = {
+WRAPPER_KEYS = {
     "muse_glimmer": _MUSE_TOWERS,
     "muse_spark": _MUSE_TOWERS | {"audio_config": {"hidden_sizes": [8] * 4, "out_hidden_size": 64}},
     "gemma4": {
@@ -86,9 +86,9 @@ VARIANTS = {
 def make_config(variant, **overrides):
     model_type, keys = VARIANTS[variant]
     keys = copy.deepcopy(_COMMON | keys | overrides)
-    if model_type not in _WRAPPER_KEYS:
+    if model_type not in WRAPPER_KEYS:
         return AutoConfig.for_model(model_type, **keys)
-    wrapper_keys = copy.deepcopy(_WRAPPER_KEYS[model_type])
+    wrapper_keys = copy.deepcopy(WRAPPER_KEYS[model_type])
     return AutoConfig.for_model(model_type, text_config=keys, **wrapper_keys)
 
 
@@ -96,14 +96,14 @@ def save(folder, variant, *, shard_size="1GB", **overrides):
     """Save a random model, and return transformers' module."""
     torch.manual_seed(0)
     config = make_config(variant, **overrides)
-    is_wrapped = config.model_type in _WRAPPER_KEYS
+    is_wrapped = config.model_type in WRAPPER_KEYS
     auto_class = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
     model = auto_class.from_config(config).eval().requires_grad_(False)
     _randomize(model)
     model.save_pretrained(folder, max_shard_size=shard_size)
     checkpoints.save_tokenizer(folder)
     if variant.endswith("mxfp4"):
-        _replace_experts_with_mxfp4(model, folder)
+        replace_experts_with_mxfp4(model, folder)
     return model
 
 
@@ -129,7 +129,7 @@ def _randomize(model):
             tensor.normal_(0, 0.01)  # its inputs are large
 
 
-def _replace_experts_with_mxfp4(model, folder):
+def replace_experts_with_mxfp4(model, folder):
     """Store random MXFP4 experts, and give the model what transformers unpacks from them."""
     tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
     for name, parameter in model.named_parameters():
@@ -144,6 +144,4 @@ def _replace_experts_with_mxfp4(model, folder):
         del tensors[name]
         tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "mxfp4"}
-    (folder / "config.json").write_text(json.dumps(config))
+    set_quantization_config(folder, {"quant_method": "mxfp4"})
