@@ -66,6 +66,8 @@ def randomize(model):
     for name, tensor in model.state_dict().items():
         if tensor.ndim > 1:
             tensor.normal_(0, 0.02)
+        elif name.endswith("model.norm.weight"):
+            tensor.normal_(0, 1)  # with only positive weights, a tied head would repeat each token
         elif "norm" in name or "scal" in name:
             tensor += torch.empty_like(tensor).uniform_(-0.3, 0.3)
         else:

@@ -12,7 +12,7 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from splitflash.engine.runner import loader
-from tests.support import checkpoints, families, mtp, oracles
+from tests.support import checkpoints, families, mtp, muse_spark, oracles
 
 settings.register_profile(
     "seeded",
@@ -162,6 +162,12 @@ def glm(tiny, build_once):
         settings=tiny.settings | overrides,
         ref=greedy_reference(target),
     )
+
+
+@pytest.fixture(scope="session")
+def muse_spark_settings(build_once):
+    """Give the settings of deploy/topologies/muse-spark-gpu.yaml, with tiny models on a CPU."""
+    return muse_spark.settings(build_once("muse-spark", muse_spark.save))
 
 
 @pytest.fixture(scope="session")

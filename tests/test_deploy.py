@@ -21,7 +21,13 @@ from splitflash.config.schema import Config
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
 # Each file of deploy/topologies has its numbers of prefill and decode workers here.
-TOPOLOGIES = {"aggregated": (0, 1), "1p1d": (1, 1), "2p2d": (2, 2), "qwen3-8b-gpu": (1, 1)}
+TOPOLOGIES = {
+    "aggregated": (0, 1),
+    "1p1d": (1, 1),
+    "2p2d": (2, 2),
+    "qwen3-8b-gpu": (1, 1),
+    "muse-spark-gpu": (1, 1),
+}
 
 LAUNCHER = yaml.safe_load((DEPLOY / "ray-cluster.yaml").read_text())
 MANIFEST = {doc["kind"]: doc for doc in yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())}

@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from splitflash.bench.prompts import read_prompts
 from splitflash.config.schema import DEFAULT_MODEL
+from splitflash.messages import SamplingOptions
+from tests.support import muse_spark
 from tests.support.checkpoints import edited_copy
 from tests.support.rig import Rig, random_prompt
 from tests.support.server import (
@@ -114,6 +116,25 @@ def test_every_sharding_is_exact(request, model_fixture, prefill, decode):
     with Server(model.settings | FIXED_K | ranks(prefill, decode)) as server:
         assert_exact(server, model)
         server.assert_clean()
+
+
+def test_muse_sparks_topology_accepts_what_an_aggregated_worker_does(muse_spark_settings):
+    num_tokens = muse_spark.NUM_NEW_TOKENS
+    with Server(muse_spark_settings) as server:
+        assert [len(worker["rank_pids"]) for worker in server.workers()] == [4, 4]
+        replies = [
+            server.generate(prompt, num_tokens, temperature=1, seed=seed, ignore_eos=True)
+            for seed, prompt in enumerate(muse_spark.PROMPTS)
+        ]
+        server.assert_clean()
+
+    with Rig(muse_spark_settings | {"prefill.replicas": 0}) as aggregated:
+        for seed, (prompt, reply) in enumerate(zip(muse_spark.PROMPTS, replies, strict=True)):
+            expected = aggregated.generate(
+                prompt, num_tokens, sampling=SamplingOptions(1, seed=seed)
+            )
+            assert reply["meta_info"]["route"] == "disaggregated"
+            assert (ids(reply), trace(reply)) == (expected.tokens, expected.trace)
 
 
 def test_any_rank_may_die_or_freeze(tiny):
