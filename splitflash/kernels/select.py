@@ -46,6 +46,8 @@ def select_kernels(backend: str, device: str, dtype: torch.dtype, threads: int) 
         torch.set_num_threads(1)
         return kernels
     problem = "The native CPU kernels are not available (was there a C++ compiler at install?)"
+    if levels():
+        problem = "The native CPU kernels fail their start-up check (is their build out of date?)"
     if backend == "cpu":
         raise SetupError(f"{problem}. Install g++ and reinstall, or use kernels.backend=auto.")
     log.warning("%s. Using the slow `reference` back end.", problem)
