@@ -79,6 +79,7 @@ def save_target(config, folder, nvfp4_modules):
     """Save the model quantized as its config says, and return transformers' float32 model."""
     keys = config | {"dtype": "float32"}
     quantization = keys.pop("quantization_config", {})
+    keys.pop("use_mtp", None)  # transformers would look for layers that it does not have
     auto_class = AutoModelForImageTextToText if "text_config" in keys else AutoModelForCausalLM
     model = auto_class.from_config(AutoConfig.for_model(**keys), dtype=torch.float32).eval()
     model.requires_grad_(False)
