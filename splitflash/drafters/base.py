@@ -13,7 +13,7 @@ from torch import Tensor
 
 from splitflash.drafters.head import DraftHead
 from splitflash.kernels.interface import AttentionMetadata, Caches, CacheView
-from splitflash.models.cache_groups import DRAFT_KV, CacheGroup, draft_kv_group
+from splitflash.models.cache_groups import DRAFT_KV, CacheGroup, draft_kv_groups
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import Architecture
 from splitflash.models.transformer import Transformer
@@ -107,7 +107,7 @@ class DrafterSpec(ABC):
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         """Return the groups that this drafter keeps. They always share one block table."""
-        return (draft_kv_group(self.architecture, self.window, self.lookback),)
+        return draft_kv_groups(self.architecture, self.window, self.lookback)
 
     @property
     def context_maths(self) -> object:

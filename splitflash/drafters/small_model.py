@@ -56,7 +56,7 @@ class SmallModelSpec(DrafterSpec):
                 f"its vocab_size is {vocab_size}, and no tokenizer.json explains that"
             )
         return cls(
-            checkpoint=config.checkpoint,
+            checkpoint=model.checkpoint,  # this one leaves out a multimodal model's towers
             architecture=model.architecture,
             aux_layer_ids=(),
             num_draft_tokens=4,

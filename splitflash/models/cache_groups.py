@@ -132,23 +132,29 @@ def pending_inputs_shape(
     return len(specs), num_tokens, num_inputs // world_size
 
 
-def draft_kv_group(
+def draft_kv_groups(
     architecture: Architecture, window: int | None, lookback: int | None
-) -> CacheGroup:
-    """Return the one group that holds the K and V of all a drafter's layers."""
-    kv_shapes = {
-        (spec.num_kv_heads, spec.head_dim) for spec in architecture.attention_specs.values()
-    }
-    ((num_kv_heads, head_dim),) = kv_shapes  # no drafter mixes shapes
-    return CacheGroup(
-        name=DRAFT_KV,
-        kind=CacheKind.FULL if window is None else CacheKind.WINDOW,
-        num_heads=num_kv_heads,
-        head_dim=head_dim,
-        layer_ids=tuple(range(len(architecture.layers))),
-        window=window,
-        for_drafter=True,
-        lookback=lookback,
+) -> tuple[CacheGroup, ...]:
+    """Return a group for each KV shape of a drafter's layers. The first is `DRAFT_KV`.
+
+    Only a smaller Gemma 4 that drafts for a larger one has more than one shape.
+    """
+    layer_ids_by_shape: dict[tuple[int, int], list[int]] = {}
+    for layer_id, attention in architecture.attention_specs.items():
+        shape = (attention.num_kv_heads, attention.head_dim)
+        layer_ids_by_shape.setdefault(shape, []).append(layer_id)
+    return tuple(
+        CacheGroup(
+            name=DRAFT_KV if 0 in layer_ids else f"{DRAFT_KV}_{num_kv_heads}x{head_dim}",
+            kind=CacheKind.FULL if window is None else CacheKind.WINDOW,
+            num_heads=num_kv_heads,
+            head_dim=head_dim,
+            layer_ids=tuple(layer_ids),
+            window=window,
+            for_drafter=True,
+            lookback=lookback,
+        )
+        for (num_kv_heads, head_dim), layer_ids in layer_ids_by_shape.items()
     )
 
 
