@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
+from splitflash.drafters.block_format import BlockFormat
 from splitflash.drafters.config_keys import FAMILY_KEYS, INERT_KEYS, UNSUPPORTED_KEYS
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
@@ -30,17 +31,27 @@ class WrongTargetError(SetupError):
 class DrafterConfig:
     """Looks up a key in whichever section holds it, and checks its value against the target.
 
-    Every error that it raises names the key.
+    Every error that it raises names the key. The subclasses in `formats/` read the drafters that
+    have other keys or other layers.
     """
+
+    block_format: ClassVar[BlockFormat] = BlockFormat()
 
     def __init__(self, checkpoint: Checkpoint, target: ModelSpec) -> None:
         self.checkpoint = checkpoint
         self.target = target
         self.num_target_layers = len(target.architecture.layers)
-        self.raw = checkpoint.json("config.json")
-        self.is_speculators = "speculators_model_type" in self.raw
-
         self._read_keys: set[str] = set()
+        self._set_raw(checkpoint.json("config.json"))
+        self._set_raw(self.translate())
+
+    def translate(self) -> dict[str, Any]:
+        """Return the config under the keys that its family reads. `get` sees it as it was saved."""
+        return self.raw
+
+    def _set_raw(self, raw: dict[str, Any]) -> None:
+        self.raw = raw
+        self.is_speculators = "speculators_model_type" in self.raw
         self._values = dict(self.raw)
         for section in _SECTIONS:
             entries = (self.raw.get(section) or {}).items()
@@ -92,6 +103,11 @@ class DrafterConfig:
         """Return the error that refuses this key's value."""
         return self.checkpoint.unsupported(key, self._values.get(key))
 
+    def refuse_unless(self, key: str, *followed_values: object) -> None:
+        """Refuse any other value of a key. The key may be missing, or null."""
+        if self.get(key) not in (None, *followed_values):
+            raise self.unsupported(key)
+
     def wrong_target(self, problem: str) -> WrongTargetError:
         return WrongTargetError(
             f"the drafter {self.checkpoint.name} was made for another model than "
@@ -102,7 +118,7 @@ class DrafterConfig:
         """Once a family has read its keys, refuse or warn of those that it has passed over."""
         for key, neutral_values in FAMILY_KEYS.items():
             if key not in self._read_keys:
-                self._refuse_unless(key, neutral_values)
+                self.refuse_unless(key, *neutral_values)
         drafter_keys = {key for name in _DRAFTER_SECTIONS for key in self.raw.get(name) or {}}
         if unread_keys := drafter_keys - self._read_keys - {*INERT_KEYS}:
             log.warning(
@@ -114,17 +130,21 @@ class DrafterConfig:
 
     def architecture(self, model_type: str | None = None) -> Architecture:
         """Return the drafter's layers as causal ones. `model_type` overrules the config's."""
-        for key, neutral_values in UNSUPPORTED_KEYS.items():
-            self._refuse_unless(key, neutral_values)
         model_type = model_type or self._layer_config.get("model_type", "qwen3")
         if model_type not in _LAYER_FAMILIES:
             raise self.checkpoint.unsupported("model_type", model_type)
-        family = _LAYER_FAMILIES[model_type](self.checkpoint, self._layer_config)
-        architecture = family.architecture()
+        architecture = self.architecture_of(_LAYER_FAMILIES[model_type])
 
         # Llama itself has no such key, but the drafters that are made of its layers use it.
         if model_type == "llama" and self.get("use_sliding_window") and not self.get("layer_types"):
             architecture = architecture.with_window(self.get_int("sliding_window"))
+        return architecture
+
+    def architecture_of(self, family: type[Family]) -> Architecture:
+        """Return the drafter's layers as this model family reads them."""
+        for key, neutral_values in UNSUPPORTED_KEYS.items():
+            self.refuse_unless(key, *neutral_values)
+        architecture = family(self.checkpoint, self._layer_config).architecture()
         self._check_sizes(architecture)
         return architecture
 
@@ -136,8 +156,6 @@ class DrafterConfig:
         family's default for the `speculators` key of that name.
         """
         architecture = self.architecture(None if self.is_speculators else "qwen3")
-        if architecture.hidden_size != self.target.architecture.hidden_size:
-            raise self.unsupported("target_hidden_size")
         is_sliding = [kind == "sliding_attention" for kind in self.get("layer_types", [])]
         if not is_sliding:
             is_sliding = [layer.attention.window is not None for layer in architecture.layers]
@@ -233,10 +251,6 @@ class DrafterConfig:
             if method.get("proposal_type") == settings.get("default_proposal_method"):
                 return max(1, int(method.get("speculative_tokens", default)))
         return default
-
-    def _refuse_unless(self, key: str, neutral_values: tuple[object, ...]) -> None:
-        if self.get(key) not in (None, *neutral_values):
-            raise self.unsupported(key)
 
     def _check_sizes(self, architecture: Architecture) -> None:
         target = self.target.architecture

@@ -4,7 +4,7 @@ The draft block is the anchor, followed by mask tokens. It attends to itself and
 whose draft KV at each position is a projection of the target's aux hidden states there alone.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -12,13 +12,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from splitflash.drafters.base import DrafterSpec, DraftKVWriter, DraftLogits, Proposal, Proposer
+from splitflash.drafters.block_format import BlockFormat
 from splitflash.drafters.head import load_embedding, load_head
 from splitflash.errors import SetupError
-from splitflash.kernels.interface import Caches, Norm, Rotary
+from splitflash.kernels.interface import Caches, Matrix, Norm, Rotary
 from splitflash.models.cache_groups import DRAFT_KV
 from splitflash.models.layers.attention import load_kv_proj
 from splitflash.models.layers.decoder import DecoderLayer, run_layers, with_replay
+from splitflash.models.layers.norm import load_norm, load_optional_norm
 from splitflash.models.layers.rope import RopeTables
+from splitflash.models.spec import AttentionSpec
 from splitflash.models.transformer import Transformer
 from splitflash.models.weights import Weights
 
@@ -37,10 +40,14 @@ class DFlashSpec(DrafterSpec):
     # With the first, the anchor's own position gives the first draft token.
     default_sample_from_anchor: ClassVar[bool] = False
     default_sliding_window_non_causal: ClassVar[bool] = False
+    # DFlash's authors scale the embedding and the logits as the target does, and some of their
+    # configs do not say so. The embedding's norm, which Muse has, is never applied.
+    inherits_target_scales: ClassVar[bool] = True
 
     block_size: int
     mask_token_id: int
     draft_vocab_size: int
+    block_format: BlockFormat = field(default_factory=BlockFormat)
     shortlist: tuple[int, ...] = ()
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
@@ -51,6 +58,9 @@ class DFlashSpec(DrafterSpec):
         architecture = config.block_architecture(
             sliding_window_non_causal=cls.default_sliding_window_non_causal
         )
+        target = config.target.architecture
+        if architecture.hidden_size != target.hidden_size:
+            raise config.unsupported("target_hidden_size")
         if config.checkpoint.has_file(_MASK_EMBEDDING_FILE):
             raise SetupError(
                 f"{config.checkpoint.name} has a {_MASK_EMBEDDING_FILE}, which is not supported"
@@ -68,22 +78,31 @@ class DFlashSpec(DrafterSpec):
         if config.is_speculators:
             aux_layer_ids = config.aux_layer_ids("aux_hidden_state_layer_ids", first_layer_id=1)
         else:
-            # These are trained on transformers' `hidden_states`, whose last one is normed.
             aux_layer_ids = config.aux_layer_ids(
-                "target_layer_ids", first_layer_id=0, last_is_normed=True
+                "target_layer_ids",
+                first_layer_id=0,
+                last_is_normed=config.block_format.last_aux_layer_is_normed,
             )
-        logit_scale = config.get("output_multiplier", config.get("logit_scale", 1))
-        soft_cap = float(config.get("final_logit_softcapping", 0))
+        # `speculators` trains on the raw tables of any target.
+        defaults = architecture
+        if cls.inherits_target_scales and not config.is_speculators:
+            defaults = target
+        embedding_scale = config.get("input_embedding_scale", defaults.embedding_scale)
+        logit_scale = config.get(
+            "output_multiplier", config.get("logit_scale", defaults.logit_scale)
+        )
+        soft_cap = float(config.get("final_logit_softcapping", defaults.logit_soft_cap or 0))
         return cls(
             checkpoint=config.checkpoint,
             architecture=architecture,
             aux_layer_ids=aux_layer_ids,
             num_draft_tokens=block_size - first_draft_index,
+            block_format=config.block_format,
             block_size=block_size,
             mask_token_id=config.token_id("mask_token_id"),
             draft_vocab_size=config.draft_vocab_size(),
             shortlist=config.shortlist(),
-            embedding_scale=float(config.get("input_embedding_scale", 1)),
+            embedding_scale=float(embedding_scale),
             logit_scale=float(logit_scale),
             logit_soft_cap=soft_cap if soft_cap > 0 else None,
             **subclass_fields,
@@ -113,20 +132,25 @@ class DFlashKVWriter:
         self.target = target
         self.kernels = weights.kernels
         self.rope_tables = RopeTables(max_positions, weights.device)
-        self.fc = weights.matrix({"fc": hidden_size}, inputs=len(spec.aux_layer_ids) * hidden_size)
-        self.hidden_norm = weights.norm("hidden_norm", hidden_size, architecture.norm_eps)
+        self.fc = weights.matrix(
+            {spec.block_format.fc_name: hidden_size}, inputs=len(spec.aux_layer_ids) * hidden_size
+        )
+        self.hidden_norm = _load_outer_norm(spec, weights, spec.block_format.hidden_norm_name)
 
-        # All layers project the same vector, and have the same heads and RoPE. So one matmul and
-        # one store serve them all.
-        attention = architecture.layers[0].attention
+        # All layers have the same heads and RoPE, so one store serves them all.
+        layer = architecture.layers[0]
+        attention = layer.attention
         prefixes = [f"layers.{layer_id}" for layer_id in range(len(architecture.layers))]
-        self.kv_proj = load_kv_proj(attention, weights, prefixes, input_size=hidden_size)
-        k_norm_weights = [
-            weights.tensor(f"{prefix}.self_attn.k_norm.weight", attention.head_dim)
-            for prefix in prefixes
-        ]
-        k_norms = Norm(torch.stack(k_norm_weights), architecture.norm_eps)
-        self.rotary = Rotary(self.rope_tables.get(attention.rope), q_norm=None, k_norm=k_norms)
+        self.rotary = _load_context_rotary(attention, weights, prefixes, self.rope_tables)
+        # One matmul does too, unless each layer norms the context in its own way.
+        self.kv_projs: list[Matrix] = []
+        self.layer_norms: list[Norm] = []
+        if spec.block_format.norms_context_in_each_layer:
+            for prefix in prefixes:
+                self.kv_projs.append(load_kv_proj(attention, weights, [prefix], hidden_size))
+                self.layer_norms.append(load_norm(layer.mixer_norm, weights, prefix, hidden_size))
+        else:
+            self.kv_projs.append(load_kv_proj(attention, weights, prefixes, hidden_size))
 
     def store(self, token_ids: Tensor, aux_hidden_states: list[Tensor], caches: Caches) -> None:
         self.kernels.replay(self._store, caches, *aux_hidden_states)
@@ -139,9 +163,44 @@ class DFlashKVWriter:
         kernels = self.kernels
         pages, metadata = caches[DRAFT_KV]
         context = kernels.linear(kernels.concat_columns(aux_hidden_states), self.fc)
-        kv = kernels.linear(context, self.kv_proj, self.hidden_norm)
+        if self.layer_norms:
+            context = kernels.norm(context, self.hidden_norm)
+            layers = zip(self.kv_projs, self.layer_norms, strict=True)
+            kv = kernels.concat_columns(
+                [kernels.linear(context, proj, norm) for proj, norm in layers]
+            )
+        else:
+            kv = kernels.linear(context, self.kv_projs[0], self.hidden_norm)
         kernels.store_kv_all_layers(kv, self.rotary, pages, metadata)
         return []
+
+
+def _load_outer_norm(spec: DFlashSpec, weights: Weights, name: str) -> Norm:
+    """Load one of the two norms that belong to no layer."""
+    architecture = spec.architecture
+    return weights.norm(
+        name,
+        architecture.hidden_size,
+        architecture.norm_eps,
+        is_centred=architecture.has_centred_norms,
+    )
+
+
+def _load_context_rotary(
+    attention: AttentionSpec, weights: Weights, prefixes: list[str], rope_tables: RopeTables
+) -> Rotary:
+    """Load what the context's K and V pass through, with the layers' K norms stacked into one."""
+    assert attention.k_norm
+    k_norms = [
+        load_norm(attention.k_norm, weights, f"{prefix}.{attention.name}", attention.head_dim)
+        for prefix in prefixes
+    ]
+    return Rotary(
+        rope_tables.get(attention.rope),
+        q_norm=None,
+        k_norm=replace(k_norms[0], weight=torch.stack([norm.weight for norm in k_norms])),
+        v_norm=load_optional_norm(attention.v_norm, weights, prefixes[0], attention.head_dim),
+    )
 
 
 class DFlashBackbone:
@@ -164,7 +223,7 @@ class DFlashBackbone:
             )
             for layer_id in range(len(architecture.layers))
         ]
-        self.norm = weights.norm("norm", architecture.hidden_size, architecture.norm_eps)
+        self.norm = _load_outer_norm(spec, weights, "norm")
         self.head = load_head(
             weights,
             writer.target,
@@ -200,15 +259,21 @@ class DFlashBackbone:
 
     def logits(self, draft_states: Tensor, caches: Caches) -> Tensor:
         """Return `[sequence, draft position, draft vocab]`."""
-        spec = self.spec
+        return self.scale_logits(self.unscaled_logits(draft_states, caches))
+
+    def unscaled_logits(self, draft_states: Tensor, caches: Caches) -> Tensor:
+        """Return the same, before the drafter's scale and cap."""
         request_slots = caches[DRAFT_KV].metadata.request_slots
         logits = self.head.logits(draft_states.flatten(0, 1).contiguous(), request_slots)
-        logits = logits.unflatten(0, draft_states.shape[:2])
-        if spec.logit_scale != 1:
-            logits = logits * spec.logit_scale
-        if spec.logit_soft_cap:
-            logits = torch.tanh(logits / spec.logit_soft_cap) * spec.logit_soft_cap
-        return logits
+        return logits.unflatten(0, draft_states.shape[:2])
+
+    def scale_logits(self, logits: Tensor) -> Tensor:
+        """Apply the drafter's scale, and then its cap, to `[..., draft vocab]`."""
+        spec = self.spec
+        if spec.logit_scale == 1 and not spec.logit_soft_cap:
+            return logits
+        rows = logits.flatten(0, -2)
+        return self.kernels.scale(rows, spec.logit_scale, spec.logit_soft_cap).view_as(logits)
 
     def confidence(self, logits: Tensor) -> Tensor | None:
         """Return the best token's probability in one draft position's `[sequence, token]`."""

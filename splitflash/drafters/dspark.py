@@ -29,6 +29,7 @@ class DSparkSpec(DFlashSpec):
     methods = ("dspark", "dflash")  # DeepSpec saves its DFlash as a DSpark without heads
     architectures = ("Qwen3DSparkModel", _SPECFORGE_CLASS)
     default_sample_from_anchor = True
+    inherits_target_scales = False
 
     markov_rank: int  # 0 means that there is no Markov head
     markov_type: str
@@ -123,7 +124,10 @@ class DSparkProposer:
 
     def propose(self, anchors: Tensor, caches: Caches, num_draft_tokens: int) -> Proposal:
         draft_states = self.backbone.draft_states(anchors, caches, num_draft_tokens)
-        block_logits = self.backbone.logits(draft_states, caches)
+        scales_markov_bias = self.spec.block_format.scales_markov_bias
+        block_logits = self.backbone.unscaled_logits(draft_states, caches)
+        if not scales_markov_bias:
+            block_logits = self.backbone.scale_logits(block_logits)
         previous_ids = anchors
         rnn_state = draft_states.new_zeros(len(anchors), self.spec.markov_rank)
         for position in range(num_draft_tokens):
@@ -136,6 +140,8 @@ class DSparkProposer:
                 logits = logits + self.head.to_logits_order(bias)
                 if self.spec.confidence_reads_token:
                     confidence_input = torch.cat([hidden_states, token_embedding], dim=1)
+            if scales_markov_bias:
+                logits = self.backbone.scale_logits(logits.contiguous())
 
             confidence: Tensor | None
             if self.confidence_proj:

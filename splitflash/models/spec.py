@@ -40,6 +40,8 @@ class AttentionSpec:
     num_kv_heads: int
     head_dim: int
     rope: RopeSpec | None  # without it, the layer has no position encoding (NoPE)
+    # The checkpoint's RoPE pairs neighbouring rows of Q and K, and not a head's two halves.
+    has_interleaved_rope: bool = False
     q_norm: NormSpec | None = None  # these two apply to each head, before RoPE
     k_norm: NormSpec | None = None
     norms_span_heads: bool = False  # those two apply to all of a token's heads together instead

@@ -177,7 +177,7 @@ def test_a_key_that_eagle3_cannot_follow_is_refused(tmp_path, key, value):
     ("dflash_config", "keys", "named"),
     [
         ({"projector_type": "domino"}, {"architectures": ["DominoDraftModel"]}, "projector_type"),
-        ({"projector_type": "dspark"}, {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSpark"),
+        ({"projector_type": "dspark"}, {"architectures": ["OtherDSparkModel"]}, "OtherDSpark"),
         ({}, {"hidden_size": 8, "target_hidden_size": 16}, "sets target_hidden_size"),
         ({"use_swa": True}, {}, "lacks sliding_window"),
         (

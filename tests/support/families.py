@@ -5,6 +5,7 @@ The drafters are trained just enough that their accepted counts range from none 
 
 import copy
 import json
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import save_file
@@ -14,6 +15,7 @@ from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
 from splitflash.training.corpus import Sample, choose_aux_layer_ids
 from splitflash.training.trainer import Trainer
+from tests.support import model_variants
 from tests.support.checkpoints import save_tokenizer
 
 ALL_FAMILIES = [family.methods[0] for family in describe.FAMILIES]
@@ -24,6 +26,13 @@ NUM_PROMPT_TOKENS = 12
 NUM_SAMPLE_TOKENS = 36
 
 
+def save_variant(folder, variant):
+    """Save a target of `model_variants`. The result is in the form of `tiny`, with no drafter."""
+    target = model_variants.save(folder, variant)
+    settings = {"model": str(folder), "scheduler.prefill_chunk": 20}
+    return SimpleNamespace(target=target, model=str(folder), settings=settings)
+
+
 @torch.no_grad()
 def corpus(target, count=256):
     """Return `count` samples with random prompts and the target's greedy answers.
@@ -31,7 +40,7 @@ def corpus(target, count=256):
     transformers generates them, so that they share no fault with the engine.
     """
     torch.manual_seed(0)
-    prompts = torch.randint(target.config.vocab_size, (count, NUM_PROMPT_TOKENS))
+    prompts = torch.randint(target.config.get_text_config().vocab_size, (count, NUM_PROMPT_TOKENS))
     token_ids = target.generate(
         prompts,
         attention_mask=torch.ones_like(prompts),
@@ -46,7 +55,7 @@ def corpus(target, count=256):
 def aux_hidden_states(target, token_ids):
     """Return the states that a corpus stores, as `[batch, position, aux_layer, hidden_size]`."""
     hidden_states = target(token_ids, output_hidden_states=True).hidden_states
-    layer_ids = choose_aux_layer_ids(target.config.num_hidden_layers)
+    layer_ids = choose_aux_layer_ids(target.config.get_text_config().num_hidden_layers)
     # Entry 0 of `hidden_states` is the embedding, and the last is taken after the final norm.
     return torch.stack([hidden_states[layer_id + 1] for layer_id in layer_ids], dim=2)
 

@@ -82,6 +82,31 @@ def _record_selector_scores(selector, recorded):
     selector.select = recording_select
 
 
+@torch.inference_mode()
+def assisted_draft_logits(assistant, target, prompt, num_tokens):
+    """Return the draft logits of each step of transformers' own loop for a DFlash drafter.
+
+    They are the plain products with the LM head, and so lack the target's scale and cap.
+    """
+    recorded = []
+
+    def record(module, inputs, output):
+        recorded.append(target.lm_head(output.last_hidden_state[0, 1:]))
+
+    input_ids = torch.tensor([prompt])
+    with assistant.register_forward_hook(record):
+        target.generate(
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            max_new_tokens=num_tokens,
+            do_sample=False,
+            eos_token_id=None,
+            assistant_model=assistant,
+            speculation_type="dflash",
+        )
+    return recorded
+
+
 def assert_logits_close(actual, expected):
     """Allow for float32 sums in another order, and nothing more."""
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)

@@ -32,7 +32,7 @@ class Attention:
 
         name = f"{prefix}.{spec.name}"
         q_shard = weights.shard_heads(spec.num_heads, spec.head_dim)
-        q_outputs: Shard | list[Shard] = q_shard
+        q_outputs = _in_rope_order(spec, q_shard)
         gate_outputs: Shard | list[Shard] = q_shard
         if spec.output_gate_name == "q_proj":
             q_outputs, gate_outputs = weights.shard_head_parts(spec.num_heads, [spec.head_dim] * 2)
@@ -126,7 +126,18 @@ def _kv_outputs(spec: AttentionSpec, weights: Weights, name: str) -> Outputs:
     if spec.values_from_keys:
         # A second copy of these few rows lets the kernels find V where they always do.
         return {f"{name}.k_proj": [shard, shard]}
-    return {f"{name}.k_proj": shard, f"{name}.v_proj": shard}
+    return {f"{name}.k_proj": _in_rope_order(spec, shard), f"{name}.v_proj": shard}
+
+
+def _in_rope_order(spec: AttentionSpec, shard: Shard) -> Shard | list[Shard]:
+    """Order the rows of Q or K as the kernels pair them: each head's even rows, then its odd."""
+    if not spec.has_interleaved_rope:
+        return shard
+    return [
+        Shard(shard.full_size, slice(head_start + parity, head_start + spec.head_dim, 2))
+        for head_start in range(shard.local.start, shard.local.stop, spec.head_dim)
+        for parity in (0, 1)
+    ]
 
 
 def _load_sinks(spec: AttentionSpec, weights: Weights, name: str) -> Tensor | None:
