@@ -30,11 +30,25 @@ class DistillationTargets:
     evaluation, no labels are computed and the loss is zero.
     """
 
-    def __init__(self, batch: Minibatch, candidate_ids: Tensor, lm_head: Tensor) -> None:
-        """`lm_head` has the candidates' rows of the LM head: `[num_candidates, hidden_size]`."""
+    def __init__(
+        self,
+        batch: Minibatch,
+        candidate_ids: Tensor,
+        lm_head: Tensor,
+        *,
+        logit_scale: float = 1.0,
+        logit_soft_cap: float | None = None,
+    ) -> None:
+        """`lm_head` has the candidates' rows of the LM head: `[num_candidates, hidden_size]`.
+
+        The scale and the cap are the target's, and apply only to the labels. A student's logits are
+        the plain product with the LM head, since that is all that EAGLE-3's format can say.
+        """
         self.batch = batch
         self.candidate_ids = candidate_ids
         self._lm_head = lm_head
+        self._logit_scale = logit_scale
+        self._logit_soft_cap = logit_soft_cap
 
         # Only anchor rows have a label, because no draft is ever made for a prompt's token.
         num_anchors = len(batch.anchor_rows)
@@ -91,7 +105,14 @@ class DistillationTargets:
     def _soft_labels(self) -> Tensor:
         """Return a label for each anchor row, as `[num_anchors, num_candidates]`."""
         last_hidden_states = self.batch.aux_hidden_states[self.batch.anchor_rows, -1]
-        labels = self.logits(last_hidden_states).softmax(dim=1)
+        logits = self.logits(last_hidden_states)
+        logits_dtype = logits.dtype
+        if self._logit_scale != 1:
+            logits *= self._logit_scale
+        if soft_cap := self._logit_soft_cap:
+            # Near 1, tanh in bfloat16 would give the likeliest tokens one and the same value.
+            logits = logits.float().div_(soft_cap).tanh_().mul_(soft_cap)
+        labels = logits.softmax(dim=1).to(logits_dtype)
         first_choices = labels.max(dim=1, keepdim=True).indices
         labels.mul_(1 - _HARD_LABEL_WEIGHT)
         labels.scatter_add_(1, first_choices, torch.full_like(labels[:, :1], _HARD_LABEL_WEIGHT))

@@ -7,6 +7,8 @@ gives the target's logits again.
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.models.layers.embedding import VocabTable
@@ -26,7 +28,7 @@ class Teacher:
     """A teacher lends its frozen tensors to a student, and makes the targets for each minibatch.
 
     Attributes:
-        embedding: The target's input embedding, as `[vocab_size, hidden_size]` in float32.
+        embedding: The target's raw embedding table, as `[vocab_size, hidden_size]` in float32.
         lm_head: The target's LM head, in the same shape and dtype.
         final_norm_weight: What the target's final RMSNorm multiplies by, as `[hidden_size]`.
         token_counts: How often each token occurs in the training samples, as `[vocab_size]`.
@@ -62,6 +64,21 @@ class Teacher:
         self._frequent_token_ids = self.token_counts.topk(num_frequent).indices
         self.shortlist_token_ids = choose_shortlist(samples, self.vocab_size, _SHORTLIST_SIZE)
 
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """Return what the target's first layer reads, which serving gives as aux layer -1.
+
+        Unlike the rows of `embedding`, it has been through the target's scale or norm.
+        """
+        architecture = self.model.architecture
+        embeddings = self.embedding[token_ids] * architecture.embedding_scale
+        if architecture.has_embedding_norm:
+            embeddings = F.rms_norm(embeddings, (self.hidden_size,), eps=architecture.norm_eps)
+        return embeddings
+
+    def embed_seen_tokens(self) -> Tensor:
+        """Return `embed` of each distinct token of the corpus, in the order of their ids."""
+        return self.embed(self.token_counts.nonzero()[:, 0])
+
     def initial_output_scale(self) -> float:
         """Return the initial weight for a student's final norm.
 
@@ -81,12 +98,24 @@ class Teacher:
         random_ids = torch.randint(self.vocab_size, (_NUM_RANDOM_CANDIDATES,), device=self.device)
         parts = [self._frequent_token_ids, random_ids, batch.token_ids, batch.next_token_ids]
         candidate_ids = torch.cat(parts).unique()
-        return DistillationTargets(batch, candidate_ids, self.lm_head[candidate_ids])
+        return self._targets(batch, candidate_ids, self.lm_head[candidate_ids])
 
     def evaluation_targets(self, batch: Minibatch) -> DistillationTargets:
         """Return targets that cover the whole vocabulary."""
         candidate_ids = torch.arange(self.vocab_size, device=self.device)
-        return DistillationTargets(batch, candidate_ids, self.lm_head)
+        return self._targets(batch, candidate_ids, self.lm_head)
+
+    def _targets(
+        self, batch: Minibatch, candidate_ids: Tensor, lm_head: Tensor
+    ) -> DistillationTargets:
+        architecture = self.model.architecture
+        return DistillationTargets(
+            batch,
+            candidate_ids,
+            lm_head,
+            logit_scale=architecture.logit_scale,
+            logit_soft_cap=architecture.logit_soft_cap,
+        )
 
 
 def choose_shortlist(samples: Sequence[Sample], vocab_size: int, size: int) -> list[int]:

@@ -141,7 +141,7 @@ def init_block_circuits(
     hidden_size = config.hidden_size
     code_size = choose_code_size(config)
     is_seen = teacher.token_counts > 0
-    embeddings = teacher.embedding[is_seen]
+    embeddings = teacher.embed_seen_tokens()
 
     whitened_inputs = torch.einsum("rtc,tdc->rtd", fc_inputs[:, :2], fc.whitenings[:2]).flatten(1)
     codes = fit_codes(whitened_inputs, batch, code_size)

@@ -119,7 +119,7 @@ class DFlashStudent(Student):
         if self.design.has_circuits:
             # The first input of `fc` is the embedding. In its whitening each distinct token counts
             # once, since rare ones must be told apart as well as others.
-            self.fc.whitenings[0] = whitening_matrix(teacher.embedding[teacher.token_counts > 0])
+            self.fc.whitenings[0] = whitening_matrix(teacher.embed_seen_tokens())
             # The first MLP starts very small, or its noise would hide from the second layer's
             # circuits what the first layer's have written.
             layers[0].mlp.down_proj.weight.data *= 0.2
@@ -177,14 +177,14 @@ class DFlashStudent(Student):
         return targets.loss(targets.logits(draft_states), rows, loss_weights)
 
     def export_config(self) -> dict[str, Any]:
-        return self._common_config("DFlashDraftModel") | {"dflash_config": self._input_config()}
+        return self._common_config("DFlashDraftModel") | {"dflash_config": self._dflash_keys()}
 
     def _fc_inputs(self, batch: Minibatch) -> Tensor:
         """Return what `fc` reads, as `[num_rows, num_inputs, hidden_size]`."""
         if not self.design.has_circuits:
             return batch.aux_hidden_states
         # A token can be copied far more exactly from its embedding than from a late layer's state.
-        embeddings = self.teacher.embedding[batch.token_ids, None]
+        embeddings = self.teacher.embed(batch.token_ids[:, None])
         return torch.cat([embeddings, batch.aux_hidden_states], dim=1)
 
     def _make_caches(self, batch: Minibatch) -> list[LayerCache]:
@@ -242,16 +242,23 @@ class DFlashStudent(Student):
             "dtype": "bfloat16",
         }
 
-    def _input_config(self) -> dict[str, Any]:
-        """Return the keys that describe the inputs. The families keep them in different places."""
+    def _dflash_keys(self) -> dict[str, Any]:
+        """Return the keys for the inputs and logits. The families keep them in different places."""
         layer_ids = list(self.aux_layer_ids)
         if self.design.has_circuits:
             layer_ids.insert(0, _EMBEDDING_LAYER_ID)
-        return {
+        config: dict[str, Any] = {
             "mask_token_id": int(self.mask_token),
             "target_layer_ids": layer_ids,
             "input_embedding_scale": self.embedding_scale,
         }
+        # A student's logits are neither scaled nor capped. Left out, these would be the target's.
+        target = self.teacher.model.architecture
+        if target.logit_scale != 1:
+            config["output_multiplier"] = 1.0
+        if target.logit_soft_cap:
+            config["final_logit_softcapping"] = 0.0
+        return config
 
 
 def _subsample(anchor_rows: Tensor, fraction: float) -> Tensor:

@@ -140,7 +140,7 @@ class DFlash2Student(DFlashStudent):
         return targets.rescored_loss(logits, top_columns, bias, rows, loss_weights)
 
     def export_config(self) -> dict[str, Any]:
-        dflash_config = self._input_config() | {
+        dflash_config = self._dflash_keys() | {
             "conv_kernel_size": _CONV_KERNEL_SIZE,
             "conv_group_size": self.design.conv_group_size,
             "selector_rank": self.design.codebook_rank,

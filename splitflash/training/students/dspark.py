@@ -77,7 +77,7 @@ class DSparkStudent(DFlashStudent):
             "enable_confidence_head": True,
             "confidence_head_with_markov": True,
         }
-        return self._common_config("Qwen3DSparkModel") | self._input_config() | heads_config
+        return self._common_config("Qwen3DSparkModel") | self._dflash_keys() | heads_config
 
     def export_tensors(self) -> dict[str, Tensor]:
         tensors = super().export_tensors()

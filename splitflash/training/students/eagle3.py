@@ -191,7 +191,7 @@ class Eagle3Student(Student):
         The token's embedding comes first. Since a row reads the fused state of the row before, that
         tells it which token preceded its own.
         """
-        embeddings = self.teacher.embedding[batch.token_ids, None]
+        embeddings = self.teacher.embed(batch.token_ids[:, None])
         inner_states = batch.aux_hidden_states[:, :-1]
         last_states = batch.aux_hidden_states[:, -1:]  # the target's final norm has been applied
         normalized = rms_normalize(torch.cat([embeddings, inner_states], dim=1))
