@@ -58,6 +58,8 @@ def cut(config):
     text.update(SPECIAL_IDS)
     config.update(SPECIAL_IDS, dtype="bfloat16")
     config.update(model_variants.WRAPPER_KEYS.get(config["model_type"], {}))  # small towers
+    if config["model_type"] == "muse_spark":
+        config["audio_config"] = config["audio_config"] | {"out_hidden_size": text["hidden_size"]}
 
 
 @torch.no_grad()

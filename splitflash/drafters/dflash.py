@@ -40,9 +40,9 @@ class DFlashSpec(DrafterSpec):
     # With the first, the anchor's own position gives the first draft token.
     default_sample_from_anchor: ClassVar[bool] = False
     default_sliding_window_non_causal: ClassVar[bool] = False
-    # DFlash's authors scale the embedding and the logits as the target does, and some of their
-    # configs do not say so. The embedding's norm, which Muse has, is never applied.
-    inherits_target_scales: ClassVar[bool] = True
+    # DFlash's authors train with Gemma's embedding scale and logit cap, and some of their configs
+    # do not say so. For any other target, only the drafter's own keys count.
+    inherits_gemmas_scales: ClassVar[bool] = True
 
     block_size: int
     mask_token_id: int
@@ -83,9 +83,10 @@ class DFlashSpec(DrafterSpec):
                 first_layer_id=0,
                 last_is_normed=config.block_format.last_aux_layer_is_normed,
             )
-        # `speculators` trains on the raw tables of any target.
         defaults = architecture
-        if cls.inherits_target_scales and not config.is_speculators:
+        is_for_gemma = target.embedding_scale != 1
+        # `speculators` trains on the raw tables of any target.
+        if is_for_gemma and cls.inherits_gemmas_scales and not config.is_speculators:
             defaults = target
         embedding_scale = config.get("input_embedding_scale", defaults.embedding_scale)
         logit_scale = config.get(

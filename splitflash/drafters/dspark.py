@@ -29,7 +29,7 @@ class DSparkSpec(DFlashSpec):
     methods = ("dspark", "dflash")  # DeepSpec saves its DFlash as a DSpark without heads
     architectures = ("Qwen3DSparkModel", _SPECFORGE_CLASS)
     default_sample_from_anchor = True
-    inherits_target_scales = False
+    inherits_gemmas_scales = False
 
     markov_rank: int  # 0 means that there is no Markov head
     markov_type: str

@@ -47,12 +47,12 @@ def draft_logits(model, drafter, **settings):
         ("gemma4-experts", SELECTOR, GEMMA_SCALES, False),
         ("gemma4-unified", {}, OWN_SCALES, True),
         ("muse-glimmer", SELECTOR, MUSE_SCALES, True),
-        ("muse-spark", SELECTOR, MUSE_SCALES, False),
+        ("muse-spark", SELECTOR, {}, False),
         ("gpt-oss", {}, {}, False),
         ("minimax-m2", {}, {}, False),
     ],
 )
-def test_dflash_takes_the_targets_scales_unless_its_config_has_its_own(
+def test_dflash_takes_only_gemmas_scales_unless_its_config_has_its_own(
     tmp_path, variant, family_keys, scales, config_has_scales
 ):
     model = save_variant(tmp_path / "target", variant)

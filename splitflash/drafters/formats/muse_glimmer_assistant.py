@@ -18,8 +18,12 @@ class MuseGlimmerAssistantConfig(DrafterConfig):
     def translate(self) -> dict[str, Any]:
         keys = {key: value for key, value in self.raw.items() if key != "model_type"}
         with_defaults = AutoConfig.for_model("muse_glimmer_assistant", **keys).to_dict()
+        target = self.target.architecture
         return {
-            "vocab_size": self.target.architecture.vocab_size,  # it has no table of its own
+            # It has no LM head of its own, so its logits are made as the target's are.
+            "vocab_size": target.vocab_size,
+            "output_multiplier": target.logit_scale,
+            "final_logit_softcapping": target.logit_soft_cap,
             **with_defaults,
             "is_causal": False,
             "use_sliding_window": True,

@@ -252,11 +252,8 @@ class DFlashStudent(Student):
             "target_layer_ids": layer_ids,
             "input_embedding_scale": self.embedding_scale,
         }
-        # A student's logits are neither scaled nor capped. Left out, these would be the target's.
-        target = self.teacher.model.architecture
-        if target.logit_scale != 1:
-            config["output_multiplier"] = 1.0
-        if target.logit_soft_cap:
+        # A student's logits are not capped. Left out, this key could be taken from the target.
+        if self.teacher.model.architecture.logit_soft_cap:
             config["final_logit_softcapping"] = 0.0
         return config
 
