@@ -247,6 +247,7 @@ class JobOutput(Tagged, frozen=True):
 class PageUsage(Record, frozen=True):
     pages_in_use: int
     pages_total: int
+    pool: str = "full"  # the groups of one pool share its pages
 
 
 class WorkerStatus(Tagged, frozen=True):

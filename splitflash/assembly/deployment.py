@@ -1,6 +1,5 @@
 """Resolves the settings into each role's exact spec, or refuses them. No weights are read."""
 
-import bisect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ from splitflash.assembly.draft_layout import DraftLayout, DraftRequirements, cho
 from splitflash.assembly.fast_paths import choose_fast_paths
 from splitflash.assembly.lookups import max_lookup_tokens
 from splitflash.assembly.models import Models
+from splitflash.assembly.pool_sizes import PagesByWindow, PoolSizer, pages_while_decoding
 from splitflash.assembly.pools import PoolPlanner
 from splitflash.config.schema import Config, DraftTransfer, RoleName
 from splitflash.drafters.base import DrafterSpec
@@ -109,6 +109,7 @@ def resolve(
 
     notes = _notes_on_layout(config, layout, drafters) if layout else _notes_on_no_drafter(config)
     notes += _notes_on_states(engines)
+    notes += _notes_on_windows(config, engines)
     deployment = Deployment(engines, layout.transfer if layout else "off", notes, log_lines)
     if deployment.max_length < engines["decode"].limits.max_model_len:
         notes.append(
@@ -163,14 +164,16 @@ def _resolve_engine(
         has_handoff="prefill" in config.roles,
         dtype=dtype,
         max_states=settings.kv_cache.max_states,
+        max_window_tokens=settings.kv_cache.max_window_tokens,
     )
+    _check_window_tokens(role, planner.sizer)
 
-    def with_cache_of(num_tokens: int) -> EngineSpec:
+    def with_cache_of(sizes: PagesByWindow) -> EngineSpec:
         return EngineSpec(
             model=models.target,
             drafter=drafter,
             limits=limits,
-            cache=planner.plan(num_tokens),
+            cache=planner.plan(sizes),
             dtype=dtype,
             device=device,
             adaptive=settings.speculative.adaptive,
@@ -179,19 +182,21 @@ def _resolve_engine(
         )
 
     # The smallest cache holds a prompt of one token, and its lookahead.
-    min_tokens = pages_for(limits.num_lookahead_tokens + 1, page_size) * page_size
-    num_tokens = settings.kv_cache.max_tokens
-    if num_tokens is None and available_bytes is not None:
-        sizes = range(min_tokens, 1 << 31, page_size)
-        num_tokens = _largest_fitting(sizes, with_cache_of, role, available_bytes)
-    elif num_tokens is None:
-        num_tokens = planner.default_num_tokens()
-    if num_tokens < min_tokens:
+    min_pages = pages_for(limits.num_lookahead_tokens + 1, page_size)
+    max_tokens = settings.kv_cache.max_tokens
+    if max_tokens is not None:
+        sizes = planner.sizer.for_pages(max_tokens // page_size)
+    elif available_bytes is not None:
+        sizes = _largest_fitting(planner.sizer, min_pages, with_cache_of, role, available_bytes)
+    else:
+        sizes = planner.default_sizes()
+    num_pages = max(sizes.values())
+    if num_pages < min_pages:
         raise SetupError(
-            f"{role}'s kv_cache.max_tokens={num_tokens} holds no request. "
-            f"Raise it to {min_tokens} or more."
+            f"{role}'s kv_cache.max_tokens={max_tokens or num_pages * page_size} holds no request. "
+            f"Raise it to {min_pages * page_size} or more."
         )
-    return with_cache_of(num_tokens)
+    return with_cache_of(sizes)
 
 
 def _resolve_limits(
@@ -239,18 +244,23 @@ def _resolve_limits(
 
 
 def _largest_fitting(
-    sizes: range, with_cache_of: Callable[[int], EngineSpec], role: RoleName, available_bytes: int
-) -> int:
-    """Return the most tokens for which all pools together fit the GPU."""
-    num_fitting = bisect.bisect(
-        sizes, available_bytes, key=lambda num_tokens: cache_bytes(with_cache_of(num_tokens))
+    sizer: PoolSizer,
+    min_pages: int,
+    with_cache_of: Callable[[PagesByWindow], EngineSpec],
+    role: RoleName,
+    available_bytes: int,
+) -> PagesByWindow:
+    """Return the largest sizes at which all pools together fit the GPU."""
+    sizes = sizer.largest_fitting(
+        range(min_pages, (1 << 31) // sizer.page_size),
+        fits=lambda sizes: cache_bytes(with_cache_of(sizes)) <= available_bytes,
     )
-    if num_fitting > 0:
-        return sizes[num_fitting - 1]
+    if sizes is not None:
+        return sizes
 
     what = "a KV cache"
     too_high = "scheduler.max_batch_tokens or scheduler.max_running"
-    if state_pool := with_cache_of(sizes[0]).cache.state_pool:
+    if state_pool := with_cache_of(sizer.balanced(min_pages)).cache.state_pool:
         what += f" and {state_pool.num_pages} recurrent states"
         too_high = f"kv_cache.max_states, {too_high}"
     raise SetupError(
@@ -261,6 +271,15 @@ def _largest_fitting(
 
 def _max_context_tokens(spec: EngineSpec) -> int:
     return spec.cache.max_request_tokens - spec.limits.num_lookahead_tokens
+
+
+def _check_window_tokens(role: RoleName, sizer: PoolSizer) -> None:
+    num_tokens = sizer.max_window_tokens
+    if sizer.has_split and num_tokens is not None and num_tokens < sizer.min_window_tokens:
+        raise SetupError(
+            f"{role}'s kv_cache.max_window_tokens={num_tokens} is too small for one long prompt. "
+            f"Raise it to {sizer.min_window_tokens} or more, or lower scheduler.prefill_chunk."
+        )
 
 
 def _check_sharding(
@@ -310,6 +329,32 @@ def _notes_on_states(engines: dict[RoleName, EngineSpec]) -> list[str]:
                 f"A {role} worker runs at most {pool.num_pages} requests at once, fewer than "
                 "scheduler.max_running, since each takes a recurrent state. Raise "
                 "kv_cache.max_states for more."
+            )
+    return notes
+
+
+def _notes_on_windows(config: Config, engines: dict[RoleName, EngineSpec]) -> list[str]:
+    notes = []
+    for role, spec in engines.items():
+        pools = spec.cache.shared_pools
+        has_split = {pool.window is None for pool in pools} == {True, False}
+        if config.role(role).kv_cache.max_window_tokens and not has_split:
+            notes.append(
+                f"kv_cache.max_window_tokens has no effect on {role}, which does not have both a "
+                "full pool and a window pool."
+            )
+    # A prefill worker is bound by its steps, and needs few requests at once.
+    decode = engines["decode"]
+    for pool in decode.cache.shared_pools:
+        if pool.window is None or pool.num_pages * pool.page_size == decode.cache.num_target_tokens:
+            continue
+        per_request = pages_while_decoding(pool.window, pool.page_size, decode.limits)
+        num_requests = pool.num_pages // per_request
+        if num_requests < decode.limits.max_running:
+            notes.append(
+                f"A decode worker has room for about {num_requests} requests that fill their "
+                f"window of {pool.window} tokens, fewer than scheduler.max_running. Raise "
+                "kv_cache.max_window_tokens for more."
             )
     return notes
 

@@ -1,12 +1,18 @@
-"""Puts an engine's cache groups into pools, and sizes them."""
+"""Puts an engine's cache groups into pools. `pool_sizes.py` divides the room between them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
 from splitflash.assembly.draft_layout import DraftLayout
+from splitflash.assembly.pool_sizes import (
+    PagesByWindow,
+    PoolSizer,
+    max_held_tokens,
+    pages_while_decoding,
+)
 from splitflash.drafters.base import DrafterSpec
 from splitflash.engine.cache.spec import CacheSpec, PoolSpec, pages_for
 from splitflash.engine.spec import SchedulerLimits
@@ -34,18 +40,38 @@ class PoolPlanner:
     has_handoff: bool
     dtype: str
     max_states: int | None
+    max_window_tokens: int | None
 
-    def default_num_tokens(self) -> int:
-        """Return the size of a CPU's cache if `kv_cache.max_tokens` is not set."""
-        usual = _DEFAULT_CPU_BYTES // self._page_bytes(self._kv_groups, page_size=1)
-        one_request = self.limits.max_positions + self.page_size
-        num_tokens = max(usual, min(one_request, 4 * usual))
-        return min(num_tokens, self.limits.max_running * one_request)
+    @cached_property
+    def sizer(self) -> PoolSizer:
+        return PoolSizer(
+            page_bytes={
+                window: self._page_bytes(groups, self.page_size)
+                for window, groups in self._groups_by_window.items()
+            },
+            page_size=self.page_size,
+            limits=self.limits,
+            prefix_reuse=self.prefix_reuse,
+            max_window_tokens=self.max_window_tokens,
+        )
 
-    def plan(self, num_tokens: int) -> CacheSpec:
-        """Return the pools in which each of the target's layers has room for so many tokens."""
-        num_pages = num_tokens // self.page_size
-        pools = self._shared_pools(num_pages)
+    def default_sizes(self) -> PagesByWindow:
+        """Return the sizes of a CPU's pools if `kv_cache.max_tokens` is not set."""
+        longest = self.sizer.longest_request_pages
+        budget = self._target_bytes(self.sizer.balanced(longest))
+        budget = min(max(budget, _DEFAULT_CPU_BYTES), 4 * _DEFAULT_CPU_BYTES)
+        max_tokens = self.limits.max_running * (self.limits.max_positions + self.page_size)
+        sizes = self.sizer.largest_fitting(
+            range(max_tokens // self.page_size + 1),
+            fits=lambda sizes: self._target_bytes(sizes) <= budget,
+        )
+        assert sizes is not None  # pools of no pages fit any budget
+        return sizes
+
+    def plan(self, sizes: PagesByWindow) -> CacheSpec:
+        """Return the target's pools at these sizes, and the other pools that go with them."""
+        num_pages = max(sizes.values())
+        pools = [self._shared_pool(window, sizes) for window in self._groups_by_window]
         layout = self.draft_layout
         if layout and layout.name != "paired":
             pools.append(self._draft_pool(num_pages * self.page_size))
@@ -55,7 +81,7 @@ class PoolPlanner:
         if all(self._max_held_tokens(pool) <= max_request_tokens for pool in pools):
             max_request_tokens = max(max_request_tokens, self.limits.max_positions)
         if self._state_groups:
-            pools.append(self._state_pool(num_tokens))
+            pools.append(self._state_pool(num_pages * self.page_size))
 
         sends_draft_kv = layout is not None and layout.transfer != "off"
         transferred = [
@@ -81,6 +107,26 @@ class PoolPlanner:
         groups = target_groups(self.model.architecture)
         return tuple(group for group in groups if group.kind is CacheKind.STATE)
 
+    @cached_property
+    def _groups_by_window(self) -> dict[int | None, tuple[CacheGroup, ...]]:
+        """Return the groups of each of the target's lifetimes. Paired draft pages never slide."""
+        groups_by_window: dict[int | None, list[CacheGroup]] = {}
+        for group in self._kv_groups:
+            # A window that no request can outgrow never frees a page.
+            slides = group.window is not None and group.window < self.limits.max_model_len
+            groups_by_window.setdefault(group.window if slides else None, []).append(group)
+        if self.drafter and self.draft_layout and self.draft_layout.name == "paired":
+            groups_by_window.setdefault(None, []).extend(self.drafter.cache_groups)
+        return {window: tuple(groups) for window, groups in groups_by_window.items()}
+
+    def _target_bytes(self, sizes: PagesByWindow) -> int:
+        """Return the memory of these pools, without draft KV that is paired with the target's."""
+        num_bytes = 0
+        for window, groups in self._groups_by_window.items():
+            own_groups = tuple(group for group in groups if not group.for_drafter)
+            num_bytes += sizes[window] * self._page_bytes(own_groups or groups, self.page_size)
+        return num_bytes
+
     def _page_bytes(self, groups: tuple[CacheGroup, ...], page_size: int) -> int:
         num_bytes = 0
         for group in groups:
@@ -103,28 +149,29 @@ class PoolPlanner:
             page_size=self.page_size,
             num_pages=num_states,
             caches_prefixes=self.prefix_reuse,
+            size_setting="kv_cache.max_states",
         )
 
-    def _shared_pools(self, num_pages: int) -> list[PoolSpec]:
-        """Return a pool for each of the target's lifetimes. Paired draft pages join `full`."""
-        groups_by_window: dict[int | None, list[CacheGroup]] = {}
-        for group in self._kv_groups:
-            # A window that no request can outgrow never frees a page.
-            slides = group.window is not None and group.window < self.limits.max_model_len
-            groups_by_window.setdefault(group.window if slides else None, []).append(group)
-        if self.drafter and self.draft_layout and self.draft_layout.name == "paired":
-            groups_by_window.setdefault(None, []).extend(self.drafter.cache_groups)
-        return [
-            PoolSpec(
-                name="full" if window is None else f"window_{window}",
-                groups=tuple(groups),
-                page_size=self.page_size,
-                num_pages=num_pages,
-                window=window,
-                caches_prefixes=self.prefix_reuse,
-            )
-            for window, groups in groups_by_window.items()
-        ]
+    def _shared_pool(self, window: int | None, sizes: PagesByWindow) -> PoolSpec:
+        pool = PoolSpec(
+            name="full" if window is None else f"window_{window}",
+            groups=self._groups_by_window[window],
+            page_size=self.page_size,
+            num_pages=sizes[window],
+            window=window,
+            caches_prefixes=self.prefix_reuse,
+        )
+        num_full_pages = max(sizes.values())
+        if window is None or pool.num_pages == num_full_pages:
+            return pool
+        # The checkpoints of a full pool's worth of text take half of the window pool. The other
+        # half is for the windows at the ends of prompts and answers.
+        num_checkpoints = pool.num_pages / 2 / pages_for(window, self.page_size)
+        return replace(
+            pool,
+            checkpoint_interval=math.ceil(num_full_pages / num_checkpoints) * self.page_size,
+            size_setting="kv_cache.max_window_tokens",
+        )
 
     def _draft_pool(self, num_target_tokens: int) -> PoolSpec:
         """Return the drafter's own pool. It has room for whatever the target's pools can hold."""
@@ -137,10 +184,7 @@ class PoolPlanner:
         if window is not None and not sends_all_pages:
             num_kept_tokens = min(window, num_kept_tokens)
 
-        # A request keeps the pages that its lookups took, and another would then find none.
-        num_tokens_ahead = max(limits.num_lookahead_tokens, 1 + limits.max_lookup_tokens)
-        # What a request keeps may start anywhere in a page, which takes up to one page more.
-        per_request = pages_for(num_kept_tokens + num_tokens_ahead, layout.page_size) + 1
+        per_request = pages_while_decoding(num_kept_tokens, layout.page_size, limits)
         like_target = pages_for(num_target_tokens, layout.page_size)
         num_pages = limits.max_running * min(per_request, like_target)
         if layout.name == "unpaired":
@@ -162,8 +206,7 @@ class PoolPlanner:
         if pool.sends_chunk_by_chunk:
             return limits.max_positions
         assert pool.window is not None
-        window = pool.window + 2 * pool.page_size  # it may begin and end anywhere in a page
         if pool.for_drafter:
-            return window + limits.num_lookahead_tokens
-        # A prompt holds the window of its prefix cache hit, and a window of its own.
-        return 2 * window + limits.max_prefill_tokens_in_flight + limits.num_lookahead_tokens
+            # The window may begin and end anywhere in a page.
+            return pool.window + 2 * pool.page_size + limits.num_lookahead_tokens
+        return max_held_tokens(pool.window, pool.page_size, limits)

@@ -14,6 +14,8 @@ from splitflash.assembly.models import Models
 from splitflash.assembly.runner import RunnerBuilder
 from splitflash.config.schema import Config, RoleName
 from splitflash.decode_worker.worker import DecodeWorker
+from splitflash.engine.cache.memory import pool_bytes
+from splitflash.engine.cache.spec import PoolSpec
 from splitflash.engine.core import Engine
 from splitflash.engine.runner.device import Device
 from splitflash.engine.sampling.grammar import Vocabulary
@@ -175,6 +177,9 @@ class WorkerBuilder:
             cache,
             drafter,
         )
+        if len(spec.cache.pools) > 1:
+            for pool in spec.cache.pools:
+                log.info("%s: %s", self.name, _describe_pool(spec, pool))
 
 
 def build_local_worker(config: Config, models: Models) -> tuple[Deployment, DecodeWorker]:
@@ -200,6 +205,17 @@ def build_local_worker(config: Config, models: Models) -> tuple[Deployment, Deco
     worker = builder.build_worker()
     assert isinstance(worker, DecodeWorker)
     return deployment, worker
+
+
+def _describe_pool(spec: EngineSpec, pool: PoolSpec) -> str:
+    room = f"{pool.num_pages * pool.page_size} tokens"
+    if pool.holds_states:
+        room = f"{pool.num_pages} states"
+    groups = ", ".join(group.name for group in pool.groups)
+    size = f"{pool_bytes(spec, pool) / 2**20:.1f} MiB"
+    if spec.world_size > 1:
+        size += " on each rank"
+    return f"pool {pool.name} holds {room} of {groups}, in {size}"
 
 
 def _default_threads(world_size: int, num_ranks_on_host: int) -> int:

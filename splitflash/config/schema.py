@@ -83,6 +83,7 @@ class KVCache(Section):
 
     page_size: PageSize = 32
     max_tokens: Count | None = None
+    max_window_tokens: Count | None = None
     # A prefix hit needs a state for the request, beside the snapshot that it is copied from.
     max_states: Annotated[Count, Field(ge=2)] | None = None
     gpu_memory_fraction: Annotated[float, NotBool, Field(gt=0, le=1)] = 0.9

@@ -47,6 +47,8 @@ class Request:
     # The prefix cache had the KV of so many tokens. A hybrid model reuses fewer, unless it also has
     # a snapshot of the state at that position.
     num_matched_tokens: int = 0
+    # The full pool alone had so many. That is more if the window which ends there was evicted.
+    num_full_pool_hit_tokens: int = 0
 
     num_steps_in_flight: int = 0
     min_tokens_in_flight: int = 0  # those steps yield at least so many
@@ -56,7 +58,7 @@ class Request:
     arrival_order: int = 0
     # Prompts of so many tokens were admitted past it, while it was first in line and lacked pages.
     num_overtaking_tokens: int = 0
-    waits_for_pool: str | None = None  # this pool had no room at the last try to admit it
+    waits_for_pool: str | None = None  # this pool had no room at the last try to give it pages
     arrived_at: float = 0.0
     admitted_at: float = 0.0
     prefill_s: float = 0.0  # its share of the steps that have computed its prompt

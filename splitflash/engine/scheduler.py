@@ -129,13 +129,8 @@ class Scheduler:
         if not self._free_slots:
             return "scheduler.max_running"
         if self._is_short_of_pages:
-            return "kv_cache.max_tokens"
-        pool = self.waiting[0].waits_for_pool
-        if pool is None:
-            return None  # it has yet to be tried
-        if self.kv_cache.managers[pool].spec.holds_states:
-            return "kv_cache.max_states"
-        return "kv_cache.max_tokens"
+            return self.kv_cache.limiting_setting(self.running)
+        return self.kv_cache.limiting_setting(self.waiting[:1])
 
     def _admit_overtakers(self) -> None:
         """Let shorter prompts pass the first in line, for which there are too few pages.

@@ -6,11 +6,14 @@ That is fast enough to try many schedules, in pools so small that freed pages ar
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 
+from splitflash.assembly.pool_sizes import PoolSizer
+from splitflash.engine.cache import pool_managers
 from splitflash.engine.cache.pool import SCRATCH_PAGE
-from splitflash.engine.cache.spec import CacheSpec, PoolSpec, pages_for
+from splitflash.engine.cache.spec import CacheSpec, PoolSpec
 from splitflash.engine.outputs import ChunkOutput, SampledTokens, StepOutput
 from splitflash.engine.plan import DraftLength
 from splitflash.engine.request import Request
@@ -76,10 +79,11 @@ class SymbolicDevice:
                 assert self._kv.get(address) == tuple(token_ids[: position + 1])
 
 
-def make_pool(window, num_pages):
+def make_pool(window, num_pages, checkpoint_interval=None):
     kind = CacheKind.WINDOW if window else CacheKind.FULL
     group = CacheGroup(f"group_{window}", kind, num_heads=1, head_dim=1, window=window)
-    return PoolSpec(f"pool_{window}", (group,), PAGE, num_pages, window=window)
+    pool = PoolSpec(f"pool_{window}", (group,), PAGE, num_pages, window=window)
+    return replace(pool, checkpoint_interval=checkpoint_interval)
 
 
 def simulate(seed, seen):
@@ -93,14 +97,15 @@ def simulate(seed, seen):
         max_decode_tokens=K + 1,
         steps_in_flight=rng.choice([1, 2]),
     )
+    windows = rng.choice([[1], [3], [8], [13], [None, 6], [None, 5, 14]])
+    sizer = PoolSizer(dict.fromkeys([None, *windows], 1), PAGE, limits, True, None)
+    # These are the smallest pools that a deployment makes for a request of any length.
+    least = sizer.smallest_for(sizer.longest_request_pages)
     pools = []
-    for window in rng.choice([[1], [3], [8], [13], [None, 6], [None, 5, 14]]):
-        # This is the least for which a deployment accepts a request of any length.
-        num_tokens = limits.max_positions
-        if window:
-            ahead = limits.max_prefill_tokens_in_flight + limits.num_lookahead_tokens
-            num_tokens = 2 * (window + 2 * PAGE) + ahead
-        pools.append(make_pool(window, pages_for(num_tokens, PAGE) + rng.choice([0, 0, 3, 30])))
+    for window in windows:
+        num_pages = least[window] + rng.choice([0, 0, 3, 30])
+        interval = rng.choice([None, 8 * PAGE]) if window else None
+        pools.append(make_pool(window, num_pages, interval))
     scheduler = Scheduler(limits, CacheSpec(tuple(pools), limits.max_positions))
     device = SymbolicDevice(pools, rng)
 
@@ -128,7 +133,9 @@ def simulate(seed, seen):
 
 
 @pytest.mark.parametrize("num_seeds", [400, pytest.param(20_000, marks=pytest.mark.slow)])
-def test_every_query_sees_its_own_window_under_any_schedule(num_seeds):
+def test_every_query_sees_its_own_window_under_any_schedule(num_seeds, monkeypatch):
+    # Otherwise all of these prompts would be tail, and no page would be evicted early.
+    monkeypatch.setattr(pool_managers, "_PROMPT_TAIL_TOKENS", PAGE)
     seen = Counter()
     for seed in range(num_seeds):
         simulate(seed, seen)

@@ -28,24 +28,35 @@ class KVCacheManager:
     def usage(self) -> tuple[int, int]:
         """Return how many pages are in use, and how many there are.
 
-        The target's pools each have room for `kv_cache.max_tokens`, and the fullest is the one that
-        stops admission. So only that one counts, beside an unpaired draft pool. States are no pages
+        Of the target's pools, the fullest is the one that stops admission. So only that one counts,
+        or the largest if they are equally full, beside an unpaired draft pool. States are no pages
         of KV, and show only in `usage_by_group`.
         """
-        like_target = []
+        shared = []
         pools = []
         for manager in self.managers.values():
-            if manager.spec.for_drafter and self.spec.draft_layout != "paired":
+            if manager.spec in self.spec.shared_pools:
+                shared.append(manager.pool)
+            elif manager.spec.for_drafter:
                 pools.append(manager.pool)
-            elif not manager.spec.holds_states:
-                like_target.append(manager.pool)
-        pools.append(max(like_target, key=lambda pool: pool.num_in_use))
+        fullest = max(shared, key=lambda pool: (pool.num_in_use / pool.num_pages, pool.num_pages))
+        pools.append(fullest)
         return sum(pool.num_in_use for pool in pools), sum(pool.num_pages for pool in pools)
 
     def usage_by_group(self) -> dict[str, PageUsage]:
         """Return each cache group's pages. Groups that share a pool have the same figures."""
-        pools = {group: self.manager_of(group).pool for group in self.spec.pool_of}
-        return {group: PageUsage(pool.num_in_use, pool.num_pages) for group, pool in pools.items()}
+        usage = {}
+        for group, spec in self.spec.pool_of.items():
+            pool = self.managers[spec.name].pool
+            usage[group] = PageUsage(pool.num_in_use, pool.num_pages, pool=spec.name)
+        return usage
+
+    def limiting_setting(self, requests: list[Request]) -> str | None:
+        """Name the setting that sizes the first pool in which one of the requests found no room."""
+        for request in requests:
+            if request.waits_for_pool:
+                return self.managers[request.waits_for_pool].spec.size_setting
+        return None
 
     def manager_of(self, group_name: str) -> PoolManager:
         return self.managers[self.spec.pool_of[group_name].name]
@@ -65,6 +76,9 @@ class KVCacheManager:
             managers = list(self.managers.values())
             kv_managers = [manager for manager in managers if not manager.spec.holds_states]
             request.num_matched_tokens = _longest_hit(kv_managers, request, max_reused_tokens)
+            if any(pool.checkpoint_interval for pool in self.spec.pools):
+                full = [manager for manager in kv_managers if manager.spec.window is None]
+                request.num_full_pool_hit_tokens = _longest_hit(full, request, max_reused_tokens)
             num_cached_tokens = request.num_matched_tokens
             if self.spec.state_pool:
                 num_cached_tokens = _longest_hit(managers, request, num_cached_tokens)
@@ -104,7 +118,8 @@ class KVCacheManager:
 
     def extend(self, request: Request, end: int) -> bool:
         """Give a running request pages for the positions below `end`, if they fit."""
-        if not self._fits(request.block_tables, end):
+        request.waits_for_pool = self._find_short_pool(request.block_tables, end)
+        if request.waits_for_pool:
             return False
         for manager in self.managers.values():
             manager.extend(request, end)
@@ -116,7 +131,7 @@ class KVCacheManager:
         Returns the copies that give it the prompt's other pages, or None if there is no room.
         """
         tables = {name: manager.forked_table(parent) for name, manager in self.managers.items()}
-        if not self._fits(tables, end):
+        if self._find_short_pool(tables, end):
             return None
 
         child.slot = slot
@@ -168,11 +183,12 @@ class KVCacheManager:
                 table.first_unsent_index = len(table.page_ids)
                 yield BlockTableUpdate(name, request.slot, first_index, page_ids)
 
-    def _fits(self, tables: dict[str, BlockTable], end: int) -> bool:
-        return all(
-            manager.count_missing_pages(tables[name], end) <= manager.pool.num_available
-            for name, manager in self.managers.items()
-        )
+    def _find_short_pool(self, tables: dict[str, BlockTable], end: int) -> str | None:
+        """Name the first pool that cannot extend its table to `end`, if there is one."""
+        for name, manager in self.managers.items():
+            if manager.count_missing_pages(tables[name], end) > manager.pool.num_available:
+                return name
+        return None
 
 
 def _make_manager(spec: PoolSpec, limits: SchedulerLimits) -> PoolManager:

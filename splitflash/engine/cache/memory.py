@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from splitflash.engine.cache.spec import PoolSpec
 from splitflash.engine.spec import EngineSpec
 from splitflash.errors import SetupError
 from splitflash.models.cache_groups import pending_inputs_shape
@@ -29,10 +30,16 @@ def cache_dtype(spec: EngineSpec, group_name: str) -> torch.dtype:
     return dtype
 
 
+def pool_bytes(spec: EngineSpec, pool: PoolSpec) -> int:
+    """Return how much memory one pool's groups take on one rank."""
+    shapes = cache_shapes(spec)
+    names = [group.name for group in pool.groups]
+    return sum(math.prod(shapes[name]) * cache_dtype(spec, name).itemsize for name in names)
+
+
 def cache_bytes(spec: EngineSpec) -> int:
     """Return how much memory the cache takes on one rank."""
-    shapes = cache_shapes(spec)
-    return sum(math.prod(shapes[group]) * cache_dtype(spec, group).itemsize for group in shapes)
+    return sum(pool_bytes(spec, pool) for pool in spec.cache.pools)
 
 
 @contextlib.contextmanager
@@ -83,6 +90,8 @@ def allocate_caches(spec: EngineSpec) -> dict[str, Tensor]:
         if spec.cache.pool_of[group].holds_states:
             what = "recurrent states"
             advice = "Lower kv_cache.max_states."
+        elif spec.cache.pool_of[group].checkpoint_interval:
+            advice = "Lower kv_cache.max_window_tokens."
         caches[group] = allocate(shape, cache_dtype(spec, group), spec.device, what, advice)
     return caches
 

@@ -64,6 +64,11 @@ class PagePool:
         if page_id in self._evictable:
             self._evictable.move_to_end(page_id)
 
+    def demote(self, page_id: int) -> None:
+        """Make a cached page that nobody holds the first to be evicted."""
+        if page_id in self._evictable:
+            self._evictable.move_to_end(page_id, last=False)
+
     def cache(self, page_id: int, on_eviction: Callable[[], object]) -> None:
         """Keep a page's contents after its last release, and tell the caller when they go."""
         self._on_eviction[page_id] = on_eviction

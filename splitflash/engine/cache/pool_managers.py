@@ -16,6 +16,10 @@ from splitflash.engine.plan import PageCopy
 from splitflash.engine.request import Request
 from splitflash.engine.spec import SchedulerLimits
 
+# The next turn may drop the last tokens of a prompt, and the next question about a document
+# replaces them. So a window pool prefers to keep every hit that ends this near a prompt's end.
+_PROMPT_TAIL_TOKENS = 256
+
 
 class PoolManager(ABC):
     """Keeps the block tables that requests have in one pool."""
@@ -98,7 +102,8 @@ class PoolManager(ABC):
         if table is None or self.prefix_cache is None:
             return
         for page_index in reversed(range(table.first_held_index)):
-            self.prefix_cache.touch(request, page_index)
+            if self._is_worth_keeping(request, page_index):
+                self.prefix_cache.touch(request, page_index)
 
     def count_missing_pages(self, table: BlockTable, end: int) -> int:
         return pages_for(end, self.page_size) - len(table.page_ids)
@@ -108,6 +113,10 @@ class PoolManager(ABC):
         table = request.block_tables[self.spec.name]
         for _ in range(self.count_missing_pages(table, end)):
             self._append_page(request, table)
+
+    def _is_worth_keeping(self, request: Request, page_index: int) -> bool:
+        """Return whether a later hit is likely to need this page, which the request has freed."""
+        return True
 
     def _append_page(self, request: Request, table: BlockTable) -> None:
         assert request.slot is not None
@@ -187,6 +196,9 @@ class SlidingWindowManager(PoolManager):
 
     A long prompt is admitted with pages for one window and the chunks in flight. Each page that it
     frees behind the window is replaced by one ahead, so a chunk never runs short of pages.
+
+    In a pool that is smaller than the full pool, one long prompt would so evict every other
+    request's cached window. The pages that no likely hit needs are therefore evicted first.
     """
 
     def __init__(self, spec: PoolSpec, limits: SchedulerLimits) -> None:
@@ -225,10 +237,30 @@ class SlidingWindowManager(PoolManager):
         self.pool.release(table.page_ids[page_index])
         table.page_ids[page_index] = SCRATCH_PAGE
         table.first_held_index += 1
+        # This lags by a page, since a hit at the last page boundary may need the one just freed.
+        if self.prefix_cache and page_index and not self._is_worth_keeping(request, page_index - 1):
+            self.prefix_cache.demote(request, page_index - 1)
         # A prefix cache hit may be shared, so releasing one need not make any page available.
         was_own_page = page_index >= table.first_new_index
         if was_own_page and not self._covers_prompt(request, table):
             self._append_page(request, table)
+
+    def _is_worth_keeping(self, request: Request, page_index: int) -> bool:
+        interval = self.spec.checkpoint_interval
+        if interval is None:
+            return True
+        # A hit needs this page if it ends anywhere from `first_end` to `last_end`.
+        first_end = (page_index + 1) * self.page_size
+        last_end = first_end + self._window - 2
+        prompt_end = len(request.job.prompt_token_ids)
+        if first_end <= prompt_end and last_end >= prompt_end - _PROMPT_TAIL_TOKENS:
+            return True
+        likely_ends = (
+            request.num_cached_tokens,
+            request.num_full_pool_hit_tokens,  # where one prompt parts from another, more will
+            last_end // interval * interval,
+        )
+        return any(first_end <= end <= last_end for end in likely_ends)
 
     def _count_hit_pages(self, request: Request, max_pages: int) -> int:
         # Walk backwards. Each miss moves the end of the hit to the start of the missing page.

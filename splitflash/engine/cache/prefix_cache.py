@@ -30,6 +30,11 @@ class PrefixCache:
         if page := self.lookup(request, page_index):
             self._pool.touch(page.page_id)
 
+    def demote(self, request: Request, page_index: int) -> None:
+        """Count the page as the least useful of all, if it is cached."""
+        if page := self.lookup(request, page_index):
+            self._pool.demote(page.page_id)
+
     def insert(self, request: Request, page_index: int, page: CachedPage) -> None:
         """Cache a page. It replaces one with the same tokens only if it adds draft KV."""
         page_hash = self._page_hash(request, page_index)

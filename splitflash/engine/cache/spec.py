@@ -33,6 +33,10 @@ class PoolSpec:
     is_arena: bool = False
     # A hand-off sends the whole prompt's pages, even those behind the window.
     sends_all_pages: bool = False
+    # A window pool that is smaller than the full pool cannot cache all that the full pool does. It
+    # prefers the windows that end at multiples of this many tokens. With None, all pages are equal.
+    checkpoint_interval: int | None = None
+    size_setting: str = "kv_cache.max_tokens"  # an operator raises this to make the pool larger
 
     @cached_property
     def for_drafter(self) -> bool:
@@ -93,8 +97,15 @@ class CacheSpec:
         """Map each group's name to the pool that addresses it."""
         return {group.name: pool for pool in self.pools for group in pool.groups}
 
+    @cached_property
+    def shared_pools(self) -> tuple[PoolSpec, ...]:
+        """Return the pools of the target's KV. Paired draft KV is in one of them."""
+        pools = [pool for pool in self.pools if not pool.holds_states]
+        if self.draft_layout != "paired":
+            pools = [pool for pool in pools if not pool.for_drafter]
+        return tuple(pools)
+
     @property
     def num_target_tokens(self) -> int:
-        """Each of the target's layers has room for so many tokens: `kv_cache.max_tokens`."""
-        kv_pools = [pool for pool in self.pools if not (pool.for_drafter or pool.holds_states)]
-        return min(pool.num_pages * pool.page_size for pool in kv_pools)
+        """The largest of those pools has room for so many tokens: `kv_cache.max_tokens`."""
+        return max(pool.num_pages * pool.page_size for pool in self.shared_pools)
