@@ -11,6 +11,7 @@ from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support import oracles
 from tests.support.checkpoints import BLOCK, save_target, sliding_copy
 from tests.support.rig import Rig, random_prompt
+from tests.support.spies import on_each_plan
 
 PAGE = 16
 WINDOW = 40
@@ -73,16 +74,39 @@ def test_a_long_request_holds_and_transfers_only_its_windows_pages(tmp_path, mon
     assert result.prefill_stats.target_bytes == len(window_pages) * page_bytes
 
 
+def poison_free_pages(worker):
+    """Overwrite the window pool's free pages, so that a read of one shows without its reuse."""
+    free_page_ids = worker.scheduler.kv_cache.managers[POOL].pool._free
+    worker.engine.runner.caches[GROUP][free_page_ids] = torch.nan
+
+
+def num_rejections_across_an_edge(result):
+    """Count the steps whose rejected drafts would have moved the window's start to a later page."""
+    length = len(result.job.prompt_token_ids)
+    count = 0
+    for num_tokens in result.trace[:-1]:  # the answer's limit may cut the last step short
+        first_page = max(0, length + num_tokens - WINDOW + 1) // PAGE
+        count += first_page < (length + BLOCK - WINDOW + 1) // PAGE
+        length += num_tokens
+    return count
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_lengths_around_the_window_equal_transformers(sliding, overlap):
     """Drafts are rejected across the edges of pages that are then freed, and reused by others."""
-    small_pool = {"kv_cache.max_tokens": 12 * PAGE, "scheduler.overlap": overlap}
-    rig = Rig(sliding.settings | small_pool, seed=0)
+    settings = {
+        "kv_cache.max_tokens": 12 * PAGE,
+        "kv_cache.prefix_reuse": False,
+        "scheduler.overlap": overlap,
+    }
+    rig = Rig(sliding.settings | settings, seed=0)
+    on_each_plan(rig.decode, lambda plan: poison_free_pages(rig.decode))
     prompts = [random_prompt(length) for length in range(WINDOW - 1, WINDOW + BLOCK + 1)]
     results = rig.finish(*(rig.submit(prompt, 50) for prompt in prompts))
     rig.assert_clean()
     assert [result.tokens for result in results] == [sliding.ref(p, 50) for p in prompts]
     assert {1, 2} <= {count for result in results for count in result.trace}
+    assert sum(map(num_rejections_across_an_edge, results)) >= len(results)
 
 
 @pytest.mark.parametrize("chunk", [7, WINDOW, 150])
@@ -90,12 +114,22 @@ def test_decode_gets_the_last_window_whatever_the_chunk_size(sliding, chunk):
     rig = Rig(sliding.settings | {"scheduler.prefill_chunk": chunk, "scheduler.overlap": True})
     prompt = random_prompt(500)
     result = rig.submit(prompt, 10)
-    most = most_pages_held(rig, result, POOL)
+    window_pages = list(range((500 - WINDOW + 1) // PAGE, 32))
+    prefill_pool = rig.prefill.scheduler.kv_cache.managers[POOL].pool
+
+    def has_offered_the_window():
+        assert prefill_pool.num_in_use <= pages_for(WINDOW + 2 * chunk, PAGE) + 1
+        return offered_indices(rig, GROUP)
+
+    rig.until(has_offered_the_window)
+    assert prefill_pool.num_in_use == len(window_pages)  # the lease holds no more than that
+
+    rig.finish(result)
     rig.assert_clean()
     assert result.tokens == sliding.ref(prompt, 10)
-    assert offered_indices(rig, GROUP) == list(range((500 - WINDOW + 1) // PAGE, 32))
+    assert offered_indices(rig, GROUP) == window_pages
     assert offered_indices(rig, "draft") == list(range(32))
-    assert most["prefill"] <= pages_for(WINDOW + 2 * chunk, PAGE) + 1
+    assert sum(isinstance(message, Offer) for message in rig.sent) >= 4  # the rest was streamed
 
 
 def evict(rig, prompt, page_index):
