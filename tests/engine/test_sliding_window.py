@@ -123,6 +123,8 @@ def test_decode_gets_the_last_window_whatever_the_chunk_size(sliding, chunk):
 
     rig.until(has_offered_the_window)
     assert prefill_pool.num_in_use == len(window_pages)  # the lease holds no more than that
+    decode_pool = rig.decode.scheduler.kv_cache.managers[POOL].pool
+    assert decode_pool.num_in_use == len(window_pages)
 
     rig.finish(result)
     rig.assert_clean()

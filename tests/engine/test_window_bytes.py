@@ -1,4 +1,4 @@
-"""With Gemma 4's layers, a request holds and sends little more than its full layers and a window."""
+"""With Gemma 4's layers, a request holds and sends little beyond its full layers and a window."""
 
 import pytest
 

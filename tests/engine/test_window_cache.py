@@ -34,10 +34,10 @@ def start(tiny, sliding, monkeypatch):
         "scheduler.prefill_chunk": 4 * PAGE,
     }
 
-    def start(more=None):
-        rig = Rig(settings | (more or {}))
+    def start(more=None, num_earlier_requests=8):
+        rig = Rig(settings | (more or {}), checked=False)
         # A server that has run for a while has no free pages, only cached ones.
-        for seed in range(8):
+        for seed in range(num_earlier_requests):
             rig.generate(random_prompt(4 * PAGE, seed), 2)
         return rig
 
@@ -53,12 +53,14 @@ def serve_long_prompt(rig, seed=0):
     rig.generate(random_prompt(38 * PAGE, seed), 2)
 
 
-def test_a_long_prompt_does_not_evict_the_end_of_a_conversation(start):
-    rig = start()
+@pytest.mark.parametrize("num_earlier_requests", [0, 8])
+def test_long_prompts_do_not_evict_the_end_of_a_conversation(start, num_earlier_requests):
+    rig = start(num_earlier_requests=num_earlier_requests)
     prompt = random_prompt(100)
     # The window at the last page boundary reaches one page further back than the last token's.
     history = prompt + rig.generate(prompt, 7 * PAGE + 10).tokens
-    serve_long_prompt(rig)
+    serve_long_prompt(rig, seed=0)
+    serve_long_prompt(rig, seed=1)
     assert num_cached_tokens(rig, history + random_prompt(20)) == 13 * PAGE
 
 
@@ -78,6 +80,12 @@ def test_a_system_prompt_is_kept_once_two_prompts_have_parted_there(start):
         hits.append(num_cached_tokens(rig, system_prompt + random_prompt(10 * PAGE, seed + 1)))
         serve_long_prompt(rig, seed)
     assert hits == [0, 0, len(system_prompt), len(system_prompt)]
+
+    # This prompt parts from the last one later than that, at a window that is gone.
+    longer_match = random_prompt(10 * PAGE, seed=4)[: 5 * PAGE] + random_prompt(5 * PAGE)
+    assert num_cached_tokens(rig, system_prompt + longer_match) == len(system_prompt)
+    serve_long_prompt(rig, seed=4)
+    assert num_cached_tokens(rig, system_prompt + random_prompt(20)) == len(system_prompt)
 
 
 @pytest.mark.parametrize("prefill_replicas", [0, 1])
