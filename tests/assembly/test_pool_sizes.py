@@ -139,8 +139,10 @@ def test_max_window_tokens_without_a_window_pool_gets_a_note(deploy):
 def test_the_pool_that_runs_out_is_the_one_reported(deploy, length, setting):
     scheduler = fill(deploy("Gemma 4 31B", 64), length)
     assert scheduler.limited_by == setting
+    # These are `splitflash:kv_pages_in_use` and `splitflash:kv_pages`, which no load changes.
     num_in_use, num_pages = scheduler.kv_cache.usage()
-    assert num_in_use / num_pages > 0.9
+    assert num_pages == scheduler.kv_cache.managers["full"].pool.num_pages
+    assert 0.9 * num_pages < num_in_use <= num_pages
 
 
 def test_the_manuals_table_of_splits_is_what_the_code_does(deploy):

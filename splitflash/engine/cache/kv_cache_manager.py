@@ -1,5 +1,6 @@
 """Decides which pages each request holds, in every pool. It counts ids, and touches no tensor."""
 
+import math
 from collections.abc import Iterator
 
 from splitflash.engine.cache.block_table import BlockTable
@@ -28,20 +29,18 @@ class KVCacheManager:
     def usage(self) -> tuple[int, int]:
         """Return how many pages are in use, and how many there are.
 
-        Of the target's pools, the fullest is the one that stops admission. So only that one counts,
-        or the largest if they are equally full, beside an unpaired draft pool. States are no pages
-        of KV, and show only in `usage_by_group`.
+        The target's pools count as one, of the size that `kv_cache.max_tokens` gives. It is as full
+        as the fullest of them, since that one stops admission. An unpaired draft pool is added.
+        States are no pages of KV, and show only in `usage_by_group`.
         """
-        shared = []
-        pools = []
+        shared = [self.managers[spec.name].pool for spec in self.spec.shared_pools]
+        num_pages = max(pool.num_pages for pool in shared)
+        num_in_use = max(math.ceil(pool.num_in_use * num_pages / pool.num_pages) for pool in shared)
         for manager in self.managers.values():
-            if manager.spec in self.spec.shared_pools:
-                shared.append(manager.pool)
-            elif manager.spec.for_drafter:
-                pools.append(manager.pool)
-        fullest = max(shared, key=lambda pool: (pool.num_in_use / pool.num_pages, pool.num_pages))
-        pools.append(fullest)
-        return sum(pool.num_in_use for pool in pools), sum(pool.num_pages for pool in pools)
+            if manager.spec.for_drafter and self.spec.draft_layout != "paired":
+                num_in_use += manager.pool.num_in_use
+                num_pages += manager.pool.num_pages
+        return num_in_use, num_pages
 
     def usage_by_group(self) -> dict[str, PageUsage]:
         """Return each cache group's pages. Groups that share a pool have the same figures."""

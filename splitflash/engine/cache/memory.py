@@ -90,8 +90,6 @@ def allocate_caches(spec: EngineSpec) -> dict[str, Tensor]:
         if spec.cache.pool_of[group].holds_states:
             what = "recurrent states"
             advice = "Lower kv_cache.max_states."
-        elif spec.cache.pool_of[group].checkpoint_interval:
-            advice = "Lower kv_cache.max_window_tokens."
         caches[group] = allocate(shape, cache_dtype(spec, group), spec.device, what, advice)
     return caches
 
