@@ -1,28 +1,33 @@
-"""With Gemma 4's layers, a request holds and sends little beyond its full layers and a window."""
+"""A request to Gemma 4 holds and sends little beyond its full layers' KV and one window."""
 
 import pytest
 
-from tests.support.checkpoints import save_target
+from tests.support import model_variants
 from tests.support.rig import Rig, random_prompt
 
 WINDOW = 1024
 LENGTH = 8 * WINDOW
-CHUNK = 512  # the default on a CPU
-PAGE = 16
+# These are one token's K and V in float32. As in Gemma 4 31B, a windowed layer has four times the
+# heads of a full layer, of half the size.
+WINDOW_BYTES = 5 * 2 * 4 * 16 * 4
+FULL_BYTES = 1 * 2 * 1 * 32 * 4
+NEEDED_BYTES = LENGTH * FULL_BYTES + WINDOW * WINDOW_BYTES
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gemma")
-    sliding = {"use_sliding_window": True, "sliding_window": WINDOW}
-    types = ["sliding_attention"] * 10 + ["full_attention"]
-    save_target(
+    folder = tmp_path_factory.mktemp("gemma4")
+    model_variants.save(
         folder,
-        "qwen2",
-        num_hidden_layers=11,
-        layer_types=types,
+        "gemma4",
+        num_hidden_layers=6,
+        layer_types=["sliding_attention"] * 5 + ["full_attention"],
+        sliding_window=WINDOW,
+        num_key_value_heads=4,
+        head_dim=16,
+        num_global_key_value_heads=1,
+        global_head_dim=32,
         max_position_embeddings=2 * LENGTH,
-        **sliding,
     )
     return str(folder)
 
@@ -33,29 +38,33 @@ def bytes_held(worker):
     return sum(usage[group].pages_in_use * caches[group][0].nbytes for group in usage)
 
 
-def test_at_eight_windows_a_request_holds_and_sends_within_a_tenth_of_its_need(model):
-    settings = {"model": model, "speculative.model": "none", "kv_cache.page_size": PAGE}
-    rig = Rig(settings, checked=False)
-    caches = rig.decode.engine.runner.caches
-    full_bytes = caches["target"][0].nbytes // PAGE  # for one token
-    window_bytes = caches[f"target_window_{WINDOW}"][0].nbytes // PAGE
-    assert window_bytes == 10 * full_bytes  # as in Gemma 4 31B
-    needed = LENGTH * full_bytes + WINDOW * window_bytes
-
-    result = rig.submit(random_prompt(LENGTH), 2 * PAGE)
-    held = {"prefill": [], "lease": [], "decode": []}
-
-    def has_finished():
-        leases = rig.prefill._leases.values()
-        is_prompt_done = any(lease.first_outputs for lease in leases)
-        held["lease" if is_prompt_done else "prefill"].append(bytes_held(rig.prefill))
-        held["decode"].append(bytes_held(rig.decode))
-        return result.finish_reason
-
-    rig.until(has_finished)
+def serve_long_request(model, settings):
+    """Return the bytes that were sent, and the most that were held in each stage."""
+    base = {"model": model, "dtype": "float32", "speculative.model": "none"}
+    rig = Rig(base | settings, checked=False)
+    # The prompt ends inside a page, so that its window takes the most pages that it can.
+    result = rig.submit(random_prompt(LENGTH + 1), 40)
+    measured = {"prefill": 0, "lease": 0, "decode": 0}
+    while not result.finish_reason:
+        rig.tick()
+        is_prompt_done = any(lease.first_outputs for lease in rig.prefill._leases.values())
+        stage = "lease" if is_prompt_done else "prefill"
+        measured[stage] = max(measured[stage], bytes_held(rig.prefill))
+        measured["decode"] = max(measured["decode"], bytes_held(rig.decode))
     rig.assert_clean()
-    assert needed <= result.prefill_stats.target_bytes <= 1.1 * needed
-    assert needed <= max(held["decode"]) <= 1.1 * needed
-    assert needed <= max(held["lease"]) <= 1.1 * needed
-    # A chunk's KV is written before its queries read it, so it needs room beside the window.
-    assert needed <= max(held["prefill"]) - CHUNK * window_bytes <= 1.1 * needed
+    return measured | {"sent": result.prefill_stats.target_bytes}
+
+
+def test_at_eight_windows_both_workers_hold_and_send_within_a_tenth_of_the_need(model):
+    measured = serve_long_request(model, {"scheduler.prefill_chunk": WINDOW // 8})
+    for stage, num_bytes in measured.items():
+        assert NEEDED_BYTES <= num_bytes <= 1.1 * NEEDED_BYTES, stage
+
+
+def test_a_longer_chunk_costs_only_its_own_room_and_only_while_prefill_computes(model):
+    """A chunk's KV is written before its queries read it, so it needs room beside the window."""
+    chunk = 512  # the default on a CPU
+    measured = serve_long_request(model, {"scheduler.prefill_chunk": chunk})
+    measured["prefill"] -= chunk * WINDOW_BYTES
+    for stage, num_bytes in measured.items():
+        assert NEEDED_BYTES <= num_bytes <= 1.1 * NEEDED_BYTES, stage
