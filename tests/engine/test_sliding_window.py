@@ -8,7 +8,8 @@ import torch
 from splitflash.engine.cache.spec import pages_for
 from splitflash.messages import Offer, SamplingOptions
 from splitflash.transfer.nixl_agent import NixlTransport
-from tests.support import oracles
+from tests.conftest import greedy_reference
+from tests.support import model_variants, oracles
 from tests.support.checkpoints import BLOCK, save_target, sliding_copy
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import on_each_plan
@@ -18,12 +19,19 @@ WINDOW = 40
 POOL = f"window_{WINDOW}"
 GROUP = f"target_window_{WINDOW}"
 AGGREGATED = {"prefill.replicas": 0}
+SLIDING_LAYERS = {"some layers": [0, 2], "all layers": [0, 1, 2]}
+# Gemma 4's windowed and full layers also differ in their KV shape.
+with_gemma = pytest.mark.parametrize("sliding", [*SLIDING_LAYERS, "gemma4"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=[[0, 2], [0, 1, 2]], ids=["some layers", "all layers"])
+@pytest.fixture(scope="module", params=list(SLIDING_LAYERS))
 def sliding(request, tiny, tmp_path_factory):
-    served = sliding_copy(tiny.target, tmp_path_factory.mktemp("sliding"), WINDOW, request.param)
-    return SimpleNamespace(settings=tiny.settings | {"model": served.model}, ref=served.ref)
+    folder = tmp_path_factory.mktemp("sliding")
+    if request.param == "gemma4":
+        ref = greedy_reference(model_variants.save(folder, "gemma4", sliding_window=WINDOW))
+    else:
+        ref = sliding_copy(tiny.target, folder, WINDOW, SLIDING_LAYERS[request.param]).ref
+    return SimpleNamespace(settings=tiny.settings | {"model": str(folder)}, ref=ref)
 
 
 def most_pages_held(rig, result, pool):
@@ -91,6 +99,7 @@ def num_rejections_across_an_edge(result):
     return count
 
 
+@with_gemma
 @pytest.mark.parametrize("overlap", [False, True])
 def test_lengths_around_the_window_equal_transformers(sliding, overlap):
     """Drafts are rejected across the edges of pages that are then freed, and reused by others."""
@@ -109,6 +118,7 @@ def test_lengths_around_the_window_equal_transformers(sliding, overlap):
     assert sum(map(num_rejections_across_an_edge, results)) >= len(results)
 
 
+@with_gemma
 @pytest.mark.parametrize("chunk", [7, WINDOW, 150])
 def test_decode_gets_the_last_window_whatever_the_chunk_size(sliding, chunk):
     rig = Rig(sliding.settings | {"scheduler.prefill_chunk": chunk, "scheduler.overlap": True})
@@ -144,6 +154,7 @@ def evict(rig, prompt, page_index):
     rig.decode.engine.runner.caches[GROUP][page_id] = torch.nan
 
 
+@with_gemma
 @pytest.mark.parametrize(
     ("evicted", "num_hit_pages"),
     [([], 12), ([3, 8], 12), ([9], 9), ([11, 8], 8), ([10, 7, 4, 1], 1)],
