@@ -18,6 +18,7 @@ from splitflash.engine.scheduler import Scheduler
 from splitflash.errors import SetupError
 from splitflash.messages import Job
 
+MANUAL = Path(__file__).parents[2] / "docs/configuration.md"
 GIB = 1 << 30
 GEMMA_SLIDING = {"window": 1024, "num_heads": 32, "num_kv_heads": 16, "head_dim": 256}
 GEMMA_FULL = {"window": None, "num_heads": 32, "num_kv_heads": 4, "head_dim": 512}
@@ -146,8 +147,7 @@ def test_the_pool_that_runs_out_is_the_one_reported(deploy, length, setting):
 
 
 def test_the_manuals_table_of_splits_is_what_the_code_does(deploy):
-    text = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    rows = re.findall(r"^\| (Gemma 4 31B|gpt-oss-120b) \| (.*) \|$", text, re.MULTILINE)
+    rows = re.findall(r"^\| (Gemma 4 31B|gpt-oss-120b) \| (.*) \|$", MANUAL.read_text(), re.M)
     assert len(rows) == 6
     for name, row in rows:
         setting, *cells = row.replace(",", "").split(" | ")
@@ -161,3 +161,20 @@ def test_the_manuals_table_of_splits_is_what_the_code_does(deploy):
             fits = length <= deployment.max_length
             observed.append(str(num_at_once(deployment, length) if fits else 0))
         assert observed == cells, (name, setting)
+
+
+def test_the_manuals_table_of_how_full_the_pools_get_is_what_the_code_does(deploy):
+    rows = re.findall(r"^\| ([\d,]+) \| (\d+)% \| (\d+)% \| (\d+)% \|$", MANUAL.read_text(), re.M)
+    assert len(rows) == 5
+    deployment = deploy("Gemma 4 31B", 64, {"scheduler.max_running": 128})
+    spec = deployment.engines["decode"]
+    for length, *cells in rows:
+        managers = fill(deployment, int(length.replace(",", ""))).kv_cache.managers
+        shares = []
+        bytes_in_use = 0
+        for pool in spec.cache.pools:
+            share = managers[pool.name].pool.num_in_use / pool.num_pages
+            shares.append(share)
+            bytes_in_use += share * pool_bytes(spec, pool)
+        shares.append(bytes_in_use / cache_bytes(spec))
+        assert [f"{100 * share:.0f}" for share in shares] == cells, length
