@@ -11,6 +11,7 @@ from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
 from tests.support import hybrids, oracles
 from tests.support.checkpoints import DELTA_NET, SHAPE
+from tests.support.logprobs import NUM_DRAFT_TOKENS, check_against_transformers, lookup_settings
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import logits_of
 
@@ -37,9 +38,9 @@ def test_logprobs_match_transformers_at_every_accepted_count(tmp_path, variant):
     tensor_names = load_file(tmp_path / "model.safetensors")
     is_stacked = any(name.endswith("experts.gate_up_proj") for name in tensor_names)
     assert is_stacked == variant.endswith("stacked")
-    rig = Rig(hybrids.lookup_settings(tmp_path))
-    accepted_counts = hybrids.check_against_transformers(rig, oracle, PROMPTS)
-    assert accepted_counts == set(range(1, hybrids.NUM_DRAFT_TOKENS + 2))
+    rig = Rig(lookup_settings(tmp_path))
+    accepted_counts = check_against_transformers(rig, oracle, PROMPTS)
+    assert accepted_counts == set(range(1, NUM_DRAFT_TOKENS + 2))
 
 
 def test_a_wrapped_model_may_tie_its_embeddings(tmp_path):

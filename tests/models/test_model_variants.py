@@ -8,8 +8,9 @@ import torch
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
-from tests.support import hybrids, model_variants, oracles
+from tests.support import model_variants, oracles
 from tests.support.checkpoints import edited_copy
+from tests.support.logprobs import NUM_DRAFT_TOKENS, check_against_transformers, lookup_settings
 from tests.support.model_variants import VARIANTS, WINDOW
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import logits_of
@@ -42,9 +43,9 @@ def test_all_logits_match_transformers(tmp_path, variant, backend):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logprobs_over_a_hand_off_match_transformers_at_every_accepted_count(tmp_path, variant):
     oracle = model_variants.save(tmp_path, variant)
-    rig = Rig(hybrids.lookup_settings(tmp_path))
-    accepted_counts = hybrids.check_against_transformers(rig, oracle, PROMPTS)
-    assert accepted_counts == set(range(1, hybrids.NUM_DRAFT_TOKENS + 2))
+    rig = Rig(lookup_settings(tmp_path))
+    accepted_counts = check_against_transformers(rig, oracle, PROMPTS)
+    assert accepted_counts == set(range(1, NUM_DRAFT_TOKENS + 2))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from splitflash.models.describe import describe_model
 from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support import hybrids, qwen_mtp
 from tests.support.checkpoints import add_tensors
+from tests.support.logprobs import check_against_transformers, lookup_settings
 from tests.support.releases import quantize, set_quantization_config
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy
@@ -73,15 +74,15 @@ def test_logprobs_match_the_dequantized_model(
 ):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     oracle, _ = save_quantized(tmp_path, variant, algorithms)
-    settings = hybrids.lookup_settings(tmp_path) | {"decode.tensor_parallel": decode_ranks}
+    settings = lookup_settings(tmp_path) | {"decode.tensor_parallel": decode_ranks}
     with Rig(settings, transport=NixlTransport) as rig:
-        assert max(hybrids.check_against_transformers(rig, oracle, [PROMPT])) > 1
+        assert max(check_against_transformers(rig, oracle, [PROMPT])) > 1
 
 
 @pytest.mark.parametrize("algorithms", [QWEN_FP8, MIXED], ids=["quantized-layer", "quantized-head"])
 def test_mtp_drafts_match_the_dequantized_layer(tmp_path, algorithms):
     oracle, mtp_tensors = save_quantized(tmp_path, "wrapped-moe-stacked", algorithms)
-    rig = Rig(hybrids.lookup_settings(tmp_path) | {"speculative.model": "mtp"})
+    rig = Rig(lookup_settings(tmp_path) | {"speculative.model": "mtp"})
     spy = DraftSpy(rig)
     result = rig.generate(PROMPT, 8)
     qwen_mtp.check_draft_logits(spy, oracle, mtp_tensors, PROMPT + result.tokens)
@@ -92,7 +93,7 @@ def test_stacked_experts_that_are_quantized_are_refused_by_name(tmp_path):
     name = "model.language_model.layers.0.mlp.experts.down_proj"
     add_tensors(tmp_path, {name: model.state_dict()[name].to(torch.float8_e4m3fn)})
     with pytest.raises(SetupError, match=f"{name} is torch.float8_e4m3fn"):
-        Rig(hybrids.lookup_settings(tmp_path))
+        Rig(lookup_settings(tmp_path))
 
 
 def test_every_scheme_of_a_config_of_megabytes_is_checked_quickly(tmp_path):

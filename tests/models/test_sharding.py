@@ -2,6 +2,7 @@
 
 from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support import hybrids
+from tests.support.logprobs import lookup_settings
 from tests.support.rig import Rig
 
 
@@ -37,7 +38,7 @@ def test_each_rank_holds_its_share_of_a_delta_net_and_of_stacked_experts(tmp_pat
 
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     hybrids.save(tmp_path, "wrapped-moe-stacked")
-    settings = hybrids.lookup_settings(tmp_path)
+    settings = lookup_settings(tmp_path)
     settings |= {"kernels.backend": "reference", "prefill.replicas": 0}
     with Rig(settings | {"decode.tensor_parallel": 2}, transport=NixlTransport) as rig:
         first, second = (sizes(rank.runner.model) for rank in rig.ranks["decode"])

@@ -14,6 +14,7 @@ from splitflash.transfer.heads import find_source_ranks
 from splitflash.transfer.staging import StagedTransport
 from splitflash.transfer.transport import JointRead, TransferError
 from tests.support import checkpoints, hybrids, model_variants, oracles
+from tests.support.logprobs import check_against_transformers, lookup_settings
 from tests.support.rig import ManualRead, Rig, random_prompt
 from tests.support.spies import DraftSpy
 
@@ -86,8 +87,8 @@ def test_other_models_equal_transformers_when_sharded(tmp_path, family, override
 def test_a_recurrent_state_crosses_between_unequal_shardings(tmp_path, variant, prefill, decode):
     """A rank's channels of the convolution are three runs: its q, its k and its v."""
     oracle = hybrids.save(tmp_path, variant, linear_num_key_heads=4, linear_num_value_heads=8)
-    with sharded(hybrids.lookup_settings(tmp_path), prefill, decode) as rig:
-        accepted_counts = hybrids.check_against_transformers(rig, oracle, PROMPTS)
+    with sharded(lookup_settings(tmp_path), prefill, decode) as rig:
+        accepted_counts = check_against_transformers(rig, oracle, PROMPTS)
     assert max(accepted_counts) > 1
 
 
@@ -104,8 +105,8 @@ def test_a_recurrent_state_crosses_between_unequal_shardings(tmp_path, variant, 
 )
 def test_every_part_is_exact_between_unequal_shardings(tmp_path, variant, prefill, decode):
     oracle = model_variants.save(tmp_path, variant)
-    with sharded(hybrids.lookup_settings(tmp_path), prefill, decode) as rig:
-        accepted_counts = hybrids.check_against_transformers(rig, oracle, PROMPTS)
+    with sharded(lookup_settings(tmp_path), prefill, decode) as rig:
+        accepted_counts = check_against_transformers(rig, oracle, PROMPTS)
     assert max(accepted_counts) > 1
 
 
