@@ -96,6 +96,8 @@ def save_target(config, folder, nvfp4_modules):
     tensors = model.state_dict()
     if algorithms:
         tensors, _ = releases.quantize(tensors, algorithms)
+    if algorithms and config["model_type"] == "muse_spark":
+        tensors = releases.with_stacked_experts(tensors)
     if config["model_type"] == "minimax_m2":
         tensors = {published_minimax_name(name): tensor for name, tensor in tensors.items()}
 

@@ -12,7 +12,7 @@ from splitflash.assembly.pools import PoolPlanner
 from splitflash.config.schema import Config, DraftTransfer, RoleName
 from splitflash.drafters.base import DrafterSpec
 from splitflash.engine.cache.memory import cache_bytes
-from splitflash.engine.cache.spec import pages_for
+from splitflash.engine.cache.spec import CacheSpec, pages_for
 from splitflash.engine.spec import EngineSpec, FastPaths, SchedulerLimits
 from splitflash.errors import SetupError
 from splitflash.models.spec import ModelSpec
@@ -115,6 +115,7 @@ def resolve(
         notes.append(
             f"The KV cache holds requests of up to {deployment.max_length} tokens, fewer than "
             "max_model_len. Raise kv_cache.max_tokens for longer ones."
+            + _advice_on_keeping_window_pool(config, engines["decode"].cache)
         )
     return deployment
 
@@ -166,7 +167,7 @@ def _resolve_engine(
         max_states=settings.kv_cache.max_states,
         max_window_tokens=settings.kv_cache.max_window_tokens,
     )
-    _check_window_tokens(role, planner.sizer)
+    _check_window_tokens(role, planner.sizer, settings.kv_cache.max_tokens)
 
     def with_cache_of(sizes: PagesByWindow) -> EngineSpec:
         return EngineSpec(
@@ -273,9 +274,13 @@ def _max_context_tokens(spec: EngineSpec) -> int:
     return spec.cache.max_request_tokens - spec.limits.num_lookahead_tokens
 
 
-def _check_window_tokens(role: RoleName, sizer: PoolSizer) -> None:
+def _check_window_tokens(role: RoleName, sizer: PoolSizer, max_tokens: int | None) -> None:
     num_tokens = sizer.max_window_tokens
-    if sizer.has_split and num_tokens is not None and num_tokens < sizer.min_window_tokens:
+    if num_tokens is None or not sizer.has_split:
+        return
+    if max_tokens and num_tokens >= max_tokens:
+        return  # the window pool then holds any request that the full pool does
+    if num_tokens < sizer.min_window_tokens:
         raise SetupError(
             f"{role}'s kv_cache.max_window_tokens={num_tokens} is too small for one long prompt. "
             f"Raise it to {sizer.min_window_tokens} or more, or lower scheduler.prefill_chunk."
@@ -333,10 +338,18 @@ def _notes_on_states(engines: dict[RoleName, EngineSpec]) -> list[str]:
     return notes
 
 
+def _advice_on_keeping_window_pool(config: Config, cache: CacheSpec) -> str:
+    """A window pool grows with `max_tokens`, and may then take many times the memory."""
+    num_tokens = min(pool.num_pages * pool.page_size for pool in cache.target_kv_pools)
+    if num_tokens == cache.num_target_tokens or config.role("decode").kv_cache.max_window_tokens:
+        return ""
+    return f" Also set kv_cache.max_window_tokens={num_tokens}, or the window pool will grow too."
+
+
 def _notes_on_windows(config: Config, engines: dict[RoleName, EngineSpec]) -> list[str]:
     notes = []
     for role, spec in engines.items():
-        pools = spec.cache.shared_pools
+        pools = spec.cache.target_kv_pools
         has_split = {pool.window is None for pool in pools} == {True, False}
         if config.role(role).kv_cache.max_window_tokens and not has_split:
             notes.append(
@@ -345,7 +358,7 @@ def _notes_on_windows(config: Config, engines: dict[RoleName, EngineSpec]) -> li
             )
     # A prefill worker is bound by its steps, and needs few requests at once.
     decode = engines["decode"]
-    for pool in decode.cache.shared_pools:
+    for pool in decode.cache.target_kv_pools:
         if pool.window is None or pool.num_pages * pool.page_size == decode.cache.num_target_tokens:
             continue
         per_request = pages_while_decoding(pool.window, pool.page_size, decode.limits)
@@ -354,7 +367,8 @@ def _notes_on_windows(config: Config, engines: dict[RoleName, EngineSpec]) -> li
             notes.append(
                 f"A decode worker has room for about {num_requests} requests that fill their "
                 f"window of {pool.window} tokens, fewer than scheduler.max_running. Raise "
-                "kv_cache.max_window_tokens for more."
+                f"kv_cache.max_window_tokens from {pool.num_pages * pool.page_size} for more. "
+                "Unless kv_cache.max_tokens is set, that takes memory from the full pool."
             )
     return notes
 

@@ -63,20 +63,20 @@ class PoolSizer:
         return max(map(self._min_window_pages, self._windows)) * self.page_size
 
     def for_pages(self, num_pages: int) -> PagesByWindow:
-        """Return pools in which requests of any length can together fill so many full pages."""
+        """Return a full pool of this size, and window pools so large that it fills up first."""
         return self._split(num_pages, num_window_pages=num_pages)
 
     def smallest_for(self, num_pages: int) -> PagesByWindow:
-        """Return pools in which one request alone can fill so many full pages."""
+        """Return a full pool of this size, and window pools that serve just one long request."""
         return self._split(num_pages, num_window_pages=0)
 
     def balanced(self, num_pages: int) -> PagesByWindow:
         """Return pools that suit short and long requests equally, given the full pool's size.
 
-        Compare a split with the best one for each length of request. As the window pools grow,
-        short requests gain and the longest lose. Both get the same share of their best, which is
-        at least half, at the ratio of what a longest request holds to what it would hold if no
-        layer slid.
+        Larger window pools help short requests, and hurt the longest. Both get at least half of
+        what the best split for their length would hold, if
+
+            window pages / full pages = a longest request's bytes / its bytes if no layer slid
         """
         longest = self.limits.max_model_len
         held_bytes = sum((window or longest) * size for window, size in self.page_bytes.items())

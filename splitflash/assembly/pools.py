@@ -71,7 +71,7 @@ class PoolPlanner:
     def plan(self, sizes: PagesByWindow) -> CacheSpec:
         """Return the target's pools at these sizes, and the other pools that go with them."""
         num_pages = max(sizes.values())
-        pools = [self._shared_pool(window, sizes) for window in self._groups_by_window]
+        pools = [self._target_kv_pool(window, sizes) for window in self._groups_by_window]
         layout = self.draft_layout
         if layout and layout.name != "paired":
             pools.append(self._draft_pool(num_pages * self.page_size))
@@ -152,7 +152,7 @@ class PoolPlanner:
             size_setting="kv_cache.max_states",
         )
 
-    def _shared_pool(self, window: int | None, sizes: PagesByWindow) -> PoolSpec:
+    def _target_kv_pool(self, window: int | None, sizes: PagesByWindow) -> PoolSpec:
         pool = PoolSpec(
             name="full" if window is None else f"window_{window}",
             groups=self._groups_by_window[window],
@@ -164,12 +164,12 @@ class PoolPlanner:
         num_full_pages = max(sizes.values())
         if window is None or pool.num_pages == num_full_pages:
             return pool
-        # The checkpoints of a full pool's worth of text take half of the window pool. The other
-        # half is for the windows at the ends of prompts and answers.
-        num_checkpoints = pool.num_pages / 2 / pages_for(window, self.page_size)
+        # Windows at regular intervals, over a full pool's worth of text, take half of the window
+        # pool. The other half is for the windows at the ends of prompts and answers.
+        num_windows = pool.num_pages / 2 / pages_for(window, self.page_size)
         return replace(
             pool,
-            checkpoint_interval=math.ceil(num_full_pages / num_checkpoints) * self.page_size,
+            cached_window_interval=math.ceil(num_full_pages / num_windows) * self.page_size,
             size_setting="kv_cache.max_window_tokens",
         )
 

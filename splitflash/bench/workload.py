@@ -136,6 +136,7 @@ class Workload:
             in_projs += [mixer.qkvz_proj, mixer.ba_proj]
             out_projs.append(mixer.out_proj)
         routers = [moe.router_proj for moe in self._moes]
+        routers += [moe.router_correction for moe in self._moes if moe.router_correction]
         routers += [moe.shared_expert_gate for moe in self._moes if moe.shared_expert_gate]
         latent_projs = []
         for moe in self._moes:

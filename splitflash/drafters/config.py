@@ -61,6 +61,10 @@ class DrafterConfig:
             self._layer_config = self.require("transformer_layer_config")
 
     @property
+    def is_for_gemma(self) -> bool:
+        return architecture_name(self.target.checkpoint.json("config.json")).startswith("Gemma4")
+
+    @property
     def family_name(self) -> str:
         """Return the name by which the checkpoint gives its family: a method or an architecture."""
         if self.is_speculators:

@@ -83,16 +83,15 @@ class DFlashSpec(DrafterSpec):
                 first_layer_id=0,
                 last_is_normed=config.block_format.last_aux_layer_is_normed,
             )
-        defaults = architecture
-        is_for_gemma = target.embedding_scale != 1
+        default_embedding_scale = 1.0
+        default_soft_cap = 0.0
         # `speculators` trains on the raw tables of any target.
-        if is_for_gemma and cls.inherits_gemmas_scales and not config.is_speculators:
-            defaults = target
-        embedding_scale = config.get("input_embedding_scale", defaults.embedding_scale)
-        logit_scale = config.get(
-            "output_multiplier", config.get("logit_scale", defaults.logit_scale)
-        )
-        soft_cap = float(config.get("final_logit_softcapping", defaults.logit_soft_cap or 0))
+        if cls.inherits_gemmas_scales and config.is_for_gemma and not config.is_speculators:
+            default_embedding_scale = target.embedding_scale
+            default_soft_cap = target.logit_soft_cap or 0.0
+        embedding_scale = config.get("input_embedding_scale", default_embedding_scale)
+        logit_scale = config.get("output_multiplier", config.get("logit_scale", 1))
+        soft_cap = float(config.get("final_logit_softcapping", default_soft_cap))
         return cls(
             checkpoint=config.checkpoint,
             architecture=architecture,

@@ -5,6 +5,7 @@ Which tensors a module has tells how it is stored:
     FP8, all libraries                weight, and weight_scale or weight_scale_inv
     NVFP4, compressed-tensors         weight_packed, weight_scale and weight_global_scale
     NVFP4, ModelOpt                   weight, weight_scale and weight_scale_2
+    NVFP4, all of a layer's experts   NAME, NAME_weight_scale and NAME_weight_scale_2
     MXFP4, all of a layer's experts   NAME_blocks and NAME_scales
 """
 
@@ -48,6 +49,25 @@ class QuantizedReader:
         scales = self._read_bytes(f"{name}_scales", groups, torch.uint8)
         factors = torch.ones(num_experts, num_outputs)
         return Quantized(blocks.flatten(2), factors, scales, MXFP4_GROUP_SIZE, 4, self.dtype)
+
+    def read_nvfp4_experts(self, name: str, shape: tuple[int, int, int]) -> Quantized:
+        """Return a stack of `[expert, outputs, inputs]`. Its codes still view the file."""
+        num_experts, num_outputs, num_inputs = shape
+        if num_inputs % NVFP4_GROUP_SIZE:
+            raise self._error(f"NVFP4 cannot hold the {num_inputs} inputs of {name}")
+        codes = self._read_bytes(name, (num_experts, num_outputs, num_inputs // 2), torch.uint8)
+        groups = (num_experts, num_outputs, num_inputs // NVFP4_GROUP_SIZE)
+        group_scales = self._read_bytes(f"{name}_weight_scale", groups, torch.float8_e4m3fn)
+
+        # There is one scale for all experts, one for each, or one each for its gate and its up.
+        scales = self._read_scales(f"{name}_weight_scale_2")
+        if scales.numel() == 1:
+            scales = scales.reshape(1).expand(num_experts)
+        if scales.shape not in [(num_experts,), (num_experts, 1), (num_experts, 2)]:
+            raise self._error(f"{name}_weight_scale_2 does not have one or two scales an expert")
+        scales = scales.reshape(num_experts, -1)
+        factors = scales.repeat_interleave(num_outputs // scales.shape[1], dim=1)
+        return Quantized(codes, factors, group_scales, NVFP4_GROUP_SIZE, 4, self.dtype)
 
     def _read_fp8(
         self, module: str, shape: tuple[int, int], outputs: slice, inputs: slice

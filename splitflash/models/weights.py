@@ -33,6 +33,7 @@ _UNNEEDED_SUFFIXES = (
     ".rotary_emb.inv_freq",
     # These scales are for quantizing activations and KV, which we keep in the model's dtype.
     ".input_scale",
+    "_proj_input_scale",  # of stacked experts
     ".input_global_scale",
     ".output_scale",
     ".q_scale",
@@ -151,6 +152,14 @@ class Weights:
         weight = self._load_stacked(outputs, input_shard)
         return self.kernels.pack(weight, bias, activation=activation, exact=exact or self.exact)
 
+    def rounding_error(self, module: str, outputs: int, inputs: int) -> Matrix | None:
+        """Return what `matrix` loses of a weight that is stored in a wider dtype than ours."""
+        stored = self._read_weight(module, _as_shard(outputs), _as_shard(inputs))
+        if isinstance(stored, Quantized) or stored.itemsize <= self.dtype.itemsize:
+            return None
+        error = stored - stored.to(self.dtype)
+        return self.kernels.pack(error.to(self.device, self.dtype))
+
     def expert_matrices(
         self, experts: Sequence[Outputs], inputs: int, *, activation: Activation | None = None
     ) -> Matrix:
@@ -169,10 +178,9 @@ class Weights:
     ) -> Iterator[Weight]:
         """Yield some experts' weights from a stack of `[expert, outputs, inputs]`, to be packed.
 
-        `is_transposed` is about a stack of floats. One in MXFP4 never is.
+        `is_transposed` is about a stack of floats. A quantized one never is.
         """
-        if self._quantized_reader and f"{name}_blocks" in self:
-            quantized = self._quantized_reader.read_mxfp4_experts(name, shape)
+        if quantized := self._read_quantized_stack(name, shape, is_transposed):
             for expert_id in expert_ids:
                 expert = quantized.map(itemgetter(expert_id))
                 yield expert.map(lambda tensor: tensor.to(self.device))
@@ -289,6 +297,28 @@ class Weights:
             checkpoint_name=self.checkpoint_name,
             dtype=self.dtype,
         )
+
+    def _read_quantized_stack(
+        self, name: str, shape: tuple[int, int, int], is_transposed: bool
+    ) -> Quantized | None:
+        """Return a stack of experts in MXFP4 or NVFP4, or None if it has no scales."""
+        is_mxfp4 = f"{name}_blocks" in self
+        if not is_mxfp4 and f"{name}_weight_scale" not in self and f"{name}_scale_inv" not in self:
+            return None
+        reader = self._quantized_reader
+        if reader is None:
+            raise SetupError(
+                f"{self.checkpoint_name}: {name} is quantized, but config.json has no "
+                "quantization_config"
+            )
+        if is_mxfp4:
+            return reader.read_mxfp4_experts(name, shape)
+        if is_transposed or f"{name}_weight_scale_2" not in self:
+            raise SetupError(
+                f"{self.checkpoint_name}: {name} is a stack of experts in FP8, or of gpt-oss's in "
+                "another format than MXFP4, which is not supported"
+            )
+        return reader.read_nvfp4_experts(name, shape)
 
     def _read_weight(self, module: str, outputs: Shard, inputs: Shard) -> Weight:
         shape = (outputs.full_size, inputs.full_size)

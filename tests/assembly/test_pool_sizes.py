@@ -112,7 +112,7 @@ def test_max_tokens_is_what_requests_of_any_length_hold_together(deploy, prefix_
     assert num_full_tokens == 1 << 18 and num_window_tokens < 0.4 * num_full_tokens
     for length in (100, 1030, 4000, 50_000):
         assert num_at_once(deployment, length) == num_at_once(equal, length)
-    assert not any("window" in note for note in deployment.notes)
+    assert not any("fill their window" in note for note in deployment.notes)
 
 
 def test_max_window_tokens_leaves_the_rest_of_a_budget_to_the_full_pool(deploy):
@@ -178,3 +178,16 @@ def test_the_manuals_table_of_how_full_the_pools_get_is_what_the_code_does(deplo
             bytes_in_use += share * pool_bytes(spec, pool)
         shares.append(bytes_in_use / cache_bytes(spec))
         assert [f"{100 * share:.0f}" for share in shares] == cells, length
+
+
+def test_the_advice_for_longer_requests_keeps_the_window_pools_size(deploy):
+    deployment = deploy("Gemma 4 31B", gib=12)
+    window_tokens, _ = pool_tokens(deployment)
+    assert any(f"set kv_cache.max_window_tokens={window_tokens}," in n for n in deployment.notes)
+    settings = {"kv_cache.max_tokens": 64_000, "kv_cache.max_window_tokens": window_tokens}
+    assert pool_tokens(deploy("Gemma 4 31B", 80, settings)) == (window_tokens, 64_000)
+
+
+def test_equal_pools_may_be_smaller_than_a_long_prompt_needs(deploy):
+    settings = {"kv_cache.max_tokens": 8192, "kv_cache.max_window_tokens": 8192}
+    assert pool_tokens(deploy("Gemma 4 31B", 80, settings)) == (8192, 8192)

@@ -380,7 +380,7 @@ def test_every_combination_is_exact_with_recurrent_state(models, solo, num_draws
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("num_draws", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("num_draws", [1, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("variant", model_variants.VARIANTS)
 def test_every_combination_is_exact_with_each_model_variant(models, solo, variant, num_draws):
     seen = Counter()

@@ -89,10 +89,10 @@ def test_a_system_prompt_is_kept_once_two_prompts_have_parted_there(start):
 
 
 @pytest.mark.parametrize("prefill_replicas", [0, 1])
-def test_a_hit_whose_window_was_evicted_goes_back_to_a_checkpoint(start, sliding, prefill_replicas):
+def test_a_hit_whose_window_was_evicted_ends_at_an_earlier_one(start, sliding, prefill_replicas):
     rig = start({"prefill.replicas": prefill_replicas, "kv_cache.max_tokens": 80 * PAGE})
     managers = (rig.prefill or rig.decode).scheduler.kv_cache.managers
-    assert managers[POOL].spec.checkpoint_interval == 15 * PAGE
+    assert managers[POOL].spec.cached_window_interval == 15 * PAGE
     document = random_prompt(38 * PAGE)
     rig.generate(document, 2)
     serve_long_prompt(rig, seed=1)

@@ -79,11 +79,11 @@ class SymbolicDevice:
                 assert self._kv.get(address) == tuple(token_ids[: position + 1])
 
 
-def make_pool(window, num_pages, checkpoint_interval=None):
+def make_pool(window, num_pages, cached_window_interval=None):
     kind = CacheKind.WINDOW if window else CacheKind.FULL
     group = CacheGroup(f"group_{window}", kind, num_heads=1, head_dim=1, window=window)
     pool = PoolSpec(f"pool_{window}", (group,), PAGE, num_pages, window=window)
-    return replace(pool, checkpoint_interval=checkpoint_interval)
+    return replace(pool, cached_window_interval=cached_window_interval)
 
 
 def simulate(seed, seen):

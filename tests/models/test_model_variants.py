@@ -8,8 +8,8 @@ import torch
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
-from tests.support import model_variants, oracles
-from tests.support.checkpoints import edited_copy
+from tests.support import model_variants, muse_spark, oracles
+from tests.support.checkpoints import add_tensors, edited_copy
 from tests.support.logprobs import NUM_DRAFT_TOKENS, check_against_transformers, lookup_settings
 from tests.support.model_variants import VARIANTS, WINDOW
 from tests.support.rig import Rig, random_prompt
@@ -98,6 +98,41 @@ def test_mxfp4_experts_stay_packed(tmp_path, backend):
     assert sum(matrix.data.nbytes for matrix in matrices) == num_weights // 2
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_stacked_nvfp4_experts_match_their_dequantized_weights(tmp_path, backend):
+    oracle = muse_spark.save_nvfp4(tmp_path)
+    assert_logits_match(tmp_path, oracle, **{"kernels.backend": backend})
+
+
+def test_quantized_stacks_that_we_cannot_read_are_refused_by_their_cause(tmp_path):
+    model_variants.save(tmp_path / "mxfp4", "gpt-oss-mxfp4")
+    bare = edited_copy(tmp_path / "mxfp4", tmp_path / "bare", quantization_config=None)
+    with pytest.raises(SetupError, match=r"is quantized, but .* no quantization_config"):
+        Rig({"model": bare} | AGGREGATED)
+
+    muse_spark.save_nvfp4(tmp_path / "nvfp4")
+    stack = "model.language_model.layers.{}.mlp.experts.gate_up_proj"
+    add_tensors(tmp_path / "nvfp4", {f"{stack.format(1)}_weight_scale_2": torch.ones(8, 3)})
+    with pytest.raises(SetupError, match="does not have one or two scales an expert"):
+        Rig({"model": str(tmp_path / "nvfp4")} | AGGREGATED)
+    add_tensors(tmp_path / "nvfp4", {f"{stack.format(0)}_weight_scale": torch.ones(8)})
+    with pytest.raises(SetupError, match="a stack of experts in FP8"):
+        Rig({"model": str(tmp_path / "nvfp4")} | AGGREGATED)
+
+
+def test_a_float32_router_is_not_rounded_to_the_models_dtype(tmp_path):
+    """bfloat16 cannot tell these experts' rows apart, and the last three score highest."""
+    model_variants.save(tmp_path, "muse-spark")
+    router = "model.language_model.layers.0.mlp.gate"
+    rows = 1 + 2**-12 * torch.arange(8.0)[:, None].expand(8, 64)
+    bias = torch.zeros(8)
+    add_tensors(tmp_path, {f"{router}.weight": rows, f"{router}.e_score_correction_bias": bias})
+    rig = Rig({"model": str(tmp_path), "dtype": "bfloat16"} | AGGREGATED)
+    moe = rig.decode.engine.runner.model.layers[0].feed_forward
+    choices = moe._route(torch.full((1, 64), 1 / 64, dtype=torch.bfloat16))
+    assert sorted(choices.ids[0].tolist()) == [5, 6, 7]
+
+
 def test_shards_that_hold_only_towers_are_not_needed(tmp_path):
     oracle = model_variants.save(tmp_path, "muse-spark", shard_size="20KB")
     weight_map = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
@@ -129,6 +164,9 @@ def test_gemmas_embedding_scale_is_rounded_as_in_transformers(tmp_path):
         ("muse-glimmer", {"layer_rope_theta": [7.0, 0, 0]}, "layer_rope_theta to 7.0"),
         ("muse-glimmer", {"qk_scale_factor": -1.0}, "qk_scale_factor to -1.0"),
         ("muse-glimmer", {"hidden_activation": "relu"}, "hidden_activation to 'relu'"),
+        ("muse-glimmer", {"layer_rope_theta": [0]}, "layer_rope_theta"),
+        ("muse-spark", {"num_shared_experts": 1}, "num_shared_experts to 1"),
+        ("gemma4-experts", {"num_experts": None}, "num_experts to None"),
         ("muse-spark", {"num_experts_per_tok": 9}, "num_experts_per_tok to 9"),
         ("muse-spark", {"residual_gate_temperature": 0.0}, "residual_gate_temperature to 0.0"),
         ("gemma4", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input to 256"),

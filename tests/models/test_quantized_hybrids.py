@@ -88,7 +88,7 @@ def test_mtp_drafts_match_the_dequantized_layer(tmp_path, algorithms):
     qwen_mtp.check_draft_logits(spy, oracle, mtp_tensors, PROMPT + result.tokens)
 
 
-def test_stacked_experts_that_are_quantized_are_refused_by_name(tmp_path):
+def test_stacked_fp8_experts_without_scales_are_refused_by_name(tmp_path):
     model = hybrids.save(tmp_path, "wrapped-moe-stacked")
     name = "model.language_model.layers.0.mlp.experts.down_proj"
     add_tensors(tmp_path, {name: model.state_dict()[name].to(torch.float8_e4m3fn)})

@@ -20,13 +20,19 @@ PROMPTS = [random_prompt(NUM_PROMPT_TOKENS, seed) for seed in range(8)]
 _SHARP_LOGITS = {"output_multiplier": 16.0, "final_logit_softcapping": 1000.0}
 
 
+def save_nvfp4(folder, **overrides):
+    """Save the model as it is published, in which the first layer's experts are not quantized."""
+    target = model_variants.save(folder, "muse-spark", **overrides)
+    algorithms = {r"layers\.[12]\.mlp\.experts\.\d": "NVFP4"}
+    tensors, _ = releases.quantize(target.state_dict(), algorithms)
+    save_file(releases.with_stacked_experts(tensors), folder / "model.safetensors")
+    releases.set_quantization_config(folder, releases.NVFP4_CONFIG)
+    return target
+
+
 def save(folder):
     """Fill the folders `target` and `drafter`."""
-    target = model_variants.save(folder / "target", "muse-spark", **_SHARP_LOGITS)
-    tensors, _ = releases.quantize(target.state_dict(), {releases.EXPERT_MODULES: "NVFP4"})
-    save_file(tensors, folder / "target/model.safetensors")
-    releases.set_quantization_config(folder / "target", releases.NVFP4_CONFIG)
-
+    target = save_nvfp4(folder / "target", **_SHARP_LOGITS)
     text_model = target.model.language_model
     dflash_config = checkpoints.SELECTOR | {"target_layer_ids": [0, 1]}
     drafter = checkpoints.make_drafter(text_model, block_size=BLOCK_SIZE, dflash=dflash_config)

@@ -6,13 +6,13 @@ compressed-tensors quantizes each module, and its tensors are renamed as each re
 
 import json
 import re
+from collections import defaultdict
 
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 
 from tests.support.quantize import compress
 
-EXPERT_MODULES = r"experts\.\d+\.\w+$"
 NVFP4_CONFIG = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
 
 
@@ -34,6 +34,27 @@ def quantize(weights, algorithms):
         tensors |= {f"{module}.{suffix}": t.contiguous() for suffix, t in stored.items()}
         schemes[module] = {"quant_algo": algorithm}
     return tensors, schemes
+
+
+def with_stacked_experts(tensors):
+    """Return the same tensors with each layer's experts stacked, as in Muse Spark's release."""
+    stacked = {}
+    parts_by_name = defaultdict(lambda: defaultdict(list))  # by stack, and then by expert
+    for name, tensor in tensors.items():
+        match = re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(\w+)", name)
+        if not match:
+            stacked[name] = tensor
+            continue
+        prefix, expert_id, kind, suffix = match.groups()
+        stack = f"{prefix}.down_proj" if kind == "down" else f"{prefix}.gate_up_proj"
+        stacked_name = stack if suffix == "weight" else f"{stack}_{suffix}"
+        parts_by_name[stacked_name][expert_id].append(torch.atleast_1d(tensor))
+    for name, parts_by_expert in parts_by_name.items():
+        stacked[name] = torch.stack([torch.cat(parts) for parts in parts_by_expert.values()])
+        if name.endswith("_weight_scale_2"):
+            stacked[name] = stacked[name].squeeze(1)  # a down projection has only one
+            stacked[name.replace("_weight_scale_2", "_input_scale")] = torch.ones(1)
+    return stacked
 
 
 def set_quantization_config(folder, config):

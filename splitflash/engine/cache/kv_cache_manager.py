@@ -33,7 +33,7 @@ class KVCacheManager:
         as the fullest of them, since that one stops admission. An unpaired draft pool is added.
         States are no pages of KV, and show only in `usage_by_group`.
         """
-        shared = [self.managers[spec.name].pool for spec in self.spec.shared_pools]
+        shared = [self.managers[spec.name].pool for spec in self.spec.target_kv_pools]
         num_pages = max(pool.num_pages for pool in shared)
         num_in_use = max(math.ceil(pool.num_in_use * num_pages / pool.num_pages) for pool in shared)
         for manager in self.managers.values():
@@ -75,7 +75,7 @@ class KVCacheManager:
             managers = list(self.managers.values())
             kv_managers = [manager for manager in managers if not manager.spec.holds_states]
             request.num_matched_tokens = _longest_hit(kv_managers, request, max_reused_tokens)
-            if any(pool.checkpoint_interval for pool in self.spec.pools):
+            if any(pool.cached_window_interval for pool in self.spec.pools):
                 full = [manager for manager in kv_managers if manager.spec.window is None]
                 request.num_full_pool_hit_tokens = _longest_hit(full, request, max_reused_tokens)
             num_cached_tokens = request.num_matched_tokens

@@ -246,7 +246,7 @@ class SlidingWindowManager(PoolManager):
             self._append_page(request, table)
 
     def _is_worth_keeping(self, request: Request, page_index: int) -> bool:
-        interval = self.spec.checkpoint_interval
+        interval = self.spec.cached_window_interval
         if interval is None:
             return True
         # A hit needs this page if it ends anywhere from `first_end` to `last_end`.

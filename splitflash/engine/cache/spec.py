@@ -35,7 +35,7 @@ class PoolSpec:
     sends_all_pages: bool = False
     # A window pool that is smaller than the full pool cannot cache all that the full pool does. It
     # prefers the windows that end at multiples of this many tokens. With None, all pages are equal.
-    checkpoint_interval: int | None = None
+    cached_window_interval: int | None = None
     size_setting: str = "kv_cache.max_tokens"  # an operator raises this to make the pool larger
 
     @cached_property
@@ -98,7 +98,7 @@ class CacheSpec:
         return {group.name: pool for pool in self.pools for group in pool.groups}
 
     @cached_property
-    def shared_pools(self) -> tuple[PoolSpec, ...]:
+    def target_kv_pools(self) -> tuple[PoolSpec, ...]:
         """Return the pools of the target's KV. Paired draft KV is in one of them."""
         pools = [pool for pool in self.pools if not pool.holds_states]
         if self.draft_layout != "paired":
@@ -107,5 +107,5 @@ class CacheSpec:
 
     @property
     def num_target_tokens(self) -> int:
-        """The largest of those pools has room for so many tokens: `kv_cache.max_tokens`."""
-        return max(pool.num_pages * pool.page_size for pool in self.shared_pools)
+        """Return the tokens that the target's largest pool has room for: `kv_cache.max_tokens`."""
+        return max(pool.num_pages * pool.page_size for pool in self.target_kv_pools)

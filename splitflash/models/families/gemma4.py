@@ -82,10 +82,11 @@ class Gemma4(Family):
 
     def _parallel_experts(self) -> ParallelExpertsSpec:
         config = self.config
+        num_experts = int(self.positive("num_experts"))
         experts = MoESpec(
             name="",
-            num_experts=config.num_experts,
-            num_experts_per_token=self.top_k("top_k_experts", config.num_experts),
+            num_experts=num_experts,
+            num_experts_per_token=self.top_k("top_k_experts", num_experts),
             intermediate_size=int(self.positive("moe_intermediate_size")),
             renormalize=True,
             router_name="router.proj",

@@ -31,6 +31,8 @@ class MuseGlimmer(Family):
     activation_key = "hidden_activation"
 
     def architecture(self) -> Architecture:
+        if len(self.config.layer_rope_theta) != self.config.num_hidden_layers:
+            raise self.unsupported("layer_rope_theta")
         return replace(
             super().architecture(),
             has_embedding_norm=True,

@@ -45,6 +45,7 @@ class MuseSpark(MuseGlimmer):
         config = self.config
         if config.mlp_layer_types[layer_id] != "sparse":
             return self.mlp()
+        self.refuse_unless("num_shared_experts", 0)  # transformers does not read this key
         return MoESpec(
             name="mlp",
             num_experts=config.num_local_experts,

@@ -19,9 +19,10 @@ class MoE:
         name = f"{prefix}.{spec.name}" if spec.name else prefix
         hidden_size = architecture.hidden_size
         self.router_norm = load_optional_norm(spec.router_norm, weights, name, hidden_size)
-        self.router_proj = weights.matrix(
-            {f"{name}.{spec.router_name}": spec.num_experts}, inputs=hidden_size, exact=True
-        )
+        router = f"{name}.{spec.router_name}"
+        self.router_proj = weights.matrix({router: spec.num_experts}, hidden_size, exact=True)
+        # Some routers are stored in float32, since rounding them would change tokens' choices.
+        self.router_correction = weights.rounding_error(router, spec.num_experts, hidden_size)
         self.router_logit_scale = spec.router_logit_scale
         self.gate = _load_gate(spec, weights, name)
 
@@ -65,6 +66,9 @@ class MoE:
 
     def _route(self, x: Tensor) -> ExpertChoices:
         router_logits = self.kernels.logits(x, self.router_proj)
+        if self.router_correction:
+            correction = self.kernels.logits(x, self.router_correction)
+            router_logits = self.kernels.add_residual(correction, router_logits)
         if self.router_logit_scale != 1:
             router_logits = self.kernels.scale(router_logits, self.router_logit_scale)
         return self.kernels.route(router_logits, self.gate)
