@@ -5,15 +5,16 @@ Tiles of keys start at positions that are multiples of their size, and each key 
 page. So pages decide where a key is read from, and nothing about the arithmetic.
 
 A batch that is too small to fill the GPU also splits each context among several programs. A second
-kernel then merges their results.
+kernel then merges their results. A sink is like one more key, which only the first split sees.
 """
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitflash.kernels.interface import AttentionMetadata, AttentionOptions, Rotary
+from splitflash.kernels.interface import AttentionMetadata, AttentionOptions, Norm, Rotary
 from splitflash.kernels.triton.launching import Gpu, ceil_div, kernel, launch, next_power_of_two
+from splitflash.kernels.triton.qk_norm import measure_qk, normalize_qk
 from splitflash.kernels.triton.rope import rotate_and_store
 from splitflash.kernels.triton.sequences import find_tile
 
@@ -23,6 +24,12 @@ _MAX_SPLITS = 32
 
 class TritonAttentionOps:
     _gpu: Gpu
+
+    def qk_mean_squares(self, qkv: Tensor, q_width: int, k_width: int) -> Tensor:
+        return measure_qk(qkv, q_width, k_width)
+
+    def norm_qk(self, qkv: Tensor, mean_squares: Tensor, q_norm: Norm, k_norm: Norm) -> Tensor:
+        return normalize_qk(qkv, mean_squares, q_norm, k_norm)
 
     def rope_store(
         self, qkv: Tensor, rotary: Rotary, cache: Tensor, layer: int, metadata: AttentionMetadata
@@ -42,7 +49,6 @@ class TritonAttentionOps:
         metadata: AttentionMetadata,
         options: AttentionOptions,
     ) -> Tensor:
-        causal, window = options.causal, options.window
         num_tokens, num_heads, head_dim = q.shape
         layer_cache = cache[:, :, layer]
         _, num_kv_heads, _, page_size, _ = layer_cache.shape
@@ -65,8 +71,8 @@ class TritonAttentionOps:
         partials = q.new_empty((num_partial_rows, head_dim), dtype=torch.float32)
         log_sums = q.new_empty(num_partial_rows, dtype=torch.float32)
 
-        window_behind = min(window or _NO_WINDOW, _NO_WINDOW)
-        window_ahead = 1 if causal else window_behind
+        window_behind = min(options.window or _NO_WINDOW, _NO_WINDOW)
+        window_ahead = 1 if options.causal else window_behind
         launch(
             paged_attention,
             (num_tiles, num_kv_heads, num_splits),
@@ -75,6 +81,7 @@ class TritonAttentionOps:
             out,
             partials,
             log_sums,
+            log_sums if options.sinks is None else options.sinks,  # an unread pointer is needed too
             metadata.query_start_loc,
             metadata.seq_lens,
             metadata.first_visible,
@@ -86,10 +93,12 @@ class TritonAttentionOps:
             layer_cache.stride(1),
             window_behind,
             window_ahead,
+            float(options.scale or head_dim**-0.5),
             NUM_KV_HEADS=num_kv_heads,
             GROUP_SIZE=group_size,
             HEAD_DIM=head_dim,
             PAGE_SIZE=page_size,
+            HAS_SINKS=options.sinks is not None,
             **tiling,
         )
         if num_splits > 1:
@@ -145,6 +154,7 @@ def paged_attention(
     out: tl.tensor,  # [token, head, dim]
     partials: tl.tensor,  # [token, head, split, dim]: each split's own result
     log_sums: tl.tensor,  # [token, head, split]: log2 of each split's softmax denominator
+    sinks: tl.tensor,  # [head]
     query_start_loc: tl.tensor,
     seq_lens: tl.tensor,
     first_visible: tl.tensor,
@@ -156,10 +166,12 @@ def paged_attention(
     head_stride: int,
     window_behind: int,  # A query sees the keys that are less than this far behind it,
     window_ahead: int,  # and less than this far ahead.
+    scale: float,
     NUM_KV_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # the query heads of one KV head
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
@@ -202,11 +214,17 @@ def paged_attention(
     tokens = first_token + rows // GROUP_SIZE
     q_rows = (tokens * NUM_KV_HEADS + kv_head) * GROUP_SIZE + rows % GROUP_SIZE
     queries = tl.load(q + q_rows[:, None] * HEAD_DIM + dims, dims < HEAD_DIM, other=0.0)
-    scale: tl.constexpr = 1.4426950408889634 / HEAD_DIM**0.5  # log2(e), since exp2 is used
+    LOG2_E: tl.constexpr = 1.4426950408889634  # logits are multiplied by it, since exp2 is used
+    score_scale = scale * LOG2_E
 
     # The maxima start finite. A row may see nothing of the first tiles, and -inf - -inf is NaN.
     row_maxes = tl.full([BLOCK_ROWS], -1e38, tl.float32)
     row_sums = tl.zeros([BLOCK_ROWS], tl.float32)
+    if HAS_SINKS:
+        # The first split starts as if it had already seen the sink, whose weight is then exp2(0).
+        row_sinks = tl.load(sinks + kv_head * GROUP_SIZE + rows % GROUP_SIZE) * LOG2_E
+        row_maxes = tl.where(split == 0, tl.maximum(row_sinks, row_maxes), row_maxes)
+        row_sums = tl.where(split == 0, 1.0, row_sums)
     attended = tl.zeros([BLOCK_ROWS, BLOCK_DIMS], tl.float32)
     split_begin = aligned_begin + split * keys_per_split
     split_end = tl.minimum(aligned_begin + (split + 1) * keys_per_split, any_end)
@@ -221,7 +239,7 @@ def paged_attention(
         k = tl.load(k_pointers, kv_mask, other=0.0)
         v = tl.load(k_pointers + PAGE_SIZE * HEAD_DIM, kv_mask, other=0.0)
 
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale  # [row, key]
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * score_scale  # [row, key]
         if (first_key < all_begin) | (first_key + BLOCK_KEYS > all_end):
             visible = (keys[None, :] >= row_begins[:, None]) & (keys[None, :] < row_ends[:, None])
             scores = tl.where(visible, scores, float("-inf"))

@@ -13,6 +13,7 @@ from torch import Tensor
 from splitflash.kernels.interface import DeltaRule, Norm, StateCaches
 from splitflash.kernels.triton.convolution import Convolved, convolve
 from splitflash.kernels.triton.launching import ceil_div, kernel, launch, next_power_of_two
+from splitflash.kernels.triton.norms import load_norm_weights, norm_arguments, rms_norm
 from splitflash.kernels.triton.sequences import find_state_tokens
 
 # A state's columns are independent. A tile of so many fits the registers of one warp, whose sums
@@ -84,10 +85,8 @@ def _normalize_and_gate(outputs: Tensor, z: Tensor, norm: Norm) -> Tensor:
         (num_tokens, ceil_div(num_heads, _HEADS_PER_PROGRAM)),
         outputs,
         z,
-        norm.weight,
         gated,
-        norm.eps,
-        float(norm.is_centred),
+        *norm_arguments(norm, z),
         z.stride(0),
         NUM_HEADS=num_heads,
         HEAD_DIM=head_dim,
@@ -177,14 +176,15 @@ def delta_rule_recurrence(
         tl.store(head_states + page * page_stride + in_head, state, tile_mask)
 
 
-@kernel(aligned="x z weight out z_stride")
+@kernel(aligned="x z out norm_weight z_stride")
 def gated_rms_norm(
     x: tl.tensor,  # [token, head, dim], as `z` and `out` are
     z: tl.tensor,
-    weight: tl.tensor,  # [dim]
     out: tl.tensor,
+    norm_weight: tl.tensor,  # [dim]
     eps: float,
-    weight_offset: float,  # 1 for a centred norm, and otherwise 0
+    is_centred: int,
+    scales_input: int,
     z_stride: int,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -200,8 +200,8 @@ def gated_rms_norm(
     offsets = token * NUM_HEADS * HEAD_DIM + columns
 
     values = tl.load(x + offsets, mask, other=0.0)
-    values *= tl.rsqrt(tl.sum(values * values, axis=1) / HEAD_DIM + eps)[:, None]
-    values *= tl.load(weight + dims, dims < HEAD_DIM, other=0.0).to(tl.float32) + weight_offset
+    weights = load_norm_weights(norm_weight + dims, dims < HEAD_DIM, is_centred)
+    values = rms_norm(values, weights, eps, scales_input, HEAD_DIM)
     gates = tl.load(z + token * z_stride + columns, mask, other=0.0).to(tl.float32)
     values *= gates * tl.sigmoid(gates)
     tl.store(out + offsets, values.to(out.dtype.element_ty), mask)

@@ -4,9 +4,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitflash.kernels.interface import ExpertChoices, Matrix, MoEGate
+from splitflash.kernels.interface import ExpertChoices, Matrix, MoEGate, Norm
+from splitflash.kernels.triton.elementwise import activate
 from splitflash.kernels.triton.launching import ceil_div, kernel, launch, next_power_of_two
-from splitflash.kernels.triton.linear import silu_and_mul
+from splitflash.kernels.triton.norms import (
+    load_norm_weights,
+    norm_arguments,
+    num_warps_for,
+    rms_norm,
+)
 from splitflash.kernels.triton.products import ExpertRows, multiply_by_expert
 from splitflash.kernels.triton.torch_ops import GroupedRouting
 
@@ -25,12 +31,14 @@ class TritonExpertOps(GroupedRouting):
             (num_tokens,),
             logits,
             logits if gate.bias is None else gate.bias,  # an unread pointer must still be given
+            logits if gate.expert_scales is None else gate.expert_scales,
             expert_ids,
             shares,
             gate.scale,
             NUM_EXPERTS=num_experts,
             TOP_K=gate.top_k,
             HAS_BIAS=gate.bias is not None,
+            HAS_EXPERT_SCALES=gate.expert_scales is not None,
             NORMALIZE=gate.normalized,
             BLOCK=next_power_of_two(num_experts),
             num_warps=1,
@@ -38,7 +46,13 @@ class TritonExpertOps(GroupedRouting):
         return ExpertChoices(expert_ids, shares)
 
     def experts(
-        self, x: Tensor, choices: ExpertChoices, gate_up: Matrix, down: Matrix, first_expert: int
+        self,
+        x: Tensor,
+        choices: ExpertChoices,
+        gate_up: Matrix,
+        down: Matrix,
+        first_expert: int,
+        output_norm: Norm | None = None,
     ) -> Tensor:
         num_tokens, top_k = choices.ids.shape
         num_local_experts = len(down.data)
@@ -58,20 +72,26 @@ class TritonExpertOps(GroupedRouting):
             first_expert,
             BLOCK=_BLOCK,
         )
-        activations = silu_and_mul(multiply_by_expert(x, gate_up, expert_rows, top_k))
+        gate_ups = multiply_by_expert(x, gate_up, expert_rows, top_k)
+        activations = activate(gate_ups, gate_up.activation)
         expert_outputs = multiply_by_expert(activations, down, expert_rows, top_k)
+        # A norm needs all of an expert's output in one program.
+        block = next_power_of_two(down.outputs) if output_norm else _BLOCK
         launch(
             sum_expert_outputs,
-            (num_tokens, ceil_div(down.outputs, _BLOCK)),
+            (num_tokens, ceil_div(down.outputs, block)),
             expert_outputs,
             choices.ids,
             choices.weights,
             out,
+            *norm_arguments(output_norm, x),
             first_expert,
             num_local_experts,
             WIDTH=down.outputs,
             TOP_K=top_k,
-            BLOCK=_BLOCK,
+            HAS_NORM=output_norm is not None,
+            BLOCK=block,
+            num_warps=max(4, num_warps_for(block)),
         )
         return out
 
@@ -80,12 +100,14 @@ class TritonExpertOps(GroupedRouting):
 def choose_experts(
     logits: tl.tensor,  # [token, expert]
     bias: tl.tensor,  # [expert]
+    expert_scales: tl.tensor,  # [expert]
     expert_ids: tl.tensor,  # [token, choice]
     shares: tl.tensor,  # [token, choice]
     scale: float,
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     HAS_BIAS: tl.constexpr,
+    HAS_EXPERT_SCALES: tl.constexpr,
     NORMALIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -116,6 +138,8 @@ def choose_experts(
     is_chosen = ranks < TOP_K
     if NORMALIZE:
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
+    if HAS_EXPERT_SCALES:
+        scores *= tl.load(expert_scales + experts, is_chosen, other=0.0)
     tl.store(expert_ids + token * TOP_K + ranks, experts.to(tl.int64), is_chosen)
     tl.store(shares + token * TOP_K + ranks, scores * scale, is_chosen)
 
@@ -144,27 +168,39 @@ def list_expert_rows(
     tl.store(row_counts + local_expert, count)
 
 
-@kernel(aligned="expert_outputs out")
+@kernel(aligned="expert_outputs out norm_weight")
 def sum_expert_outputs(
     expert_outputs: tl.tensor,  # [token, choice, WIDTH]. Other ranks' choices are not written.
     expert_ids: tl.tensor,  # [token, choice]
     shares: tl.tensor,  # [token, choice]
     out: tl.tensor,  # [token, WIDTH]
+    norm_weight: tl.tensor,  # [WIDTH]
+    eps: float,
+    is_centred: int,
+    scales_input: int,
     first_expert: int,
     num_local_experts: int,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
+    HAS_NORM: tl.constexpr,
+    BLOCK: tl.constexpr,  # With a norm, it is at least WIDTH.
 ) -> None:
-    """One program adds up BLOCK columns of one token's weighted expert outputs."""
+    """One program adds up BLOCK columns of one token's normed and weighted expert outputs."""
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    if HAS_NORM:
+        weights = load_norm_weights(norm_weight + columns, columns < WIDTH, is_centred)
+    total = tl.zeros([1, BLOCK], tl.float32)
     for choice in tl.static_range(TOP_K):
         row = token * TOP_K + choice
         local_expert = tl.load(expert_ids + row) - first_expert
         is_local = (local_expert >= 0) & (local_expert < num_local_experts)
         was_written = columns < tl.where(is_local, WIDTH, 0)
         values = tl.load(expert_outputs + row * WIDTH + columns, was_written, other=0.0)
-        total += values.to(tl.float32) * tl.load(shares + row)
+        values = values.to(tl.float32)
+        if HAS_NORM:
+            # Another rank's choice is all zeros here, whose norm is NaN if eps is 0.
+            normed = rms_norm(values, weights, eps, scales_input, WIDTH)
+            values = tl.where(was_written, normed, 0.0)
+        total += values * tl.load(shares + row)
     tl.store(out + token * WIDTH + columns, total.to(out.dtype.element_ty), columns < WIDTH)

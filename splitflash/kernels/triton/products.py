@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitflash.kernels.interface import Matrix
+from splitflash.kernels.quantized import Quantized
 from splitflash.kernels.triton.launching import ceil_div, kernel, launch
 
 
@@ -19,7 +20,7 @@ class ExpertRows(NamedTuple):
 
 
 def multiply_quantized(x: Tensor, matrix: Matrix, out_dtype: torch.dtype) -> Tensor:
-    """Return `x @ weight.T`, without the bias and the gate."""
+    """Return `x @ weight.T + bias`, without the activation."""
     num_rows = len(x)
     out = x.new_empty((num_rows, len(matrix.data)), dtype=out_dtype)
     _launch_product(x, matrix, out, _choose_tiling(num_rows, x.itemsize), expert_rows=None)
@@ -29,6 +30,7 @@ def multiply_quantized(x: Tensor, matrix: Matrix, out_dtype: torch.dtype) -> Ten
 def multiply_by_expert(x: Tensor, matrix: Matrix, expert_rows: ExpertRows, top_k: int) -> Tensor:
     """Return `[token * top_k, weight row]`, of which only the listed rows are written.
 
+    The result has the expert's bias, and no activation.
     `x` has a row for each token, or a row for each choice of each token.
     """
     num_experts, num_tokens = expert_rows.rows.shape
@@ -46,12 +48,24 @@ def _choose_tiling(num_rows: int, itemsize: int) -> dict[str, int]:
     return {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 128 // itemsize, "num_stages": 3}
 
 
+def _scales_apply_to_sums(quantized: Quantized | None, dtype: torch.dtype) -> bool:
+    """Tell whether the groups' scales multiply float32 sums, and not the weights before the product.
+
+    Scaling the weights allows longer steps, but is right only if `dtype` holds them exactly.
+    It does not for FP8, whose scales are float32, nor for MXFP4 in float16, whose range is too small.
+    """
+    if quantized is None or quantized.scales is None:
+        return False
+    return quantized.bits == 8 or (quantized.is_mxfp4 and dtype == torch.float16)
+
+
 def _launch_product(
     x: Tensor, matrix: Matrix, out: Tensor, tiling: dict[str, int], expert_rows: ExpertRows | None
 ) -> None:
     quantized = matrix.quantized
     bits, group = quantized.kind if quantized else (0, 0)
-    if bits == 8 and group:  # each step along the inputs must lie within one scale's group
+    scales_sums = _scales_apply_to_sums(quantized, x.dtype)
+    if scales_sums:  # each step along the inputs must lie within one scale's group
         tiling["BLOCK_K"] = min(tiling["BLOCK_K"], group)
     # `x` stands in for each pointer that the kernel does not read.
     factors = quantized.factors if quantized else x
@@ -77,6 +91,7 @@ def _launch_product(
         matrix.data,
         factors,
         scales,
+        x if matrix.bias is None else matrix.bias,
         out,
         row_lists,
         row_counts,
@@ -86,6 +101,8 @@ def _launch_product(
         NUM_OUTPUTS=num_outputs,
         BITS=bits,
         GROUP=group,
+        SCALES_SUMS=scales_sums,
+        HAS_BIAS=matrix.bias is not None,
         HAS_EXPERTS=expert_rows is not None,
         **tiling,
     )
@@ -105,6 +122,19 @@ def _decode(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _decode_scales(scales: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """Convert NVFP4's scales to float16, and MXFP4's to float32. FP8's are float32 already."""
+    if BITS == 8:
+        decoded = scales
+    elif GROUP == 16:
+        decoded = _decode(scales, 8)
+    else:
+        # An E8M0 byte is a float32's exponent. The byte 0 is 2**-127, which is subnormal there.
+        decoded = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return decoded
+
+
+@triton.jit
 def _load_weights(
     codes: tl.tensor,
     scales: tl.tensor,
@@ -112,21 +142,26 @@ def _load_weights(
     first_input: int,
     NUM_INPUTS: tl.constexpr,
     BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SCALES_SUMS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Return a decoded `[BLOCK_N, BLOCK_K]` tile. NVFP4's scales are applied, and FP8's are not."""
+    """Return a decoded `[BLOCK_N, BLOCK_K]` tile, with its scales unless those apply to sums."""
     if BITS == 4:
         NUM_BYTES: tl.constexpr = NUM_INPUTS // 2
-        NUM_GROUPS: tl.constexpr = NUM_INPUTS // 16
         pairs = first_input // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
-        groups = first_input // 16 + tl.arange(0, BLOCK_K // 16)[None, :]
         packed = tl.load(codes + weight_rows * NUM_BYTES + pairs, pairs < NUM_BYTES, other=0)
-        scale = tl.load(scales + weight_rows * NUM_GROUPS + groups, groups < NUM_GROUPS, other=0)
-        values = tl.interleave(_decode(packed & 15, 4), _decode(packed >> 4, 4))
-        # A code times its scale has six significant bits, so no dtype rounds it.
-        values = tl.reshape(values, [BLOCK_N, BLOCK_K // 16, 16]) * _decode(scale, 8)[:, :, None]
-        weights = tl.reshape(values, [BLOCK_N, BLOCK_K])
+        weights = tl.interleave(_decode(packed & 15, 4), _decode(packed >> 4, 4))
+        if not SCALES_SUMS:
+            NUM_GROUPS: tl.constexpr = (NUM_INPUTS - 1) // GROUP + 1
+            groups = first_input // GROUP + tl.arange(0, BLOCK_K // GROUP)[None, :]
+            scale_pointers = scales + weight_rows * NUM_GROUPS + groups
+            scale_codes = tl.load(scale_pointers, groups < NUM_GROUPS, other=0)
+            # A code times its scale has at most six significant bits, so no dtype rounds it.
+            by_group = tl.reshape(weights, [BLOCK_N, BLOCK_K // GROUP, GROUP])
+            scaled = by_group * _decode_scales(scale_codes, BITS, GROUP)[:, :, None]
+            weights = tl.reshape(scaled, [BLOCK_N, BLOCK_K])
     else:
         inputs = first_input + tl.arange(0, BLOCK_K)[None, :]
         weights = tl.load(codes + weight_rows * NUM_INPUTS + inputs, inputs < NUM_INPUTS, other=0)
@@ -141,6 +176,7 @@ def product(
     codes: tl.tensor,  # [expert, output, input]. If BITS is 0, they are plain values.
     factors: tl.tensor,  # [expert, output]
     scales: tl.tensor,  # [expert, output, group]
+    bias: tl.tensor,  # [expert, output]
     out: tl.tensor,  # [row, output]
     row_lists: tl.tensor,  # [expert, max_rows]: the rows of `out` that each expert computes
     row_counts: tl.tensor,  # [expert]
@@ -150,6 +186,8 @@ def product(
     NUM_OUTPUTS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    SCALES_SUMS: tl.constexpr,  # a group's scale multiplies its sums, and not its weights
+    HAS_BIAS: tl.constexpr,
     HAS_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,  # rows
     BLOCK_N: tl.constexpr,  # outputs
@@ -173,17 +211,28 @@ def product(
             inputs = first_input + tl.arange(0, BLOCK_K)[None, :]
             x_tile = tl.load(x_pointers + inputs, inputs < NUM_INPUTS, other=0.0)
             weights = _load_weights(
-                codes, scales, weight_rows[:, None], first_input, NUM_INPUTS, BITS, BLOCK_N, BLOCK_K
+                codes,
+                scales,
+                weight_rows[:, None],
+                first_input,
+                NUM_INPUTS,
+                BITS,
+                GROUP,
+                SCALES_SUMS,
+                BLOCK_N,
+                BLOCK_K,
             )
             weights = tl.trans(weights.to(x_tile.dtype))
-            if BITS == 8 and GROUP > 0:
+            if SCALES_SUMS:
                 row_scales = scales + weight_rows * ((NUM_INPUTS - 1) // GROUP + 1)
-                scale = tl.load(row_scales + first_input // GROUP)
+                scale = _decode_scales(tl.load(row_scales + first_input // GROUP), BITS, GROUP)
                 sums += tl.dot(x_tile, weights, input_precision="ieee") * scale[None, :]
             else:
                 sums = tl.dot(x_tile, weights, sums, input_precision="ieee")
         if BITS > 0:
             sums *= tl.load(factors + weight_rows)[None, :]
+        if HAS_BIAS:
+            sums += tl.load(bias + weight_rows).to(tl.float32)[None, :]
         out_pointers = out + out_rows.to(tl.int64)[:, None] * NUM_OUTPUTS + columns[None, :]
         mask = (tile_rows < num_rows)[:, None] & (columns < NUM_OUTPUTS)[None, :]
         tl.store(out_pointers, sums.to(out.dtype.element_ty), mask)
