@@ -11,7 +11,7 @@ import torch
 from splitflash.bench.gpu.check_setup import CheckSetup
 from splitflash.bench.gpu.checks import parse_arguments, run_checks
 from splitflash.bench.gpu.random_model import DeltaNetShape, ModelShape
-from splitflash.bench.gpu.sizes import SpeedSizes, StepSizes
+from splitflash.bench.gpu.sizes import FAMILY_SHAPES, SpeedSizes, StepSizes
 from tests.gpu.interpreter import interpreted_kernels
 from tests.support.fake_accelerator import FakeAccelerator, forbid_host_waits
 
@@ -30,6 +30,24 @@ TINY_HYBRID = replace(
     TINY_MODEL,
     delta_net=DeltaNetShape(num_key_heads=1, num_value_heads=2, key_dim=16, value_dim=16),
 )
+TINY_FAMILIES = {
+    name: replace(
+        shape,
+        vocab_size=70,
+        hidden_size=32,
+        intermediate_size=48,
+        num_heads=4,
+        num_kv_heads=2,
+        head_dim=16,
+        num_global_kv_heads=1,
+        num_experts=4,
+        top_k=2,
+        expert_size=32,
+        latent_size=48,
+    )
+    for name, shape in FAMILY_SHAPES.items()
+    if shape.num_experts  # the two dense models have no part that the others lack
+}
 TINY_STEP_SIZES = StepSizes(
     num_layers=1,
     num_draft_layers=1,
@@ -63,6 +81,7 @@ def rehearsal_setup(kernels, dtype=torch.float32):
         dtype=dtype,
         shape=TINY_MODEL,
         hybrid_shape=TINY_HYBRID,
+        family_shapes=TINY_FAMILIES,
         step_sizes=TINY_STEP_SIZES,
         speed_sizes=TINY_SPEED_SIZES,
         forbid_host_waits=forbid_host_waits,

@@ -4,6 +4,7 @@ The faults wrap back ends that run on the CPU, so these tests need no interprete
 """
 
 import gc
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -14,9 +15,11 @@ from torch.utils._pytree import tree_leaves
 from splitflash.bench.gpu.check_setup import CheckError
 from splitflash.bench.gpu.checks import checks_by_name, run_checks
 from splitflash.bench.gpu.sizes import StepSizes
+from splitflash.kernels.interface import Activation
+from splitflash.kernels.quantized import Quantized
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.kernels.select import select_kernels
-from tests.gpu.rehearse import TINY_MODEL, rehearsal_setup
+from tests.gpu.rehearse import TINY_FAMILIES, TINY_MODEL, rehearsal_setup
 from tests.support.fake_accelerator import AcceleratorMisuseError, FakeAccelerator
 
 
@@ -60,9 +63,59 @@ def first_norm_for_every_layer(store_kv_all_layers, kv, rotary, *args):
     store_kv_all_layers(kv, replace(rotary, k_norm=k_norm), *args)
 
 
-def window_one_too_wide(attention, queries, cache, layer, metadata, causal, window):
-    wider = None if window is None else window + 1
-    return attention(queries, cache, layer, metadata, causal, wider)
+def values_not_normed(store_kv_all_layers, kv, rotary, *args):
+    store_kv_all_layers(kv, replace(rotary, v_norm=None), *args)
+
+
+def window_one_too_wide(attention, queries, cache, layer, metadata, options):
+    wider = None if options.window is None else options.window + 1
+    return attention(queries, cache, layer, metadata, replace(options, window=wider))
+
+
+def sinks_counted_twice(attention, queries, cache, layer, metadata, options):
+    doubled = None if options.sinks is None else options.sinks + math.log(2)
+    return attention(queries, cache, layer, metadata, replace(options, sinks=doubled))
+
+
+def silu_for_gelu(linear, x, matrix, *args, **kwargs):
+    if matrix.activation is Activation.GELU_TANH:
+        matrix = replace(matrix, activation=Activation.SILU)
+    return linear(x, matrix, *args, **kwargs)
+
+
+def scales_in_the_range_of_float16(pack, weight, *args, **kwargs):
+    if isinstance(weight, Quantized) and weight.is_mxfp4:
+        weight = replace(weight, scales=weight.scales.clamp(127 - 24, 127 + 15))
+    return pack(weight, *args, **kwargs)
+
+
+def weight_after_the_norm(add_residual, x, residual, norm=None, weights=None):
+    return add_residual(x, residual, norm and replace(norm, scales_input=False), weights)
+
+
+def cap_ignored(scale, x, factor, soft_cap=None):
+    return scale(x, factor)
+
+
+def last_bit_depends_on_the_batch(scale, x, *args, **kwargs):
+    y = scale(x, *args, **kwargs)
+    return y if len(x) == 1 else y.nextafter(y * 2)
+
+
+def keys_measured_with_values(qk_mean_squares, qkv, q_width, k_width):
+    return qk_mean_squares(qkv, q_width, 2 * k_width)
+
+
+def expert_scales_ignored(route, logits, gate):
+    return route(logits, replace(gate, expert_scales=None))
+
+
+def biases_of_the_next_expert(pack_experts, weights, biases=None, **kwargs):
+    return pack_experts(weights, None if biases is None else biases.roll(1, 0), **kwargs)
+
+
+def outputs_not_normed(experts, x, choices, gate_up, down, first_expert, output_norm=None):
+    return experts(x, choices, gate_up, down, first_expert)
 
 
 def offsets_wrap_at_32_bits(rope_store, qkv, rotary, cache, layer, metadata):
@@ -92,33 +145,50 @@ def noise_of_another_stream(rejection_sample, *args):
     rejection_sample(*tensors, counters + 1, uses_rejection)
 
 
-# Each op has a fault, and the checks that must find it.
-OP_FAULTS = {
-    "norm": (slightly_too_large, {"norms"}),
-    "linear": (slightly_too_large, {"products", "quantized products"}),
-    "sigmoid_gate": (slightly_too_large, {"sigmoid gates"}),
-    "route": (shares_slightly_too_large, {"routing"}),
-    "experts": (slightly_too_large, {"experts"}),
-    "store_kv_all_layers": (first_norm_for_every_layer, {"stores"}),
-    "attention": (window_one_too_wide, {"attention"}),
-    "rope_store": (offsets_wrap_at_32_bits, {"far pages"}),
-    "apply_pending_inputs": (one_draft_too_few, {"delta net", "pending inputs"}),
-    "gated_delta_rule": (state_offsets_wrap_at_32_bits, {"far states"}),
-    "apply_top_k_top_p": (top_p_ignored, {"shaping"}),
-    "rejection_sample": (noise_of_another_stream, {"verification"}),
-}
+# Each of these is an op, a fault in it, and the checks that must find the fault.
+OP_FAULTS = [
+    ("norm", slightly_too_large, {"norms"}),
+    (
+        "linear",
+        slightly_too_large,
+        {"products", "quantized products", "activations", "mxfp4 range"},
+    ),
+    ("linear", silu_for_gelu, {"activations"}),
+    ("pack", scales_in_the_range_of_float16, {"mxfp4 range"}),
+    ("add_residual", weight_after_the_norm, {"residual sums"}),
+    ("scale", cap_ignored, {"scales"}),
+    ("scale", last_bit_depends_on_the_batch, {"batch invariance"}),
+    ("sigmoid_gate", slightly_too_large, {"sigmoid gates"}),
+    ("route", shares_slightly_too_large, {"routing", "expert scales"}),
+    ("route", expert_scales_ignored, {"expert scales"}),
+    ("experts", slightly_too_large, {"experts", "expert biases and norms"}),
+    ("experts", outputs_not_normed, {"expert biases and norms"}),
+    ("pack_experts", biases_of_the_next_expert, {"expert biases and norms"}),
+    ("qk_mean_squares", keys_measured_with_values, {"norms across heads"}),
+    ("store_kv_all_layers", first_norm_for_every_layer, {"stores", "value norms"}),
+    ("store_kv_all_layers", values_not_normed, {"value norms"}),
+    ("attention", window_one_too_wide, {"attention", "scales and sinks"}),
+    ("attention", sinks_counted_twice, {"scales and sinks"}),
+    ("rope_store", offsets_wrap_at_32_bits, {"far pages"}),
+    ("apply_pending_inputs", one_draft_too_few, {"delta net", "pending inputs"}),
+    ("gated_delta_rule", state_offsets_wrap_at_32_bits, {"far states"}),
+    ("apply_top_k_top_p", top_p_ignored, {"shaping"}),
+    ("rejection_sample", noise_of_another_stream, {"verification"}),
+]
 
 
-@pytest.mark.parametrize("op_name", OP_FAULTS)
-def test_a_wrong_op_fails_its_own_checks_and_no_other(op_name):
-    fault, expected = OP_FAULTS[op_name]
+@pytest.mark.parametrize(
+    ("op_name", "fault", "expected"),
+    [pytest.param(*case, id=f"{case[0]}-{case[1].__name__}") for case in OP_FAULTS],
+)
+def test_a_wrong_op_fails_its_own_checks_and_no_other(op_name, fault, expected):
     setup = rehearsal_setup(WrappedKernels(ReferenceKernels(), op_name, fault))
     assert failing_checks("kernels", setup) == expected
 
 
 def test_every_kernel_check_has_a_fault_that_it_must_find():
     checks = checks_by_name("kernels", rehearsal_setup(ReferenceKernels()))
-    assert set(checks) == {name for _, names in OP_FAULTS.values() for name in names}
+    assert set(checks) == {name for _, _, names in OP_FAULTS for name in names}
 
 
 def test_the_report_names_what_failed_and_goes_on(capsys, monkeypatch):
@@ -136,7 +206,7 @@ def test_the_report_names_what_failed_and_goes_on(capsys, monkeypatch):
     assert "FAIL  routing, float32: Traceback" in report
     assert "RuntimeError: an illegal address" in report
     assert "ok    attention, float32: " in report
-    assert report.splitlines()[-1].startswith("2 failed in ")
+    assert report.splitlines()[-1].startswith("4 failed in ")  # three checks route
 
 
 # The `steps` part.
@@ -155,7 +225,8 @@ def setup():
         return forward(caches, *inputs)
 
     kernels = select_kernels("auto", "cpu", torch.float32, threads=1)
-    return rehearsal_setup(WrappedKernels(kernels, "replay", without_recording))
+    setup = rehearsal_setup(WrappedKernels(kernels, "replay", without_recording))
+    return replace(setup, family_shapes={})  # they have a test of their own, to save time
 
 
 class GraphsKeepStaleInputs(FakeAccelerator):
@@ -204,8 +275,8 @@ def test_a_lost_commit_fails_the_comparisons_that_fold_it(setup):
 
 
 def test_reading_freed_pages_fails_only_the_window_pool(setup):
-    def without_window(attention, queries, cache, layer, metadata, causal, window):
-        return attention(queries, cache, layer, metadata, causal, None)
+    def without_window(attention, queries, cache, layer, metadata, options):
+        return attention(queries, cache, layer, metadata, replace(options, window=None))
 
     setup = replace(setup, kernels=WrappedKernels(setup.kernels, "attention", without_window))
     assert failing_checks("steps", setup) == {"window pool against full"}
@@ -239,6 +310,17 @@ def test_a_wait_in_the_commit_of_recurrent_state_fails(setup):
         checks_by_name("steps", replace(setup, kernels=kernels))["hybrid against plain"]()
 
 
+@pytest.mark.parametrize("family", TINY_FAMILIES)
+def test_the_check_of_a_family_passes_and_finds_stale_inputs(setup, family):
+    def run_check(open_device):
+        family_setup = replace(setup, family_shapes=TINY_FAMILIES, open_device=open_device)
+        checks_by_name("steps", family_setup)[f"{family} against plain"]()
+
+    run_check(FakeAccelerator)
+    with pytest.raises(CheckError):
+        run_check(GraphsKeepStaleInputs)
+
+
 @pytest.mark.slow
 def test_the_steps_pass_with_the_lengths_and_batches_that_a_gpu_gets(setup):
     """A rehearsal's runs are too short to show that these sizes suit the comparisons."""
@@ -247,4 +329,5 @@ def test_the_steps_pass_with_the_lengths_and_batches_that_a_gpu_gets(setup):
     sizes = replace(sizes, served_num_requests=2)
     hybrid_shape = replace(setup.hybrid_shape, draft_block_size=16)
     setup = replace(setup, shape=shape, hybrid_shape=hybrid_shape, step_sizes=sizes)
+    setup = replace(setup, family_shapes=TINY_FAMILIES)
     assert failing_checks("steps", setup) == set()

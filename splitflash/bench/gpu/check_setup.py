@@ -1,6 +1,6 @@
 """What every check is given: the kernels, the device, a random model and the sizes of its work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from splitflash.assembly.runner import RunnerBuilder
+from splitflash.bench.gpu.families import FamilyShape
 from splitflash.bench.gpu.random_model import ModelShape, RandomWeights, drafter_spec, target_spec
-from splitflash.bench.gpu.sizes import QWEN3_5_27B, SpeedSizes, StepSizes
+from splitflash.bench.gpu.sizes import FAMILY_SHAPES, QWEN3_5_27B, SpeedSizes, StepSizes
 from splitflash.engine.cache.spec import CacheSpec
 from splitflash.engine.core import Engine
 from splitflash.engine.outputs import EngineOutput
@@ -53,6 +54,7 @@ class CheckSetup:
     dtype: torch.dtype
     shape: ModelShape
     hybrid_shape: ModelShape = QWEN3_5_27B  # for the checks of gated delta nets
+    family_shapes: Mapping[str, FamilyShape] = field(default_factory=FAMILY_SHAPES.copy)  # by name
     step_sizes: StepSizes = field(default_factory=StepSizes)
     speed_sizes: SpeedSizes = field(default_factory=SpeedSizes)
     # Inside this context, it is an error for the host to wait for the device.

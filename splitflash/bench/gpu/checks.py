@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from splitflash.bench.gpu import ops, serving, speed
+from splitflash.bench.gpu import family_ops, invariance, ops, serving, speed
 from splitflash.bench.gpu.check_setup import CheckError, CheckSetup, SkippedError
 from splitflash.bench.gpu.steps import StepChecks
 
@@ -54,10 +54,11 @@ def _run_part(part: str, setup: CheckSetup) -> int:
 
 def checks_by_name(part: str, setup: CheckSetup) -> dict[str, Check]:
     if part == "kernels":
-        return {
+        comparisons: dict[str, Check] = {
             case.__name__.replace("_", " "): partial(ops.check_op, setup, case)
-            for case in ops.CASES
+            for case in (*ops.CASES, *family_ops.CASES)
         }
+        return comparisons | {"batch invariance": partial(invariance.check_row_ops, setup)}
     if part == "steps":
         steps = StepChecks(setup)
         return {
@@ -66,6 +67,10 @@ def checks_by_name(part: str, setup: CheckSetup) -> dict[str, Check]:
             "overlap on against off": steps.overlap_on_against_off,
             "window pool against full": steps.window_pool_against_full,
             "hybrid against plain": steps.hybrid_against_plain,
+            **{
+                f"{name} against plain": partial(steps.family_against_plain, shape)
+                for name, shape in setup.family_shapes.items()
+            },
             "as served": steps.as_served,
         }
     if part == "speed":

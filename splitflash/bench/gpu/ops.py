@@ -20,7 +20,7 @@ from splitflash.kernels.interface import (
     SlotState,
 )
 from splitflash.kernels.noise import NUM_NOISE_STREAMS
-from splitflash.kernels.quantized import Quantized, Weight
+from splitflash.kernels.quantized import MXFP4_GROUP_SIZE, NVFP4_GROUP_SIZE, Quantized, Weight
 from splitflash.kernels.reference import ReferenceKernels
 
 Case = Callable[[CheckSetup, Kernels], Iterator[Tensor]]
@@ -29,7 +29,8 @@ Case = Callable[[CheckSetup, Kernels], Iterator[Tensor]]
 _PAGE_SIZE = 32
 
 # The formats of a weight, each as its bits and its scales' group size.
-_QUANTIZED_KINDS = [(8, 0), (8, 128), (4, 16)]
+MXFP4 = (4, MXFP4_GROUP_SIZE)
+_QUANTIZED_KINDS = [(8, 0), (8, 128), (4, NVFP4_GROUP_SIZE), MXFP4]
 KINDS = [None, *_QUANTIZED_KINDS]
 
 
@@ -99,8 +100,10 @@ def random_weight(
     with torch.device(setup.device):
         codes = torch.randint(256, (num_rows, num_inputs * bits // 8), dtype=torch.uint8)
         factors = (torch.rand(num_rows) + 0.5) / (100 if bits == 8 else 20) / num_inputs**0.5
-        if bits == 4:
-            scales = torch.randint(0x58, (num_rows, num_inputs // 16), dtype=torch.uint8)
+        if kind == MXFP4:  # these scales are from 2**-3 to 2**4
+            scales = torch.randint(124, 132, (num_rows, -(-num_inputs // group)), dtype=torch.uint8)
+        elif bits == 4:
+            scales = torch.randint(0x58, (num_rows, num_inputs // group), dtype=torch.uint8)
         else:
             codes.masked_fill_(codes & 0x7F == 0x7F, 0)  # these two E4M3 codes are NaN
             if group:
@@ -122,12 +125,12 @@ def _tolerance(result_dtype: torch.dtype, model_dtype: torch.dtype) -> float:
     return 2e-5 + 3 * torch.finfo(rounded_as).eps
 
 
-def _random_norm(setup: CheckSetup, *shape: int, is_centred: bool = False) -> Norm:
+def random_norm(setup: CheckSetup, *shape: int, is_centred: bool = False) -> Norm:
     noise = setup.random(*shape, scale=0.2)
     return Norm(noise if is_centred else 1 + noise, 1e-6, is_centred)
 
 
-def _random_rotary(setup: CheckSetup, rotary_dim: int, num_positions: int) -> Rotary:
+def random_rotary(setup: CheckSetup, rotary_dim: int, num_positions: int) -> Rotary:
     angles = torch.rand(num_positions, rotary_dim // 2, device=setup.device) * 7
     return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), q_norm=None, k_norm=None)
 
@@ -136,7 +139,7 @@ def norms(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     for width, is_centred in product((setup.shape.hidden_size, 77), (False, True)):
         x = setup.random(3, width)
         residual = setup.random(3, width)
-        norm = _random_norm(setup, width, is_centred=is_centred)
+        norm = random_norm(setup, width, is_centred=is_centred)
         yield kernels.norm(x * 300, norm)  # the squares of these overflow float16
         yield from kernels.add_norm(x, residual, norm)
 
@@ -156,7 +159,7 @@ def products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         weight = setup.random(2 * num_outputs, num_inputs, scale=num_inputs**-0.5)
         x = setup.random(33, num_inputs)
         gated = kernels.pack(weight, bias=setup.random(2 * num_outputs), activation=Activation.SILU)
-        norm = _random_norm(setup, num_inputs)
+        norm = random_norm(setup, num_inputs)
         yield kernels.linear(x[:2], gated, norm, residual=setup.random(2, num_outputs))
         yield kernels.linear(x, gated)
         if setup.device == "cuda" and kernels.name == "reference":
@@ -226,16 +229,16 @@ def stores(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         (2, 1, 24, 0, False),
     ):
         cache = setup.random(num_pages, num_kv_heads, num_layers, 2, _PAGE_SIZE, head_dim)
-        plain = _random_rotary(setup, rotary_dim, num_positions=40)
-        q_norm = _random_norm(setup, head_dim, is_centred=is_centred)
-        k_norm = _random_norm(setup, head_dim, is_centred=is_centred)
+        plain = random_rotary(setup, rotary_dim, num_positions=40)
+        q_norm = random_norm(setup, head_dim, is_centred=is_centred)
+        k_norm = random_norm(setup, head_dim, is_centred=is_centred)
         for layer, rotary in enumerate((plain, Rotary(plain.cos_sin, q_norm, k_norm))):
             wider = setup.random(num_tokens, (num_heads + 2 * num_kv_heads) * head_dim + 16)
             yield kernels.rope_store(wider[:, 16:], rotary, cache, layer, metadata)
         yield cache
 
         kv = setup.random(num_tokens, num_layers * 2 * num_kv_heads * head_dim)
-        k_norms = _random_norm(setup, num_layers, head_dim, is_centred=is_centred)
+        k_norms = random_norm(setup, num_layers, head_dim, is_centred=is_centred)
         kernels.store_kv_all_layers(kv, replace(plain, k_norm=k_norms), cache, metadata)
         yield cache
 
@@ -286,7 +289,7 @@ def far_pages(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     cache = torch.empty(first_page + 2, *page_shape, dtype=setup.dtype, device=setup.device)
     cache[first_page:] = setup.random(2, *page_shape)
     qkv = setup.random(5, (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim)
-    rotary = _random_rotary(setup, shape.head_dim, num_positions=40)
+    rotary = random_rotary(setup, shape.head_dim, num_positions=40)
     q = kernels.rope_store(qkv, rotary, cache, layer, metadata)
     yield cache[first_page:, :, layer]
     yield kernels.attention(q, cache, layer, metadata, AttentionOptions())

@@ -1,10 +1,11 @@
-"""A Qwen3 or Qwen3.5 target and its DFlash drafter with random weights, which need no download.
+"""A target and its DFlash drafter with random weights, which need no download.
 
-This is the only module of the GPU check that knows how models and drafters are described.
+The target is a Qwen3 or a Qwen3.5, unless its shape brings an architecture from `families`.
 """
 
 import json
 import zlib
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from splitflash.drafters.base import DrafterSpec
 from splitflash.drafters.dflash import DFlashSpec
 from splitflash.engine.runner.loader import load_models
 from splitflash.engine.spec import EngineSpec
+from splitflash.kernels.quantized import MXFP4_GROUP_SIZE, Quantized, Weight
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import (
@@ -31,7 +33,7 @@ from splitflash.models.spec import (
 )
 from splitflash.models.weights import Weights
 
-_NORM_EPS = 1e-6
+NORM_EPS = 1e-6
 _ROPE_THETA = 1e6
 _MASK_TOKEN_ID = 0
 
@@ -62,6 +64,8 @@ class ModelShape:
     sliding_window: int | None = None
     # With this, the target is a Qwen3.5. Counted from the last, only every fourth layer attends.
     delta_net: DeltaNetShape | None = None
+    # With this, the target is of another family, and the widths above are only the drafter's.
+    architecture: Architecture | None = None
 
     @property
     def aux_layer_ids(self) -> tuple[int, ...]:
@@ -75,7 +79,7 @@ def target_spec(shape: ModelShape, dtype: str, max_model_len: int) -> ModelSpec:
     layers = tuple(_target_layer(shape, layer_id) for layer_id in range(shape.num_layers))
     return ModelSpec(
         checkpoint=Checkpoint("random weights", Path()),
-        architecture=_architecture(shape, layers),
+        architecture=shape.architecture or _architecture(shape, layers),
         tie_word_embeddings=False,
         dtype=dtype,
         max_positions=max_model_len,
@@ -107,13 +111,13 @@ def _target_layer(shape: ModelShape, layer_id: int) -> LayerSpec:
     if (shape.num_layers - 1 - layer_id) % 4 == 0:
         mixer = replace(
             layer.attention,
-            rope=_rope(shape.head_dim // 4),
+            rope=plain_rope(shape.head_dim // 4),
             q_norm=_centred_norm("q_norm"),
             k_norm=_centred_norm("k_norm"),
             output_gate_name="q_proj",
         )
     else:
-        norm = NormSpec(name="norm", eps=_NORM_EPS)
+        norm = NormSpec(name="norm", eps=NORM_EPS)
         mixer = DeltaNetSpec(name="linear_attn", norm=norm, **asdict(shape.delta_net))
     return replace(
         layer,
@@ -124,10 +128,10 @@ def _target_layer(shape: ModelShape, layer_id: int) -> LayerSpec:
 
 
 def _centred_norm(name: str) -> NormSpec:
-    return NormSpec(name=name, eps=_NORM_EPS, is_centred=True)
+    return NormSpec(name=name, eps=NORM_EPS, is_centred=True)
 
 
-def _rope(rotary_dim: int) -> RopeSpec:
+def plain_rope(rotary_dim: int) -> RopeSpec:
     exponents = torch.arange(0, rotary_dim, 2) / rotary_dim
     return RopeSpec(inv_freq=tuple((_ROPE_THETA**-exponents).tolist()))
 
@@ -138,16 +142,16 @@ def _qwen3_layer(shape: ModelShape, *, window: int | None = None, causal: bool =
         num_heads=shape.num_heads,
         num_kv_heads=shape.num_kv_heads,
         head_dim=shape.head_dim,
-        rope=_rope(shape.head_dim),
-        q_norm=NormSpec(name="q_norm", eps=_NORM_EPS),
-        k_norm=NormSpec(name="k_norm", eps=_NORM_EPS),
+        rope=plain_rope(shape.head_dim),
+        q_norm=NormSpec(name="q_norm", eps=NORM_EPS),
+        k_norm=NormSpec(name="k_norm", eps=NORM_EPS),
         window=window,
         causal=causal,
     )
     return LayerSpec(
-        mixer_norm=NormSpec(name="input_layernorm", eps=_NORM_EPS),
+        mixer_norm=NormSpec(name="input_layernorm", eps=NORM_EPS),
         mixer=attention,
-        feed_forward_norm=NormSpec(name="post_attention_layernorm", eps=_NORM_EPS),
+        feed_forward_norm=NormSpec(name="post_attention_layernorm", eps=NORM_EPS),
         feed_forward=MlpSpec(name="mlp", intermediate_size=shape.intermediate_size),
     )
 
@@ -157,12 +161,42 @@ def _architecture(shape: ModelShape, layers: tuple[LayerSpec, ...]) -> Architect
         vocab_size=shape.vocab_size,
         hidden_size=shape.hidden_size,
         layers=layers,
-        norm_eps=_NORM_EPS,
+        norm_eps=NORM_EPS,
     )
 
 
 class RandomWeights(Weights):
     """Makes up every tensor that a model requires. A tensor depends only on its name and shape."""
+
+    def stacked_experts(
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        expert_ids: range,
+        *,
+        is_transposed: bool = False,
+    ) -> Iterator[Weight]:
+        """Yield experts in MXFP4. Only gpt-oss asks for a stack here, and it is published so."""
+        _, num_rows, num_inputs = shape
+        for expert_id in expert_ids:
+            expert = f"{name}.{expert_id}"
+            codes = self._random_bytes(f"{expert}.codes", 0, 256, num_rows, num_inputs // 2)
+            num_groups = num_inputs // MXFP4_GROUP_SIZE
+            # These stand for 2**-4 to 2**-2, which make the weights as large as the plain ones.
+            scales = self._random_bytes(f"{expert}.scales", 123, 126, num_rows, num_groups)
+            factors = torch.full((num_rows,), num_inputs**-0.5, device=self.device)
+            yield Quantized(
+                codes, factors, scales, group=MXFP4_GROUP_SIZE, bits=4, dtype=self.dtype
+            )
+
+    def _random_bytes(self, name: str, low: int, high: int, *shape: int) -> Tensor:
+        values = torch.empty(shape, dtype=torch.uint8, device=self.device)
+        if self.device == "meta":
+            return values
+        return values.random_(low, high, generator=self._generator(name))
+
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
 
     def _open(self, checkpoint: Checkpoint) -> None:
         """There are no files to open."""
@@ -171,11 +205,10 @@ class RandomWeights(Weights):
         assert shape
         if self.device == "meta":  # such tensors have no data, and no generator
             return torch.empty(shape, dtype=self.dtype, device="meta")
-        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        noise = torch.randn(shape, generator=generator, device=self.device)
+        noise = torch.randn(shape, generator=self._generator(name), device=self.device)
         if name.endswith("A_log"):  # A state must decay slowly, or its errors would not last.
             return (noise - 4).to(self.dtype)
-        if len(shape) == 1:  # a norm's weight, or a delta net's `dt_bias`
+        if len(shape) == 1:  # a norm's weight, or another vector such as sinks or a gate's bias
             return (1 + noise / 8).to(self.dtype)
         # Logits stay close together, so that sampling accepts some of a random drafter's drafts.
         scale = 1 if "embed" in name else shape[-1] ** -0.5
@@ -185,9 +218,9 @@ class RandomWeights(Weights):
 def save_checkpoints(shape: ModelShape, spec: EngineSpec, target: Path, drafter: Path) -> None:
     """Write the models of `spec`, which has this shape, into two new folders that can be served.
 
-    The target gets no tokenizer, and `shape` must have no sliding window and no delta net.
+    The target gets no tokenizer, and `shape` must be a Qwen3's without a sliding window.
     """
-    assert shape.sliding_window is None and shape.delta_net is None
+    assert shape.sliding_window is None and shape.delta_net is None and shape.architecture is None
     target_config = {
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",

@@ -2,6 +2,14 @@
 
 from dataclasses import dataclass
 
+from splitflash.bench.gpu.families import (
+    FamilyShape,
+    gemma4,
+    gpt_oss,
+    minimax_m2,
+    muse_glimmer,
+    muse_spark,
+)
 from splitflash.bench.gpu.random_model import DeltaNetShape, ModelShape
 
 QWEN3_8B = ModelShape(
@@ -27,6 +35,83 @@ QWEN3_5_27B = ModelShape(
     draft_block_size=16,
     delta_net=DeltaNetShape(num_key_heads=16, num_value_heads=48, key_dim=128, value_dim=128),
 )
+# Muse's sizes are the defaults of transformers. The others are those of the published configs.
+FAMILY_SHAPES = {
+    "Muse Glimmer": FamilyShape(
+        family=muse_glimmer,
+        vocab_size=202_048,
+        hidden_size=6656,
+        intermediate_size=19_968,
+        num_heads=32,
+        num_kv_heads=2,
+        head_dim=128,
+        sliding_window=2048,
+    ),
+    "Muse Spark": FamilyShape(
+        family=muse_spark,
+        vocab_size=202_048,
+        hidden_size=8192,
+        intermediate_size=16_384,
+        num_heads=128,
+        num_kv_heads=16,
+        head_dim=64,
+        sliding_window=2048,
+        num_experts=256,
+        top_k=8,
+        expert_size=4096,
+        latent_size=4096,
+    ),
+    "Gemma-4-31B": FamilyShape(
+        family=gemma4,
+        vocab_size=262_144,
+        hidden_size=5376,
+        intermediate_size=21_504,
+        num_heads=32,
+        num_kv_heads=16,
+        head_dim=256,
+        sliding_window=1024,
+        num_global_kv_heads=4,
+    ),
+    "Gemma-4-26B-A4B": FamilyShape(
+        family=gemma4,
+        vocab_size=262_144,
+        hidden_size=2816,
+        intermediate_size=2112,
+        num_heads=16,
+        num_kv_heads=8,
+        head_dim=256,
+        sliding_window=1024,
+        num_global_kv_heads=2,
+        num_experts=128,
+        top_k=8,
+        expert_size=704,
+    ),
+    "gpt-oss-120b": FamilyShape(
+        family=gpt_oss,
+        vocab_size=201_088,
+        hidden_size=2880,
+        intermediate_size=2880,
+        num_heads=64,
+        num_kv_heads=8,
+        head_dim=64,
+        sliding_window=128,
+        num_experts=128,
+        top_k=4,
+        expert_size=2880,
+    ),
+    "MiniMax-M2.7": FamilyShape(
+        family=minimax_m2,
+        vocab_size=200_064,
+        hidden_size=3072,
+        intermediate_size=1536,
+        num_heads=48,
+        num_kv_heads=8,
+        head_dim=128,
+        num_experts=256,
+        top_k=8,
+        expert_size=1536,
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True)

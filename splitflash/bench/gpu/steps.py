@@ -17,6 +17,8 @@ from torch import Tensor
 
 from splitflash.assembly.runner import RunnerBuilder
 from splitflash.bench.gpu.check_setup import PAGE_SIZE, CheckError, CheckSetup, running_jobs
+from splitflash.bench.gpu.families import FamilyShape
+from splitflash.bench.gpu.random_model import ModelShape
 from splitflash.engine.cache.spec import PoolSpec, pages_for
 from splitflash.engine.outputs import StepOutput
 from splitflash.engine.plan import StepPlan
@@ -34,7 +36,9 @@ _SAMPLINGS = [
 _MAX_MODEL_LEN = 2048
 _NUM_PROMPT_IDS = 64  # prompts use only ids below this, which even a tiny vocabulary has
 _BIASED_TOKEN_ID = 5
-_MAX_HYBRID_VOCAB_SIZE = 32_768  # this model has to fit beside the one that the other checks share
+# A check's own model has to fit beside the one that the other checks share.
+_MAX_VOCAB_SIZE = 32_768
+_MAX_EXPERTS = 16
 _WINDOW_POOL = "window"
 _WINDOW_PAGE_SIZE = 16  # small pages are freed and reused sooner
 
@@ -108,15 +112,24 @@ class StepChecks:
         hybrid_shape = self._setup.hybrid_shape
         shape = replace(
             hybrid_shape,
-            vocab_size=min(hybrid_shape.vocab_size, _MAX_HYBRID_VOCAB_SIZE),
+            vocab_size=min(hybrid_shape.vocab_size, _MAX_VOCAB_SIZE),
             num_layers=max(2, sizes.num_layers),
             num_draft_layers=sizes.num_draft_layers,
         )
-        setup = replace(self._setup, shape=shape)
-        spec = _comparison_spec(setup, sizes.prompt_len)
-        builder = setup.load_weights(spec)
-        plain = self._run(builder, _without_overlap(spec, FastPaths()), self._jobs)
-        return _compare_runs(self._run(builder, spec, self._jobs), plain)
+        return self._check_own_model(shape)
+
+    def family_against_plain(self, shape: FamilyShape) -> str:
+        """Check two layers of another family, in an engine with overlap and every fast path.
+
+        The first layer's window is short enough to slide. Its output shows in the second's KV.
+        """
+        shape = replace(
+            shape,
+            vocab_size=min(shape.vocab_size, _MAX_VOCAB_SIZE),
+            num_experts=min(shape.num_experts, _MAX_EXPERTS),
+            sliding_window=self._sizes.sliding_window,
+        )
+        return self._check_own_model(shape.with_drafter(self._setup.shape.draft_block_size))
 
     def as_served(self) -> str:
         """Run an adaptive engine, with its many graphs, beside a request that needs the host."""
@@ -164,6 +177,14 @@ class StepChecks:
     @cached_property
     def _plain_run(self) -> _Run:
         return self._run(self._builder, _without_overlap(self._spec, FastPaths()), self._jobs)
+
+    def _check_own_model(self, shape: ModelShape) -> str:
+        """Load a model, and compare an engine with overlap and every fast path with a plain one."""
+        setup = replace(self._setup, shape=shape)
+        spec = _comparison_spec(setup, self._sizes.prompt_len)
+        builder = setup.load_weights(spec)
+        plain = self._run(builder, _without_overlap(spec, FastPaths()), self._jobs)
+        return _compare_runs(self._run(builder, spec, self._jobs), plain)
 
     def _compare_with_plain(self, spec: EngineSpec) -> str:
         plain = self._plain_run

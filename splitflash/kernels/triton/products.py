@@ -49,10 +49,10 @@ def _choose_tiling(num_rows: int, itemsize: int) -> dict[str, int]:
 
 
 def _scales_apply_to_sums(quantized: Quantized | None, dtype: torch.dtype) -> bool:
-    """Tell whether the groups' scales multiply float32 sums, and not the weights before the product.
+    """Tell whether the groups' scales multiply the float32 sums, and not the weights.
 
     Scaling the weights allows longer steps, but is right only if `dtype` holds them exactly.
-    It does not for FP8, whose scales are float32, nor for MXFP4 in float16, whose range is too small.
+    It does not for FP8, whose scales are float32, and float16 lacks the range for MXFP4.
     """
     if quantized is None or quantized.scales is None:
         return False
