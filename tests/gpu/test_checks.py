@@ -53,8 +53,8 @@ def slightly_too_large(op, *args, **kwargs):
 
 
 def shares_slightly_too_large(route, *args):
-    token_experts, shares = route(*args)
-    return token_experts, shares * 1.001
+    choices = route(*args)
+    return choices._replace(weights=choices.weights * 1.001)
 
 
 def first_norm_for_every_layer(store_kv_all_layers, kv, rotary, *args):

@@ -14,19 +14,34 @@ pytest.importorskip("triton")
 
 from triton import JITFunction
 
-from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS, CheckSetup
+from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS, PAGE_SIZE, CheckSetup
 from splitflash.bench.gpu.delta_net_ops import Query, RandomDeltaNet
-from splitflash.bench.gpu.ops import KINDS, random_weight
-from splitflash.bench.gpu.random_model import ModelShape
-from splitflash.bench.gpu.sizes import QWEN3_5_27B, QWEN3_8B
+from splitflash.bench.gpu.ops import (
+    KINDS,
+    MXFP4,
+    random_norm,
+    random_rotary,
+    random_weight,
+    scattered_batch,
+)
+from splitflash.bench.gpu.random_model import ModelShape, RandomWeights, target_spec
+from splitflash.bench.gpu.sizes import FAMILY_SHAPES, QWEN3_5_27B, QWEN3_8B
 from splitflash.engine.plan import DraftLength
 from splitflash.engine.request import Request
 from splitflash.engine.scheduler import Scheduler
 from splitflash.engine.spec import FastPaths
 from splitflash.kernels import triton as triton_package
-from splitflash.kernels.interface import Activation, MoEGate
+from splitflash.kernels.interface import (
+    Activation,
+    AttentionOptions,
+    CacheView,
+    MoEGate,
+    ResidualWeights,
+)
 from splitflash.kernels.triton import TritonKernels
 from splitflash.messages import Job, SamplingOptions
+from splitflash.models.cache_groups import target_groups
+from splitflash.models.transformer import Transformer
 from tests.gpu.compiler import GPUS, CompileOnLaunch, MetaDevice
 
 pytestmark = [
@@ -92,10 +107,17 @@ HYBRID_SHAPES_BY_DTYPE = {
     "float16": ["Qwen3.5-27B"],
     "float32": ["Qwen3.5-27B"],
 }
+FAMILY_MODELS = {name: shape.with_drafter(16) for name, shape in FAMILY_SHAPES.items()}
+FAMILY_MODELS_BY_DTYPE = {
+    "bfloat16": list(FAMILY_MODELS),
+    "float16": ["gpt-oss-120b"],  # MXFP4 takes another path in float16
+    "float32": ["Gemma-4-26B-A4B"],  # its heads of 512 need the most shared memory
+}
 # A dense model without quantization launches no kernel of these modules.
 EXPERT_MODULES = {"experts", "products"}
 DELTA_NET_KERNELS = {"causal_convolution", "delta_rule_recurrence", "gated_rms_norm"}
 HYBRID_KERNELS = {*DELTA_NET_KERNELS, "multiply_by_sigmoid"}
+FAMILY_KERNELS = {"residual_sum", "scale_and_cap", "mean_squares_of_qk", "norm_across_heads"}
 
 
 def cases(shapes_by_dtype):
@@ -117,7 +139,7 @@ def meta_setup(capability, dtype, shape):
         open_device=MetaDevice,
         device="meta",
         dtype=getattr(torch, dtype),
-        shape=(SHAPES | HYBRID_SHAPES)[shape],
+        shape=(SHAPES | HYBRID_SHAPES | FAMILY_MODELS)[shape],
     )
 
 
@@ -169,11 +191,8 @@ def run_random_requests(runner, num_steps):
             scheduler.commit(step, get_output())
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "shape"), [*cases(SHAPES_BY_DTYPE), *cases(HYBRID_SHAPES_BY_DTYPE)]
-)
-def test_the_warm_up_compiles_all_that_a_dense_engine_launches(capability, dtype, shape):
-    setup = meta_setup(capability, dtype, shape)
+def compile_by_warming_up(setup, capability):
+    """Return the variants that an engine's warm-up compiles. Serving must need no other."""
     spec = setup.engine_spec(
         num_cache_tokens=1 << 17, max_model_len=4096, max_running=24, max_batch_tokens=2048
     )
@@ -186,8 +205,16 @@ def test_the_warm_up_compiles_all_that_a_dense_engine_launches(capability, dtype
             run_random_requests(runner, num_steps=25)
             compiled_while_serving = compiler.take_variants() - compiled
             assert [variant.name for variant in compiled_while_serving] == []
+    return compiled
 
-    unused = set() if shape in HYBRID_SHAPES else HYBRID_KERNELS
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "shape"), [*cases(SHAPES_BY_DTYPE), *cases(HYBRID_SHAPES_BY_DTYPE)]
+)
+def test_the_warm_up_compiles_all_that_a_dense_engine_launches(capability, dtype, shape):
+    compiled = compile_by_warming_up(meta_setup(capability, dtype, shape), capability)
+
+    unused = FAMILY_KERNELS if shape in HYBRID_SHAPES else FAMILY_KERNELS | HYBRID_KERNELS
     assert {variant.name for variant in compiled} == kernel_names(for_experts=False) - unused
     assert_fit_the_gpu(compiled, capability)
     assert_tensor_cores_unless_float32(named("paged_attention", compiled), dtype)
@@ -214,7 +241,10 @@ def test_a_commit_of_recurrent_state_launches_the_variants_of_the_forward_pass()
     list(cases({dtype: ["Qwen3-8B"] for dtype in SHAPES_BY_DTYPE})),
 )
 def test_experts_and_quantized_products_compile(capability, dtype, shape):
-    """The sizes are those of GLM-4.5 on four ranks, in every format and for both sizes of tile."""
+    """The sizes are those of GLM-4.5 on four ranks, for both sizes of tile.
+
+    MXFP4 is left to the tests of gpt-oss, which is the only family that has it.
+    """
     hidden_size = 5120
     expert_size = 1536
     num_experts = 160
@@ -224,7 +254,8 @@ def test_experts_and_quantized_products_compile(capability, dtype, shape):
     gate_bias = torch.empty(num_experts, device="meta")
     compiled = set()
     with CompileOnLaunch(capability) as compiler:
-        for kind, num_tokens in itertools.product(KINDS, (1, 2048)):
+        kinds = [kind for kind in KINDS if kind != MXFP4]
+        for kind, num_tokens in itertools.product(kinds, (1, 2048)):
             gate_up = random_weight(setup, 2 * expert_size, hidden_size, kind)
             down = random_weight(setup, hidden_size, expert_size, kind)
             hidden_states = setup.random(num_tokens, hidden_size)
@@ -251,3 +282,119 @@ def test_experts_and_quantized_products_compile(capability, dtype, shape):
     assert {variant.name for variant in compiled} >= kernel_names(for_experts=True)
     assert_fit_the_gpu(compiled, capability)
     assert_tensor_cores_unless_float32(named("product", compiled), dtype)
+
+
+def test_the_families_options_compile_for_the_gpu_with_the_least_shared_memory():
+    """To be quick, each launch combines options that no one model has."""
+    capability = 89
+    setup = meta_setup(capability, "bfloat16", "gpt-oss-120b")
+    kernels = setup.kernels
+    num_tokens = 100
+    num_heads, num_kv_heads, head_dim = (32, 4, 512)  # as in Gemma-4-31B's full layers
+    q_width = num_heads * head_dim
+    k_width = num_kv_heads * head_dim
+    width = setup.shape.hidden_size
+    x = setup.random(num_tokens, width)
+    qkv = setup.random(num_tokens, q_width + 2 * k_width)
+    norm = random_norm(setup, width)
+    head_norm = random_norm(setup, head_dim)
+    rotary = random_rotary(setup, head_dim, num_positions=num_tokens)
+    rotary = replace(rotary, q_norm=head_norm, k_norm=head_norm, v_norm=head_norm)
+    metadata = scattered_batch([(num_tokens, num_tokens)], PAGE_SIZE, "meta")
+    cache = setup.random(metadata.block_table.numel(), num_kv_heads, 1, 2, PAGE_SIZE, head_dim)
+    floats = torch.empty(num_heads, device="meta")  # one for each head, or for each expert
+    gate_ups = [random_weight(setup, 2 * width, width, MXFP4)] * len(floats)
+    gate_up_biases = setup.random(len(floats), 2 * width)
+    gate_up = kernels.pack_experts(gate_ups, gate_up_biases, activation=Activation.CLAMPED_SILU)
+    down = kernels.pack_experts([random_weight(setup, width, width, MXFP4)] * len(floats))
+
+    with CompileOnLaunch(capability) as compiler:
+        mean_squares = kernels.qk_mean_squares(qkv, q_width, k_width)
+        kernels.norm_qk(qkv, mean_squares, random_norm(setup, q_width), random_norm(setup, k_width))
+        q = kernels.rope_store(qkv, rotary, cache, 0, metadata)
+        kernels.attention(q, cache, 0, metadata, AttentionOptions(scale=1.0, sinks=floats))
+        logits = kernels.scale(floats.repeat(num_tokens, 1), 0.2, soft_cap=30.0)
+        choices = kernels.route(logits, MoEGate(4, normalized=True, expert_scales=floats))
+        kernels.experts(x, choices, gate_up, down, 0, norm)
+        kernels.add_residual(x, x, norm, ResidualWeights(*torch.empty(2, width, device="meta")))
+        kernels.linear(x, kernels.pack(x, activation=Activation.GELU_TANH))
+        compiled = compiler.take_variants()
+
+    assert {variant.name for variant in compiled} >= FAMILY_KERNELS | kernel_names(for_experts=True)
+    assert_fit_the_gpu(compiled, capability)
+    products = named("product", compiled) | named("paged_attention", compiled)
+    assert_tensor_cores_unless_float32(products, "bfloat16")
+
+
+@pytest.mark.parametrize(("capability", "dtype", "shape"), list(cases(FAMILY_MODELS_BY_DTYPE)))
+def test_a_familys_layers_compile_at_their_published_sizes(capability, dtype, shape):
+    """A decode, a verification and a prompt reach every size of tile."""
+    setup = meta_setup(capability, dtype, shape)
+    max_model_len = 4096
+    spec = target_spec(setup.shape, dtype, max_model_len)
+    groups = target_groups(spec.architecture)
+    weights = RandomWeights(spec.checkpoint, setup.kernels, setup.dtype, "meta")
+    model = Transformer(spec, weights, max_model_len, groups)
+    with CompileOnLaunch(capability) as compiler:
+        for num_tokens in (1, 4, 16, 2048):
+            metadata = scattered_batch([(num_tokens, max_model_len)], PAGE_SIZE, "meta")
+            num_pages = metadata.block_table.numel()
+            caches = {
+                group.name: CacheView(
+                    setup.random(num_pages, *group.page_shape(PAGE_SIZE)), metadata
+                )
+                for group in groups
+            }
+            (hidden_states,) = model(metadata.positions, caches)
+            model.logits(hidden_states)
+        compiled = compiler.take_variants()
+
+    assert bool(named("product", compiled)) == spec.architecture.has_experts
+    assert_fit_the_gpu(compiled, capability)
+    products = named("product", compiled) | named("paged_attention", compiled)
+    assert_tensor_cores_unless_float32(products, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize(
+    ("shape", "kind"), [("MiniMax-M2.7", (8, 128)), ("Gemma-4-31B", (4, 16))], ids=["FP8", "NVFP4"]
+)
+def test_a_familys_quantized_release_compiles(capability, shape, kind):
+    """MiniMax-M2 is published with experts in FP8, and Gemma 4 with its MLP in NVFP4."""
+    setup = meta_setup(capability, "bfloat16", shape)
+    kernels = setup.kernels
+    sizes = FAMILY_SHAPES[shape]
+    activation = sizes.architecture.activation
+    size = sizes.expert_size or sizes.intermediate_size
+    gate_up = random_weight(setup, 2 * size, sizes.hidden_size, kind)
+    down = random_weight(setup, sizes.hidden_size, size, kind)
+    with CompileOnLaunch(capability) as compiler:
+        for num_tokens in (1, 2048):
+            x = setup.random(num_tokens, sizes.hidden_size)
+            if sizes.num_experts:
+                logits = torch.empty(num_tokens, sizes.num_experts, device="meta")
+                choices = kernels.route(logits, MoEGate(sizes.top_k, normalized=True))
+                gate_ups = kernels.pack_experts(
+                    [gate_up] * sizes.num_experts, activation=activation
+                )
+                downs = kernels.pack_experts([down] * sizes.num_experts)
+                kernels.experts(x, choices, gate_ups, downs, 0)
+            else:
+                activations = kernels.linear(x, kernels.pack(gate_up, activation=activation))
+                kernels.linear(activations, kernels.pack(down))
+        compiled = compiler.take_variants()
+
+    assert len(named("product", compiled)) == 4  # two matrices, and two sizes of tile
+    assert_fit_the_gpu(compiled, capability)
+    assert_tensor_cores_unless_float32(named("product", compiled), "bfloat16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "shape", [name for name in FAMILY_SHAPES if FAMILY_SHAPES[name].num_experts]
+)
+def test_the_warm_up_compiles_all_that_a_familys_engine_launches(shape):
+    compiled = compile_by_warming_up(meta_setup(90, "bfloat16", shape), 90)
+    assert {variant.name for variant in compiled} >= kernel_names(for_experts=True)
+    assert_fit_the_gpu(compiled, 90)
