@@ -73,6 +73,11 @@ def test_the_whole_engine_equals_the_reference_for_a_hybrid_model(hybrid):
     compare_engines(hybrid.settings, max_tokens=12)
 
 
+@pytest.mark.slow
+def test_the_logits_of_each_model_variant_match_transformers(tmp_path):
+    run_python("-m", "tests.gpu.interpreted_variants", str(tmp_path))
+
+
 def test_every_kernel_passes_the_rehearsal_with_the_packages_of_a_bare_machine():
     process = run_python("-X", "importtime", "-m", "tests.gpu.rehearse", "--only=kernels")
     assert "ok    attention, float16" in process.stdout
@@ -82,6 +87,7 @@ def test_every_kernel_passes_the_rehearsal_with_the_packages_of_a_bare_machine()
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(2400)  # it runs about twenty engines in each dtype
 def test_the_whole_rehearsal_passes():
     report = run_python("-m", "splitflash.bench.gpu", "--rehearse").stdout
     assert "ok    1P1D" in report
