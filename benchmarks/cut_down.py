@@ -94,7 +94,7 @@ def save_target(config, folder, nvfp4_modules):
     elif quantization.get("quant_method") == "fp8":
         algorithms = {r"layers.*_proj$": "FP8_BLOCK"}
     tensors = model.state_dict()
-    if algorithms:
+    if algorithms or config["model_type"] == "minimax_m2":  # its experts are always single
         tensors, _ = releases.quantize(tensors, algorithms)
     if algorithms and config["model_type"] == "muse_spark":
         tensors = releases.with_stacked_experts(tensors)
@@ -146,12 +146,15 @@ def main():
     parser.add_argument("config")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--nvfp4", metavar="PATTERN", help="the modules to store in NVFP4")
+    parser.add_argument("--unquantized", action="store_true", help="whatever the config says")
     parser.add_argument("--dflash2", metavar="CONFIG", type=Path, help="draft with this shape")
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
     config = read_config(arguments.config)
     cut(config)
+    if arguments.unquantized:
+        config.pop("quantization_config", None)
     oracle = save_target(config, arguments.folder, arguments.nvfp4)
     answer = oracles.greedy(oracle, PROMPT, NUM_NEW_TOKENS)
     logits = oracles.logits(oracle, PROMPT + answer[:-1])[-NUM_NEW_TOKENS:]
