@@ -83,15 +83,16 @@ class DFlashSpec(DrafterSpec):
                 first_layer_id=0,
                 last_is_normed=config.block_format.last_aux_layer_is_normed,
             )
-        default_embedding_scale = 1.0
-        default_soft_cap = 0.0
+        # Where a key is missing, a drafter scales as the model that its own layers come from.
+        scaled_like = architecture
         # `speculators` trains on the raw tables of any target.
         if cls.inherits_gemmas_scales and config.is_for_gemma and not config.is_speculators:
-            default_embedding_scale = target.embedding_scale
-            default_soft_cap = target.logit_soft_cap or 0.0
-        embedding_scale = config.get("input_embedding_scale", default_embedding_scale)
-        logit_scale = config.get("output_multiplier", config.get("logit_scale", 1))
-        soft_cap = float(config.get("final_logit_softcapping", default_soft_cap))
+            scaled_like = target
+        embedding_scale = config.get("input_embedding_scale", scaled_like.embedding_scale)
+        logit_scale = config.get(
+            "output_multiplier", config.get("logit_scale", scaled_like.logit_scale)
+        )
+        soft_cap = float(config.get("final_logit_softcapping", scaled_like.logit_soft_cap or 0))
         return cls(
             checkpoint=config.checkpoint,
             architecture=architecture,
