@@ -33,9 +33,9 @@ class KVCacheManager:
         as the fullest of them, since that one stops admission. An unpaired draft pool is added.
         States are no pages of KV, and show only in `usage_by_group`.
         """
-        shared = [self.managers[spec.name].pool for spec in self.spec.target_kv_pools]
-        num_pages = max(pool.num_pages for pool in shared)
-        num_in_use = max(math.ceil(pool.num_in_use * num_pages / pool.num_pages) for pool in shared)
+        pools = [self.managers[spec.name].pool for spec in self.spec.target_kv_pools]
+        num_pages = max(pool.num_pages for pool in pools)
+        num_in_use = max(math.ceil(pool.num_in_use * num_pages / pool.num_pages) for pool in pools)
         for manager in self.managers.values():
             if manager.spec.for_drafter and self.spec.draft_layout != "paired":
                 num_in_use += manager.pool.num_in_use

@@ -197,8 +197,8 @@ class SlidingWindowManager(PoolManager):
     A long prompt is admitted with pages for one window and the chunks in flight. Each page that it
     frees behind the window is replaced by one ahead, so a chunk never runs short of pages.
 
-    In a pool that is smaller than the full pool, one long prompt would so evict every other
-    request's cached window. The pages that no likely hit needs are therefore evicted first.
+    If this pool is smaller than the full pool, one long prompt that slides through it could evict
+    every other request's cached window. So the pages that no likely hit needs are evicted first.
     """
 
     def __init__(self, spec: PoolSpec, limits: SchedulerLimits) -> None:
