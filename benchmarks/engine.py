@@ -33,7 +33,9 @@ def timed(action):
 def chats(rig, count):
     tokenizer, texts = rig.models.tokenizer, read_prompts() * 3
     turns = ([{"role": "user", "content": text}] for text in texts[:count])
-    rendered = (tokenizer.render_chat(turn, {}, add_generation_prompt=True) for turn in turns)
+    rendered = (
+        tokenizer.chat_template.render(turn, {}, add_generation_prompt=True) for turn in turns
+    )
     return [tokenizer.encode(text, add_special_tokens=False) for text in rendered]
 
 

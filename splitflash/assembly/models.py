@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import close_session
 
 from splitflash.assembly.lookups import LOOKUP_METHOD, max_lookup_tokens, names_only_lookups
+from splitflash.config.chat_template import read_chat_template
 from splitflash.config.schema import Config, Role, RoleName, Speculative
 from splitflash.drafters.base import DrafterSpec
 from splitflash.drafters.config import WrongTargetError
@@ -25,6 +26,7 @@ from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
 from splitflash.models.spec import Architecture, ModelSpec
+from splitflash.router.text.chat_template import ChatSettings
 from splitflash.router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -36,10 +38,11 @@ _BUNDLED_BY_NAME = {"dflash": BUNDLED_DFLASH, "dflash2": BUNDLED_DFLASH, "eagle3
 class Models:
     target: ModelSpec
     drafters: dict[RoleName, DrafterSpec]  # of the roles that have one
+    chat_settings: ChatSettings | None = None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.target.checkpoint.tokenizer_folder())
+        return Tokenizer(self.target.checkpoint.tokenizer_folder(), self.chat_settings)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -68,6 +71,11 @@ class Models:
 
 def find_models(config: Config) -> Models:
     """Describe the models from their configs, so that a refusal comes before any large download."""
+    chat_settings = ChatSettings(
+        template=read_chat_template(config.chat_template),
+        tool_format=config.router.tool_format,
+        default_variables=config.chat_template_kwargs,
+    )
     target = describe_model(Checkpoint.find(config.model, config.revision))
     default = _choose_default_drafter(config, target)
     drafters = {}
@@ -77,7 +85,7 @@ def find_models(config: Config) -> Models:
     settings = config.role("decode").speculative
     if "decode" not in drafters and settings.model is None and not names_only_lookups(settings):
         _warn_of_no_drafter(config, target)
-    return Models(target, drafters)
+    return Models(target, drafters, chat_settings)
 
 
 def _warn_of_no_drafter(config: Config, target: ModelSpec) -> None:

@@ -14,9 +14,6 @@ from splitflash.router.text.served_model import ServedModel
 
 def served_model(config: Config, models: Models, deployment: Deployment) -> ServedModel:
     """Describe the model. Raise `SetupError` if its tokenizer or generation config is unusable."""
-    tool_format = config.router.tool_format
-    if tool_format == "auto":
-        tool_format = models.tokenizer.tool_format
     generation_config = models.target.generation_config
     return ServedModel(
         name=config.served_model_name or config.model,
@@ -27,7 +24,6 @@ def served_model(config: Config, models: Models, deployment: Deployment) -> Serv
         max_prompt_tokens=deployment.max_prompt,
         max_model_len=deployment.max_length,
         verification=config.role("decode").speculative.verification,
-        tool_format=tool_format,
     )
 
 

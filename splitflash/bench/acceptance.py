@@ -27,9 +27,10 @@ from splitflash.config.schema import Config
 from splitflash.errors import SetupError
 from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.router.dispatch.dispatcher import Dispatcher
+from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_body
-from splitflash.router.protocol.requests import ChatRequest, GenerationRequest
+from splitflash.router.protocol.requests import GenerationRequest
 from splitflash.router.text.chat_prompt import render_chat_prompt
 from splitflash.router.text.jobs import make_jobs
 from splitflash.router.text.output_processor import ChoiceState
@@ -128,7 +129,7 @@ def _encode(model: ServedModel, prompt: str | Chat) -> list[int]:
             return model.encode_prompt(prompt, add_special_tokens=True)
         prompt = {"messages": [{"role": "user", "content": prompt}]}
     body = parse_body(json.dumps(prompt).encode(), ChatRequest)
-    text = render_chat_prompt(model.tokenizer, body, model.tool_format)
+    text = render_chat_prompt(model.tokenizer, body)
     return model.encode_prompt(text, add_special_tokens=False)
 
 

@@ -49,7 +49,9 @@ AutoOrBool = Literal["auto"] | bool
 RoleName = Literal["prefill", "decode"]
 Layout = Literal["paired", "unpaired", "dense"]
 Policy = Literal["kv_aware", "round_robin", "least_loaded"]
-ToolFormat = Literal["hermes", "llama3"]
+ToolFormat = Literal[
+    "hermes", "llama3", "qwen3_coder", "glm", "mistral", "muse", "gemma4", "harmony", "minimax"
+]
 DraftTransfer = Literal["full", "window", "off"]
 
 
@@ -164,6 +166,9 @@ class Config(Section):
     host: Name = "127.0.0.1"
     port: Annotated[int, NotBool, Field(ge=0, le=65535)] = 8000
     api_key: Annotated[Name | None, Field(repr=False)] = None
+    allowed_origins: list[Name] = []
+    chat_template: Name | None = None
+    chat_template_kwargs: dict[str, Any] = {}
 
     speculative: Speculative = Speculative()
     kv_cache: KVCache = KVCache()

@@ -106,7 +106,9 @@ class LocalEngine:
             raise
 
     def _add(self, request: PreparedRequest) -> None:
-        processor = OutputProcessor(request.jobs, request.body, self.model.tokenizer)
+        processor = OutputProcessor(
+            request.jobs, request.body, self.model.tokenizer, request.new_parser
+        )
         state = LocalRequest(request, processor)
         for choice in processor.choices:
             self._states_by_job_id[choice.job.id] = state

@@ -21,8 +21,8 @@ from splitflash.offline.progress import ProgressBar
 from splitflash.offline.sampling_params import SamplingParams, chat_body, completion_body
 from splitflash.offline.settings import single_worker_config
 from splitflash.offline.vllm_keywords import translate_vllm_keywords
+from splitflash.router.protocol.chat import RequestBody
 from splitflash.router.protocol.errors import ApiError
-from splitflash.router.protocol.requests import RequestBody
 from splitflash.router.text.input_processor import PreparedRequest, prepare_request
 
 log = logging.getLogger(__name__)

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from splitflash.router.protocol import limits
+from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_body
-from splitflash.router.protocol.requests import (
-    DEFAULT_COMPLETION_MAX_TOKENS,
-    ChatRequest,
-    CompletionRequest,
-)
+from splitflash.router.protocol.requests import DEFAULT_COMPLETION_MAX_TOKENS, CompletionRequest
 
 BodyT = TypeVar("BodyT", ChatRequest, CompletionRequest)
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from splitflash.assembly.models import Models
 from splitflash.errors import SetupError
 from splitflash.messages import Job, SamplingOptions
+from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_body
-from splitflash.router.protocol.requests import ChatRequest
 from splitflash.router.text.chat_prompt import render_chat_prompt
 from splitflash.router.text.tokenizer import Tokenizer
 from splitflash.training.config import TrainingConfig, UserPrompt
@@ -152,9 +152,9 @@ def _render(tokenizer: Tokenizer, prompt: UserPrompt) -> str:
         if not tokenizer.can_chat:
             return prompt
         messages = [{"role": "user", "content": prompt}]
-        return tokenizer.render_chat(messages, {}, add_generation_prompt=True)
+        return tokenizer.chat_template.render(messages, {}, add_generation_prompt=True)
     body = parse_body(json.dumps(prompt).encode(), ChatRequest)
-    return render_chat_prompt(tokenizer, body, tokenizer.tool_format)
+    return render_chat_prompt(tokenizer, body)
 
 
 def has_greedy_answer(sample_id: int) -> bool:

@@ -11,9 +11,10 @@ from splitflash.assembly.models import find_models
 from splitflash.assembly.served_model import served_model
 from splitflash.config.load import load_config
 from splitflash.router.protocol import limits
+from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_body
-from splitflash.router.protocol.requests import ChatRequest, CompletionRequest
+from splitflash.router.protocol.requests import CompletionRequest
 from splitflash.router.text.input_processor import prepare_request
 from splitflash.router.text.markers import MARKERS
 from tests.support.checkpoints import EOS, TEMPLATE, edited_copy
@@ -262,7 +263,9 @@ def test_what_cannot_be_honoured_gets_400(model, fields, message):
     "messages", [user("a") * 60_000, calls_with(["{}"] * 700)], ids=["messages", "calls"]
 )
 def test_a_chat_that_cannot_fit_is_refused_unrendered(model, monkeypatch, messages):
-    monkeypatch.setattr(model.tokenizer, "render_chat", lambda *_, **__: pytest.fail("rendered"))
+    monkeypatch.setattr(
+        model.tokenizer.chat_template, "render", lambda *_, **__: pytest.fail("rendered")
+    )
     with pytest.raises(ApiError, match=f"over {model.max_prompt_tokens} tokens"):
         job_for(model, messages=messages)
 

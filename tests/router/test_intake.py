@@ -16,8 +16,9 @@ from splitflash.config.schema import Router
 from splitflash.router.api import bodies, intake
 from splitflash.router.api.bodies import ByteBudget
 from splitflash.router.api.intake import Intake
+from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
-from splitflash.router.protocol.requests import ChatRequest, CompletionRequest
+from splitflash.router.protocol.requests import CompletionRequest
 from tests.router.test_input_processor import load_served_model
 from tests.support.server import user
 

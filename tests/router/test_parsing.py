@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitflash.router.protocol import limits, parsing
+from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.json_size import check_json_size
 from splitflash.router.protocol.parsing import parse_body
-from splitflash.router.protocol.requests import ChatRequest, CompletionRequest
+from splitflash.router.protocol.requests import CompletionRequest
 from tests.support.server import user
 
 TOO_MANY = limits.MAX_JSON_VALUES + 1

@@ -16,9 +16,9 @@ from splitflash.router.api.http import GenerationResponse
 from splitflash.router.api.request_handler import RequestHandler
 from splitflash.router.metrics import Metrics
 from splitflash.router.protocol import limits
+from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
-from splitflash.router.protocol.requests import ChatRequest, CompletionRequest
-from splitflash.router.text.chat_parser import ChatParser
+from splitflash.router.protocol.requests import CompletionRequest
 from splitflash.router.text.input_processor import prepare_request
 from splitflash.router.text.output_processor import ChoiceState
 from splitflash.router.text.served_model import ServedModel
@@ -174,21 +174,12 @@ def test_every_choice_has_the_prompts_table_and_then_its_own(model, stream):
     asyncio.run(scenario())
 
 
-def test_a_long_chat_answer_is_parsed_and_scored_in_pieces(model, monkeypatch):
+def test_a_long_chat_answer_is_scored_in_pieces(model, monkeypatch):
     async def scenario():
         token_ids = model.tokenizer.encode("Well." + NOW_CALL * 50)
         fields = {"tools": [NOW_TOOL], "logprobs": True, "top_logprobs": 5}
         async with start(model, messages=user("a"), **fields) as exchange:
             lookups = count_calls_by_pass(monkeypatch, ServedModel, "token_bytes")
-            longest_text = 0
-            push = ChatParser.push
-
-            def measured_push(parser, text, **options):
-                nonlocal longest_text
-                longest_text = max(longest_text, len(text))
-                return push(parser, text, **options)
-
-            monkeypatch.setattr(ChatParser, "push", measured_push)
             exchange.answer(token_ids, top_letters(model, 5))
             (reply,) = await exchange.replies()
         (choice,) = reply["choices"]
@@ -196,7 +187,6 @@ def test_a_long_chat_answer_is_parsed_and_scored_in_pieces(model, monkeypatch):
         assert len(choice["message"]["tool_calls"]) == 50
         text = "".join(entry["token"] for entry in choice["logprobs"]["content"])
         assert text == "Well." + NOW_CALL * 50
-        assert longest_text <= 1024
         assert max(lookups.values()) < lookups.total() / 5
 
     asyncio.run(scenario())

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from splitflash.errors import SetupError
-from splitflash.router.protocol.requests import ChatRequest, CompletionRequest, RequestBody
+from splitflash.router.protocol.chat import ChatRequest, RequestBody
+from splitflash.router.protocol.requests import CompletionRequest
 from splitflash.textfile import read_text
 
 BODY_TYPES: dict[str, type[RequestBody]] = {

@@ -25,8 +25,9 @@ from splitflash.router.api.trimming import TrimHeapMiddleware
 from splitflash.router.dispatch.connection import WorkerConnection
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.metrics import Metrics
+from splitflash.router.protocol.chat import ChatRequest, RequestBody
 from splitflash.router.protocol.errors import ApiError
-from splitflash.router.protocol.requests import ChatRequest, CompletionRequest, RequestBody
+from splitflash.router.protocol.requests import CompletionRequest
 from splitflash.router.text.served_model import ServedModel
 
 

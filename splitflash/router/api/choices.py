@@ -1,18 +1,16 @@
 """This module formats one entry of a reply's `choices`, as chat or as completions have it."""
 
-from collections.abc import Iterator
+import uuid
 from typing import Any, Protocol
 
-from splitflash.router.api.fragments import Deferred, encode_fragments
 from splitflash.router.api.logprobs import CompletionLogprobs, PromptLogprobs, chat_logprobs
-from splitflash.router.protocol.requests import ChatRequest, CompletionRequest
-from splitflash.router.text.chat_parser import ChatParser, DeltaMessage
+from splitflash.router.protocol.chat import ChatRequest
+from splitflash.router.protocol.requests import CompletionRequest
+from splitflash.router.text.message_parts import MessagePart
 from splitflash.router.text.output_processor import ChoiceDelta, ChoiceOutput
 from splitflash.router.text.served_model import ServedModel
 
 Json = dict[str, Any]
-
-_CHARS_PER_PARSE = 1024  # A longer text is parsed in parts, as it is written.
 
 
 class ChoiceFormatter(Protocol):
@@ -24,25 +22,19 @@ class ChoiceFormatter(Protocol):
 
 
 class ChatChoiceFormatter:
-    """Formats a choice as an assistant's message, with reasoning and tool calls parsed out."""
+    """Formats a choice as an assistant's message, with its reasoning and tool calls."""
 
-    def __init__(self, model: ServedModel, body: ChatRequest, parser: ChatParser) -> None:
+    def __init__(self, model: ServedModel, body: ChatRequest) -> None:
         self._model = model
         self._body = body
-        self._parser = parser
         self._has_sent_role = False
+        self._num_tool_calls = 0
 
     def format(self, output: ChoiceDelta | ChoiceOutput) -> Json:
-        text = output.text
-        is_final = output.finish_reason is not None
-        message: Json | Deferred
-        finish_reason: str | Deferred | None
-        if len(text) <= _CHARS_PER_PARSE:
-            message = self._message(self._parser.push(text, final=is_final))
-            finish_reason = self._finish_reason(output.finish_reason)
-        else:
-            message = Deferred(self._encode_long_message(text, is_final=is_final))
-            finish_reason = Deferred(self._encode_finish_reason(output.finish_reason))
+        message = self._message(output.parts)
+        finish_reason: str | None = output.finish_reason
+        if finish_reason == "stop" and self._num_tool_calls:
+            finish_reason = "tool_calls"
 
         logprobs = None
         if self._body.logprobs:
@@ -50,45 +42,44 @@ class ChatChoiceFormatter:
         message_key = "delta" if self._body.stream else "message"
         return {message_key: message, "logprobs": logprobs, "finish_reason": finish_reason}
 
-    def _encode_long_message(self, text: str, *, is_final: bool) -> Iterator[bytes]:
-        parts = []
-        for start in range(0, len(text), _CHARS_PER_PARSE):
-            parts.append(self._parser.push(text[start : start + _CHARS_PER_PARSE]))
-            yield b""
-        parts.append(self._parser.push("", final=is_final))
-        parsed = DeltaMessage(
-            reasoning="".join(part.reasoning for part in parts),
-            content="".join(part.content for part in parts),
-            tool_calls=[tool_call for part in parts for tool_call in part.tool_calls],
-        )
-        yield from encode_fragments(self._message(parsed))
-
-    def _encode_finish_reason(self, finish_reason: str | None) -> Iterator[bytes]:
-        """Yield the finish reason. As a generator, this runs only once the message is parsed."""
-        yield from encode_fragments(self._finish_reason(finish_reason))
-
-    def _finish_reason(self, finish_reason: str | None) -> str | None:
-        if finish_reason == "stop" and self._parser.num_tool_calls:
-            return "tool_calls"
-        return finish_reason
-
-    def _message(self, parsed: DeltaMessage) -> Json:
+    def _message(self, parts: list[MessagePart]) -> Json:
         message: Json = {}
         if not self._has_sent_role:
             message["role"] = "assistant"
             self._has_sent_role = True
-        message["content"] = parsed.content
-        if parsed.reasoning:
+        message["content"] = "".join(text for kind, text in parts if kind == "content")
+        if reasoning := "".join(text for kind, text in parts if kind == "reasoning"):
             # vLLM's clients read the first name, and SGLang's the second.
-            message["reasoning"] = parsed.reasoning
-            message["reasoning_content"] = parsed.reasoning
-        if parsed.tool_calls:
-            message["content"] = parsed.content or None
-            message["tool_calls"] = parsed.tool_calls
-            if not self._body.stream:
-                for tool_call in parsed.tool_calls:
-                    del tool_call["index"]
+            message["reasoning"] = reasoning
+            message["reasoning_content"] = reasoning
+        if tool_calls := self._tool_calls(parts):
+            message["content"] = message["content"] or None
+            message["tool_calls"] = tool_calls
         return message
+
+    def _tool_calls(self, parts: list[MessagePart]) -> list[Json]:
+        """Return an entry for each call that these parts begin or continue."""
+        tool_calls = []
+        for kind, text in parts:
+            if kind == "tool_name":
+                tool_calls.append(self._begin_tool_call(text))
+            elif kind == "tool_arguments":
+                if not tool_calls:  # An earlier chunk began this call.
+                    index = self._num_tool_calls - 1
+                    tool_calls.append({"index": index, "function": {"arguments": ""}})
+                tool_calls[-1]["function"]["arguments"] += text
+        return tool_calls
+
+    def _begin_tool_call(self, name: str) -> Json:
+        tool_call: Json = {
+            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "type": "function",
+            "function": {"name": name, "arguments": ""},
+        }
+        if self._body.stream:
+            tool_call["index"] = self._num_tool_calls
+        self._num_tool_calls += 1
+        return tool_call
 
 
 class CompletionChoiceFormatter:

@@ -17,9 +17,9 @@ from fastapi import Request
 
 from splitflash.config.schema import Router
 from splitflash.router.api.bodies import BodyReader
+from splitflash.router.protocol.chat import ChatRequest, RequestBody
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import BodyT, parse_body
-from splitflash.router.protocol.requests import ChatRequest, RequestBody
 from splitflash.router.text.grammars import RequestGrammar, check_grammar
 from splitflash.router.text.input_processor import PreparedRequest, prepare_unchecked_request
 from splitflash.router.text.served_model import ServedModel

@@ -14,10 +14,9 @@ from splitflash.router.api.choices import (
 )
 from splitflash.router.api.fragments import Deferred, encode_fragments, number_array
 from splitflash.router.api.logprobs import PromptLogprobs
-from splitflash.router.protocol.requests import ChatRequest, CompletionRequest, RequestBody
-from splitflash.router.text.chat_parser import ChatParser
+from splitflash.router.protocol.chat import ChatRequest, RequestBody
+from splitflash.router.protocol.requests import CompletionRequest
 from splitflash.router.text.input_processor import PreparedRequest
-from splitflash.router.text.markers import THINK_START
 from splitflash.router.text.output_processor import ChoiceDelta, ChoiceOutput, OutputProcessor
 from splitflash.router.text.served_model import ServedModel
 
@@ -99,15 +98,8 @@ class ReplyBuilder:
         self._formatters.update(enumerate(formatters, start=prompt_index * self._body.n))
 
     def _chat_formatters(self, body: ChatRequest) -> Iterator[ChoiceFormatter]:
-        prompt_text = self._request.prompt_texts[0] or ""
-        starts_in_reasoning = prompt_text.rstrip().endswith(THINK_START)
         for _ in range(body.n):
-            parser = ChatParser(
-                starts_in_reasoning=starts_in_reasoning,
-                tool_format=self._model.tool_format if self._request.may_call_tools else None,
-                max_tool_calls=None if body.parallel_tool_calls else 1,
-            )
-            yield ChatChoiceFormatter(self._model, body, parser)
+            yield ChatChoiceFormatter(self._model, body)
 
     def _completion_formatters(
         self, body: CompletionRequest, prompt_index: int

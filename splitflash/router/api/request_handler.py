@@ -38,7 +38,9 @@ class RequestHandler:
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._arrived_at = arrived_at
-        self._processor = OutputProcessor(request.jobs, request.body, model.tokenizer)
+        self._processor = OutputProcessor(
+            request.jobs, request.body, model.tokenizer, request.new_parser
+        )
         self._reply = ReplyBuilder(model, request, self._processor)
         self._submitted_at = time.monotonic()
         self._collector = dispatcher.submit(request.jobs, output_limit(request))

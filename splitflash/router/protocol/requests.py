@@ -1,4 +1,4 @@
-"""This module defines the bodies of chat and completion requests.
+"""This module defines the fields that all requests share, and the body of a completion.
 
 Class names and docstrings appear in /openapi.json. A null means the same as a missing field.
 """
@@ -9,39 +9,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from splitflash.router.protocol import limits
+from splitflash.router.protocol.unsupported import (
+    UNSUPPORTED_FIELD_NAMES,
+    refuse_unsupported_options,
+)
 
-# These options of OpenAI, vLLM and SGLang would change an answer, and are not supported. Each is
-# listed with the values that change nothing. Other unknown fields are ignored, as those servers do.
-_UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "length_penalty": (1,),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "no_stop_trim": (False,),
-    "return_hidden_states": (False,),
-    "allowed_token_ids": ([],),
-    "bad_words": ([],),
-    "logits_processors": ([],),
-    "functions": ([],),
-    "documents": ([],),
-    "stop_regex": ([],),
-    "suffix": ("",),
-    "chat_template": ("",),
-    "ebnf": ("",),
-    "guided_grammar": ("",),
-    "lora_path": ("",),
-    "truncate_prompt_tokens": (),
-    "prompt_logprobs": (),
-    "prompt_embeds": (),
-    "audio": (),
-    "web_search_options": (),
-    "structural_tag": (),
-    "custom_logit_processor": (),
-    "guided_whitespace_pattern": (),
-    "return_tokens_as_token_ids": (False,),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-    "no_repeat_ngram_size": (0,),
-}
 DEFAULT_COMPLETION_MAX_TOKENS = 16
 _MAX_CHECKED_KEYS = 64  # This is more than the fields of any object that forbids unknown ones.
 
@@ -159,18 +131,13 @@ class GenerationRequest(SamplingFields):
     @classmethod
     def known_field_names(cls) -> list[str]:
         """Return the names that are either used or refused. All others are ignored."""
-        return [*cls.model_fields, *_UNSUPPORTED_OPTIONS, "best_of"]
+        return [*cls.model_fields, *UNSUPPORTED_FIELD_NAMES]
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        unsupported = _UNSUPPORTED_OPTIONS | {"best_of": (1, body.get("n"))}
-        for key, harmless_values in unsupported.items():
-            value = body.get(key)
-            if value is not None and value not in harmless_values:
-                raise ValueError(f"{key} is not supported")
+        if isinstance(body, dict):
+            refuse_unsupported_options(body)
         return body
 
     @field_validator("seed")
@@ -227,70 +194,3 @@ class CompletionRequest(GenerationRequest):
     @property
     def num_top_logprobs(self) -> int | None:
         return self.logprobs
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class FunctionCall(Body):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(Body):
-    id: str = ""
-    function: FunctionCall
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
-    name: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
-    tool_call_id: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-    @property
-    def text(self) -> str:
-        """This is `content` as one string, with a line for each part."""
-        if isinstance(self.content, str):
-            return self.content
-        return "\n".join(part.text for part in self.content)
-
-
-class Function(Body):
-    name: Annotated[str, Field(min_length=1, max_length=256)]
-    description: str | None = None
-    parameters: JsonSchema | None = None
-
-
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class ChatRequest(GenerationRequest):
-    messages: Annotated[list[Message], Field(fail_fast=True), Field(min_length=1)]
-    logprobs: bool = False
-    top_logprobs: NumTopLogprobs = 0
-    tools: Annotated[list[Tool], Field(max_length=limits.MAX_TOOLS)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: Annotated[
-        dict[str, Any], Field(max_length=limits.MAX_TEMPLATE_VARIABLES)
-    ] = {}
-    reasoning_effort: str | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    echo: Literal[False] = False
-
-    @property
-    def num_top_logprobs(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None
-
-
-RequestBody = ChatRequest | CompletionRequest

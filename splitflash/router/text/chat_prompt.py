@@ -5,22 +5,23 @@ from typing import Any
 
 from splitflash.config.schema import ToolFormat
 from splitflash.router.protocol import limits
+from splitflash.router.protocol.chat import ChatRequest, Message, ToolCall
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.json_size import count_json_values, too_many_values
 from splitflash.router.protocol.parsing import parse_json
-from splitflash.router.protocol.requests import ChatRequest, Message, ToolCall
 from splitflash.router.text.markers import TOOL_CALL_SYNTAX
 from splitflash.router.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
 
-def render_chat_prompt(tokenizer: Tokenizer, body: ChatRequest, tool_format: ToolFormat) -> str:
+def render_chat_prompt(tokenizer: Tokenizer, body: ChatRequest) -> str:
     """Apply the model's chat template to the request."""
+    tool_format = tokenizer.chat_template.tool_format
     _check_size_of_arguments(body.messages)
     messages = [_template_message(message) for message in body.messages]
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-    if not tokenizer.renders_tools:
+    if not tokenizer.chat_template.renders_tools:
         # This template would silently drop tools, calls and results, so they become plain text.
         messages = [_with_tool_use_as_text(message, tool_format) for message in messages]
         if tools and body.tool_choice != "none":
@@ -32,7 +33,7 @@ def render_chat_prompt(tokenizer: Tokenizer, body: ChatRequest, tool_format: Too
         variables["enable_thinking"] = body.reasoning_effort != "none"
     variables |= body.chat_template_kwargs
 
-    return tokenizer.render_chat(
+    return tokenizer.chat_template.render(
         messages,
         variables,
         tools=tools or None,

@@ -14,15 +14,10 @@ from llguidance import regex_to_lark
 
 from splitflash.engine.sampling.grammar import Grammar, Vocabulary
 from splitflash.router.protocol import limits
+from splitflash.router.protocol.chat import ChatRequest, Function, Tool
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_json
-from splitflash.router.protocol.requests import (
-    ChatRequest,
-    Function,
-    GenerationRequest,
-    JsonSchema,
-    Tool,
-)
+from splitflash.router.protocol.requests import GenerationRequest, JsonSchema
 from splitflash.router.text.markers import (
     THINK_END,
     THINK_START,
@@ -172,7 +167,7 @@ def _json_format(param: str, schema: JsonSchema | str) -> _OutputFormat:
 
 def _tool_call_rules(model: ServedModel, functions: list[Function], *, allow_several: bool) -> str:
     """Demand calls in the model's own syntax, so that one parser reads forced and free calls."""
-    arguments_key = TOOL_CALL_SYNTAX[model.tool_format].arguments_key
+    arguments_key = TOOL_CALL_SYNTAX[model.tokenizer.chat_template.tool_format].arguments_key
     alternatives = []
     argument_rules = []
     for index, function in enumerate(functions):
@@ -183,7 +178,7 @@ def _tool_call_rules(model: ServedModel, functions: list[Function], *, allow_sev
 
     call = f'({" | ".join(alternatives)}) "}}"'
     answer = "call"
-    if model.tool_format == "hermes":
+    if model.tokenizer.chat_template.tool_format == "hermes":
         start_marker = _lark_marker(TOOL_CALL_START, model.tokenizer)
         end_marker = _lark_marker(TOOL_CALL_END, model.tokenizer)
         call = rf'{start_marker} "\n" {call} "\n" {end_marker}'
@@ -195,7 +190,7 @@ def _tool_call_rules(model: ServedModel, functions: list[Function], *, allow_sev
 def _start_rules(tokenizer: Tokenizer, chat_prompt: str) -> str:
     """Let a reasoning model think freely first, unless its prompt has closed the reasoning."""
     prompt_end = chat_prompt.rstrip()
-    if not tokenizer.can_reason or not chat_prompt or prompt_end.endswith(THINK_END):
+    if not tokenizer.chat_template.can_reason or not chat_prompt or prompt_end.endswith(THINK_END):
         return "start: answer"
 
     if THINK_END in tokenizer.marker_token_ids:

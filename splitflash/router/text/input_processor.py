@@ -3,12 +3,16 @@
 The server calls it off the event loop.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from splitflash.messages import Job
 from splitflash.router.protocol import limits
+from splitflash.router.protocol.chat import ChatRequest, RequestBody
 from splitflash.router.protocol.errors import ApiError
-from splitflash.router.protocol.requests import ChatRequest, CompletionRequest, RequestBody
+from splitflash.router.protocol.requests import CompletionRequest
+from splitflash.router.text.chat_parser import ChatParser
 from splitflash.router.text.chat_prompt import render_chat_prompt
 from splitflash.router.text.grammars import (
     RequestGrammar,
@@ -17,6 +21,7 @@ from splitflash.router.text.grammars import (
     forced_functions,
 )
 from splitflash.router.text.jobs import check_prompt_length, make_jobs
+from splitflash.router.text.markers import THINK_START
 from splitflash.router.text.served_model import ServedModel
 
 
@@ -29,8 +34,8 @@ class PreparedRequest:
     jobs: list[Job]  # There is one for each prompt.
     # Each job's prompt as text. A prompt of token ids has None, unless it is to be echoed.
     prompt_texts: list[str | None]
-    may_call_tools: bool = False
     grammar: RequestGrammar | None = None
+    new_parser: Callable[[], ChatParser] | None = None  # A chat has a parser for each choice.
 
 
 def prepare_request(model: ServedModel, body: RequestBody, request_id: str) -> PreparedRequest:
@@ -51,28 +56,39 @@ def prepare_unchecked_request(
     return _prepare_completion(model, body, f"cmpl-{request_id}")
 
 
-def _prepare_chat(model: ServedModel, body: ChatRequest, request_id: str) -> PreparedRequest:
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+def encode_chat(model: ServedModel, body: ChatRequest) -> tuple[str, list[int]]:
+    """Return a chat's prompt as text and as tokens. Refuse one that plainly cannot fit."""
     # Rendering is slow, and every message or call takes a token at least.
     num_entries = sum(max(1, len(message.tool_calls)) for message in body.messages)
     if num_entries > model.max_prompt_tokens:
         raise model.too_long_prompt_error()
-    prompt_text = render_chat_prompt(model.tokenizer, body, model.tool_format)
-    prompt_token_ids = model.encode_prompt(prompt_text, add_special_tokens=body.add_special_tokens)
+    text = render_chat_prompt(model.tokenizer, body)
+    return text, model.encode_prompt(text, add_special_tokens=body.add_special_tokens)
+
+
+def _prepare_chat(model: ServedModel, body: ChatRequest, request_id: str) -> PreparedRequest:
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    prompt_text, prompt_token_ids = encode_chat(model, body)
     grammar = build_grammar(model, body, chat_prompt=prompt_text)
     source = grammar.source if grammar else ""
 
     # With a grammar for the content, the model has no way to write a call of its own accord.
     is_free_to_call = bool(body.tools) and body.tool_choice == "auto" and not grammar
+    tool_format = model.tokenizer.chat_template.tool_format
     must_call = bool(forced_functions(body))
     return PreparedRequest(
         id=request_id,
         body=body,
         jobs=make_jobs(model, request_id, [prompt_token_ids], body, grammar=source),
         prompt_texts=[prompt_text],
-        may_call_tools=must_call or is_free_to_call,
         grammar=grammar,
+        new_parser=partial(
+            ChatParser,
+            starts_in_reasoning=prompt_text.rstrip().endswith(THINK_START),
+            tool_format=tool_format if must_call or is_free_to_call else None,
+            max_tool_calls=None if body.parallel_tool_calls else 1,
+        ),
     )
 
 

@@ -3,12 +3,15 @@
 import io
 import time
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from splitflash.messages import FinishReason, Job, JobOutput, Logprob, LogprobTable, PrefillStats
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.requests import GenerationRequest
+from splitflash.router.text.chat_parser import ChatParser
 from splitflash.router.text.detokenizer import IncrementalDetokenizer
+from splitflash.router.text.message_parts import JoinedParts, MessagePart
 from splitflash.router.text.stop_strings import StopStrings
 from splitflash.router.text.tokenizer import Tokenizer
 
@@ -19,6 +22,7 @@ class ChoiceDelta:
 
     index: int  # A request's choices are numbered prompt by prompt, `n` for each.
     text: str = ""
+    parts: list[MessagePart] = field(default_factory=list)  # A chat's text is parsed into these.
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -40,11 +44,16 @@ class ChoiceOutput:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self._text = io.StringIO()
+        self._parts = JoinedParts()
         self._is_streamed = is_streamed
 
     @property
     def text(self) -> str:
         return self._text.getvalue()
+
+    @property
+    def parts(self) -> list[MessagePart]:
+        return self._parts.to_list()
 
     def add(self, delta: ChoiceDelta) -> None:
         self.token_ids.fromlist(delta.token_ids)
@@ -52,6 +61,7 @@ class ChoiceOutput:
         self.stop_reason = delta.stop_reason
         if not self._is_streamed:
             self._text.write(delta.text)
+            self._parts.extend(delta.parts)
             if delta.logprobs:
                 self.logprobs.extend(delta.logprobs)
 
@@ -62,7 +72,13 @@ class OutputProcessor:
     A prompt's choices are set up at its first output, so that a long list is not set up at once.
     """
 
-    def __init__(self, jobs: list[Job], body: GenerationRequest, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        jobs: list[Job],
+        body: GenerationRequest,
+        tokenizer: Tokenizer,
+        new_parser: Callable[[], ChatParser] | None = None,
+    ) -> None:
         # A prompt counts once in these totals, however many choices it has.
         self.num_prompt_tokens = sum(len(job.prompt_token_ids) for job in jobs)
         self.num_cached_tokens = 0
@@ -73,6 +89,7 @@ class OutputProcessor:
         self._jobs = jobs
         self._body = body
         self._tokenizer = tokenizer
+        self._new_parser = new_parser
         self._prompt_indexes = {job.id: index for index, job in enumerate(jobs)}
         self._choices_by_job_id: dict[str, ChoiceState] = {}
         self._num_unfinished = len(jobs) * body.n
@@ -97,7 +114,8 @@ class OutputProcessor:
             prompt_index = self._prompt_indexes[job_id]
             choice_jobs = self._jobs[prompt_index].choices()
             for index, job in enumerate(choice_jobs, start=prompt_index * self._body.n):
-                choice = ChoiceState(index, job, self._body, self._tokenizer)
+                parser = self._new_parser() if self._new_parser else None
+                choice = ChoiceState(index, job, self._body, self._tokenizer, parser)
                 self._choices_by_job_id[job.id] = choice
         return self._choices_by_job_id[job_id]
 
@@ -128,7 +146,14 @@ class OutputProcessor:
 class ChoiceState:
     """Accumulates one choice's output, and records how and when it was generated."""
 
-    def __init__(self, index: int, job: Job, body: GenerationRequest, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        index: int,
+        job: Job,
+        body: GenerationRequest,
+        tokenizer: Tokenizer,
+        parser: ChatParser | None = None,
+    ) -> None:
         self.job = job
         self.output = ChoiceOutput(index, is_streamed=body.stream)
         self.prompt_logprobs = LogprobTable()
@@ -139,6 +164,7 @@ class ChoiceState:
         self.last_gap_s = 0.0  # This is the time between the last two steps' outputs.
 
         self._body = body
+        self._parser = parser
         self._stop_strings = StopStrings(body.stop_strings) if body.stop_strings else None
         self._scores_prompt_only = body.requested_max_tokens == 0
         self._detokenizer = IncrementalDetokenizer(
@@ -172,6 +198,14 @@ class ChoiceState:
             delta.finish_reason = job_output.finish_reason
             delta.text += self._held_text + self._detokenizer.pending_text()
         delta.logprobs = job_output.logprobs[: len(delta.token_ids)]
+        if self._parser:
+            parsed = self._parser.push(delta.text, final=delta.finish_reason is not None)
+            parts = [MessagePart("reasoning", parsed.reasoning)]
+            parts.append(MessagePart("content", parsed.content))
+            for call in parsed.tool_calls:
+                parts.append(MessagePart("tool_name", call["function"]["name"]))
+                parts.append(MessagePart("tool_arguments", call["function"]["arguments"]))
+            delta.parts = [part for part in parts if part.text]
 
         self.output.add(delta)
         self._record_step(job_output, len(delta.token_ids))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from splitflash.config.schema import ToolFormat
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.tokenizer import Tokenizer
@@ -27,7 +26,6 @@ class ServedModel:
     max_prompt_tokens: int
     max_model_len: int
     verification: str  # This is the setting `speculative.verification`.
-    tool_format: ToolFormat
 
     def check_name(self, name: str) -> None:
         """Raise a 404 if a request names another model. A request need not name one."""
