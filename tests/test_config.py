@@ -105,6 +105,31 @@ def test_a_bad_port_range_is_refused(port_range):
         load_config(flags={"cluster.port_range": port_range})
 
 
+@pytest.mark.parametrize(
+    ("given", "origins"),
+    [
+        ("http://localhost:3000/", ["http://localhost:3000"]),
+        (
+            ["HTTPS://App.Example:443", "http://[::1]:443"],
+            ["https://app.example", "http://[::1]:443"],
+        ),
+        (['["*", "tauri://localhost"]', "http://a:80"], ["*", "tauri://localhost", "http://a"]),
+        (None, []),
+    ],
+)
+def test_origins_are_spelled_as_a_browser_sends_them(given, origins):
+    assert load_config(flags={"allowed_origins": given}).allowed_origins == origins
+
+
+@pytest.mark.parametrize(
+    "origin",
+    ["", "localhost:3000", "http://a/chat", "https://*.example", "http://a,http://b", "[http://a]"],
+)
+def test_an_origin_that_no_browser_would_send_is_refused(origin):
+    with pytest.raises(SetupError, match=r"allowed_origins: .* should be"):
+        load_config(flags={"allowed_origins": [origin]})
+
+
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
     # A path of three parts is a role's override of a shared setting.

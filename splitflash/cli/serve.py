@@ -19,10 +19,19 @@ def serve(
     port: Annotated[int | None, Option(help="0 takes a free one.", show_default="8000")] = None,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     api_key: ApiKey = None,
+    allowed_origins: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let its web pages call the API (CORS). Repeatable."),
+    ] = None,
 ) -> None:
     """Serve a model over OpenAI's API."""
     config = flags.load(
-        topology, host=host, port=port, served_model_name=served_model_name, api_key=api_key
+        topology,
+        host=host,
+        port=port,
+        served_model_name=served_model_name,
+        api_key=api_key,
+        allowed_origins=allowed_origins or None,
     )
     with signals_interrupt(), suppress(KeyboardInterrupt):
         with signals_deferred():  # an interrupted import of torch may crash

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from splitflash.config.origins import parse_origins
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -166,7 +168,7 @@ class Config(Section):
     host: Name = "127.0.0.1"
     port: Annotated[int, NotBool, Field(ge=0, le=65535)] = 8000
     api_key: Annotated[Name | None, Field(repr=False)] = None
-    allowed_origins: list[Name] = []
+    allowed_origins: Annotated[list[str], BeforeValidator(parse_origins)] = []
     chat_template: Name | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
