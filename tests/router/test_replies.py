@@ -57,7 +57,8 @@ class Exchange:
         metrics = Metrics(model.name, dispatcher)
         handler = RequestHandler(self.request, model, dispatcher, metrics, time.monotonic())
         response = GenerationResponse(handler, "test", stream=body.stream)
-        self.done = asyncio.create_task(response({"type": "http"}, self._receive, self._send))
+        scope = {"type": "http", "path": "/v1/completions"}
+        self.done = asyncio.create_task(response(scope, self._receive, self._send))
 
     def answer(self, token_ids, logprob=None, prompt_logprobs=None):
         """Give every choice these tokens, one in each step, before the router has read any."""

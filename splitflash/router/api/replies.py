@@ -15,6 +15,7 @@ from splitflash.router.api.choices import (
 from splitflash.router.api.fragments import Deferred, encode_fragments, number_array
 from splitflash.router.api.logprobs import PromptLogprobs
 from splitflash.router.protocol.chat import ChatRequest, RequestBody
+from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.requests import CompletionRequest
 from splitflash.router.text.input_processor import PreparedRequest
 from splitflash.router.text.output_processor import ChoiceDelta, ChoiceOutput, OutputProcessor
@@ -25,6 +26,8 @@ Json = dict[str, Any]
 
 class ReplyBuilder:
     """Shapes what an `OutputProcessor` has gathered into OpenAI's reply to one request."""
+
+    names_events = False
 
     def __init__(
         self, model: ServedModel, request: PreparedRequest, processor: OutputProcessor
@@ -61,6 +64,9 @@ class ReplyBuilder:
             if self._body.return_meta_info:
                 chunks[-1]["meta_info"] = self._meta_info()
         return chunks
+
+    def error_chunks(self, error: ApiError) -> list[Json]:
+        return [error.body()]
 
     def _usage(self) -> Json:
         processor = self._processor

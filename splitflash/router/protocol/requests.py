@@ -4,7 +4,7 @@ Class names and docstrings appear in /openapi.json. A null means the same as a m
 """
 
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -93,6 +93,9 @@ class SamplingFields(Body):
 
 class GenerationRequest(SamplingFields):
     """Chat and completion requests share these fields."""
+
+    # If this is true, a limit for which the prompt leaves no room is lowered, and not refused.
+    max_tokens_is_ceiling: ClassVar[bool] = False
 
     model: str = ""
     max_tokens: Annotated[int, Field(ge=0)] | None = None

@@ -97,6 +97,8 @@ def _max_tokens(
         raise ApiError("max_tokens must be at least 1, except with echo.", "max_tokens")
     if max_tokens is None:
         max_tokens = min(num_tokens_left, model.default_max_tokens or num_tokens_left)
+    elif body.max_tokens_is_ceiling:
+        max_tokens = min(num_tokens_left, max_tokens)
     if max_tokens > num_tokens_left:
         problem = (
             f"The prompt has {num_prompt_tokens} tokens, "

@@ -75,6 +75,10 @@ class Tokenizer:
             return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
         return self._backend.decode(token_ids, skip_special_tokens=False)
 
+    def token_names(self, token_ids: list[int]) -> list[str]:
+        """Return the tokens as the vocabulary spells them, such as "Ġthe"."""
+        return [self._backend.id_to_token(token_id) for token_id in token_ids]
+
     def is_skipped(self, token_id: int, *, skip_special: bool) -> bool:
         """Return whether `decode` leaves a token out, as it does any id beyond the vocabulary."""
         if skip_special and token_id in self._special_token_ids:
