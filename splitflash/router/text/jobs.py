@@ -127,7 +127,8 @@ def _choice_seed(request_seed: int | None, choice_index: int) -> int:
 
 
 def _sampling_options(model: ServedModel, body: GenerationRequest, seed: int) -> SamplingOptions:
-    if body.temperature < _MIN_TEMPERATURE:
+    # A top_p of 0 leaves only the likeliest token.
+    if body.temperature < _MIN_TEMPERATURE or body.top_p == 0:
         return SamplingOptions()
     if model.verification == "auto":
         # Only coupled verification gives a seed the same text whatever is drafted.
