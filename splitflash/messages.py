@@ -87,6 +87,7 @@ class Logprob(Record, frozen=True, array_like=True):
     value: float
     top_ids: list[int]
     top_values: list[float]
+    rank: int = 1  # This is one more than the number of likelier tokens.
 
 
 class LogprobTable(msgspec.Struct, array_like=True):
@@ -104,17 +105,18 @@ class LogprobTable(msgspec.Struct, array_like=True):
             self.num_top = len(logprobs[0].top_ids)
         row_format = self._row_format()
         for logprob in logprobs:
-            self.rows += row_format.pack(logprob.value, *logprob.top_ids, *logprob.top_values)
+            top = (*logprob.top_ids, *logprob.top_values)
+            self.rows += row_format.pack(logprob.value, logprob.rank, *top)
 
     def __getitem__(self, positions: slice) -> list[Logprob]:
         row_format = self._row_format()
         start, stop, _ = positions.indices(len(self.rows) // row_format.size)
         rows = row_format.iter_unpack(self.rows[start * row_format.size : stop * row_format.size])
         num_top = self.num_top
-        return [Logprob(value, top[:num_top], top[num_top:]) for value, *top in rows]
+        return [Logprob(value, top[:num_top], top[num_top:], rank) for value, rank, *top in rows]
 
     def _row_format(self) -> struct.Struct:
-        return struct.Struct(f"<d{self.num_top}i{self.num_top}d")
+        return struct.Struct(f"<di{self.num_top}i{self.num_top}d")
 
 
 class PrefillStats(Record, frozen=True):

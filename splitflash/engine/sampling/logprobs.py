@@ -18,7 +18,8 @@ def gather_logprobs(logits: Tensor, token_ids: Sequence[int], num_top: int) -> l
     index = torch.tensor(token_ids, device=logprobs.device)[:, None]
     chosen = logprobs.gather(1, index)[:, 0]
     top_values, top_ids = logprobs.topk(min(num_top, logprobs.shape[1]), dim=1)
-    rows = zip(chosen.tolist(), top_ids.tolist(), top_values.tolist(), strict=True)
+    ranks = (logprobs > chosen[:, None]).sum(dim=1) + 1
+    rows = zip(chosen.tolist(), top_ids.tolist(), top_values.tolist(), ranks.tolist(), strict=True)
     return [Logprob(*row) for row in rows]
 
 
