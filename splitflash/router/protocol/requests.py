@@ -119,6 +119,7 @@ class GenerationRequest(SamplingFields):
     stream_options: StreamOptions = StreamOptions()
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
+    prompt_logprobs: NumTopLogprobs | None = None
     return_token_ids: bool = False
     return_meta_info: bool = False
 
@@ -134,13 +135,13 @@ class GenerationRequest(SamplingFields):
     @classmethod
     def known_field_names(cls) -> list[str]:
         """Return the names that are either used or refused. All others are ignored."""
-        return [*cls.model_fields, *UNSUPPORTED_FIELD_NAMES]
+        return sorted({*cls.model_fields, *UNSUPPORTED_FIELD_NAMES})
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, body: Any) -> Any:
         if isinstance(body, dict):
-            refuse_unsupported_options(body)
+            refuse_unsupported_options(body, cls.model_fields)
         return body
 
     @field_validator("seed")
