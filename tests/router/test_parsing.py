@@ -93,7 +93,7 @@ def test_an_unknown_field_is_skipped_unparsed_and_an_unsupported_one_is_still_re
 )
 def test_json_past_a_limit_is_refused_unparsed(work, fields, message):
     with pytest.raises(ApiError, match=message):
-        parse(**{"prompt": "a"} | fields)
+        parse(**fields if "messages" in fields else {"prompt": "a"} | fields)
     assert sum(work["values"]) == 0
 
 
@@ -110,7 +110,7 @@ def test_json_past_a_limit_is_refused_unparsed(work, fields, message):
 )
 def test_many_bad_items_make_few_errors(work, fields):
     with pytest.raises(ApiError, match=next(iter(fields))):
-        parse(**{"prompt": "a"} | fields)
+        parse(**fields if "messages" in fields else {"prompt": "a"} | fields)
     assert 0 < max(work["errors"]) <= 64
 
 
