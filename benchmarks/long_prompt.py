@@ -6,13 +6,13 @@ Run it from the project's root: python -m benchmarks.long_prompt
 import random
 import time
 
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from splitflash.bench.prompts import read_prompts
 from splitflash.config.schema import DEFAULT_MODEL
 from tests.support.server import Server, streamed_ids, trace, user
 
-TOKENIZER = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+TOKENIZER = PreTrainedTokenizerFast.from_pretrained(DEFAULT_MODEL)
 
 
 def filler_token_ids(num_tokens, seed):

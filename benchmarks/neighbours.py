@@ -121,7 +121,7 @@ def measure_neighbours(names):
 
     transformers.logging.disable_progress_bar()
     # The tokenizer is a real one, since the cost of a mask grows with the vocabulary.
-    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(DEFAULT_MODEL)
     (word_token_id,) = tokenizer.encode(" the")
     lone_byte_token_id = neighbours.find_lone_byte_token_id(tokenizer)
     spawn = multiprocessing.get_context("spawn")

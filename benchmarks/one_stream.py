@@ -8,7 +8,7 @@ from collections import defaultdict
 from statistics import median
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.generation import BaseStreamer
 
 from splitflash.bench.prompts import read_prompts
@@ -59,7 +59,7 @@ def cpu_seconds(server):
 
 
 def main():
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(DEFAULT_MODEL)
     baselines = {
         f"transformers, {dtype}": AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=dtype)
         for dtype in (torch.bfloat16, torch.float32)

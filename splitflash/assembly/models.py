@@ -46,11 +46,13 @@ class Models:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        eos_token_ids = self.target.eos_token_ids or self.tokenizer.eos_token_ids
+        size = self.target.architecture.vocab_size
+        # A chat model's end of turn is often named in only one of its files.
+        eos_token_ids = self.target.eos_token_ids | self.tokenizer.eos_token_ids
         return Vocabulary(
             tokenizer_json=self.tokenizer.to_json(),
-            size=self.target.architecture.vocab_size,
-            eos_token_ids=tuple(sorted(eos_token_ids)),
+            size=size,
+            eos_token_ids=tuple(sorted(each for each in eos_token_ids if 0 <= each < size)),
         )
 
     def architectures(self, role: RoleName) -> dict[str, Architecture]:
@@ -77,6 +79,7 @@ def find_models(config: Config) -> Models:
         default_variables=config.chat_template_kwargs,
     )
     target = describe_model(Checkpoint.find(config.model, config.revision))
+    _warn_of_no_generation_config(target.checkpoint)
     default = _choose_default_drafter(config, target)
     drafters = {}
     for role in config.roles:
@@ -86,6 +89,23 @@ def find_models(config: Config) -> Models:
     if "decode" not in drafters and settings.model is None and not names_only_lookups(settings):
         _warn_of_no_drafter(config, target)
     return Models(target, drafters, chat_settings)
+
+
+def _warn_of_no_generation_config(checkpoint: Checkpoint) -> None:
+    # Only the hub's list of files can show that the model's authors gave none.
+    if checkpoint.hub_files or checkpoint.has_file("generation_config.json"):
+        return
+    if checkpoint.commit:
+        place, advice = "the local cache", "start once online, without HF_HUB_OFFLINE"
+    else:
+        place, advice = "its folder", "copy it there"
+    log.warning(
+        "%s has no generation_config.json in %s, so its sampling defaults and some of its stop "
+        "tokens may be missing. If the model has that file, %s.",
+        checkpoint.name,
+        place,
+        advice,
+    )
 
 
 def _warn_of_no_drafter(config: Config, target: ModelSpec) -> None:

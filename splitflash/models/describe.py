@@ -46,19 +46,23 @@ def describe_model(checkpoint: Checkpoint) -> ModelSpec:
         family = family_class(checkpoint, raw_config)
         dtype = str(family.config.dtype).removeprefix("torch.")
         generation_config = checkpoint.json("generation_config.json")
-        eos = generation_config.get("eos_token_id", raw_config.get("eos_token_id"))
         return ModelSpec(
             checkpoint=checkpoint,
             architecture=family.architecture(),
             tie_word_embeddings=family.config.tie_word_embeddings,
             dtype=dtype if dtype in _DTYPES else family.default_dtype,
             max_positions=family.max_positions(),
-            eos_token_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
+            eos_token_ids=_eos_token_ids(raw_config) | _eos_token_ids(generation_config),
             generation_config=generation_config,
             names=family.names,
             wrapper_names=family.wrapper.names if family.wrapper else None,
             mtp_layers=family.mtp_layers(),
         )
+
+
+def _eos_token_ids(config: dict[str, Any]) -> frozenset[int]:
+    eos = config.get("eos_token_id")
+    return frozenset([eos] if isinstance(eos, int) else eos or [])
 
 
 def architecture_name(raw_config: dict[str, Any]) -> str:

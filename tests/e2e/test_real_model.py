@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from dflash.model import DFlash2DraftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from splitflash.assembly.models import find_models
 from splitflash.bench.prompts import read_prompts
@@ -27,7 +27,7 @@ NO_DRAFTER = {"speculative.model": "none"}
 
 @functools.cache
 def load_tokenizer():
-    return AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    return PreTrainedTokenizerFast.from_pretrained(DEFAULT_MODEL)
 
 
 def encode_chat(text):

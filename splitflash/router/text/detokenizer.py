@@ -30,8 +30,11 @@ class IncrementalDetokenizer:
         self._is_in_invalid_run = False
 
         self._set_context(prompt_token_ids[-_MAX_CONTEXT_TOKENS:])
-        if self._context_text.endswith(_REPLACEMENT_CHAR):
-            self._set_context([])
+        hides_earlier_text = not self._context_text and len(prompt_token_ids) > _MAX_CONTEXT_TOKENS
+        if hides_earlier_text or self._context_text.endswith(_REPLACEMENT_CHAR):
+            # These tokens are skipped, or cut a character. With no text before it, the answer would
+            # lose its leading space.
+            self._set_context(tokenizer.plain_token_ids)
 
     def push(self, token_id: int) -> str:
         """Add a token, and return the text that it makes certain. That may be none."""

@@ -1,15 +1,21 @@
 """This module wraps a model's Hugging Face tokenizer and its chat template."""
 
+import logging
+from array import array
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tokenizers import processors
 from tokenizers.decoders import ByteLevel
 from tokenizers.models import BPE, Unigram
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from splitflash.errors import SetupError
 from splitflash.router.text.chat_template import ChatSettings, ChatTemplate
+
+log = logging.getLogger(__name__)
 
 # Only the decoder for batches releases the GIL, which would cost more than a short text takes.
 _MAX_TOKENS_DECODED_WITH_GIL = 2048
@@ -20,12 +26,13 @@ class Tokenizer:
 
     def __init__(self, folder: Path, chat_settings: ChatSettings | None = None) -> None:
         try:
-            self._hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._hf_tokenizer = _load_hf_tokenizer(folder)
             self._backend = self._hf_tokenizer.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise many types.
             raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
+        _keep_spaces_in_offsets(self._backend.post_processor)
         # These models would keep the first 10,000 words that each thread meets, at up to 8 KiB a
         # word. Encoding takes a fifth longer without that.
         if isinstance(self._backend.model, BPE | Unigram):
@@ -49,6 +56,7 @@ class Tokenizer:
 
         # Under a byte-level decoder, a token of whole characters has one text wherever it stands.
         self.is_byte_level = isinstance(self._backend.decoder, ByteLevel)
+        self.plain_token_ids = self.encode("a", add_special_tokens=False)
         self.decode_token = cache(self._decode_token)
         # With byte fallback, a rare character is spelled in tokens that each stand for one byte.
         self.fallback_bytes: dict[int, bytes] = {}
@@ -66,6 +74,17 @@ class Tokenizer:
         # Of the backend's encoders, only those for batches release the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
+
+    def text_offsets(self, text: str, *, add_special_tokens: bool = True) -> Sequence[int]:
+        """Return the index in the text at which each token of `encode` begins."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        offsets = array("i")
+        previous_end = 0
+        for start, end in encoding.offsets:
+            # An added BOS or EOS is not in the text, and has the span (0, 0).
+            offsets.append(start if end else previous_end)
+            previous_end = end or previous_end
+        return offsets
 
     def decode(self, token_ids: list[int], *, skip_special: bool = True) -> str:
         """Return the text. Markers of reasoning and tool calls stay, even if they are special."""
@@ -87,3 +106,28 @@ class Tokenizer:
 
     def _decode_token(self, token_id: int, skip_special: bool) -> str:
         return self.decode([token_id], skip_special=skip_special)
+
+
+def _load_hf_tokenizer(folder: Path) -> Any:
+    """Load tokenizer.json as it is, with the special and added tokens of tokenizer_config.json.
+
+    `AutoTokenizer` would keep only the file's vocabulary, and split text by the rules of the class
+    that the config names. Those are not always the rules that the model was trained with.
+    """
+    if Path(folder, "tokenizer.json").is_file():
+        return PreTrainedTokenizerFast.from_pretrained(folder, split_special_tokens=False)
+    log.warning(
+        "%s has no tokenizer.json, so text is split by transformers' rules for its tokenizer "
+        "class. They may differ from those that the model was trained with.",
+        folder,
+    )
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _keep_spaces_in_offsets(post_processor: Any) -> None:
+    """Make a token's offset that of its leading space. This changes no id."""
+    if isinstance(post_processor, processors.Sequence):
+        for step in post_processor:
+            _keep_spaces_in_offsets(step)
+    elif isinstance(post_processor, processors.ByteLevel):
+        post_processor.trim_offsets = False
