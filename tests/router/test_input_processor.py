@@ -266,11 +266,11 @@ def test_a_chat_that_cannot_fit_is_refused_unrendered(model, monkeypatch, messag
     monkeypatch.setattr(
         model.tokenizer.chat_template, "render", lambda *_, **__: pytest.fail("rendered")
     )
-    with pytest.raises(ApiError, match=f"over {model.max_prompt_tokens} tokens"):
+    with pytest.raises(ApiError, match=f"at least {model.max_prompt_tokens + 1} tokens"):
         job_for(model, messages=messages)
 
 
 def test_a_huge_prompt_is_refused_by_its_length_alone(model):
-    with pytest.raises(ApiError, match=f"over {model.max_prompt_tokens} tokens") as refusal:
+    with pytest.raises(ApiError, match=f"at least {model.max_prompt_tokens + 1} tokens") as refusal:
         job_for(model, prompt="a" * 100_000)
     assert refusal.value.status == 400

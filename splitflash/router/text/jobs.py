@@ -49,7 +49,7 @@ def make_jobs(
             priority=body.priority,
             constraints=constraints,
             logprobs=body.num_top_logprobs,
-            prompt_logprobs=body.num_top_logprobs if echo else None,
+            prompt_logprobs=_num_prompt_logprobs(body, echo=echo),
             siblings=dict(zip(job_ids[1:], seeds[1:], strict=True)),
         )
         jobs.append(job)
@@ -71,10 +71,7 @@ def check_prompt_length(model: ServedModel, num_prompt_tokens: int) -> None:
     if num_prompt_tokens == 0:
         raise ApiError("The prompt is empty.", "prompt")
     if num_prompt_tokens > model.max_prompt_tokens:
-        problem = (
-            f"The prompt has {num_prompt_tokens} tokens, and may have {model.max_prompt_tokens}"
-        )
-        raise model.context_length_error(problem, "prompt")
+        raise model.too_long_prompt_error(num_prompt_tokens)
 
 
 def _stop_token_ids(
@@ -100,15 +97,22 @@ def _max_tokens(
     elif body.max_tokens_is_ceiling:
         max_tokens = min(num_tokens_left, max_tokens)
     if max_tokens > num_tokens_left:
-        problem = (
-            f"The prompt has {num_prompt_tokens} tokens, "
-            f"which leaves {num_tokens_left}, and not {max_tokens}"
-        )
-        raise model.context_length_error(problem, "max_tokens")
+        raise model.too_long_answer_error(num_prompt_tokens, max_tokens)
     if body.min_tokens > max_tokens:
         raise ApiError(f"min_tokens is more than max_tokens, {max_tokens}.", "min_tokens")
     # A worker always samples a token. If the client asked for none, `ChoiceState` drops it.
     return max(max_tokens, 1)
+
+
+def _num_prompt_logprobs(body: GenerationRequest, *, echo: bool) -> int | None:
+    """Return how many top logprobs serve both `echo` and `prompt_logprobs`, if either asks."""
+    counts = [body.num_top_logprobs] if echo else []
+    if not body.stream:
+        counts.append(body.prompt_logprobs)
+    elif body.prompt_logprobs:
+        # Chunks have no place for them. vLLM refuses this too, and lets a 0 pass.
+        raise ApiError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
+    return max((count for count in counts if count is not None), default=None)
 
 
 def _choice_seed(request_seed: int | None, choice_index: int) -> int:

@@ -65,11 +65,23 @@ class ServedModel:
             return compiled.decode_bytes([token_id])
         return self.tokenizer.decode([token_id], skip_special=False).encode()
 
-    def too_long_prompt_error(self) -> ApiError:
-        """Return the error for a prompt that is refused before its tokens are counted."""
-        problem = f"The prompt has over {self.max_prompt_tokens} tokens"
-        return self.context_length_error(problem, "prompt")
+    # Clients know an overflow by these words: LiteLLM by OpenAI's or Anthropic's, and Claude Code
+    # by Anthropic's, from which it also reads the numbers.
 
-    def context_length_error(self, problem: str, param: str) -> ApiError:
-        message = f"{problem}: the maximum context length is {self.max_model_len} tokens."
+    def too_long_prompt_error(self, num_tokens: int | None = None) -> ApiError:
+        """Return the error for a prompt, which may be refused before its tokens are counted."""
+        count = num_tokens or f"at least {self.max_prompt_tokens + 1}"
+        problem = f"The prompt is too long: {count} tokens > {self.max_prompt_tokens} maximum"
+        return self._context_length_error(problem, "prompt")
+
+    def too_long_answer_error(self, num_prompt_tokens: int, max_tokens: int) -> ApiError:
+        """Return the error for a `max_tokens` for which the prompt leaves no room."""
+        problem = (
+            "The input length and `max_tokens` exceed context limit: "
+            f"{num_prompt_tokens} + {max_tokens} > {self.max_model_len}"
+        )
+        return self._context_length_error(problem, "max_tokens")
+
+    def _context_length_error(self, problem: str, param: str) -> ApiError:
+        message = f"{problem}. This model's maximum context length is {self.max_model_len} tokens."
         return ApiError(message, param, code="context_length_exceeded")
