@@ -3,8 +3,8 @@
 The server calls it off the event loop.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from splitflash.messages import Job
@@ -36,6 +36,8 @@ class PreparedRequest:
     prompt_texts: list[str | None]
     grammar: RequestGrammar | None = None
     new_parser: Callable[[], ChatParser] | None = None  # A chat has a parser for each choice.
+    # If a prompt of text is echoed with logprobs, its index maps to where its tokens begin.
+    prompt_offsets: dict[int, Sequence[int]] = field(default_factory=dict)
 
 
 def prepare_request(model: ServedModel, body: RequestBody, request_id: str) -> PreparedRequest:
@@ -119,5 +121,20 @@ def _prepare_completion(
         else:
             prompt_texts.append(None)
     return PreparedRequest(
-        id=request_id, body=body, jobs=jobs, prompt_texts=prompt_texts, grammar=grammar
+        id=request_id,
+        body=body,
+        jobs=jobs,
+        prompt_texts=prompt_texts,
+        grammar=grammar,
+        prompt_offsets=_prompt_offsets(model, body),
     )
+
+
+def _prompt_offsets(model: ServedModel, body: CompletionRequest) -> dict[int, Sequence[int]]:
+    if not body.echo or body.logprobs is None:
+        return {}
+    return {
+        index: model.tokenizer.text_offsets(prompt, add_special_tokens=body.add_special_tokens)
+        for index, prompt in enumerate(body.prompts)
+        if isinstance(prompt, str)
+    }
