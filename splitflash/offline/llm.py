@@ -144,8 +144,7 @@ class LLM:
                 raise ValueError(f"{inputs_name}[{index}]: {error}") from None
             except TypeError as error:
                 raise TypeError(f"{inputs_name}[{index}]: {error}") from None
-            jobs = [replace(job, prompt_logprobs=params.prompt_logprobs) for job in request.jobs]
-            requests.append(dataclasses.replace(request, jobs=jobs))
+            requests.append(request)
         return requests
 
     def _run(self, requests: list[PreparedRequest], *, show_progress: bool) -> list[RequestOutput]:

@@ -2,21 +2,12 @@
 
 from dataclasses import dataclass
 
-from splitflash import messages
 from splitflash.offline.engine import LocalRequest
+from splitflash.router.api.logprobs import RankedLogprob, prompt_logprobs, ranked_logprobs
 from splitflash.router.text.output_processor import ChoiceState
 from splitflash.router.text.served_model import ServedModel
 
-
-@dataclass(frozen=True)
-class Logprob:
-    """Holds one token's log-probability at one position."""
-
-    logprob: float
-    rank: int | None  # The likeliest token has 1. A chosen token outside the top ones has None.
-    decoded_token: str
-
-
+Logprob = RankedLogprob  # This is its name in vLLM.
 PositionLogprobs = dict[int, Logprob]
 """This maps token ids to logprobs: first the token at that position, then the likeliest others."""
 
@@ -53,15 +44,16 @@ def make_request_output(model: ServedModel, state: LocalRequest) -> RequestOutpu
     """Convert a request that has one prompt, and has ended."""
     (first_choice,) = state.processor.first_choices
     job = first_choice.job
-    prompt_logprobs: list[PositionLogprobs | None] | None = None
+    scored_prompt = None
     if job.prompt_logprobs is not None:
-        scored = _convert_logprobs(model, job.prompt_token_ids[1:], first_choice.prompt_logprobs[:])
-        prompt_logprobs = [None, *scored]
+        table = first_choice.prompt_logprobs
+        runs = prompt_logprobs(model, job.prompt_token_ids, table, job.prompt_logprobs)
+        scored_prompt = [position for run in runs for position in run]
     return RequestOutput(
         request_id=state.request.id,
         prompt=state.request.prompt_texts[0],
         prompt_token_ids=job.prompt_token_ids,
-        prompt_logprobs=prompt_logprobs,
+        prompt_logprobs=scored_prompt,
         outputs=[_make_completion_output(model, choice) for choice in state.processor.choices],
         num_cached_tokens=first_choice.prefill_stats.cached_tokens,
     )
@@ -74,7 +66,10 @@ def _make_completion_output(model: ServedModel, choice: ChoiceState) -> Completi
     cumulative_logprob = None
     if choice.job.logprobs is not None:
         sampled_logprobs = output.logprobs[:]
-        logprobs = _convert_logprobs(model, token_ids, sampled_logprobs)
+        logprobs = [
+            ranked_logprobs(model, token_id, logprob, choice.job.logprobs)
+            for token_id, logprob in zip(token_ids, sampled_logprobs, strict=True)
+        ]
         cumulative_logprob = sum(logprob.value for logprob in sampled_logprobs)
     return CompletionOutput(
         index=output.index,
@@ -86,21 +81,3 @@ def _make_completion_output(model: ServedModel, choice: ChoiceState) -> Completi
         stop_reason=output.stop_reason,
         spec_accepted_per_step=choice.num_tokens_per_step.tolist(),
     )
-
-
-def _convert_logprobs(
-    model: ServedModel, token_ids: list[int], logprobs: list[messages.Logprob]
-) -> list[PositionLogprobs]:
-    def make_logprob(token_id: int, value: float, rank: int | None) -> Logprob:
-        text = model.token_bytes(token_id).decode(errors="replace")
-        return Logprob(logprob=value, rank=rank, decoded_token=text)
-
-    positions = []
-    # A request that failed at its first token has no logprobs for its prompt.
-    for token_id, logprob in zip(token_ids, logprobs, strict=False):
-        position = {token_id: make_logprob(token_id, logprob.value, rank=None)}
-        top = zip(logprob.top_ids, logprob.top_values, strict=True)
-        for rank, (top_id, value) in enumerate(top, start=1):
-            position[top_id] = make_logprob(top_id, value, rank)
-        positions.append(position)
-    return positions

@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from splitflash.router.protocol import limits
 from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_body
@@ -66,12 +65,6 @@ def chat_body(params: SamplingParams, **chat_fields: Any) -> ChatRequest:
 
 def _shared_fields(params: SamplingParams) -> dict[str, Any]:
     fields = {name: getattr(params, name) for name in params.__dataclass_fields__}
-    # The API scores a prompt only together with `echo`, so `LLM` sets this on the job itself.
-    prompt_logprobs = fields.pop("prompt_logprobs")
-    if prompt_logprobs is not None and (
-        type(prompt_logprobs) is not int or not 0 <= prompt_logprobs <= limits.MAX_TOP_LOGPROBS
-    ):
-        raise ValueError(f"prompt_logprobs must be from 0 to {limits.MAX_TOP_LOGPROBS}, or None.")
     if params.max_tokens == 0:
         raise ValueError("max_tokens must be at least 1.")
     if isinstance(params.logit_bias, dict):  # The json module takes no numpy integer as a key.

@@ -142,7 +142,33 @@ def test_echo_gives_transformers_logprobs_for_a_list_of_prompts(server, tiny, ma
         best = [max(top.values()) for top in logprobs["top_logprobs"][1:]]
         assert best == pytest.approx(expected_best, abs=1e-3)
     # "é" is one character of two tokens.
-    assert reply["choices"][0]["logprobs"]["text_offset"][:5] == [0, 1, 2, 2, 3]
+    assert reply["choices"][0]["logprobs"]["text_offset"][:5] == [0, 1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_prompt_logprobs_have_transformers_values_and_ranks(server, tiny, is_chat):
+    tokenizer = AutoTokenizer.from_pretrained(tiny.model)
+    text = "héllo there " * 7
+    if is_chat:
+        token_ids = tokenizer.apply_chat_template(user(text), add_generation_prompt=True)[
+            "input_ids"
+        ]
+        positions = server.generate(user(text), 1, prompt_logprobs=2)["prompt_logprobs"]
+    else:
+        token_ids = tokenizer.encode(text)
+        positions = server.generate(text, 1, prompt_logprobs=2)["choices"][0]["prompt_logprobs"]
+    with torch.no_grad():
+        expected = tiny.target(torch.tensor([token_ids])).logits[0, :-1].log_softmax(dim=1)
+
+    assert positions[0] is None
+    for row, token_id, position in zip(expected, token_ids[1:], positions[1:], strict=True):
+        assert next(iter(position)) == str(token_id)
+        assert {1, 2} <= {entry["rank"] for entry in position.values()}
+        for key, entry in position.items():
+            value = row[int(key)].item()
+            assert entry["logprob"] == pytest.approx(value, abs=1e-3)
+            assert (row > value + 1e-3).sum() < entry["rank"] <= (row > value - 1e-3).sum()
+            assert entry["decoded_token"] == tokenizer.decode([int(key)])
 
 
 def test_chat_logprobs_carry_each_tokens_bytes(server):

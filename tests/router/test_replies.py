@@ -160,7 +160,7 @@ def test_every_choice_has_the_prompts_table_and_then_its_own(model, stream):
             "tokens": tokens,
             "token_logprobs": [None, *[-0.5] * (len(tokens) - 1)],
             "top_logprobs": [None, *({token: -0.5, "a": -1.0, "b": -2.0} for token in tokens[1:])],
-            "text_offset": [0, 1, *range(1, len(prompt + answer))],
+            "text_offset": [0, *range(len(prompt + answer))],
         }
         for index in range(2):
             parts = [each for reply in replies for each in reply["choices"]]
@@ -171,6 +171,37 @@ def test_every_choice_has_the_prompts_table_and_then_its_own(model, stream):
                 assert [each for part in parts for each in part["logprobs"][name]] == column
         assert replies[-1]["meta_info"]["spec_accepted_per_step"] == [1] * 2 * (len(answer) - 1)
         assert replies[-1]["meta_info"]["spec_accept_length"] == 1
+
+    asyncio.run(scenario())
+
+
+def test_prompt_logprobs_are_rendered_once_for_all_choices_and_in_pieces(model, monkeypatch):
+    async def scenario():
+        prompt = model.tokenizer.encode("z" * 4000)
+        logprob = top_letters(model, 5)
+        async with start(model, prompt=prompt, prompt_logprobs=5, n=3) as exchange:
+            lookups = count_calls_by_pass(monkeypatch, ServedModel, "token_bytes")
+            exchange.answer(prompt[:1], prompt_logprobs=table_of([logprob] * 3999))
+            (reply,) = await exchange.replies()
+        assert lookups.total() == 3999 * 6
+        assert max(lookups.values()) < lookups.total() / 5
+        assert [len(choice["prompt_logprobs"]) for choice in reply["choices"]] == [4000] * 3
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("logprobs", "prompt_logprobs"), [(1, 3), (3, 1)])
+def test_echo_and_prompt_logprobs_each_get_their_own_number(model, logprobs, prompt_logprobs):
+    async def scenario():
+        fields = {"echo": True, "logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
+        async with start(model, prompt="yz", **fields) as exchange:
+            assert exchange.request.jobs[0].prompt_logprobs == 3
+            exchange.answer([7], top_letters(model, logprobs), table_of([top_letters(model, 3)]))
+            (reply,) = await exchange.replies()
+        (choice,) = reply["choices"]
+        assert list(choice["logprobs"]["top_logprobs"][1]) == [*LETTERS[:logprobs], "z"]
+        tokens = [entry["decoded_token"] for entry in choice["prompt_logprobs"][1].values()]
+        assert tokens == ["z", *LETTERS[:prompt_logprobs]]
 
     asyncio.run(scenario())
 
@@ -258,6 +289,8 @@ def test_a_small_reply_is_sent_at_once_with_its_length(model):
     ("fields", "is_refused"),
     [
         ({"prompt": [5] * 8000, "echo": True, "logprobs": 20}, True),
+        ({"prompt": [5] * 8000, "prompt_logprobs": 20}, True),
+        ({"messages": user("a" * 8000), "prompt_logprobs": 20}, False),
         ({"prompt": "a", "logprobs": 20, "max_tokens": 8000, "min_tokens": 8000}, True),
         ({"prompt": "a", "logprobs": 20, "max_tokens": 8000, "ignore_eos": True}, True),
         ({"prompt": "a", "logprobs": 20, "max_tokens": 8000}, False),
@@ -274,6 +307,12 @@ def test_only_a_reply_that_must_be_too_large_is_refused_in_advance(model, fields
             assert bool(worker.jobs) != is_refused
 
     asyncio.run(scenario())
+
+
+def test_prompt_logprobs_cannot_be_streamed(model):
+    body = CompletionRequest(prompt="a", prompt_logprobs=1, stream=True)
+    with pytest.raises(ApiError, match="prompt_logprobs cannot be streamed"):
+        prepare_request(model, body, "test")
 
 
 @pytest.mark.parametrize(("num_tokens", "status"), [(10, 200), (11, 400)])

@@ -3,9 +3,10 @@
 import uuid
 from typing import Any, Protocol
 
-from splitflash.router.api.logprobs import CompletionLogprobs, PromptLogprobs, chat_logprobs
+from splitflash.router.api.completion_logprobs import CompletionLogprobs
+from splitflash.router.api.fragments import Deferred
+from splitflash.router.api.logprobs import chat_logprobs
 from splitflash.router.protocol.chat import ChatRequest
-from splitflash.router.protocol.requests import CompletionRequest
 from splitflash.router.text.message_parts import MessagePart
 from splitflash.router.text.output_processor import ChoiceDelta, ChoiceOutput
 from splitflash.router.text.served_model import ServedModel
@@ -83,25 +84,25 @@ class ChatChoiceFormatter:
 
 
 class CompletionChoiceFormatter:
-    """Formats a choice as plain text. With `echo`, the prompt comes before the first output."""
+    """Formats a choice as plain text. An echoed prompt comes before the first output."""
 
     def __init__(
         self,
-        model: ServedModel,
-        body: CompletionRequest,
-        prompt_text: str,
-        prompt_logprobs: PromptLogprobs | None,
+        text_to_echo: str,
+        logprobs: CompletionLogprobs | None,
+        prompt_logprobs: Deferred | None,
     ) -> None:
-        self._logprobs = None if body.logprobs is None else CompletionLogprobs(model)
-        self._text_to_echo = prompt_text if body.echo else ""
-        self._logprobs_to_echo = prompt_logprobs
+        self._text_to_echo = text_to_echo
+        self._logprobs = logprobs
+        self._prompt_logprobs = prompt_logprobs
+        self._num_chars = 0
 
     def format(self, output: ChoiceDelta | ChoiceOutput) -> Json:
         text = self._text_to_echo + output.text
-        logprobs = None
-        if self._logprobs:
-            prompt = self._logprobs_to_echo
-            logprobs = self._logprobs.render(output.token_ids, output.logprobs, prompt)
         self._text_to_echo = ""
-        self._logprobs_to_echo = None  # The prompt's last choice frees the rendered table by this.
-        return {"text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
+        self._num_chars += len(text)
+        logprobs = self._logprobs.render(output, self._num_chars) if self._logprobs else None
+        choice: Json = {"text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
+        if self._prompt_logprobs:
+            choice["prompt_logprobs"] = self._prompt_logprobs
+        return choice

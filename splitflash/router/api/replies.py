@@ -3,8 +3,10 @@
 Its results have `Deferred` parts, and are encoded with `encode_fragments`.
 """
 
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from splitflash.router.api.choices import (
@@ -12,14 +14,26 @@ from splitflash.router.api.choices import (
     ChoiceFormatter,
     CompletionChoiceFormatter,
 )
-from splitflash.router.api.fragments import Deferred, encode_fragments, number_array
-from splitflash.router.api.logprobs import PromptLogprobs
+from splitflash.router.api.completion_logprobs import (
+    CompletionLogprobs,
+    EncodedColumns,
+    echoed_columns,
+)
+from splitflash.router.api.fragments import (
+    Deferred,
+    deferred_array,
+    encode_fragments,
+    encode_items,
+    number_array,
+)
+from splitflash.router.api.logprobs import prompt_logprobs
 from splitflash.router.protocol.chat import ChatRequest, RequestBody
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.requests import CompletionRequest
 from splitflash.router.text.input_processor import PreparedRequest
 from splitflash.router.text.output_processor import ChoiceDelta, ChoiceOutput, OutputProcessor
 from splitflash.router.text.served_model import ServedModel
+from splitflash.router.text.text_offsets import TextOffsets
 
 Json = dict[str, Any]
 
@@ -48,6 +62,9 @@ class ReplyBuilder:
         """Return the reply to a request that is not streamed. Every choice must have finished."""
         choices = Deferred(self._encode_whole_choices())
         reply = self._common_fields | {"choices": choices, "usage": self._usage()}
+        # vLLM has a chat's here, and a completion's in each choice.
+        if isinstance(self._body, ChatRequest) and self._body.prompt_logprobs is not None:
+            (reply["prompt_logprobs"],) = self._prompt_logprobs(prompt_index=0, num_copies=1)
         if self._body.return_meta_info:
             reply["meta_info"] = self._meta_info()
         return reply
@@ -110,16 +127,57 @@ class ReplyBuilder:
     def _completion_formatters(
         self, body: CompletionRequest, prompt_index: int
     ) -> Iterator[ChoiceFormatter]:
-        prompt_text = self._request.prompt_texts[prompt_index] or ""
-        prompt_logprobs = None
-        if body.echo and body.logprobs is not None:
-            job = self._request.jobs[prompt_index]
-            table = self._processor.choice(job.id).prompt_logprobs
-            prompt_logprobs = PromptLogprobs(
-                self._model, job.prompt_token_ids, table, is_shared=body.n > 1
+        text_to_echo = (self._request.prompt_texts[prompt_index] or "") if body.echo else ""
+        return map(
+            partial(CompletionChoiceFormatter, text_to_echo),
+            self._completion_logprobs(body, prompt_index, len(text_to_echo)),
+            self._prompt_logprobs(prompt_index, num_copies=body.n),
+        )
+
+    def _completion_logprobs(
+        self, body: CompletionRequest, prompt_index: int, num_echoed_chars: int
+    ) -> Sequence[CompletionLogprobs | None]:
+        """Return what renders the logprobs of each choice of one prompt, if there are any."""
+        if body.logprobs is None:
+            return [None] * body.n
+        job = self._request.jobs[prompt_index]
+        echoed: Sequence[EncodedColumns | None] = [None] * body.n
+        if body.echo:
+            echoed = echoed_columns(
+                self._model,
+                job.prompt_token_ids,
+                self._processor.choice(job.id).prompt_logprobs,
+                self._prompt_offsets(prompt_index),
+                num_top=body.logprobs,
+                num_choices=body.n,
             )
-        for _ in range(body.n):
-            yield CompletionChoiceFormatter(self._model, body, prompt_text, prompt_logprobs)
+        new_offsets = partial(
+            TextOffsets,
+            self._model,
+            job.prompt_token_ids,
+            start=num_echoed_chars,
+            skip_special=body.skip_special_tokens,
+        )
+        return [
+            CompletionLogprobs(self._model, body.logprobs, new_offsets(), each) for each in echoed
+        ]
+
+    def _prompt_offsets(self, prompt_index: int) -> Iterable[int]:
+        """Text is echoed as the client wrote it, and token ids are decoded."""
+        if prompt_index in self._request.prompt_offsets:
+            return self._request.prompt_offsets[prompt_index]
+        offsets = TextOffsets(self._model, [], start=0, skip_special=False)
+        return map(offsets.push, self._request.jobs[prompt_index].prompt_token_ids)
+
+    def _prompt_logprobs(self, prompt_index: int, num_copies: int) -> Sequence[Deferred | None]:
+        """Return copies of a prompt's `prompt_logprobs`, if any. They are rendered only once."""
+        num_top = self._body.prompt_logprobs
+        if num_top is None or self._body.stream:
+            return [None] * num_copies
+        job = self._request.jobs[prompt_index]
+        table = self._processor.choice(job.id).prompt_logprobs
+        runs = prompt_logprobs(self._model, job.prompt_token_ids, table, num_top)
+        return [deferred_array(copy) for copy in itertools.tee(map(encode_items, runs), num_copies)]
 
     def _meta_info(self) -> Json:
         """Report the steps of all choices, the transfers of all prompts, and one's timing."""

@@ -6,6 +6,7 @@ what is certain counts in advance, and the rest counts as it is generated.
 
 from splitflash.router.dispatch.prompt_queue import OutputLimit
 from splitflash.router.protocol import limits
+from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.input_processor import PreparedRequest
 
@@ -13,7 +14,8 @@ from splitflash.router.text.input_processor import PreparedRequest
 def output_limit(request: PreparedRequest) -> OutputLimit:
     """Return how many tokens the choices may generate in all. Raise if they must generate more."""
     body = request.body
-    max_tokens = limits.MAX_REPLY_ENTRIES // (1 + (body.num_top_logprobs or 0))
+    num_entries_left = limits.MAX_REPLY_ENTRIES - _num_prompt_logprob_entries(request)
+    max_tokens = num_entries_left // (1 + (body.num_top_logprobs or 0))
     num_certain_tokens = 0
     for job in request.jobs:
         if body.echo:
@@ -26,10 +28,19 @@ def output_limit(request: PreparedRequest) -> OutputLimit:
     return OutputLimit(max_tokens, _too_large())
 
 
+def _num_prompt_logprob_entries(request: PreparedRequest) -> int:
+    body = request.body
+    if body.prompt_logprobs is None or body.stream:
+        return 0
+    num_copies = 1 if isinstance(body, ChatRequest) else body.n
+    num_prompt_tokens = sum(len(job.prompt_token_ids) for job in request.jobs)
+    return num_copies * num_prompt_tokens * (1 + body.prompt_logprobs)
+
+
 def _too_large() -> ApiError:
     return ApiError(
         f"The reply is too large. It may have {limits.MAX_REPLY_ENTRIES:,} tokens and top logprobs "
-        "over all its choices, echoed prompts included. Ask for fewer choices, tokens or "
+        "over all its choices, echoed or scored prompts included. Ask for fewer choices, tokens or "
         "logprobs, or split the request.",
         code="reply_too_large",
     )
