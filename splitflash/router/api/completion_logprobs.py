@@ -112,7 +112,7 @@ class _Columns:
     ) -> EncodedColumns:
         offsets = iter(offsets)
         starts = range(0, len(token_ids), TOKENS_PER_RUN)
-        runs = {
+        runs: dict[str, Iterator[list[Any]]] = {
             "tokens": (self._tokens(token_ids[start : start + TOKENS_PER_RUN]) for start in starts),
             "token_logprobs": (
                 self._token_logprobs(run) for _, run in split_into_runs(token_ids, logprobs)

@@ -127,7 +127,7 @@ def _load_hf_tokenizer(folder: Path) -> Any:
 def _keep_spaces_in_offsets(post_processor: Any) -> None:
     """Make a token's offset that of its leading space. This changes no id."""
     if isinstance(post_processor, processors.Sequence):
-        for step in post_processor:
+        for step in post_processor:  # type: ignore[attr-defined]  # It has only __getitem__.
             _keep_spaces_in_offsets(step)
     elif isinstance(post_processor, processors.ByteLevel):
         post_processor.trim_offsets = False
