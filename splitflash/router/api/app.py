@@ -1,4 +1,4 @@
-"""This module builds the FastAPI app: OpenAI's routes, and those for an operator.
+"""This module builds the FastAPI app: the routes of each API, and those for an operator.
 
 The route functions' names and docstrings appear in /openapi.json.
 """
@@ -11,23 +11,30 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.errors import ServerErrorMiddleware
 
 from splitflash.config.schema import Config
 from splitflash.router.api.auth import ApiKeyMiddleware
 from splitflash.router.api.connections import Connections, OpenFilesMiddleware
+from splitflash.router.api.cors import AllowedOriginsMiddleware
+from splitflash.router.api.endpoints import GenerationBody
 from splitflash.router.api.http import GenerationResponse, error_response
 from splitflash.router.api.intake import Intake
 from splitflash.router.api.openapi import add_body_schemas, request_body_spec
 from splitflash.router.api.refusals import RefusalMiddleware
 from splitflash.router.api.request_handler import RequestHandler
 from splitflash.router.api.scale import Scaler, ScaleRequest, add_scale_routes
+from splitflash.router.api.tokenize import add_tokenize_routes
 from splitflash.router.api.trimming import TrimHeapMiddleware
 from splitflash.router.dispatch.connection import WorkerConnection
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.metrics import Metrics
-from splitflash.router.protocol.chat import ChatRequest, RequestBody
+from splitflash.router.protocol.anthropic.body import CountTokensRequest, MessagesRequest
+from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.requests import CompletionRequest
+from splitflash.router.protocol.responses.body import ResponsesRequest
+from splitflash.router.protocol.tokenize import DetokenizeRequest, TokenizeRequest
 from splitflash.router.text.served_model import ServedModel
 
 
@@ -55,31 +62,63 @@ class AppState:
 
 def create_app(config: Config, state: AppState) -> FastAPI:
     app = FastAPI(title="splitflash", docs_url=None, redoc_url=None)
+    _add_middleware(app, config, state)
+    _add_error_handlers(app)
+    _add_generation_routes(app, state)
+    add_tokenize_routes(app, state.intake, state.require_model)
+    _add_model_routes(app, state, root=config.model)
+    _add_operator_routes(app, state)
+    add_scale_routes(app, state.intake, state.require_scaler, has_api_key=bool(config.api_key))
+    add_body_schemas(
+        app,
+        ChatRequest,
+        CompletionRequest,
+        ResponsesRequest,
+        MessagesRequest,
+        CountTokensRequest,
+        TokenizeRequest,
+        DetokenizeRequest,
+        ScaleRequest,
+    )
+    return app
+
+
+def _add_middleware(app: FastAPI, config: Config, state: AppState) -> None:
+    """Add the middleware from the inside out. Each sees the responses of all those before it."""
+
+    async def on_failure(request: Request, _: Exception) -> Response:
+        error = ApiError("The server has failed. Its log has the cause.", status=500)
+        return error_response(error, request.scope)
+
     app.add_middleware(TrimHeapMiddleware)
     if config.api_key:
         app.add_middleware(ApiKeyMiddleware, key=config.api_key)
     app.add_middleware(OpenFilesMiddleware, connections=state.connections)
-    # The middleware that is added last is the outermost, and so sees what the others refuse.
+    # FastAPI's own 500 would be sent from outside the next two. uvicorn still logs the traceback.
+    app.add_middleware(ServerErrorMiddleware, handler=on_failure)
+    if config.allowed_origins:
+        app.add_middleware(AllowedOriginsMiddleware, origins=config.allowed_origins)
     app.add_middleware(
         RefusalMiddleware, metrics=state.metrics, log_prompts=config.router.log_prompts
     )
 
+
+def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(ApiError)
-    async def on_api_error(_: Request, error: ApiError) -> Response:
-        return error_response(error)
+    async def on_api_error(request: Request, error: ApiError) -> Response:
+        return error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
-    async def on_unknown_route(_: Request, error: HTTPException) -> Response:
-        response = error_response(ApiError(error.detail, status=error.status_code))
+    async def on_unknown_route(request: Request, error: HTTPException) -> Response:
+        routes = ", ".join(
+            f"{method.upper()} {path}"
+            for path, methods in app.openapi()["paths"].items()
+            for method in methods
+        )
+        message = f"{error.detail}. This server has {routes}."
+        response = error_response(ApiError(message, status=error.status_code), request.scope)
         response.headers.update(error.headers or {})
         return response
-
-    _add_operator_routes(app, state)
-    add_scale_routes(app, state.intake, state.require_scaler, has_api_key=bool(config.api_key))
-    _add_model_routes(app, state)
-    _add_generation_routes(app, state)
-    add_body_schemas(app, ChatRequest, CompletionRequest, ScaleRequest)
-    return app
 
 
 def _add_operator_routes(app: FastAPI, state: AppState) -> None:
@@ -118,7 +157,7 @@ def _describe_worker(worker: WorkerConnection) -> dict[str, Any]:
     }
 
 
-def _add_model_routes(app: FastAPI, state: AppState) -> None:
+def _add_model_routes(app: FastAPI, state: AppState, root: str) -> None:
     created_at = int(time.time())
 
     def model_card() -> dict[str, Any]:
@@ -128,6 +167,7 @@ def _add_model_routes(app: FastAPI, state: AppState) -> None:
             "object": "model",
             "created": created_at,
             "owned_by": "splitflash",
+            "root": root,
             "max_model_len": served_model.max_model_len,
         }
 
@@ -150,9 +190,19 @@ def _add_generation_routes(app: FastAPI, state: AppState) -> None:
     async def completions(request: Request) -> Response:
         return await _generate(state, request, CompletionRequest)
 
+    @app.post("/v1/responses", openapi_extra=request_body_spec(ResponsesRequest))
+    async def responses(request: Request) -> Response:
+        """Serves OpenAI's Responses API, without stored state or hosted tools."""
+        return await _generate(state, request, ResponsesRequest)
+
+    @app.post("/v1/messages", openapi_extra=request_body_spec(MessagesRequest))
+    async def messages(request: Request) -> Response:
+        """Serves Anthropic's Messages API."""
+        return await _generate(state, request, MessagesRequest)
+
 
 async def _generate(
-    state: AppState, http_request: Request, body_type: type[RequestBody]
+    state: AppState, http_request: Request, body_type: type[GenerationBody]
 ) -> Response:
     """Prepare a request and submit it. The response that is returned waits for its tokens."""
     arrived_at = time.monotonic()

@@ -24,10 +24,16 @@ class ApiKeyMiddleware:
             await self._app(scope, receive, send)
             return
         error = ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
-        await error_response(error)(scope, receive, send)
+        await error_response(error, scope)(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        """Accept OpenAI's header or Anthropic's. A client may send both, with a dummy in one."""
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        has_bearer_key = self._is_key(token) and scheme.lower() == "bearer"
+        return has_bearer_key or self._is_key(headers.get("x-api-key", ""))
+
+    def _is_key(self, key: str) -> bool:
         # Digests are compared, so that the time taken does not even reveal the key's length.
         digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        return hmac.compare_digest(digest, self._key_digest) and scheme.lower() == "bearer"
+        return hmac.compare_digest(digest, self._key_digest)

@@ -188,7 +188,8 @@ class HttpConnection(HttpToolsProtocol):
             return
         request_id = new_request_id()
         record_refusal(self._tracker.metrics, request_id, "a connection", error.status, str(error))
-        body = msgspec.json.encode(error.body())
+        path = self.url.decode("latin-1") if self._is_in_headers else ""
+        body = msgspec.json.encode(error.body_for(path))
         headers = (
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"
             f"x-request-id: {request_id}\r\nconnection: close\r\n\r\n"
@@ -297,4 +298,4 @@ class OpenFilesMiddleware:
             await self._app(scope, receive, send)
             return
         error = ApiError("The server has too many connections. Try again shortly.", status=503)
-        await error_response(error)(scope, receive, send)
+        await error_response(error, scope)(scope, receive, send)

@@ -11,6 +11,7 @@ import msgspec
 # JSON always escapes this byte, so it cannot occur in anything that is encoded around it.
 _PLACEHOLDER = b"\0"
 _NUMBERS_PER_FRAGMENT = 1024
+_BYTES_PER_FRAGMENT = 32 << 10
 
 
 class Deferred:
@@ -61,6 +62,14 @@ def deferred_array(encoded_items: Iterable[bytes]) -> Deferred:
         yield b"]"
 
     return Deferred(fragments())
+
+
+def deferred_json(encoded: bytes) -> msgspec.Raw | Deferred:
+    """Stand for a value that is encoded already. It is deferred if it is long."""
+    if len(encoded) <= _BYTES_PER_FRAGMENT:
+        return msgspec.Raw(encoded)
+    starts = range(0, len(encoded), _BYTES_PER_FRAGMENT)
+    return Deferred(encoded[start : start + _BYTES_PER_FRAGMENT] for start in starts)
 
 
 def number_array(*sequences: Sequence[int]) -> list[int] | Deferred:

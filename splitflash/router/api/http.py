@@ -29,8 +29,9 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
     )
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body(), error.status, error.headers())
+def error_response(error: ApiError, scope: Scope) -> Response:
+    """Return the response for an error, in the form of the API that the request was sent to."""
+    return json_response(error.body_for(scope["path"]), error.status, error.headers())
 
 
 class GenerationResponse(Response):
@@ -73,7 +74,7 @@ class GenerationResponse(Response):
             reply = await self._handler.whole_reply()
         except ApiError as error:
             self._failure_status = error.status
-            response = error_response(error)
+            response = error_response(error, scope)
             response.raw_headers.append(self._request_id_header)
             await response(scope, receive, send)
             return
@@ -85,7 +86,7 @@ class GenerationResponse(Response):
 
     async def _send_events(self, send: Send) -> None:
         headers = [
-            (b"content-type", b"text/event-stream"),
+            (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
             self._request_id_header,
         ]
@@ -95,16 +96,24 @@ class GenerationResponse(Response):
             async for chunks in self._handler.stream():
                 # Chunks that are ready together go out in one write, unless they are large.
                 for chunk in chunks:
-                    for fragment in _encode_event(chunk):
+                    for fragment in self._encode_event(chunk):
                         if writer.add(fragment):
                             await writer.end_piece()
                 await writer.flush()
         except ApiError as error:
             # The status has been sent already, so the error becomes an event.
             self._failure_status = error.status
-            await writer.write(_encode_event(error.body()))
-        await writer.write([b"data: [DONE]\n\n"])
+            for chunk in self._handler.reply.error_chunks(error):
+                await writer.write(self._encode_event(chunk))
+        if not self._handler.reply.names_events:
+            await writer.write([b"data: [DONE]\n\n"])
         await writer.end()
+
+    def _encode_event(self, data: Json) -> Iterable[bytes]:
+        prefix = b"data: "
+        if self._handler.reply.names_events:
+            prefix = f"event: {data['type']}\ndata: ".encode()
+        return encode_fragments(data, prefix=prefix, suffix=b"\n\n")
 
 
 class _BodyWriter:
@@ -157,10 +166,6 @@ class _BodyWriter:
             self._headers.append((b"content-length", b"%d" % len(self._unsent)))
             await self.start()
         await self._send({"type": "http.response.body", "body": self._unsent})
-
-
-def _encode_event(data: Json) -> Iterable[bytes]:
-    return encode_fragments(data, prefix=b"data: ", suffix=b"\n\n")
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

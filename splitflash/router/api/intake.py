@@ -17,11 +17,13 @@ from fastapi import Request
 
 from splitflash.config.schema import Router
 from splitflash.router.api.bodies import BodyReader
-from splitflash.router.protocol.chat import ChatRequest, RequestBody
+from splitflash.router.api.endpoints import GenerationBody, prepare_body
+from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import BodyT, parse_body
+from splitflash.router.protocol.translation import errors_in_terms_of
 from splitflash.router.text.grammars import RequestGrammar, check_grammar
-from splitflash.router.text.input_processor import PreparedRequest, prepare_unchecked_request
+from splitflash.router.text.input_processor import PreparedRequest
 from splitflash.router.text.served_model import ServedModel
 
 log = logging.getLogger(__name__)
@@ -88,14 +90,20 @@ class Intake:
 
     async def parse(self, http_request: Request, body_type: type[BodyT]) -> BodyT:
         """Return the body of a request that generates nothing."""
+        return await self.answer(http_request, body_type, lambda body: body)
+
+    async def answer(
+        self, http_request: Request, body_type: type[BodyT], work: Callable[[BodyT], ResultT]
+    ) -> ResultT:
+        """Return what `work` makes of a request's body. It runs in that body's lane."""
         async with self.bodies.read(http_request) as data:
             lane = _choose_lane(self._body_lanes, len(data))
-            return await lane.run(lambda: parse_body(bytes(data), body_type), http_request)
+            return await lane.run(lambda: work(parse_body(bytes(data), body_type)), http_request)
 
     async def prepare(
         self,
         http_request: Request,
-        body_type: type[RequestBody],
+        body_type: type[GenerationBody],
         model: ServedModel,
         request_id: str,
     ) -> PreparedRequest:
@@ -105,16 +113,17 @@ class Intake:
             work = partial(self._parse_and_prepare, data, body_type, model, request_id)
             request = await lane.run(work, http_request)
             if request.grammar:
-                await self._check_grammar(model, request.grammar, http_request)
+                with errors_in_terms_of(body_type):
+                    await self._check_grammar(model, request.grammar, http_request)
             return request
 
     def _parse_and_prepare(
-        self, data: bytearray, body_type: type[RequestBody], model: ServedModel, request_id: str
+        self, data: bytearray, body_type: type[GenerationBody], model: ServedModel, request_id: str
     ) -> PreparedRequest:
-        body = parse_body(bytes(data), body_type)
-        request = prepare_unchecked_request(model, body, request_id)
-        if isinstance(body, ChatRequest):
-            body.messages = []  # Otherwise the event loop would free them, as the request ends.
+        request = prepare_body(model, parse_body(bytes(data), body_type), request_id)
+        if isinstance(request.body, ChatRequest):
+            # Otherwise the event loop would free them, as the request ends.
+            request.body.messages = []
         if self._log_prompts:
             for job in request.jobs:
                 prompt_text = model.tokenizer.decode(job.prompt_token_ids, skip_special=False)

@@ -8,14 +8,14 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from splitflash.router.api.http import error_response
 from splitflash.router.metrics import Metrics
-from splitflash.router.protocol.errors import ApiError
+from splitflash.router.protocol.errors import is_anthropic_path
 
 log = logging.getLogger(__name__)
 
 _VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _ID_HEADER = b"x-request-id"
+_ANTHROPIC_ID_HEADER = b"request-id"
 _MAX_LOGGED_PATH_CHARS = 200
 
 
@@ -51,24 +51,19 @@ class RefusalMiddleware:
                 status = message["status"]
                 headers = [header for header in message["headers"] if header[0] != _ID_HEADER]
                 message["headers"] = [*headers, (_ID_HEADER, request_id.encode())]
+                if is_anthropic_path(scope["path"]):
+                    message["headers"].append((_ANTHROPIC_ID_HEADER, request_id.encode()))
             elif status >= 400 and message.get("body"):  # The 503 of /health has no body.
                 what = f"{scope['method']} {scope['path'][:_MAX_LOGGED_PATH_CHARS]}"
                 reason = self._reason(message["body"])
                 record_refusal(self._metrics, request_id, what, status, reason)
             await send(message)
 
-        try:
-            await self._app(scope, receive, send_and_watch)
-        except Exception:
-            # Starlette's own 500 would be sent from outside this middleware, and in plain text.
-            if not status:
-                error = ApiError("The server has failed. Its log has the cause.", status=500)
-                await error_response(error)(scope, receive, send_and_watch)
-            raise  # uvicorn logs the traceback.
+        await self._app(scope, receive, send_and_watch)
 
     def _reason(self, error_body: bytes) -> str:
         error = msgspec.json.decode(error_body)["error"]
-        if error["param"] == "messages" and not self._log_prompts:
+        if error["param"] in ("messages", "input") and not self._log_prompts:
             # What follows the colon may come from the chat template, which may quote the prompt.
             return error["message"].partition(":")[0]
         return error["message"]

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from splitflash.messages import JobOutput
-from splitflash.router.api.replies import ReplyBuilder
+from splitflash.router.api.endpoints import new_reply
 from splitflash.router.api.reply_limit import output_limit
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.metrics import Metrics
@@ -41,7 +41,7 @@ class RequestHandler:
         self._processor = OutputProcessor(
             request.jobs, request.body, model.tokenizer, request.new_parser
         )
-        self._reply = ReplyBuilder(model, request, self._processor)
+        self.reply = new_reply(model, request, self._processor)
         self._submitted_at = time.monotonic()
         self._collector = dispatcher.submit(request.jobs, output_limit(request))
 
@@ -50,7 +50,7 @@ class RequestHandler:
         while not self._processor.finished:
             for job_output in await self._collector.get():
                 self._process(job_output)
-        return self._reply.whole_reply()
+        return self.reply.whole_reply()
 
     async def stream(self) -> AsyncIterator[Iterator[Json]]:
         """Yield the chunks that are ready together. A chunk is one step of one choice.
@@ -83,7 +83,7 @@ class RequestHandler:
     def _chunks(self, job_outputs: list[JobOutput]) -> Iterator[Json]:
         for job_output in job_outputs:
             if delta := self._process(job_output):
-                yield from self._reply.chunks(delta)
+                yield from self.reply.chunks(delta)
 
     def _process(self, job_output: JobOutput) -> ChoiceDelta | None:
         """Decode one step's output and count it. Return its delta, if it has one."""

@@ -1,9 +1,23 @@
-"""This module defines the error that ends a request, and its form in OpenAI's API."""
+"""This module defines the error that ends a request, and its form in each API."""
 
 from typing import Any
 
 # A message or a field's name may quote the request, which may be megabytes long.
 _MAX_TEXT_CHARS = 1000
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def is_anthropic_path(path: str) -> bool:
+    return path.startswith("/v1/messages")
 
 
 class ApiError(Exception):
@@ -17,10 +31,24 @@ class ApiError(Exception):
         self.status = status
         self.code = code
 
+    def body_for(self, path: str) -> dict[str, Any]:
+        """Return the JSON body of the error response, in the form of that path's API."""
+        return self.anthropic_body() if is_anthropic_path(path) else self.body()
+
     def body(self) -> dict[str, Any]:
-        """Return the JSON body of the error response."""
+        """Return the error in OpenAI's form."""
         error = {"message": str(self), "type": self._type(), "param": self.param, "code": self.code}
         return {"error": error}
+
+    def anthropic_body(self) -> dict[str, Any]:
+        """Return the error in Anthropic's form, and with `param`, which that form lacks."""
+        message = str(self)
+        if self.code == "context_length_exceeded":
+            # By these words Claude Code and LiteLLM know that they should shorten the chat.
+            message = f"prompt is too long. {message}"
+        error_type = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        error = {"type": error_type, "message": message, "param": self.param}
+        return {"type": "error", "error": error}
 
     def headers(self) -> dict[str, str]:
         """Return the headers that tell a client whether to try again."""

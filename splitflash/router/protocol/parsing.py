@@ -24,7 +24,7 @@ _TokenIds = list[Annotated[int, msgspec.Meta(ge=0)]]
 def parse_body(data: bytes, body_type: type[BodyT]) -> BodyT:
     """Parse and validate a request's body. An `ApiError` names the first invalid field."""
     if check_json_size(data, param=None) <= limits.MAX_JSON_VALUES:
-        return _validate(_decode(data, param=None), body_type)
+        return validate_body(_decode(data, param=None), body_type)
     return _parse_field_by_field(data, body_type)
 
 
@@ -56,7 +56,7 @@ def _parse_field_by_field(data: bytes, body_type: type[BodyT]) -> BodyT:
             raise too_many_values(f"With {name}, the body", name)
         fields[name] = _decode(raw, param=None)
 
-    body = _validate(fields, body_type)
+    body = validate_body(fields, body_type)
     if isinstance(body, CompletionRequest) and prompt_token_ids:
         body.prompt = prompt_token_ids
     return body
@@ -88,7 +88,8 @@ def _decode(data: bytes | msgspec.Raw, param: str | None, as_type: Any = Any) ->
         raise ApiError(f"{subject} is not valid JSON in UTF-8: {error}", param) from None
 
 
-def _validate(fields: Any, body_type: type[BodyT]) -> BodyT:
+def validate_body(fields: Any, body_type: type[BodyT]) -> BodyT:
+    """Validate JSON that has been parsed. An `ApiError` names the first invalid field."""
     try:
         return body_type.model_validate(fields)
     except ValidationError as invalid:
