@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Literal
 
+import anthropic
 import openai
 import pydantic
 import pytest
@@ -217,6 +218,33 @@ def test_a_tool_call_is_the_same_whole_and_streamed(server):
         assert choice.finish_reason == "tool_calls"
         assert call.function.name == "Weather"
         assert call.function.parsed_arguments == arguments
+
+
+def test_responses_and_messages_get_the_call_that_a_chat_gets(server):
+    tool = openai.pydantic_function_tool(Weather)
+    function = tool["function"]
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    chat = server.client.chat.completions.parse(
+        model="tiny", messages=user("a"), tools=[tool], max_tokens=100, **options
+    )
+    weather = chat.choices[0].message.tool_calls[0].function.parsed_arguments
+
+    with server.client.responses.stream(model="tiny", input="a", tools=[tool], **options) as stream:
+        assert stream.get_final_response().output[-1].parsed_arguments == weather
+
+    with (
+        anthropic.Anthropic(base_url=server.url, api_key="none") as client,
+        client.messages.stream(
+            model="tiny",
+            messages=user("a"),
+            tools=[{"name": "Weather", "input_schema": function["parameters"], "strict": True}],
+            tool_choice={"type": "any", "disable_parallel_tool_use": True},
+            max_tokens=32_000,
+            extra_body={"temperature": 0},
+        ) as stream,
+    ):
+        assert Weather(**stream.get_final_message().content[-1].input) == weather
+    server.assert_clean()
 
 
 def test_reasoning_is_the_same_whole_and_streamed(server):

@@ -4,9 +4,11 @@ import json
 
 
 def request_line(custom_id, **body):
-    """Return one line of input. It is a chat if it has `messages`, and otherwise a completion."""
+    """Return one line of input. Its route is the one that its fields belong to."""
     if "messages" in body:
         url = "/v1/chat/completions"
+    elif "input" in body:
+        url = "/v1/responses"
     else:
         url = "/v1/completions"
         body = {"prompt": f"prompt of {custom_id}"} | body

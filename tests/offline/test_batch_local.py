@@ -95,3 +95,14 @@ def test_a_body_that_the_api_refuses_gets_the_apis_error(backend, tmp_path):
     assert results["chat"]["response"]["body"]["object"] == "chat.completion"
     choices = results["several"]["response"]["body"]["choices"]
     assert [choice["index"] for choice in choices] == [0, 1, 2, 3]
+
+
+def test_a_line_of_the_responses_api_gets_the_answer_of_the_same_chat(backend, tmp_path):
+    lines = [
+        request_line("chat", messages=user("hi"), max_tokens=9, temperature=0),
+        request_line("response", input="hi", max_output_tokens=9, temperature=0),
+    ]
+    run_batch(write_lines(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl", lambda: backend)
+    replies = replies_by_custom_id(tmp_path / "out.jsonl")
+    (item,) = replies["response"]["output"]
+    assert item["content"][0]["text"] == replies["chat"]["choices"][0]["message"]["content"]

@@ -148,9 +148,9 @@ def test_an_http_1_0_client_gets_no_chunks(router):
 def test_a_fault_in_one_check_does_not_end_the_deadlines_of_other_connections(router, caplog):
     router.connect()
     (faulty,) = eventually(lambda: list(router.tracker._open))
-    faulty.check_deadlines = lambda: 1 / 0
     silent = router.connect()
     eventually(lambda: len(router.tracker._open) == 2)
+    faulty.check_deadlines = lambda: 1 / 0
     router.pass_time(31)
     assert read_to_end(silent) == b""
     assert caplog.text.count("ZeroDivisionError") == 1

@@ -81,6 +81,12 @@ def test_reasoning_text_and_calls_are_items_that_go_back_as_history(api, stream)
     assert all(f"<|im_start|>tool\n{call_id}: 9" in api.prompt for call_id in call_ids)
 
 
+def test_a_response_repeats_its_sampling_or_gives_the_models(api):
+    response = respond(api, stream=False, temperature=0, top_p=0.5)
+    assert (response.temperature, response.top_p) == (0, 0.5)
+    assert respond(api, stream=False).temperature == 1
+
+
 def test_the_sdks_stream_helper_gives_a_typed_answer(api):
     class Place(BaseModel):
         city: str

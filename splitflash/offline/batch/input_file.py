@@ -9,11 +9,13 @@ from typing import Any
 from splitflash.errors import SetupError
 from splitflash.router.protocol.chat import ChatRequest, RequestBody
 from splitflash.router.protocol.requests import CompletionRequest
+from splitflash.router.protocol.responses.body import ResponsesRequest
 from splitflash.textfile import read_text
 
-BODY_TYPES: dict[str, type[RequestBody]] = {
+BODY_TYPES: dict[str, type[RequestBody | ResponsesRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
+    "/v1/responses": ResponsesRequest,
 }
 # An output file is read again on resuming, so this has the version of how its ids are made.
 LINE_ID_PREFIX = "batch_req_v1_"

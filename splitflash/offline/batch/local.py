@@ -9,11 +9,11 @@ from splitflash.config.schema import Config
 from splitflash.offline.batch.input_file import BODY_TYPES, InputLine
 from splitflash.offline.batch.output_file import Response
 from splitflash.offline.engine import LocalEngine
+from splitflash.router.api.endpoints import new_reply, prepare_checked_body
 from splitflash.router.api.fragments import encode_fragments
-from splitflash.router.api.replies import ReplyBuilder
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_body
-from splitflash.router.text.input_processor import PreparedRequest, prepare_request
+from splitflash.router.text.input_processor import PreparedRequest
 
 
 class LocalBackend:
@@ -33,7 +33,7 @@ class LocalBackend:
             for line in lines:
                 try:
                     body = parse_body(line.body, BODY_TYPES[line.url])
-                    request = prepare_request(model, body, line.id)
+                    request = prepare_checked_body(model, body, line.id)
                 except ApiError as error:
                     on_response(line, Response(error.status, error.body()))
                 else:
@@ -46,6 +46,6 @@ class LocalBackend:
                 if state.error:
                     on_response(line, Response(state.error.status, state.error.body()))
                 else:
-                    reply = ReplyBuilder(model, state.request, state.processor).whole_reply()
+                    reply = new_reply(model, state.request, state.processor).whole_reply()
                     reply = msgspec.json.decode(b"".join(encode_fragments(reply)))
                     on_response(line, Response(200, reply))

@@ -63,7 +63,7 @@ def _answer(
         def on_response(line: InputLine, response: Response) -> None:
             output.append(line, response)
             usage = response.body.get("usage") or {}
-            progress.advance(usage.get("completion_tokens", 0))
+            progress.advance(usage.get("completion_tokens") or usage.get("output_tokens", 0))
 
         backend.answer(requests, on_response)
 

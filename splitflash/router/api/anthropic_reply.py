@@ -52,7 +52,7 @@ class AnthropicReply:
         if not self._has_started:
             # This waits for the first token, which tells how much of the prompt was cached.
             self._has_started = True
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
             message = self._common_fields | empty | {"usage": self._usage()}
             yield {"type": "message_start", "message": message}
         for kind, block, new_text in self._splitter.push(delta.parts, delta.finish_reason):

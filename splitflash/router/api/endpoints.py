@@ -18,10 +18,8 @@ from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.responses.body import ResponsesRequest
 from splitflash.router.protocol.responses.to_chat import ResponsesChat, responses_to_chat
 from splitflash.router.protocol.translation import errors_in_terms_of
-from splitflash.router.text.input_processor import (
-    PreparedRequest,
-    prepare_unchecked_request,
-)
+from splitflash.router.text.grammars import check_grammar
+from splitflash.router.text.input_processor import PreparedRequest, prepare_unchecked_request
 from splitflash.router.text.output_processor import ChoiceDelta, OutputProcessor
 from splitflash.router.text.served_model import ServedModel
 
@@ -55,6 +53,17 @@ def prepare_body(model: ServedModel, body: GenerationBody, request_id: str) -> P
             request = prepare_unchecked_request(model, messages_to_chat(body), request_id)
             return replace(request, id=f"msg_{request_id}")
         return prepare_unchecked_request(model, body, request_id)
+
+
+def prepare_checked_body(
+    model: ServedModel, body: GenerationBody, request_id: str
+) -> PreparedRequest:
+    """Do `prepare_body` and check the grammar, for a caller that has no lanes."""
+    request = prepare_body(model, body, request_id)
+    if request.grammar:
+        with errors_in_terms_of(type(body)):
+            check_grammar(model, request.grammar)
+    return request
 
 
 def new_reply(model: ServedModel, request: PreparedRequest, processor: OutputProcessor) -> Reply:

@@ -45,14 +45,15 @@ class ResponsesReply:
         self._encoded_items: list[bytes] = []  # The last event repeats all those that have ended.
         self._sequence_numbers = itertools.count()
         self._has_started = False
-        sampling = request.jobs[0].sampling
+        given = request.body.model_dump(include={"temperature", "top_p"}, exclude_unset=True)
+        sampling = model.default_sampling | given
         self._common_fields = {
             "id": request.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model.name,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
+            "temperature": sampling["temperature"],
+            "top_p": sampling["top_p"],
             "background": False,
             "store": False,
             "previous_response_id": None,

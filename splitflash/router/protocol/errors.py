@@ -42,12 +42,8 @@ class ApiError(Exception):
 
     def anthropic_body(self) -> dict[str, Any]:
         """Return the error in Anthropic's form, and with `param`, which that form lacks."""
-        message = str(self)
-        if self.code == "context_length_exceeded":
-            # By these words Claude Code and LiteLLM know that they should shorten the chat.
-            message = f"prompt is too long. {message}"
         error_type = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        error = {"type": error_type, "message": message, "param": self.param}
+        error = {"type": error_type, "message": str(self), "param": self.param}
         return {"type": "error", "error": error}
 
     def headers(self) -> dict[str, str]:

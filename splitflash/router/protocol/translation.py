@@ -53,11 +53,6 @@ def by_type(union: Any, *, default: str | None = None, hint: str = "") -> WrapVa
     return WrapValidator(pick_member)
 
 
-_NoPlaceInReply = Annotated[
-    None, refused("Only /v1/chat/completions has a place for it in its reply", False)
-]
-
-
 class TranslatedChat(ChatRequest):
     """Holds a request of another API. A subclass adds what that API's reply has to know."""
 
@@ -75,12 +70,6 @@ class TranslatedBody(SamplingFields):
 
     model: str = ""
     stream: bool = False
-    n: Annotated[None, refused("A reply has one answer", 1)] = None
-    logprobs: _NoPlaceInReply = None
-    top_logprobs: _NoPlaceInReply = None
-    prompt_logprobs: _NoPlaceInReply = None
-    return_token_ids: _NoPlaceInReply = None
-    return_meta_info: _NoPlaceInReply = None
 
     def make_chat(self, chat_type: type[ChatT], **translated: Any) -> ChatT:
         """Return a chat request of these fields, and of those that need no translation."""
@@ -89,6 +78,22 @@ class TranslatedBody(SamplingFields):
         fields = (self.model_extra or {}) | {name: getattr(self, name) for name in shared}
         fields |= {name: value for name, value in translated.items() if value is not None}
         return validate_body(fields, chat_type)
+
+
+_NoPlaceInReply = Annotated[
+    None, refused("Only /v1/chat/completions has a place for it in its reply", False)
+]
+
+
+class OneAnswerBody(TranslatedBody):
+    """These options of a chat request would add to a reply that has no place for them."""
+
+    n: Annotated[None, refused("A reply has one answer", 1)] = None
+    logprobs: _NoPlaceInReply = None
+    top_logprobs: _NoPlaceInReply = None
+    prompt_logprobs: _NoPlaceInReply = None
+    return_token_ids: _NoPlaceInReply = None
+    return_meta_info: _NoPlaceInReply = None
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from splitflash.router.protocol import limits
 from splitflash.router.protocol.requests import Body, JsonSchema, StopString
 from splitflash.router.protocol.translation import (
     Items,
+    OneAnswerBody,
     ToolName,
-    TranslatedBody,
     by_type,
     refused,
 )
@@ -113,7 +113,7 @@ class ContextManagement(Body):
     edits: Items[Annotated[KeepThinking, by_type(KeepThinking)]] = []
 
 
-class CountTokensRequest(TranslatedBody):
+class CountTokensRequest(OneAnswerBody):
     own_field_names: ClassVar[dict[str, str]] = {
         "prompt": "messages",
         "response_format": "output_config.format",

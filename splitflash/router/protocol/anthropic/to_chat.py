@@ -23,7 +23,7 @@ Json = dict[str, Any]
 
 # Claude Code begins its system prompt with such a block. It is meant for Anthropic's billing, and
 # differs in each request, so no prefix would ever be found in the cache.
-_BILLING_BLOCK_PREFIX = "x-anthropic-billing-header:"
+_BILLING_PREFIX = "x-anthropic-billing-header:"
 _DEFAULT_EFFORT = "high"  # This is the API's own default.
 _TOOL_MODES = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -42,7 +42,7 @@ def messages_to_chat(body: CountTokensRequest) -> MessagesChat:
         stop=body.stop_sequences or None,
         tools=[{"function": _function(tool)} for tool in body.tools],
         tool_choice=_tool_choice(body.tool_choice),
-        parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
+        parallel_tool_calls=False if body.tool_choice.disable_parallel_tool_use else None,
         response_format=_response_format(body),
         reasoning_effort=_reasoning_effort(body),
         thinking_token_budget=body.thinking.budget_tokens if body.thinking else None,
@@ -52,9 +52,10 @@ def messages_to_chat(body: CountTokensRequest) -> MessagesChat:
 
 def _history(body: CountTokensRequest) -> History:
     history = History()
-    system = [body.system] if isinstance(body.system, str) else [each.text for each in body.system]
-    if isinstance(body.system, list):
-        system = [text for text in system if not text.startswith(_BILLING_BLOCK_PREFIX)]
+    if isinstance(body.system, str):
+        system = [body.system]
+    else:
+        system = [each.text for each in body.system if not each.text.startswith(_BILLING_PREFIX)]
     if any(system):
         history.add_text("system", system)
 
@@ -62,9 +63,11 @@ def _history(body: CountTokensRequest) -> History:
     if len(turns) > 1 and turns[-1].role == "assistant" and not turns[-1].content:
         turns = turns[:-1]  # An empty prefill asks for an answer from its start.
     for index, turn in enumerate(turns):
-        if isinstance(turn.content, str) or not turn.content:
-            history.add_text(turn.role, [turn.content or ""], joins_turn=True)
+        if isinstance(turn.content, str):
+            history.add_text(turn.role, [turn.content], joins_turn=True)
             continue
+        if not turn.content:  # A reply may have had no block at all.
+            history.add_text(turn.role, [], joins_turn=True)
         for block in turn.content:
             _add_block(history, turn.role, block, path=f"messages.{index}")
     return history

@@ -11,8 +11,8 @@ from splitflash.router.protocol import limits
 from splitflash.router.protocol.requests import Body, JsonSchema
 from splitflash.router.protocol.translation import (
     Items,
+    OneAnswerBody,
     ToolName,
-    TranslatedBody,
     by_type,
     refused,
 )
@@ -177,7 +177,7 @@ def _refuse_logprobs(name: str) -> str:
     return name
 
 
-class ResponsesRequest(TranslatedBody):
+class ResponsesRequest(OneAnswerBody):
     own_field_names: ClassVar[dict[str, str]] = {
         "messages": "input",
         "prompt": "input",
