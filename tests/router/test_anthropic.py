@@ -82,6 +82,14 @@ def test_the_stop_reason_says_why_it_ended(api, stream, fields, text, stop_reaso
     assert (message.stop_reason, message.stop_sequence) == (stop_reason, stop_sequence)
 
 
+def test_a_stream_is_not_silent_while_its_thinking_is_omitted(api):
+    api.say(ANSWER)
+    fields = {"stream": True, "thinking": {"type": "adaptive", "display": "omitted"}}
+    events = api.http.post("/v1/messages", json=BODY | fields).text
+    assert "event: ping" in events
+    assert "thinking_delta" not in events
+
+
 def test_the_sdks_beta_client_gives_a_typed_answer(api):
     class Place(BaseModel):
         city: str

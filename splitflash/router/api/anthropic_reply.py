@@ -61,7 +61,9 @@ class AnthropicReply:
                 yield _block_event("start", block, content_block=_empty_block(block))
             elif kind == "end":
                 yield from self._end_block(block)
-            elif block.kind != "reasoning" or not self._body.omits_thinking:
+            elif block.kind == "reasoning" and self._body.omits_thinking:
+                yield {"type": "ping"}  # A client or a proxy would give up on a long silence.
+            else:
                 yield _block_event("delta", block, delta=_block_delta(block, new_text))
         if delta.finish_reason:
             yield {"type": "message_delta", "delta": self._stop(delta), "usage": self._usage()}
