@@ -16,10 +16,10 @@ from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_body
 from splitflash.router.protocol.requests import CompletionRequest
 from splitflash.router.text.input_processor import prepare_request
-from splitflash.router.text.markers import MARKERS
 from tests.support.checkpoints import EOS, TEMPLATE, edited_copy
 from tests.support.server import user
 
+MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 HEAT_PARAMETERS = {
     "properties": {"unit": {"$ref": "#/$defs/unit"}},
     "required": ["unit"],
@@ -154,6 +154,7 @@ def test_a_forced_call_of_llama_3_is_bare_json(edited_model):
 
 # A schema may ask for free whitespace, but does not get it.
 ARRAY_SCHEMA = {"type": "array", "x-guidance": {"whitespace_flexible": True}}
+LIST_GRAMMAR = 'root ::= "[" items "]"  # a list\nitems ::= [0-9] | [0-9] ", " items'
 NAMED_ARRAY_SCHEMA = {"name": "a", "schema": ARRAY_SCHEMA}
 
 
@@ -166,6 +167,11 @@ NAMED_ARRAY_SCHEMA = {"name": "a", "schema": ARRAY_SCHEMA}
         {"json_schema": ARRAY_SCHEMA},
         {"structured_outputs": {"regex": r"\[\d, \d\]|a/b"}},
         {"regex": r"\[\d, \d\]"},
+        {"response_format": {"type": "json_object", "schema": ARRAY_SCHEMA}},
+        {"structured_outputs": {"grammar": LIST_GRAMMAR}},
+        {"grammar": LIST_GRAMMAR},
+        {"ebnf": LIST_GRAMMAR},
+        {"guided_grammar": LIST_GRAMMAR, "grammar": ""},
         {"guided_choice": ["[1, 2]", '"\n\\', ""]},
     ],
 )
@@ -235,9 +241,12 @@ def nested_object(depth):
         ({"return_tokens_as_token_ids": True}, "not supported"),
         ({"guided_regex": r"[^\s\S]"}, "no text fits"),
         ({"guided_json": {"$ref": "#"}}, "no text fits"),
-        ({"guided_regex": "(a"}, "cannot be enforced"),
+        ({"guided_regex": "(a"}, "cannot be enforced: invalid regex.*unclosed group"),
+        ({"guided_json": {"pattern": "(?=a)"}}, "cannot be enforced.*look-around"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "not both"),
-        ({"structured_outputs": {"grammar": "root ::= a"}}, "structured_outputs.grammar"),
+        ({"structured_outputs": {"grammar": "root ::= a"}}, "not a grammar in GBNF.*a"),
+        ({"grammar": "root ::= " + "(" * 5000}, "not a grammar in GBNF"),
+        ({"ebnf": 'a ::= "a"\n' * 513}, "more than 512 rules"),
         ({"logit_bias": {"260": 1}}, "logit_bias"),
         ({"stop_token_ids": [260]}, "stop_token_ids"),
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),

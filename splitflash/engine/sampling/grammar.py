@@ -1,6 +1,7 @@
 """Structured output: says which tokens a grammar allows next. llguidance does the parsing."""
 
 import copy
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,8 +42,7 @@ class Grammar:
         self._eos_token_ids = frozenset(vocabulary.compiled.eos_tokens)
         self._matcher = LLMatcher(vocabulary.compiled, source, log_level=0, limits=_PARSER_LIMITS)
         self._has_ended = False
-        # Here llguidance's first line names the keyword or the rule that is at fault.
-        self.error = self._matcher.get_error().partition("\n")[0]
+        self.error = _explain_compile_error(self._matcher.get_error())
 
     def copy(self) -> Self:
         """Return a grammar that goes on from here by itself. Nothing is compiled again."""
@@ -65,6 +65,14 @@ class Grammar:
         if self._matcher.is_error() and not self.error:
             self.error = _explain(self._matcher.get_error())
         return None if self.error else mask
+
+
+def _explain_compile_error(compile_error: str) -> str:
+    """Keep what names the fault, and drop the places in a grammar that the client never wrote."""
+    first_line = re.sub(r"^at \d+\(\d+\): ", "", compile_error.partition("\n")[0])
+    # For a regex, the reason follows a quotation of it.
+    reason = re.search(r"^error: (.*)", compile_error, re.MULTILINE)
+    return f"{first_line} {reason[1]}" if reason else first_line
 
 
 def _explain(parser_error: str) -> str:

@@ -22,7 +22,7 @@ from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import BodyT, parse_body
 from splitflash.router.protocol.translation import errors_in_terms_of
-from splitflash.router.text.grammars import RequestGrammar, check_grammar
+from splitflash.router.text.grammars.request import RequestGrammar, check_grammar
 from splitflash.router.text.input_processor import PreparedRequest
 from splitflash.router.text.served_model import ServedModel
 

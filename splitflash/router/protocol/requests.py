@@ -70,6 +70,7 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    definition: JsonSchema | None = Field(default=None, alias="schema")  # llama.cpp has it here.
 
 
 class StructuredOutputs(Body):
@@ -79,6 +80,7 @@ class StructuredOutputs(Body):
     json_object: bool = False
     regex: str | None = None
     choice: AllowedTexts | None = None
+    grammar: str | None = None
 
 
 class SamplingFields(Body):
@@ -125,12 +127,15 @@ class GenerationRequest(SamplingFields):
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    # SGLang and older versions of vLLM ask for structured output under these names.
+    # SGLang, llama.cpp and older versions of vLLM ask for structured output under these names.
     json_schema: JsonSchema | str | None = None
     regex: str | None = None
     guided_json: JsonSchema | str | None = None
     guided_regex: str | None = None
     guided_choice: AllowedTexts | None = None
+    grammar: str | None = None
+    ebnf: str | None = None
+    guided_grammar: str | None = None
 
     @classmethod
     def known_field_names(cls) -> list[str]:

@@ -12,16 +12,17 @@ from splitflash.router.protocol import limits
 from splitflash.router.protocol.chat import ChatRequest, RequestBody
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.requests import CompletionRequest
-from splitflash.router.text.chat_parser import ChatParser
+from splitflash.router.text.chat_plan import plan_chat
 from splitflash.router.text.chat_prompt import render_chat_prompt
-from splitflash.router.text.grammars import (
+from splitflash.router.text.grammars.answers import find_answer_format
+from splitflash.router.text.grammars.request import (
     RequestGrammar,
-    build_grammar,
+    chat_grammar,
     check_grammar,
-    forced_functions,
+    completion_grammar,
 )
 from splitflash.router.text.jobs import check_prompt_length, make_jobs
-from splitflash.router.text.markers import THINK_START
+from splitflash.router.text.parsing.chat_parser import ChatParser
 from splitflash.router.text.served_model import ServedModel
 
 
@@ -72,25 +73,18 @@ def _prepare_chat(model: ServedModel, body: ChatRequest, request_id: str) -> Pre
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
     prompt_text, prompt_token_ids = encode_chat(model, body)
-    grammar = build_grammar(model, body, chat_prompt=prompt_text)
+    answer_format = find_answer_format(body)
+    template = model.tokenizer.chat_template
+    plan = plan_chat(template, body, prompt_text, has_answer_format=answer_format is not None)
+    grammar = chat_grammar(model, plan, answer_format)
     source = grammar.source if grammar else ""
-
-    # With a grammar for the content, the model has no way to write a call of its own accord.
-    is_free_to_call = bool(body.tools) and body.tool_choice == "auto" and not grammar
-    tool_format = model.tokenizer.chat_template.tool_format
-    must_call = bool(forced_functions(body))
     return PreparedRequest(
         id=request_id,
         body=body,
         jobs=make_jobs(model, request_id, [prompt_token_ids], body, grammar=source),
         prompt_texts=[prompt_text],
         grammar=grammar,
-        new_parser=partial(
-            ChatParser,
-            starts_in_reasoning=prompt_text.rstrip().endswith(THINK_START),
-            tool_format=tool_format if must_call or is_free_to_call else None,
-            max_tool_calls=None if body.parallel_tool_calls else 1,
-        ),
+        new_parser=partial(ChatParser, plan),
     )
 
 
@@ -107,7 +101,7 @@ def _prepare_completion(
             prompt = model.encode_prompt(prompt, add_special_tokens=body.add_special_tokens)
         check_prompt_length(model, len(prompt))  # A refusal spares the prompts after this one.
         tokenized_prompts.append(prompt)
-    grammar = build_grammar(model, body)
+    grammar = completion_grammar(model, find_answer_format(body))
     source = grammar.source if grammar else ""
     jobs = make_jobs(model, request_id, tokenized_prompts, body, grammar=source, echo=body.echo)
 

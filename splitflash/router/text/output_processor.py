@@ -1,4 +1,4 @@
-"""This module turns the tokens that workers send into text, and ends it at a stop string."""
+"""This module turns the tokens that workers send into each choice's text, or message."""
 
 import io
 import time
@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from splitflash.messages import FinishReason, Job, JobOutput, Logprob, LogprobTable, PrefillStats
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.requests import GenerationRequest
-from splitflash.router.text.chat_parser import ChatParser
+from splitflash.router.text.answer_text import AnswerText
 from splitflash.router.text.detokenizer import IncrementalDetokenizer
 from splitflash.router.text.message_parts import JoinedParts, MessagePart
-from splitflash.router.text.stop_strings import StopStrings
+from splitflash.router.text.parsing.chat_parser import ChatParser
 from splitflash.router.text.tokenizer import Tokenizer
 
 
@@ -22,8 +22,9 @@ class ChoiceDelta:
 
     index: int  # A request's choices are numbered prompt by prompt, `n` for each.
     text: str = ""
-    parts: list[MessagePart] = field(default_factory=list)  # A chat's text is parsed into these.
+    parts: list[MessagePart] = field(default_factory=list)  # A chat has these in place of text.
     token_ids: list[int] = field(default_factory=list)
+    num_reasoning_tokens: int = 0
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # This is the client's stop string or stop token, if any.
@@ -83,6 +84,7 @@ class OutputProcessor:
         self.num_prompt_tokens = sum(len(job.prompt_token_ids) for job in jobs)
         self.num_cached_tokens = 0
         self.num_output_tokens = 0
+        self.num_reasoning_tokens = 0  # These are among the output tokens.
         # This is the first choice of the prompt that has queued longest, of those with a token.
         self.longest_queued: ChoiceState | None = None
 
@@ -130,6 +132,7 @@ class OutputProcessor:
             return None
         delta = choice.update(job_output)
         self.num_output_tokens += len(delta.token_ids)
+        self.num_reasoning_tokens += delta.num_reasoning_tokens
         if job_output.prefill_stats and job_output.id in self._prompt_indexes:
             self._record_prompt(choice)
         if delta.finish_reason:
@@ -164,13 +167,11 @@ class ChoiceState:
         self.last_gap_s = 0.0  # This is the time between the last two steps' outputs.
 
         self._body = body
-        self._parser = parser
-        self._stop_strings = StopStrings(body.stop_strings) if body.stop_strings else None
+        self._answer = AnswerText(body, parser)
         self._scores_prompt_only = body.requested_max_tokens == 0
         self._detokenizer = IncrementalDetokenizer(
             tokenizer, job.prompt_token_ids, skip_special=body.skip_special_tokens
         )
-        self._held_text = ""  # This text may yet turn out to begin a stop string.
 
     def timing(self) -> dict[str, float]:
         """Return the seconds that the choice has spent in each phase so far."""
@@ -196,16 +197,11 @@ class ChoiceState:
             self._add_token(token_id, delta)
         if job_output.finish_reason and not delta.finish_reason:
             delta.finish_reason = job_output.finish_reason
-            delta.text += self._held_text + self._detokenizer.pending_text()
+            self._answer.push(self._detokenizer.pending_text(), may_stop=False)
+        if delta.finish_reason:
+            self._answer.finish(was_cut=delta.finish_reason == "length")
+        delta.text, delta.parts = self._answer.take()
         delta.logprobs = job_output.logprobs[: len(delta.token_ids)]
-        if self._parser:
-            parsed = self._parser.push(delta.text, final=delta.finish_reason is not None)
-            parts = [MessagePart("reasoning", parsed.reasoning)]
-            parts.append(MessagePart("content", parsed.content))
-            for call in parsed.tool_calls:
-                parts.append(MessagePart("tool_name", call["function"]["name"]))
-                parts.append(MessagePart("tool_arguments", call["function"]["arguments"]))
-            delta.parts = [part for part in parts if part.text]
 
         self.output.add(delta)
         self._record_step(job_output, len(delta.token_ids))
@@ -230,24 +226,11 @@ class ChoiceState:
             delta.stop_reason = token_id if token_id in self._body.stop_token_ids else None
             if not self._body.include_stop_str_in_output:
                 return
-        new_text = self._detokenizer.push(token_id)
-        if self._stop_strings:
-            self._add_text_up_to_stop(new_text, self._stop_strings, delta)
-        else:
-            delta.text += new_text
-
-    def _add_text_up_to_stop(self, new_text: str, stops: StopStrings, delta: ChoiceDelta) -> None:
-        """Finish the delta at a stop string, or else hold back what could be the start of one."""
-        text = self._held_text + new_text
+        was_reasoning = self._answer.is_reasoning
         may_stop = len(self.output.token_ids) + len(delta.token_ids) > self._body.min_tokens
-        if may_stop and (match := stops.find(text, len(self._held_text))):
-            start, stop_string = match
-            delta.text += text[:start]
-            if self._body.include_stop_str_in_output:
-                delta.text += stop_string
+        self._answer.push(self._detokenizer.push(token_id), may_stop=may_stop)
+        if was_reasoning or self._answer.is_reasoning:
+            delta.num_reasoning_tokens += 1
+        if stop_string := self._answer.stop_string:
             delta.finish_reason = "stop"
             delta.stop_reason = stop_string
-            return
-        num_safe_chars = stops.num_safe_chars(text)
-        delta.text += text[:num_safe_chars]
-        self._held_text = text[num_safe_chars:]

@@ -4,13 +4,35 @@ import bisect
 
 
 class StopStrings:
-    """Searches for several stop strings at once."""
+    """Passes a text on up to the first of several stop strings."""
 
-    def __init__(self, stop_strings: list[str]) -> None:
+    def __init__(self, stop_strings: list[str], *, include_match: bool) -> None:
+        self.match: str | None = None  # This is the stop string, once one has come.
         self._sorted = sorted(stop_strings)
         self._first_chars = {stop_string[0] for stop_string in stop_strings}
+        self._include_match = include_match
+        self._held_text = ""  # This text may yet turn out to begin a stop string.
 
-    def find(self, text: str, num_old_chars: int) -> tuple[int, str] | None:
+    def push(self, new_text: str, *, may_stop: bool) -> str:
+        """Add text, and return what surely comes before any stop."""
+        if not self._sorted:
+            return new_text
+        num_old_chars = len(self._held_text)
+        text = self.release() + new_text
+        if may_stop and (found := self._find(text, num_old_chars)):
+            start, self.match = found
+            return text[:start] + self.match if self._include_match else text[:start]
+        num_safe_chars = self._num_safe_chars(text)
+        self._held_text = text[num_safe_chars:]
+        return text[:num_safe_chars]
+
+    def release(self) -> str:
+        """Return the text that is held back, since nothing more will follow it."""
+        text = self._held_text
+        self._held_text = ""
+        return text
+
+    def _find(self, text: str, num_old_chars: int) -> tuple[int, str] | None:
         """Return where the earliest stop string that ends in the new text starts, and which."""
         matches = []
         for stop_string in self._sorted:
@@ -19,10 +41,10 @@ class StopStrings:
                 matches.append((start, stop_string))
         return min(matches, default=None)
 
-    def num_safe_chars(self, text: str) -> int:
+    def _num_safe_chars(self, text: str) -> int:
         """Return how many characters come before the first that may yet begin a stop string.
 
-        The caller releases those, so each character is ruled out only once.
+        Those are passed on, so each character is ruled out only once.
         """
         for start, char in enumerate(text):
             if char in self._first_chars and self._could_grow_to_match(text[start:]):

@@ -1,0 +1,116 @@
+"""This module collects the rules of a Lark grammar, and spells a format's markup in them.
+
+In Lark, a name in capitals is a terminal: a regular expression, which llguidance matches greedily
+and never goes back on. A name in lower case is a rule, which may also hold JSON and special tokens.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+
+from llguidance import regex_to_lark
+
+from splitflash.router.protocol import limits
+from splitflash.router.protocol.errors import ApiError
+from splitflash.router.text.chat_formats import MARKER, PLACEHOLDER, first_marker
+from splitflash.router.text.schemas import SchemaTooComplexError
+
+ANY_TEXT = "/(?s:.*)/"
+_MARKER_OR_PLACEHOLDER = re.compile(f"({MARKER.pattern}|{PLACEHOLDER.pattern})")
+# Rules for arguments in tags repeat parts of their schema, and so may be longer than it.
+_MAX_CHARS_OF_RULES = 8 * limits.MAX_GRAMMAR_BYTES
+
+
+class LarkBuilder:
+    """Names each expression that it is given, and returns them all as one grammar."""
+
+    def __init__(self, special_token_ids: dict[str, int]) -> None:
+        """These are the markers that llguidance matches by their token's id, and never as text."""
+        self._special_token_ids = special_token_ids
+        self._names: dict[str, str] = {}  # These are by expression, so that none is given twice.
+        self._lines: list[str] = []
+        self._num_names = 0
+        self._num_chars = 0
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def rule(self, expression: str) -> str:
+        return self._name(expression, "rule")
+
+    def terminal(self, expression: str) -> str:
+        return self._name(expression, "TERMINAL")
+
+    def new_name(self, prefix: str = "rule") -> str:
+        """Return a name to `define` later. A rule that refers to itself needs one."""
+        self._num_names += 1
+        return f"{prefix}_{self._num_names}"
+
+    def define(self, name: str, expression: str) -> None:
+        self._num_chars += len(expression)
+        if self._num_chars > _MAX_CHARS_OF_RULES:
+            raise SchemaTooComplexError
+        self._lines.append(f"{name}: {expression}")
+
+    def markup(self, markup: str, **terminals: str) -> str:
+        """Return the expression for markup. `terminals` has one for each of its placeholders."""
+        return " ".join(map(self._join, self._split_at_tokens(markup, terminals))) or '""'
+
+    def text_without(self, markup: str) -> str:
+        """Return a terminal for any text that does not spell the markup's first marker."""
+        marker = string(first_marker(markup))
+        return self.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {marker} {ANY_TEXT})")
+
+    def text_then(self, text: str, markup: str) -> str:
+        """Return the expression for the terminal `text`, and then markup with a marker in it."""
+        first, *rest = self._split_at_tokens(markup, {})
+        text = self.terminal(f"({text}) & {self.text_without(markup)}")
+        if self.starts_with_token(markup):
+            return " ".join([text, *map(self._join, [first, *rest])])
+        # Two terminals would not do: greedily, the text would take the marker's first characters.
+        return " ".join(map(self._join, [[text, *first], *rest]))
+
+    def starts_with_token(self, markup: str) -> bool:
+        return any(map(markup.startswith, self._special_token_ids))
+
+    def _split_at_tokens(self, markup: str, terminals: dict[str, str]) -> list[list[str]]:
+        """Return the markup's expressions in runs. Each special token is a run by itself."""
+        runs: list[list[str]] = [[]]
+        for piece in filter(None, _MARKER_OR_PLACEHOLDER.split(markup)):
+            if piece in self._special_token_ids:
+                runs += [[f"<[{self._special_token_ids[piece]}]>"], []]
+            elif PLACEHOLDER.fullmatch(piece):
+                runs[-1].append(terminals[piece.removeprefix("$")])
+            else:
+                runs[-1].append(string(piece))
+        return [run for run in runs if run]
+
+    def _join(self, run: list[str]) -> str:
+        return run[0] if len(run) == 1 else self.terminal(" ".join(run))
+
+    def _name(self, expression: str, prefix: str) -> str:
+        key = f"{prefix}: {expression}"
+        if key not in self._names:
+            self._names[key] = self.new_name(prefix)
+            self.define(self._names[key], expression)
+        return self._names[key]
+
+
+def string(text: str) -> str:
+    """Quote text as Lark does, which is as JSON does, except that DEL needs an escape too."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def regex(pattern: str, ascii_classes: str = "") -> str:
+    """Return a regex's terminal. `ascii_classes` may name `\\d` and `\\w`, by their letters."""
+    # Lark has no empty regex, so an empty group stands for it.
+    return f"/{regex_to_lark(pattern, ascii_classes) or '(?:)'}/"
+
+
+def one_of(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+def check_size(num_bytes: int, param: str) -> None:
+    if num_bytes > limits.MAX_GRAMMAR_BYTES:
+        raise ApiError(f"{param} is over {limits.MAX_GRAMMAR_BYTES >> 10} KiB.", param)
