@@ -144,7 +144,8 @@ class LLM:
                 raise ValueError(f"{inputs_name}[{index}]: {error}") from None
             except TypeError as error:
                 raise TypeError(f"{inputs_name}[{index}]: {error}") from None
-            requests.append(request)
+            # As in vLLM, an output is all the text that the model wrote.
+            requests.append(dataclasses.replace(request, new_parser=None))
         return requests
 
     def _run(self, requests: list[PreparedRequest], *, show_progress: bool) -> list[RequestOutput]:
