@@ -1,6 +1,6 @@
 """Implements `splitflash chat`, which colours each step's tokens so that speculation is visible."""
 
-import contextlib
+import re
 import time
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -10,17 +10,28 @@ from rich.live import Live
 from rich.text import Text
 from typer import Argument, Option
 
+from splitflash.cli.chat_input import read_messages
 from splitflash.cli.options import ApiKey, Url
 from splitflash.client import DEFAULT_URL, Client, RefusedError
 
 _STEP_COLOURS = ("cyan", "magenta", "green", "yellow")
+_HELP = """\
+/help       Show this.
+/clear      Forget the conversation, and keep the system prompt.
+/exit       Leave, as Ctrl-D does.
+Enter       Send the message. A paste is one message, however many lines it has.
+Alt-Enter   Start a new line.
+Up, Down    Recall earlier messages.
+Ctrl-C      Cut an answer short, or leave."""
 
 
 def chat(
     message: Annotated[str | None, Argument(help="Ask this, and exit.")] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    system: Annotated[
+        str | None, Option("--system", "--system-prompt", help="A system prompt.")
+    ] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in an answer.")] = None,
     temperature: Annotated[float | None, Option(min=0, show_default="the model's")] = None,
 ) -> None:
@@ -28,14 +39,13 @@ def chat(
     client = Client(url, api_key)
     console = Console(highlight=False)
     model_name = client.json("/v1/models")["data"][0]["id"]
-    history = []
-    if system:
-        history.append({"role": "system", "content": system})
+    system_messages = [{"role": "system", "content": system}] if system else []
+    history: list[dict[str, str]] = []
 
     def ask(text: str) -> None:
         question = {"role": "user", "content": text}
         body = {
-            "messages": [*history, question],
+            "messages": [*system_messages, *history, question],
             "max_tokens": max_tokens,
             "temperature": temperature,
             "return_token_ids": True,
@@ -47,27 +57,26 @@ def chat(
     if message:
         ask(message)
         return
-    console.print(f"{model_name}. Ctrl-C cuts an answer short, and Ctrl-D leaves.", style="dim")
-    for line in _read_questions(console):
-        try:
-            ask(line)
-        except RefusedError as error:
-            console.print(Text(str(error), style="red"))
-
-
-def _read_questions(console: Console) -> Iterator[str]:
-    """Yield each line that the user types, until Ctrl-C or Ctrl-D."""
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  # importing it gives `input` arrow keys and a history
-    while True:
-        try:
-            console.print()
-            line = input("> ").strip()  # readline must print the prompt, to redraw the line
-            if line:
-                yield line
-        except (EOFError, KeyboardInterrupt):
-            console.print()
-            return
+    console.print(
+        Text(f"{model_name}. /help lists the commands, and Ctrl-D leaves.\n", style="dim")
+    )
+    for text in read_messages():
+        match text.strip():
+            case "/exit" | "/quit":
+                return
+            case "/help":
+                console.print(_HELP, style="dim")
+            case "/clear":
+                history.clear()
+                console.print("The conversation starts anew.", style="dim")
+            case word if re.fullmatch(r"/\w+", word):
+                console.print(f"{word} is no command. /help lists them.", style="red")
+            case _:
+                try:
+                    ask(text)
+                except RefusedError as error:
+                    console.print(Text(str(error), style="red"))
+        console.print()
 
 
 def _show_answer(console: Console, chunks: Iterator[dict[str, Any]]) -> str:
