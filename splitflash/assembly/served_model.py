@@ -14,12 +14,15 @@ from splitflash.router.text.served_model import ServedModel
 
 def served_model(config: Config, models: Models, deployment: Deployment) -> ServedModel:
     """Describe the model. Raise `SetupError` if its tokenizer or generation config is unusable."""
-    generation_config = models.target.generation_config
+    settings = config.default_sampling
+    from_checkpoint = models.target.generation_config if settings.from_checkpoint else {}
+    overrides = settings.model_dump(exclude={"from_checkpoint"}, exclude_none=True)
+    generation_config = from_checkpoint | overrides
     return ServedModel(
         name=config.served_model_name or config.model,
         tokenizer=models.tokenizer,
         vocabulary=models.vocabulary,
-        default_sampling=_default_sampling(generation_config),
+        default_sampling=_default_sampling(generation_config, overrides),
         default_max_tokens=generation_config.get("max_new_tokens"),
         max_prompt_tokens=deployment.max_prompt,
         max_model_len=deployment.max_length,
@@ -27,10 +30,14 @@ def served_model(config: Config, models: Models, deployment: Deployment) -> Serv
     )
 
 
-def _default_sampling(generation_config: dict[str, Any]) -> dict[str, Any]:
+def _default_sampling(
+    generation_config: dict[str, Any], overrides: dict[str, Any]
+) -> dict[str, Any]:
     """Check the model's sampling defaults as if a request had given them."""
     try:
         return SamplingFields.model_validate(generation_config).model_dump()
     except ValidationError as invalid:
         error = invalid.errors()[0]
-        raise SetupError(f"generation_config.json: {error['loc'][0]}: {error['msg']}") from None
+        key = error["loc"][0]
+        source = "default_sampling" if key in overrides else "generation_config.json"
+        raise SetupError(f"{source}: {key}: {error['msg']}") from None

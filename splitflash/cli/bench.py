@@ -14,7 +14,7 @@ from typer import Option, Typer
 from splitflash.bench.load_generator import Prompt, random_prompt
 from splitflash.bench.prompts import PROMPT_FILE_HELP, read_prompts_or_chats
 from splitflash.bench.report import Report
-from splitflash.cli.options import Flags, with_model_flags
+from splitflash.cli.options import Flags, add_model_command
 from splitflash.client import DEFAULT_URL, Client
 from splitflash.errors import SetupError
 
@@ -28,8 +28,6 @@ NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompt
 PlotFile = Annotated[Path | None, Option("--plot", help="Write a chart here.", metavar="FILE")]
 
 
-@app.command()
-@with_model_flags
 def acceptance(
     flags: Flags,
     prompts: PromptFile = None,
@@ -53,8 +51,6 @@ def acceptance(
     bench_acceptance(config, workload, report)
 
 
-@app.command()
-@with_model_flags
 def transfer(
     flags: Flags,
     tokens: Annotated[
@@ -79,7 +75,6 @@ def transfer(
     bench_transfer(config, prompt_lens, page_sizes, report)
 
 
-@app.command()
 def serve(
     url: Annotated[
         list[str] | None,
@@ -174,8 +169,6 @@ def serve(
     bench_serve(clients, workload, settings, report)
 
 
-@app.command()
-@with_model_flags
 def kernels(
     flags: Flags,
     rows: Annotated[
@@ -219,3 +212,9 @@ def _default_rounds(
     # When requests overlap, a turn starts and ends below the load asked for, so it must be long.
     min_prompts_per_turn = max(2 * concurrency, 16) if requests_overlap else 1
     return max(1, min(num_prompts // min_prompts_per_turn, 8))
+
+
+add_model_command(app, acceptance)
+add_model_command(app, transfer)
+app.command()(serve)
+add_model_command(app, kernels)

@@ -5,12 +5,11 @@ from rich.text import Text
 from typer import Exit
 
 from splitflash.bench.checkup import run_checks
-from splitflash.cli.options import Flags, with_model_flags
+from splitflash.cli.options import Flags
 
 _STYLE_OF_GRADE = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
-@with_model_flags
 def doctor(flags: Flags) -> None:
     """Check what serving needs on this machine, and say how to mend what is missing."""
     config = flags.load()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from splitflash.cli.options import ApiKey, Flags, with_model_flags
+from splitflash.cli.options import ApiKey, Flags
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
 from splitflash.signals import signals_deferred, signals_interrupt
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 _INTERRUPTED_EXIT_STATUS = 130
 
 
-@with_model_flags
 def run_batch(
     flags: Flags,
     input_file: Annotated[
@@ -35,7 +34,7 @@ def run_batch(
     ] = None,
     api_key: ApiKey = None,
     served_model_name: Annotated[
-        str | None, Option(help="The model's name in the lines, if it is not the --model.")
+        str | None, Option(help="The model's name in the lines, if it is not MODEL.")
     ] = None,
     concurrency: Annotated[
         int | None,

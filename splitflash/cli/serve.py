@@ -1,15 +1,18 @@
 """Implements `splitflash serve`: reads the flags, and then runs cluster/serve.py."""
 
+import logging
+import os
 from contextlib import suppress
 from typing import Annotated
 
 from typer import Exit, Option
 
-from splitflash.cli.options import ApiKey, Flags, with_model_flags
+from splitflash.cli.options import ApiKey, Flags
 from splitflash.signals import signals_deferred, signals_interrupt
 
+log = logging.getLogger(__name__)
 
-@with_model_flags
+
 def serve(
     flags: Flags,
     topology: Annotated[
@@ -33,6 +36,8 @@ def serve(
         api_key=api_key,
         allowed_origins=allowed_origins or None,
     )
+    if config.api_key is None and os.environ.get("VLLM_API_KEY"):
+        log.warning("The server needs no key: VLLM_API_KEY is not read. Set SPLITFLASH_API_KEY.")
     with signals_interrupt(), suppress(KeyboardInterrupt):
         with signals_deferred():  # an interrupted import of torch may crash
             from splitflash.cluster.serve import serve as run_server

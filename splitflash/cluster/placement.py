@@ -127,10 +127,13 @@ def shortfall(claims: list[tuple[RoleName, Resources]], nodes: list[Resources]) 
     claim = dict(claims)[role]
     totals = {name: sum(node.get(name, 0) for node in nodes) for name in claim}
     workers = "worker" if count == 1 else "workers"
+    advice = f"Add nodes, or lower {role}.replicas or its ranks."
+    if "prefill" in dict(claims):  # vLLM's -tp 8 on eight GPUs ends here.
+        advice += " `--topology aggregated` needs no prefill worker."
     return (
         f"the cluster has no room for {count} {role} {workers}. Each needs "
         f"{_format_resources(claim)} on one node, and its {len(nodes)} node(s) have "
-        f"{_format_resources(totals)} in all. Add nodes, or lower {role}.replicas or its ranks."
+        f"{_format_resources(totals)} in all. {advice}"
     )
 
 

@@ -1,7 +1,7 @@
 """Builds a `Config` from a YAML file and from flags, and explains a bad setting in one message.
 
 Every source is first reduced to `Settings`, a flat dict by dotted path, so that sources merge with
-`|` and the later one wins.
+`|` and the later one wins. Any source may also use vLLM's names, which `vllm_flags` lists.
 """
 
 import difflib
@@ -14,12 +14,13 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from splitflash.config.schema import Config, Section
+from splitflash.config.schema import Config, DefaultSampling, Section, Settings
+from splitflash.config.vllm_translation import VLLM_FLAGS, find_vllm_flag, translate
 from splitflash.errors import SetupError
 from splitflash.textfile import read_text
 
-Settings = dict[str, Any]
-"""Values by dotted path, such as {"kv_cache.page_size": 16}."""
+Locations = dict[str, str]
+"""How a message about each path starts, such as "a.yaml, line 3: " or "--block-size: "."""
 
 
 def setting_paths(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
@@ -37,9 +38,9 @@ def _parent_path(path: str) -> str:
 
 _SETTING_PATHS = list(setting_paths())
 _SECTION_PATHS = {_parent_path(path) for path in _SETTING_PATHS} - {""}
-# The user chooses the keys under these paths, which are the names of Ray resources.
-_RESOURCE_PATHS = {path for path in _SETTING_PATHS if path.endswith(".resources")}
-_MAPPING_PATHS = _SECTION_PATHS | _RESOURCE_PATHS
+# The user chooses the keys under these paths: the names of Ray resources, or of Jinja variables.
+_OPEN_PATHS = {path for path in _SETTING_PATHS if path.endswith((".resources", "_kwargs"))}
+_MAPPING_PATHS = _SECTION_PATHS | _OPEN_PATHS
 
 
 class _LiteralLoader(yaml.SafeLoader):
@@ -65,26 +66,25 @@ def load_config(file: Path | None = None, flags: Mapping[str, Any] | None = None
     `flags` may have dotted paths or nested dicts. A bad setting raises SetupError, which names the
     line if the setting came from the file.
     """
-    file_settings, line_numbers = _read_file(file) if file else ({}, {})
-    flag_settings = _flatten(flags or {})
+    file_settings, file_locations = _read_file(file) if file else ({}, {})
+    flag_settings, flag_locations = _in_our_names(_flatten(flags or {}), {})
+    locations = file_locations | flag_locations
 
     def error_at(path: str, message: str) -> SetupError:
-        if path in line_numbers and path not in flag_settings:
-            return SetupError(f"{file}, line {line_numbers[path]}: {message}")
-        return SetupError(message)
+        return SetupError(locations.get(path, "") + message)
 
     tree: dict[str, Any] = {}
     for path, value in (file_settings | flag_settings).items():
         if path in _MAPPING_PATHS and value is None:
             continue  # this is a heading whose keys are all commented out
-        if path not in _SETTING_PATHS and _parent_path(path) not in _RESOURCE_PATHS:
+        if path not in _SETTING_PATHS and _parent_path(path) not in _OPEN_PATHS:
             raise error_at(path, _explain_unknown_path(path))
         *parents, key = path.split(".")
         branch = tree
         for parent in parents:
             branch = branch.setdefault(parent, {})
             if not isinstance(branch, dict):
-                raise error_at(path, f"{_parent_path(path)} should be names and amounts")
+                raise error_at(path, f"{_parent_path(path)} should be names and values")
         branch[key] = value
     try:
         return Config.model_validate(tree)
@@ -120,8 +120,37 @@ def parse_topology(text: str) -> Settings:
     raise SetupError(f"a --topology is `aggregated`, or has the form 2P3D, not {text!r}")
 
 
-def _read_file(file: Path) -> tuple[Settings, dict[str, int]]:
-    """Return a YAML file's settings, and the line number of each path in it."""
+def _in_our_names(given: Settings, locations: Locations) -> tuple[Settings, Locations]:
+    """Translate vLLM's names in one source. One error has all refusals, so one edit mends them."""
+    settings: Settings = {}
+    new_locations: Locations = {}
+    refusals = []
+    for name, value in given.items():
+        location = locations.get(name, "")
+        if flag := find_vllm_flag(name):
+            location += f"{name}: "
+            try:
+                translated = _flatten(translate(flag, name, value))
+            except (ValueError, SetupError) as error:
+                refusals.append(f"{location}{error}")
+                continue
+        elif name.replace("-", "_") in _SETTING_PATHS:
+            translated = {name.replace("-", "_"): value}
+        else:
+            translated = {name: value}
+
+        # Among flags the later one wins, but in a file a second value is a mistake.
+        if name in locations and (repeated := translated.keys() & settings.keys()):
+            refusals.append(f"{location}{min(repeated)} is already set, under another name")
+        settings |= translated
+        new_locations |= dict.fromkeys(translated, location)
+    if refusals:
+        raise SetupError("\n".join(refusals))
+    return settings, new_locations
+
+
+def _read_file(file: Path) -> tuple[Settings, Locations]:
+    """Return a YAML file's settings, and where each is in it."""
     # Text copied from a web page has no-break spaces, which YAML takes for part of a key.
     text = read_text(file).replace("\xa0", " ")
     try:
@@ -145,7 +174,8 @@ def _read_file(file: Path) -> tuple[Settings, dict[str, int]]:
                 f"{file}, line {line}: {path} is already set on line {line_numbers[path]}"
             )
         line_numbers[path] = line
-    return _flatten(tree or {}), line_numbers
+    locations = {path: f"{file}, line {line}: " for path, line in line_numbers.items()}
+    return _in_our_names(_flatten(tree or {}), locations)
 
 
 def _paths_and_lines(node: yaml.Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:
@@ -174,11 +204,19 @@ def _explain_unknown_path(path: str) -> str:
     if path in _SECTION_PATHS:
         example = next(known for known in _SETTING_PATHS if known.startswith(f"{path}."))
         return f"{path} is a section, not a value. Set a key in it, such as {example}."
+    if _parent_path(path) == "default_sampling":  # vLLM has more keys here, with no near match.
+        keys = ", ".join(DefaultSampling.model_fields)
+        return f"unknown setting {path}. The keys of default_sampling are {keys}."
     # A right key without its section is a likelier mistake than a misspelling.
     suggestions = [known for known in _SETTING_PATHS if known.endswith(f".{path}")]
     if not suggestions:
         all_paths = [*_SETTING_PATHS, *_SECTION_PATHS]
         suggestions = difflib.get_close_matches(path, all_paths, n=1, cutoff=0.7)
+    if not suggestions:
+        vllm_names = [flag.removeprefix("--").replace("-", "_") for flag in VLLM_FLAGS]
+        suggestions = difflib.get_close_matches(
+            path.replace("-", "_"), vllm_names, n=1, cutoff=0.85
+        )
     if not suggestions:
         return f"unknown setting {path}. docs/configuration.md lists the settings."
     return f"unknown setting {path}. Did you mean {suggestions[0]}?"

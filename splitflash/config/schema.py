@@ -1,5 +1,7 @@
 """Declares every setting, with its type and default. docs/configuration.md says what each does."""
 
+import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -7,6 +9,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from splitflash.config.origins import parse_origins
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Settings = dict[str, Any]
+"""Values by dotted path, such as {"kv_cache.page_size": 16}."""
+
+_MULTIPLIERS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
 def _disabled_as(canonical_word: str) -> BeforeValidator:
@@ -29,6 +37,24 @@ def _reject_bool(value: Any) -> Any:
     return value
 
 
+def _expand_multiplier(value: Any) -> Any:
+    """Read a number as vLLM does: 32k is 32,000, and 32K is 32,768."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
+        return int(Decimal(match[1]) * _MULTIPLIERS[match[2]])
+    return value
+
+
+def _auto_as_none(value: Any) -> Any:
+    """Take vLLM's `auto` and -1, which ask for the longest length that fits, as our default."""
+    return None if str(value).lower() in ("auto", "-1") else value
+
+
+def _dtype_name(value: Any) -> str:
+    """Return our name for one of vLLM's, or for a torch dtype."""
+    name = str(value).removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
 def _parse_port_range(value: Any) -> tuple[int, int] | None:
     """Turn "20000-20100" or [20000, 20100] into the first and the last port."""
     if value is None:
@@ -43,12 +69,15 @@ def _parse_port_range(value: Any) -> tuple[int, int] | None:
 
 NotBool = BeforeValidator(_reject_bool)
 Count = Annotated[int, NotBool, Field(ge=1)]
+TokenCount = Annotated[Count, BeforeValidator(_expand_multiplier)]
+Number = Annotated[float, NotBool, Field(allow_inf_nan=False)]
 Seconds = Annotated[float, NotBool, Field(gt=0, allow_inf_nan=False)]
 PageSize = Annotated[int, NotBool, Field(ge=16, le=256)]
 Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 AutoOrBool = Literal["auto"] | bool
 
 RoleName = Literal["prefill", "decode"]
+DType = Literal["auto", "bfloat16", "float16", "float32"]
 Layout = Literal["paired", "unpaired", "dense"]
 Policy = Literal["kv_aware", "round_robin", "least_loaded"]
 ToolFormat = Literal[
@@ -65,6 +94,18 @@ class Section(BaseModel):
     def overridden_by(self, other: Self) -> Self:
         """Return a copy that takes from `other` each value that was set there explicitly."""
         return self.model_copy(update=other.model_dump(exclude_unset=True))
+
+
+class DefaultSampling(Section):
+    """Gives the sampling options of a request that sets none. They have a request's limits."""
+
+    from_checkpoint: bool = True
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Annotated[int, NotBool] | None = None
+    min_p: Number | None = None
+    repetition_penalty: Number | None = None
+    max_new_tokens: TokenCount | None = None
 
 
 class Speculative(Section):
@@ -86,8 +127,8 @@ class KVCache(Section):
     """Sizes a worker's KV cache and its pages, and switches prefix reuse."""
 
     page_size: PageSize = 32
-    max_tokens: Count | None = None
-    max_window_tokens: Count | None = None
+    max_tokens: TokenCount | None = None
+    max_window_tokens: TokenCount | None = None
     # A prefix hit needs a state for the request, beside the snapshot that it is copied from.
     max_states: Annotated[Count, Field(ge=2)] | None = None
     gpu_memory_fraction: Annotated[float, NotBool, Field(gt=0, le=1)] = 0.9
@@ -97,8 +138,8 @@ class KVCache(Section):
 class Scheduler(Section):
     """Limits what a worker runs in one step, and how many requests it admits."""
 
-    max_batch_tokens: Count | None = None
-    prefill_chunk: Count | None = None
+    max_batch_tokens: TokenCount | None = None
+    prefill_chunk: TokenCount | None = None
     max_running: Count = 64
     overlap: AutoOrBool = "auto"
     pad_batches: AutoOrBool = "auto"
@@ -162,9 +203,11 @@ class Config(Section):
     model: Name = DEFAULT_MODEL
     revision: Name | None = None
     served_model_name: Name | None = None
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    dtype: Annotated[DType, BeforeValidator(_dtype_name)] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    max_model_len: Annotated[int, NotBool, Field(ge=2)] | None = None
+    max_model_len: Annotated[
+        Annotated[TokenCount, Field(ge=2)] | None, BeforeValidator(_auto_as_none)
+    ] = None
     host: Name = "127.0.0.1"
     port: Annotated[int, NotBool, Field(ge=0, le=65535)] = 8000
     api_key: Annotated[Name | None, Field(repr=False)] = None
@@ -172,6 +215,7 @@ class Config(Section):
     chat_template: Name | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
+    default_sampling: DefaultSampling = DefaultSampling()
     speculative: Speculative = Speculative()
     kv_cache: KVCache = KVCache()
     scheduler: Scheduler = Scheduler()

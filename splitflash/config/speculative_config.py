@@ -9,7 +9,7 @@ import json
 import logging
 from typing import Any
 
-from splitflash.config.load import Settings
+from splitflash.config.schema import Settings
 from splitflash.errors import SetupError
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,6 @@ from splitflash.offline.outputs import RequestOutput, make_request_output
 from splitflash.offline.progress import ProgressBar
 from splitflash.offline.sampling_params import SamplingParams, chat_body, completion_body
 from splitflash.offline.settings import single_worker_config
-from splitflash.offline.vllm_keywords import translate_vllm_keywords
 from splitflash.router.protocol.chat import RequestBody
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.input_processor import PreparedRequest, prepare_request
@@ -52,7 +51,6 @@ class LLM:
         keyword is a setting, with a dict for a section: `kv_cache={"max_tokens": 8192}`. vLLM's
         usual keywords, such as `max_num_seqs`, are taken too.
         """
-        settings = translate_vllm_keywords(settings)
         if speculative_config is not None:
             settings |= parse_speculative_config(json.dumps(speculative_config, default=os.fspath))
         if model is not None:

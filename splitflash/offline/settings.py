@@ -35,8 +35,11 @@ def _setting_that_needs_a_cluster(config: Config) -> str | None:
     if config.cluster.ray_address:
         return "cluster.ray_address"
     # The default of one prefill worker is the server's. Only what the user has set counts here.
-    if config.prefill.replicas and config.prefill.model_fields_set:
-        return f"prefill.{min(config.prefill.model_fields_set)}"
+    prefill_keys = config.prefill.model_fields_set
+    if config.prefill.tensor_parallel == 1:  # vLLM's `tensor_parallel_size=1` sets both roles.
+        prefill_keys = prefill_keys - {"tensor_parallel"}
+    if config.prefill.replicas and prefill_keys:
+        return f"prefill.{min(prefill_keys)}"
     return None
 
 

@@ -308,7 +308,7 @@ def test_vllms_usual_keywords_reach_the_engine(tiny):
 
 @pytest.mark.parametrize(
     ("keyword", "advice"),
-    [("seed", "SamplingParams"), ("swap_space", "lists the settings"), ("dtyp", "mean dtype")],
+    [("seed", "SamplingParams"), ("flux_capacitor", "lists the settings"), ("dtyp", "mean dtype")],
 )
 def test_an_unknown_keyword_gets_no_misleading_advice(tiny, keyword, advice):
     with pytest.raises(SetupError, match=advice):
