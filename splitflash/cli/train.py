@@ -9,6 +9,8 @@ from typing import Annotated
 from typer import Exit, Option, echo
 
 from splitflash.bench.prompts import PROMPT_FILE_HELP, read_located_prompts
+from splitflash.config.chat_template import read_chat_template
+from splitflash.config.load import load_config
 from splitflash.config.schema import DEFAULT_MODEL
 from splitflash.errors import SetupError
 from splitflash.signals import signals_interrupt
@@ -38,11 +40,19 @@ def train_draft(
     revision: Annotated[
         str | None, Option(help="The model's branch, tag or commit.", metavar="REV")
     ] = None,
+    chat_template: Annotated[
+        str | None, Option(help="The Jinja template that it will be served with.", metavar="FILE")
+    ] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, Option(help="The template's variables, as for serve.", metavar="JSON")
+    ] = None,
 ) -> None:
     """Train a drafter on a model's own answers. The same command resumes an interrupted run."""
     if not (math.isfinite(minutes) and minutes > 0):
         raise SetupError(f"--minutes should be above 0 (got {minutes:g})")
     located_prompts = read_located_prompts(prompts) if prompts else []
+    template = read_chat_template(chat_template)
+    settings = load_config(flags={"--default-chat-template-kwargs": default_chat_template_kwargs})
     try:
         with signals_interrupt():
             # Importing torch takes seconds, so other commands must not pay for it.
@@ -60,6 +70,8 @@ def train_draft(
                 family=family,
                 device=device.value,
                 prompt_locations=[located.location for located in located_prompts],
+                chat_template=template,
+                chat_template_kwargs=settings.chat_template_kwargs,
             )
             summary = run.train_draft(config)
     except KeyboardInterrupt:
@@ -69,8 +81,14 @@ def train_draft(
         raise Exit(_INTERRUPTED_EXIT_STATUS)
 
     serve_command = ["splitflash", "serve", "--model", model, "--draft", str(out)]
-    if revision:
-        serve_command += ["--revision", revision]
+    shared_flags = {
+        "--revision": revision,
+        "--chat-template": chat_template,
+        "--default-chat-template-kwargs": default_chat_template_kwargs,
+    }
+    for flag, value in shared_flags.items():
+        if value:
+            serve_command += [flag, value]
     echo(f"{summary.describe()}\nTo use the drafter:\n")
     echo(f"  {shlex.join(serve_command)}\n")
     run_files = out / run_folder.SUBFOLDER_NAME

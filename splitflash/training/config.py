@@ -1,7 +1,7 @@
 """This module holds the options of a training run, and divides its time between the phases."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ class TrainingConfig:
     family: str  # a key of `STUDENTS`
     device: str  # "auto", "cpu" or "cuda"
     prompt_locations: Sequence[str] = ()  # each prompt's file and line, if it came from a file
+    chat_template: str | None = None  # the Jinja source, if it is not the checkpoint's
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
     def generation_budget_s(self) -> float:

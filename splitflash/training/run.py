@@ -12,6 +12,7 @@ from splitflash.assembly.models import Models
 from splitflash.errors import SetupError
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.describe import describe_model
+from splitflash.router.text.chat_template import ChatSettings
 from splitflash.signals import first_signal_calls
 from splitflash.training.config import TrainingConfig
 from splitflash.training.context import RunContext
@@ -32,12 +33,15 @@ def train_draft(config: TrainingConfig) -> RunSummary | None:
     """
     check_output_folder(config.out)  # before the download, which may take long
     target = describe_model(Checkpoint.find(config.model, config.revision))
-    models = Models(target, {})
+    chat_settings = ChatSettings(
+        template=config.chat_template, default_variables=config.chat_template_kwargs
+    )
+    models = Models(target, {}, chat_settings)
     check_chats(models, config)
     models.download()
     device = _resolve_device(config.device)
 
-    identity = RunIdentity.compute(config.model, target.checkpoint, config.prompts)
+    identity = RunIdentity.compute(config.model, target.checkpoint, config.prompts, chat_settings)
     folder = RunFolder(config.out, identity)
     if folder.is_resumed:
         log.info("Resuming the run in %s", config.out)

@@ -29,6 +29,7 @@ from splitflash.errors import SetupError
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.weights import Weights
+from splitflash.router.text.chat_template import ChatSettings
 from splitflash.training.atomic_files import save_json, save_tensors
 from splitflash.training.config import UserPrompt
 from splitflash.training.corpus import Corpus
@@ -53,11 +54,18 @@ class RunIdentity:
 
     @classmethod
     def compute(
-        cls, model_name: str, checkpoint: Checkpoint, prompts: Sequence[UserPrompt]
+        cls,
+        model_name: str,
+        checkpoint: Checkpoint,
+        prompts: Sequence[UserPrompt],
+        chat: ChatSettings | None = None,
     ) -> Self:
-        """Fingerprint the target's checkpoint and the user's prompts."""
+        """Fingerprint the target's checkpoint and the user's prompts, with what renders them."""
         weights = Weights(checkpoint, ReferenceKernels(), torch.float32, "cpu")
         prompts_hash = hashlib.sha256(json.dumps(prompts).encode())
+        if chat and (chat.template or chat.default_variables):
+            rendering = [chat.template, chat.default_variables]
+            prompts_hash.update(json.dumps(rendering, sort_keys=True).encode())
         return cls(
             model_name=model_name,
             weights_fingerprint=weights.fingerprint(),
@@ -142,7 +150,7 @@ class RunFolder:
         if record.get("weights") != identity.weights_fingerprint:
             difference = f"another model ({record.get('model')})"
         elif record.get("prompts") != identity.prompts_fingerprint:
-            difference = "other prompts"
+            difference = "other prompts, or another chat template"
         else:
             return record
         raise SetupError(

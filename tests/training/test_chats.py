@@ -78,6 +78,28 @@ def test_the_corpus_has_a_chat_as_transformers_renders_it(
     assert sample.token_ids[: sample.num_prompt_tokens].tolist() == expected
 
 
+def test_the_corpus_follows_a_template_that_is_given(config, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.jinja").write_text("{{ greeting }} {{ messages[0].content }}")
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"messages": [QUESTION]}))
+    flags = {
+        "out": config.out,
+        "model": str(model),
+        "prompts": tmp_path / "prompts.jsonl",
+        "minutes": config.minutes,
+    }
+    train_draft(
+        **flags, chat_template="own.jinja", default_chat_template_kwargs='{"greeting": "Hi."}'
+    )
+
+    corpus = Corpus(config.out / "training")
+    sample = corpus.samples[corpus.sample_ids.index(0)]
+    prompt = sample.token_ids[: sample.num_prompt_tokens]
+    assert AutoTokenizer.from_pretrained(model).decode(prompt) == "Hi. Is it raining?"
+    with pytest.raises(SetupError, match="another chat template"):
+        train_draft(**flags)
+
+
 CUT_CALL = CALL | {"function": {"name": "rain", "arguments": '{"day": '}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
