@@ -45,7 +45,7 @@ def split_arguments(
         word = words.popleft()
         if not word.startswith("-"):
             # vLLM takes several names after --served-model-name, and several keys after --api-key.
-            if has_model or any(argument.startswith("--model=") for argument in own_arguments):
+            if has_model:
                 raise SetupError(
                     f"{name} is followed by one word too many. There is only one model, "
                     "one name and one key, and JSON needs quotes around it."
@@ -56,9 +56,10 @@ def split_arguments(
 
         name, key, value = _split_flag(word)
         if name in own_flags and not key:
-            if value is None and own_flags[name] and words:
-                value = words.popleft()
             own_arguments.append(name if value is None else f"{name}={value}")
+            if value is None and own_flags[name] and words:
+                own_arguments.append(words.popleft())
+            has_model |= name == "--model"
         elif flag := find_vllm_flag(name):
             flag_value = _read_value(flag, name, value, words)
             if key:

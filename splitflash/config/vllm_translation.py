@@ -58,9 +58,8 @@ def translate(flag: VllmFlag, name: str, value: Any) -> Settings:
         case Refused(reason=reason, unless=unless) if str(value).lower() not in unless:
             if flag.is_switch or unless == Refused.unless:
                 raise ValueError(f"not supported. {reason}")
-            raise ValueError(
-                f"{value} is not supported. {reason} Remove it, or give {' or '.join(unless)}."
-            )
+            advice = f"Remove it, or give one of: {', '.join(unless)}."
+            raise ValueError(f"{value} is not supported. {reason} {advice}")
         case NoEffect(reason=reason) | Refused(reason=reason):
             log.info("%s changes nothing here. %s", name, reason)
     return {}

@@ -107,7 +107,10 @@ def test_every_command_with_a_model_takes_them(config_of, command):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--kv-cache-dtype fp8 -pp 2", "^--kv-cache-dtype: fp8 is not .*give auto.\n-pp: 2 is not"),
+        (
+            "--kv-cache-dtype fp8 -pp 2",
+            "^--kv-cache-dtype: fp8 is not .*one of: auto.\n-pp: 2 is not",
+        ),
         ("--quantization fp8", "no other is quantized as it loads"),
         ("--no-enable-auto-tool-choice", "always parsed"),
         ("--reasoning-parser granite", "granite is not supported"),
@@ -131,6 +134,14 @@ def test_every_command_with_a_model_takes_them(config_of, command):
 def test_what_cannot_be_followed_is_refused_with_the_reason(config_of, arguments, message):
     with pytest.raises(SetupError, match=message):
         config_of(f"serve {arguments}")
+
+
+@pytest.mark.parametrize("arguments", ["-i a_b.jsonl", "-ia_b.jsonl", "--input_file=a_b.jsonl"])
+def test_a_commands_own_flag_keeps_its_value(tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    line = f"run-batch {arguments} -o out --url 127.0.0.1:9"
+    with pytest.raises(SetupError, match=r"cannot read a_b\.jsonl"):
+        app(line.split(), standalone_mode=False)
 
 
 def test_the_log_names_a_flag_that_changes_nothing(config_of, caplog, monkeypatch):
