@@ -219,6 +219,12 @@ def test_a_refusal_names_the_apis_own_field(api, fields, words):
     assert refusal.value.request_id
 
 
+def test_the_sdks_tool_runner_goes_on_without_the_thread_that_it_asks_for(api):
+    api.say("Hot.")
+    runner = api.anthropic.beta.messages.tool_runner(**BODY, tools=[TOOL])
+    assert runner.until_done().content[0].text == "Hot."
+
+
 def test_a_stream_that_fails_ends_with_an_error_event(api):
     api.say("Hi", ending="error")
     with pytest.raises(anthropic.APIStatusError, match="too slow to follow"):

@@ -43,7 +43,10 @@ class ApiError(Exception):
     def anthropic_body(self) -> dict[str, Any]:
         """Return the error in Anthropic's form, and with `param`, which that form lacks."""
         error_type = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        error = {"type": error_type, "message": str(self), "param": self.param}
+        error: dict[str, Any] = {"type": error_type, "message": str(self), "param": self.param}
+        if self.param == "thread":
+            # The SDK's tool runner asks for a thread by default. This code makes it do without.
+            error["details"] = {"error_code": "thread_unsupported_request"}
         return {"type": "error", "error": error}
 
     def headers(self) -> dict[str, str]:
