@@ -8,6 +8,7 @@ from tests.router.test_responses import (
     ANSWER,
     CHAT_TOOL,
     FUNCTION,
+    NUM_REASONING_TOKENS,
     SAMPLING,
     SCHEMA,
     call_text,
@@ -56,6 +57,7 @@ def test_thinking_text_and_calls_are_blocks_that_go_back_as_history(api, stream,
     assert usage.cache_read_input_tokens == NUM_CACHED_TOKENS
     assert usage.input_tokens == len(api.jobs[-1].prompt_token_ids) - NUM_CACHED_TOKENS
     assert usage.output_tokens == len(ANSWER.encode()) + 1
+    assert usage.output_tokens_details.thinking_tokens in NUM_REASONING_TOKENS
 
     assert calls[0].id != calls[1].id
     results = [{"type": "tool_result", "tool_use_id": call.id, "content": "9"} for call in calls]

@@ -77,3 +77,17 @@ def test_a_number_keeps_all_its_digits(api, say_parts):
     arguments = '{"a": 0.12345678901234567890123}'
     say_parts([("tool_name", "heat"), ("tool_arguments", arguments)])
     assert arguments in api.http.post("/v1/messages", json=test_anthropic.BODY).text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_is_cut_anywhere_is_accepted_back(api, stream):
+    call = test_responses.call_text("heat", city="Ulm").lstrip()
+    api.say(call)
+    for max_tokens in range(call.index("heat"), len(call), 4):
+        tools = [test_responses.TOOL]
+        output = respond(api, stream, tools=tools, max_output_tokens=max_tokens).output
+        respond(api, stream, tools=tools, input=user("a") + output + user("b"))
+
+        tools = [test_anthropic.TOOL]
+        content = create(api, stream, tools=tools, max_tokens=max_tokens).content
+        create(api, stream, tools=tools, messages=user("a") + assistant(content) + user("b"))

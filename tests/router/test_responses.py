@@ -24,6 +24,8 @@ def call_text(name, **arguments):
 
 CALLS = call_text("heat", city="Köln") + call_text("heat", city="入口")
 ANSWER = f"<think>\nHm.\n</think>\n\nLet me see.{CALLS}"
+# The markers are several tokens each here, and may count as reasoning or not.
+NUM_REASONING_TOKENS = range(len("Hm."), ANSWER.index("Let") + 1)
 
 
 def respond(api, stream, **fields):
@@ -72,6 +74,7 @@ def test_reasoning_text_and_calls_are_items_that_go_back_as_history(api, stream)
     assert usage.input_tokens == len(api.jobs[-1].prompt_token_ids)
     assert usage.input_tokens_details.cached_tokens == NUM_CACHED_TOKENS
     assert usage.output_tokens == len(ANSWER.encode()) + 1
+    assert usage.output_tokens_details.reasoning_tokens in NUM_REASONING_TOKENS
 
     call_ids = [item.call_id for item in response.output[2:]]
     assert len(set(call_ids)) == 2

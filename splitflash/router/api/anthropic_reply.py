@@ -109,7 +109,7 @@ class AnthropicReply:
             "cache_read_input_tokens": processor.num_cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": processor.num_output_tokens,
-            "output_tokens_details": {"thinking_tokens": 0},
+            "output_tokens_details": {"thinking_tokens": processor.num_reasoning_tokens},
         }
 
 

@@ -117,7 +117,7 @@ class ResponsesReply:
                 "cache_write_tokens": 0,
             },
             "output_tokens": processor.num_output_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": processor.num_reasoning_tokens},
             "total_tokens": processor.num_prompt_tokens + processor.num_output_tokens,
         }
         return response
