@@ -18,7 +18,7 @@ from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.responses.body import ResponsesRequest
 from splitflash.router.protocol.responses.to_chat import ResponsesChat, responses_to_chat
 from splitflash.router.protocol.translation import errors_in_terms_of
-from splitflash.router.text.grammars import check_grammar
+from splitflash.router.text.grammars.request import check_grammar
 from splitflash.router.text.input_processor import PreparedRequest, prepare_unchecked_request
 from splitflash.router.text.output_processor import ChoiceDelta, OutputProcessor
 from splitflash.router.text.served_model import ServedModel
