@@ -31,7 +31,8 @@ test-ranks: .venv/installed-tests
 	$(SUITE) -m slow tests/e2e/test_ranks.py $(ARGS)
 
 test-real-model: .venv/installed-tests
-	$(SUITE) -m slow tests/e2e/test_real_model.py -k 'not long_answers' $(ARGS)
+	$(SUITE) -m slow tests/e2e/test_real_model.py tests/e2e/test_real_requests.py \
+		-k 'not long_answers' $(ARGS)
 
 test-clients: .venv/installed-tests .venv-clients/installed
 	$(SUITE) -m clients tests/clients $(ARGS)
