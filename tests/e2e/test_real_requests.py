@@ -92,6 +92,15 @@ def test_a_stop_string_does_not_end_the_reasoning(post):
     assert (message["reasoning"], message["content"]) == ("The Question: asks a sum.", "Four.")
 
 
+def test_reasoning_tokens_are_counted(post):
+    reply = post("stop-in-reasoning", logprobs=True).json()
+    tokens = [entry["token"] for entry in reply["choices"][0]["logprobs"]["content"]]
+    assert tokens[-3:] == ["Four", ".", "<|im_end|>"]
+    count = reply["usage"]["completion_tokens_details"]["reasoning_tokens"]
+    assert "The Question: asks a sum." in "".join(tokens[-3 - count : -3])
+    assert count <= len(tokens) - 3
+
+
 def test_a_stream_names_its_charset(post):
     response = post("stream-charset")
     assert response.headers["content-type"] == "text/event-stream; charset=utf-8"

@@ -87,12 +87,17 @@ class ReplyBuilder:
 
     def _usage(self) -> Json:
         processor = self._processor
-        return {
+        usage = {
             "prompt_tokens": processor.num_prompt_tokens,
             "completion_tokens": processor.num_output_tokens,
             "total_tokens": processor.num_prompt_tokens + processor.num_output_tokens,
             "prompt_tokens_details": {"cached_tokens": processor.num_cached_tokens},
         }
+        if isinstance(self._body, ChatRequest):
+            usage["completion_tokens_details"] = {
+                "reasoning_tokens": processor.num_reasoning_tokens
+            }
+        return usage
 
     def _encode_whole_choices(self) -> Iterator[bytes]:
         prefix = b"["
