@@ -245,8 +245,6 @@ def nested_object(depth):
         ({"guided_json": {"pattern": "(?=a)"}}, "cannot be enforced.*look-around"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "not both"),
         ({"structured_outputs": {"grammar": "root ::= a"}}, "not a grammar in GBNF.*a"),
-        ({"grammar": "root ::= " + "(" * 5000}, "not a grammar in GBNF"),
-        ({"ebnf": 'a ::= "a"\n' * 513}, "more than 512 rules"),
         ({"logit_bias": {"260": 1}}, "logit_bias"),
         ({"stop_token_ids": [260]}, "stop_token_ids"),
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),

@@ -25,6 +25,6 @@ MAX_REPLY_ENTRIES = 1 << 24
 MAX_GRAMMAR_BYTES = 128 << 10
 # llguidance follows `$ref`s by recursion, and overflows its stack at under 2,000 levels.
 MAX_REFERENCE_DEPTH = 1024
-MAX_EBNF_RULES = 512  # It follows the rules of a grammar in the same way.
+MAX_GBNF_RULES_AND_GROUPS = 1024  # It follows those in the same way.
 # This is processor time, so that a busy machine refuses no more grammars than an idle one.
 MAX_FIRST_MASK_S = 1.0

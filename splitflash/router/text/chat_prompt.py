@@ -66,6 +66,8 @@ def _check_size_of_arguments(messages: list[Message]) -> None:
         for call in message.tool_calls
         if isinstance(call.function.arguments, str)
     ]
+    if sum(map(len, texts)) <= limits.MAX_JSON_VALUES:
+        return
     # Each is counted by itself, since one that was cut inside a string would hide the next.
     if sum(count_json_values(text.encode()) for text in texts) > limits.MAX_JSON_VALUES:
         raise too_many_values("The JSON in the tool calls' `arguments`", "messages")

@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from llguidance.gbnf_to_lark import gbnf_to_lark
-
-from splitflash.router.protocol import limits
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.protocol.parsing import parse_json
 from splitflash.router.protocol.requests import GenerationRequest, JsonSchema
 from splitflash.router.text.chat_formats import JsonArguments
+from splitflash.router.text.grammars.gbnf import GbnfError, translate_gbnf
 from splitflash.router.text.grammars.lark import LarkBuilder, check_size, one_of, regex, string
 from splitflash.router.text.grammars.schema_rules import SchemaRules
 
@@ -87,13 +85,8 @@ def _choice_rule(param: str, texts: list[str], lark: LarkBuilder) -> str:
 
 
 def _ebnf_rule(param: str, grammar: str, lark: LarkBuilder) -> str:
-    """Translate a grammar in GBNF, the EBNF of llama.cpp, XGrammar and vLLM."""
     check_size(len(grammar), param)
-    if grammar.count("::=") > limits.MAX_EBNF_RULES:
-        raise ApiError(f"{param} has more than {limits.MAX_EBNF_RULES} rules.", param)
     try:
-        rules = gbnf_to_lark(grammar)
-    except Exception as error:  # The translator raises plain `Exception`s.
-        raise ApiError(f"{param} is not a grammar in GBNF: {error}", param) from None
-    # As a grammar of its own, its names cannot clash with ours.
-    return lark.rule(f"%lark {{\n{rules}\n}}")
+        return translate_gbnf(grammar, lark)
+    except GbnfError as error:
+        raise ApiError(f"{param} is not a grammar in GBNF: {error}.", param) from None

@@ -1,6 +1,7 @@
 """This module builds a request's grammar, and checks that a worker can follow it."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from splitflash.engine.sampling.grammar import Grammar, Vocabulary
@@ -10,6 +11,7 @@ from splitflash.router.text.chat_plan import ChatPlan
 from splitflash.router.text.grammars.answers import AnswerFormat
 from splitflash.router.text.grammars.chat import ChatRules, needs_grammar
 from splitflash.router.text.grammars.lark import LarkBuilder
+from splitflash.router.text.schemas import SchemaTooComplexError
 from splitflash.router.text.served_model import ServedModel
 
 
@@ -30,8 +32,7 @@ def completion_grammar(model: ServedModel, answer: AnswerFormat | None) -> Reque
     """Return a completion's grammar, not yet compiled, or None if its answer is free."""
     if answer is None:
         return None
-    lark = _new_builder(model, answer.param)
-    return RequestGrammar(answer.param, lark.grammar(answer.write_rule(lark)))
+    return RequestGrammar(answer.param, _write_source(model, answer.param, answer.write_rule))
 
 
 def chat_grammar(
@@ -45,17 +46,24 @@ def chat_grammar(
     param = "tools" if plan.functions else "thinking_token_budget"
     if answer:
         param = answer.param
-    lark = _new_builder(model, param)
-    start = ChatRules(lark, plan).whole_answer(answer.write_rule(lark) if answer else None)
-    return RequestGrammar(param, lark.grammar(start), bool(answer) and plan.has_strict_tool)
+
+    def write_start(lark: LarkBuilder) -> str:
+        return ChatRules(lark, plan).whole_answer(answer.write_rule(lark) if answer else None)
+
+    source = _write_source(model, param, write_start)
+    return RequestGrammar(param, source, bool(answer) and plan.has_strict_tool)
 
 
-def _new_builder(model: ServedModel, param: str) -> LarkBuilder:
+def _write_source(model: ServedModel, param: str, write_start: Callable[[LarkBuilder], str]) -> str:
     compiled = model.vocabulary.compiled
     if compiled is None:
         raise ApiError("This model's tokenizer does not support structured output.", param)
     markers = model.tokenizer.marker_token_ids.items()
-    return LarkBuilder({marker: id_ for marker, id_ in markers if compiled.is_special_token(id_)})
+    lark = LarkBuilder({marker: id_ for marker, id_ in markers if compiled.is_special_token(id_)})
+    try:
+        return lark.grammar(write_start(lark))
+    except SchemaTooComplexError:
+        raise ApiError(f"{param} cannot be enforced: it makes too large a grammar", param) from None
 
 
 def check_grammar(model: ServedModel, grammar: RequestGrammar) -> None:
