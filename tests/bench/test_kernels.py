@@ -44,7 +44,9 @@ def test_a_steps_floor_counts_every_weight_once(request, tmp_path, fixture, stat
 
 @pytest.mark.parametrize("variant", ["muse-spark", "gemma4-experts"])
 def test_a_floor_counts_only_the_chosen_experts_and_the_window(tmp_path, variant):
-    text_model = model_variants.save(tmp_path, variant).model.language_model
+    # These widths fill whole panels under every instruction set, so that no padding is read.
+    widths = {"moe_hidden_size": 96} if variant == "muse-spark" else {}
+    text_model = model_variants.save(tmp_path, variant, **widths).model.language_model
     runs = {run["name"]: run for run in bench(tmp_path, tmp_path, "--rows=1", "--context=99")}
 
     stacks = [weight for weight in text_model.layers.parameters() if weight.ndim == 3]
