@@ -21,7 +21,7 @@ MAX_TEMPLATE_VARIABLES = 1024  # This bounds `chat_template_kwargs`.
 # batch of its own that fits in a body is under this limit.
 MAX_REPLY_ENTRIES = 1 << 24
 
-# This bounds a schema, a regex, a list of choices, or the schemas of forced tools together.
+# This bounds a schema, a regex, a list of choices, a grammar, or all enforced tools' schemas.
 MAX_GRAMMAR_BYTES = 128 << 10
 # llguidance follows `$ref`s by recursion, and overflows its stack at under 2,000 levels.
 MAX_REFERENCE_DEPTH = 1024
