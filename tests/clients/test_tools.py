@@ -41,6 +41,7 @@ def write_jsonl(path, records):
 
 
 def test_guidellm_completes_every_request_at_its_length(server, run_tool, tmp_path):
+    num_answers_before = server.metrics()["vllm:request_success_total"]
     run_tool(
         "guidellm",
         "run",
@@ -54,8 +55,10 @@ def test_guidellm_completes_every_request_at_its_length(server, run_tool, tmp_pa
     (benchmark,) = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
     metrics = benchmark["metrics"]
     print(metrics["request_totals"])
-    assert metrics["request_totals"]["successful"] == 8
-    assert metrics["request_totals"]["errored"] == 0
+    assert server.metrics()["vllm:request_success_total"] == num_answers_before + 8
+    # On a busy machine, guidellm may shut down just before it records its last result.
+    assert metrics["request_totals"]["successful"] in (7, 8)
+    assert metrics["request_totals"]["errored"] == metrics["request_totals"]["incomplete"] == 0
     lengths = metrics["output_token_count"]["successful"]
     assert lengths["min"] == lengths["max"] == 12
     assert metrics["time_to_first_token_ms"]["successful"]["min"] > 0
