@@ -34,8 +34,10 @@ test-real-model: .venv/installed-tests
 	$(SUITE) -m slow tests/e2e/test_real_model.py tests/e2e/test_real_requests.py \
 		-k 'not long_answers' $(ARGS)
 
+# This needs iproute2 and chromium. The tests have no network, so their model is downloaded first.
 test-clients: .venv/installed-tests .venv-clients/installed
-	$(SUITE) -m clients tests/clients $(ARGS)
+	$(BIN)/python -m tests.clients.download_model
+	tests/clients/offline.sh $(SUITE) -m clients tests/clients $(ARGS)
 
 chaos: .venv/installed-tests
 	$(SUITE) -m slow --capture=tee-sys tests/e2e/test_failover.py $(ARGS)

@@ -1,54 +1,74 @@
 """Provides a server for other people's clients, and a way to run their commands offline."""
 
 import os
-import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests.clients.scripted_server import Script
 from tests.support.server import Server
 
-CLIENTS_BIN = Path(__file__).parents[2] / ".venv-clients" / "bin"
+ROOT = Path(__file__).parents[2]
+CLIENTS_BIN = ROOT / ".venv-clients" / "bin"
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _only_loopback():
+    """Refuse to run where the clients' telemetry could leave the machine."""
+    # A namespace may have unused tunnel devices too, so only those that are up count.
+    links = subprocess.check_output(["ip", "-brief", "link", "show", "up"], text=True)
+    interfaces = [line.split()[0] for line in links.splitlines()]
+    assert interfaces == ["lo"], "Use `make test-clients`, which makes a network namespace."
 
 
 @pytest.fixture(scope="package")
-def server():
-    """Serve the default model as 1P1D, in float32 so that log-likelihoods can be compared."""
-    with Server({"dtype": "float32"}) as server:
+def script_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("script") / "script.json"
+    Script(path).set_answers()
+    return path
+
+
+@pytest.fixture(scope="package")
+def server(script_file):
+    """Serve the default model as 1P1D, where the docs' snippets expect it.
+
+    It runs in float32 so that log-likelihoods can be compared.
+    """
+    with Server(
+        {"dtype": "float32"},
+        "--port=8000",  # The namespace is ours, so the port is free.
+        "--allowed-origins=http://localhost:3000",
+        command=[sys.executable, "-m", "tests.clients.scripted_server"],
+        env={"SCRIPT_FILE": str(script_file)},
+        cwd=ROOT,
+    ) as server:
         yield server
+
+
+@pytest.fixture
+def script(script_file):
+    """Give the script of the server's answers, and leave it empty for the next test."""
+    script = Script(script_file)
+    yield script
+    script.set_answers()
 
 
 @pytest.fixture
 def run_tool(tmp_path):
     """Give a function that runs a client's command in `tmp_path`, and returns its output."""
-    # This port is bound but does not listen, so a tool that ignores the offline switches has its
-    # connections refused on this machine.
-    with socket.socket() as dead_proxy:
-        dead_proxy.bind(("127.0.0.1", 0))
-        proxy_url = f"http://127.0.0.1:{dead_proxy.getsockname()[1]}"
-        offline_env = {
-            "HF_HUB_OFFLINE": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_DATASETS_CACHE": str(tmp_path / "datasets"),
-            "DO_NOT_TRACK": "1",
-            "http_proxy": proxy_url,
-            "HTTP_PROXY": proxy_url,
-            "https_proxy": proxy_url,
-            "HTTPS_PROXY": proxy_url,
-            "no_proxy": "127.0.0.1,localhost",
-            "NO_PROXY": "127.0.0.1,localhost",
-        }
+    own_env = {"HF_DATASETS_CACHE": str(tmp_path / "datasets")}
 
-        def run(name, *arguments, env=None):
-            result = subprocess.run(
-                [CLIENTS_BIN / name, *arguments],
-                cwd=tmp_path,
-                env=os.environ | offline_env | (env or {}),
-                capture_output=True,
-                text=True,
-            )
-            assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
-            return result.stdout
+    def run(name, *arguments, env=None):
+        result = subprocess.run(
+            [CLIENTS_BIN / name, *arguments],
+            cwd=tmp_path,
+            env=os.environ | own_env | (env or {}),
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
+        return result.stdout
 
-        yield run
+    return run
