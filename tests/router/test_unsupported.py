@@ -54,6 +54,10 @@ def parse(route, **fields):
         # A front end for many servers sends one setting under each of its names.
         {"max_tokens": 9, "n_predict": 9, "repetition_penalty": 1.1, "repeat_penalty": 1.1},
         {"n": 3, "best_of": 3, "n_cmpl": 3},
+        # A client may send one body to both routes.
+        {"prompt": "a", "messages": user("a"), "include_reasoning": False},
+        {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "low"},
+        {"add_generation_prompt": False, "thinking": {"type": "disabled"}},
     ],
 )
 def test_values_that_change_nothing_pass(route, fields):
@@ -77,11 +81,8 @@ def test_values_that_change_nothing_pass(route, fields):
         (CHAT, "samplers", 7, "order"),
         (CHAT, "reasoning_format", "none", "apart"),
         (CHAT, "separate_reasoning", False, "apart"),
-        (CHAT, "reasoning", {"effort": "low"}, "reasoning_effort"),
         (CHAT, "reasoning_budget_tokens", 0, "Use thinking_token_budget."),
         (CHAT, "logprob_token_ids", [5], "top logprobs"),
-        (CHAT, "prompt", "b", "messages"),
-        (COMPLETION, "messages", user("b"), "/v1/chat/completions"),
         (COMPLETION, "tools", [{}], "/v1/chat/completions"),
         (COMPLETION, "thinking_token_budget", 0, "/v1/chat/completions"),
         (COMPLETION, "top_logprobs", 3, "Use logprobs."),
@@ -91,3 +92,24 @@ def test_other_values_are_refused_with_our_nearest_option(route, name, value, ad
     with pytest.raises(ApiError, match=f"^{name} is not supported.*{advice}") as refusal:
         parse(route, max_tokens=9, top_p=1, **{name: value})
     assert (refusal.value.status, refusal.value.param) == (400, name)
+
+
+@pytest.mark.parametrize(
+    ("fields", "vllm_fields"),
+    [
+        ({"reasoning": {}, "thinking": {}}, {}),
+        ({"reasoning": {"effort": "low", "enabled": True}}, {"reasoning_effort": "low"}),
+        ({"reasoning": {"enabled": False}}, {"reasoning_effort": "none"}),
+        ({"reasoning": {"enabled": True}}, {"chat_template_kwargs": {"enable_thinking": True}}),
+        ({"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}),
+        (
+            {"thinking": {"type": "enabled", "budget_tokens": 9}},
+            {"chat_template_kwargs": {"enable_thinking": True}, "thinking_token_budget": 9},
+        ),
+        ({"reasoning": {"effort": "low"}, "reasoning_effort": "max"}, {"reasoning_effort": "max"}),
+    ],
+)
+def test_other_servers_reasoning_switches_are_followed(fields, vllm_fields):
+    switches = {"reasoning", "thinking"}
+    expected = parse(CHAT, **vllm_fields).model_dump(exclude=switches)
+    assert parse(CHAT, **fields).model_dump(exclude=switches) == expected

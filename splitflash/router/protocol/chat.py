@@ -3,9 +3,9 @@
 Class names and docstrings appear in /openapi.json.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from splitflash.router.protocol import limits
 from splitflash.router.protocol.requests import (
@@ -71,6 +71,16 @@ class AllowedToolsChoice(Body):
     allowed_tools: AllowedTools
 
 
+class ReasoningSwitch(Body):
+    effort: str | None = None
+    enabled: bool | None = None
+
+
+class ThinkingSwitch(Body):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    budget_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+
+
 class ChatRequest(GenerationRequest):
     messages: Annotated[list[Message], Field(fail_fast=True), Field(min_length=1)]
     logprobs: bool = False
@@ -88,6 +98,21 @@ class ChatRequest(GenerationRequest):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     echo: Literal[False] = False
+    # SGLang's clients, and those of several hosted APIs, control reasoning under these names.
+    reasoning: ReasoningSwitch = ReasoningSwitch()
+    thinking: ThinkingSwitch = ThinkingSwitch()
+
+    @model_validator(mode="after")
+    def _follow_reasoning_switches(self) -> Self:
+        """Say what `reasoning` and `thinking` ask for in vLLM's fields, unless those are given."""
+        is_off = self.reasoning.enabled is False or self.thinking.type == "disabled"
+        if self.reasoning_effort is None:
+            self.reasoning_effort = "none" if is_off else self.reasoning.effort
+        if self.reasoning_effort is None and (self.reasoning.enabled or self.thinking.type):
+            self.chat_template_kwargs = {"enable_thinking": True} | self.chat_template_kwargs
+        if self.thinking_token_budget == -1 and self.thinking.budget_tokens is not None:
+            self.thinking_token_budget = self.thinking.budget_tokens
+        return self
 
     @property
     def num_top_logprobs(self) -> int | None:

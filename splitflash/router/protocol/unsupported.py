@@ -43,7 +43,6 @@ def _is_usual_sampler_order(samplers: Any) -> bool:
 
 _USE_TRUNCATION = "The nearest options are top_p, top_k and min_p."
 _USE_PENALTIES = "The nearest options are repetition_penalty and frequency_penalty."
-_USE_EFFORT = "In a chat, use reasoning_effort, or enable_thinking in chat_template_kwargs."
 _USE_TOKENIZE = "/tokenize gives a prompt's tokens."
 _USE_MERGED_MODEL = "Merge the adapter into the model, and serve that."
 _REASONING_IS_APART = "A chat's reasoning always comes apart from its content."
@@ -63,12 +62,14 @@ _VLLM_OPTIONS = {
     "bad_words": _unless([], advice="The nearest option is logit_bias."),
     "chat_template": _unless("", advice="Start the server with --chat-template."),
     "documents": _unless([], advice="Pass documents in a message."),
+    "enable_response_messages": _unless(False),
     "guided_whitespace_pattern": _unless(),
     "kv_transfer_params": _unless({}, advice="The server moves KV between its workers itself."),
     "length_penalty": _unless(1),
     "logits_processors": _unless([]),
     "logprob_token_ids": _unless([], advice="Ask for the top logprobs."),
     "no_repeat_ngram_size": _unless(0, advice=_USE_PENALTIES),
+    "previous_input_messages": _unless([], advice="Send the whole conversation in input."),
     "prompt_embeds": _unless(),
     "repetition_detection": _unless({}, advice=_USE_PENALTIES),
     "return_prompt_text": _unless(False, advice=_USE_TOKENIZE),
@@ -86,7 +87,6 @@ _SGLANG_OPTIONS = {
     "input_ids": _unless([], advice="/v1/completions takes token ids as its prompt."),
     "lora_path": _unless("", advice=_USE_MERGED_MODEL),
     "no_stop_trim": _unless(False, synonyms=("include_stop_str_in_output",)),
-    "reasoning": _unless({}, advice=_USE_EFFORT),
     "return_hidden_states": _unless(False),
     "return_prompt_token_ids": _unless(False, advice=_USE_TOKENIZE),
     "return_routed_experts": _unless(False),
@@ -95,7 +95,6 @@ _SGLANG_OPTIONS = {
     "session_params": _unless({}, advice="Send the whole prompt: its prefix is cached."),
     "stop_regex": _unless([], advice="The nearest option is stop."),
     "task": _unless(),
-    "thinking": _unless({}, advice=_USE_EFFORT),
     "watermark": _unless({"enabled": False}),
 }
 _LLAMA_CPP_OPTIONS = {
@@ -123,23 +122,14 @@ _LLAMA_CPP_OPTIONS = {
     "typical_p": _unless(1, advice=_USE_TRUNCATION),
     "xtc_probability": _unless(0, advice=_USE_TRUNCATION),
 }
-# Only one of chat and completions has each of these.
-_ONE_ROUTE_OPTIONS = {
-    "add_generation_prompt": _unless(True, advice=_USE_CHAT),
-    "chat_template_kwargs": _unless({}, advice=_USE_CHAT),
-    "continue_final_message": _unless(False, advice=_USE_CHAT),
-    "include_reasoning": _unless(True, advice=_USE_CHAT),
-    "messages": _unless([], advice=_USE_CHAT),
-    "prompt": _unless("", advice="Use messages, or /v1/completions."),
-    "reasoning_effort": _unless(advice=_USE_CHAT),
+# A completion lacks these. Options of the chat template are not here: no server applies one to it.
+_CHAT_OPTIONS = {
     "thinking_token_budget": _unless(-1, advice=_USE_CHAT),
     "tool_choice": _unless("none", "auto", advice=_USE_CHAT),
     "tools": _unless([], advice=_USE_CHAT),
     "top_logprobs": _unless(0, synonyms=("logprobs",)),
 }
-_OPTIONS = (
-    _OPENAI_OPTIONS | _VLLM_OPTIONS | _SGLANG_OPTIONS | _LLAMA_CPP_OPTIONS | _ONE_ROUTE_OPTIONS
-)
+_OPTIONS = _OPENAI_OPTIONS | _VLLM_OPTIONS | _SGLANG_OPTIONS | _LLAMA_CPP_OPTIONS | _CHAT_OPTIONS
 UNSUPPORTED_FIELD_NAMES = list(_OPTIONS)
 
 
@@ -152,6 +142,6 @@ def refuse_unsupported_options(body: dict[str, Any], route_fields: Collection[st
         synonyms = [synonym for synonym in option.synonyms if synonym in route_fields]
         if any(body.get(synonym) == value for synonym in synonyms):
             continue
-        place = " on this route" if name in _ONE_ROUTE_OPTIONS else ""
+        place = " on this route" if name in _CHAT_OPTIONS else ""
         advice = f"Use {synonyms[0]}." if synonyms else option.advice
         raise ApiError(f"{name} is not supported{place}. {advice}".rstrip(), name)
