@@ -209,6 +209,8 @@ def test_a_tools_examples_are_shown(api):
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers: This is not supported"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "'compact_20260112'"),
         ({"output_config": {"format": FORMAT | {"schema": {"type": 1}}}}, "output_config.format"),
+        ({"tool_choice": "auto"}, "tool_choice: Input should be a JSON object"),
+        ({"stop_sequences": ["a"], "stop": ["b"]}, "stop is given under two names"),
         ({"stop_sequences": ["a"] * 33}, "stop_sequences: List should have at most 32"),
     ],
 )

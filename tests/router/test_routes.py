@@ -103,6 +103,16 @@ def test_each_refusal_has_its_apis_form_and_is_counted_and_readable_by_a_page(
         assert_refused(503)
 
 
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("bad_words", ["a"]), ("stop_regex", "a"), ("mirostat", 2), ("prompt_logprobs", 0)],
+)
+def test_an_option_that_cannot_be_followed_is_refused_in_every_api(api, route, name, value):
+    response = api.http.post(route, json=BODIES[route] | {name: value})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, name)
+
+
 def test_overlong_headers_are_refused_in_the_apis_form(api):
     with socket.create_connection(api.server._socket.getsockname(), timeout=10) as client:
         client.sendall(b"POST /v1/messages HTTP/1.1\r\nA: " + b"a" * 70_000)

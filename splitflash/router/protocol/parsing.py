@@ -104,6 +104,8 @@ def _explain(invalid: ValidationError) -> ApiError:
     error = max(errors_in_field, key=_how_far_validation_got)
 
     message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "model_type":  # pydantic's own words name a Python class.
+        message = "Input should be a JSON object"
     path = [str(part) for part in error["loc"] if _is_field_or_index(part)]
     if not path:
         return ApiError(f"{message}.")

@@ -76,13 +76,14 @@ class TranslatedBody(SamplingFields):
         # A sampling field that is left unset gets the model's default.
         shared = self.model_fields_set & {*SamplingFields.model_fields, "model", "stream"}
         fields = (self.model_extra or {}) | {name: getattr(self, name) for name in shared}
-        fields |= {name: value for name, value in translated.items() if value is not None}
+        for name, value in translated.items():
+            if value is not None and fields.setdefault(name, value) != value:
+                raise ApiError(f"{name} is given under two names, with different values.", name)
         return validate_body(fields, chat_type)
 
 
-_NoPlaceInReply = Annotated[
-    None, refused("Only /v1/chat/completions has a place for it in its reply", False)
-]
+_ONLY_IN_CHAT = "Only /v1/chat/completions has a place for it in its reply"
+_NoPlaceInReply = Annotated[None, refused(_ONLY_IN_CHAT, False)]
 
 
 class OneAnswerBody(TranslatedBody):
@@ -91,7 +92,7 @@ class OneAnswerBody(TranslatedBody):
     n: Annotated[None, refused("A reply has one answer", 1)] = None
     logprobs: _NoPlaceInReply = None
     top_logprobs: _NoPlaceInReply = None
-    prompt_logprobs: _NoPlaceInReply = None
+    prompt_logprobs: Annotated[None, refused(_ONLY_IN_CHAT)] = None  # Even 0 asks for them.
     return_token_ids: _NoPlaceInReply = None
     return_meta_info: _NoPlaceInReply = None
 
