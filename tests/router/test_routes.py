@@ -294,6 +294,27 @@ def test_tokenize_gives_the_prompt_of_a_chat(api, fields):
     assert token_ids == api.jobs[-1].prompt_token_ids
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_return_token_ids_gives_the_prompts_ids_once_and_where_vllm_has_them(api, stream):
+    def chunks_of(resource, **fields):
+        options = {"model": "tiny", "stream": stream, "extra_body": {"return_token_ids": True}}
+        with resource.with_streaming_response.create(**options, **fields) as response:
+            lines = [line.removeprefix("data: ") for line in response.iter_lines()]
+        return [json.loads(line) for line in lines if line.startswith("{")]
+
+    first, *others = chunks_of(api.openai.chat.completions, messages=user("a" * 2000))
+    assert first["prompt_token_ids"] == api.jobs[-1].prompt_token_ids
+    assert not any("prompt_token_ids" in chunk for chunk in others)
+
+    prompts = [[5] * 2000, [6, 7]]
+    chunks = chunks_of(api.openai.completions, prompt=prompts)
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    given = [
+        (each["index"], each["prompt_token_ids"]) for each in choices if "prompt_token_ids" in each
+    ]
+    assert sorted(given) == list(enumerate(prompts))
+
+
 @pytest.mark.parametrize(
     ("route", "body", "words"),
     [

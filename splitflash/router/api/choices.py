@@ -4,7 +4,7 @@ import uuid
 from typing import Any, Protocol
 
 from splitflash.router.api.completion_logprobs import CompletionLogprobs
-from splitflash.router.api.fragments import Deferred
+from splitflash.router.api.fragments import Deferred, number_array
 from splitflash.router.api.logprobs import chat_logprobs
 from splitflash.router.protocol.chat import ChatRequest
 from splitflash.router.text.message_parts import MessagePart
@@ -84,17 +84,19 @@ class ChatChoiceFormatter:
 
 
 class CompletionChoiceFormatter:
-    """Formats a choice as plain text. An echoed prompt comes before the first output."""
+    """Formats a choice as plain text. What it has of the prompt comes with its first output."""
 
     def __init__(
         self,
         text_to_echo: str,
         logprobs: CompletionLogprobs | None,
         prompt_logprobs: Deferred | None,
+        prompt_token_ids: list[int] | None,
     ) -> None:
         self._text_to_echo = text_to_echo
         self._logprobs = logprobs
         self._prompt_logprobs = prompt_logprobs
+        self._prompt_token_ids = prompt_token_ids
         self._num_chars = 0
 
     def format(self, output: ChoiceDelta | ChoiceOutput) -> Json:
@@ -105,4 +107,7 @@ class CompletionChoiceFormatter:
         choice: Json = {"text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
         if self._prompt_logprobs:
             choice["prompt_logprobs"] = self._prompt_logprobs
+        if self._prompt_token_ids:
+            choice["prompt_token_ids"] = number_array(self._prompt_token_ids)
+            self._prompt_token_ids = None
         return choice

@@ -51,6 +51,7 @@ class ReplyBuilder:
         self._body = request.body
         self._processor = processor
         self._formatters: dict[int, ChoiceFormatter] = {}  # These are by the choice's index.
+        self._has_started = False
         self._common_fields = {
             "id": request.id,
             "object": _object_name(request.body),
@@ -62,7 +63,8 @@ class ReplyBuilder:
         """Return the reply to a request that is not streamed. Every choice must have finished."""
         choices = Deferred(self._encode_whole_choices())
         reply = self._common_fields | {"choices": choices, "usage": self._usage()}
-        # vLLM has a chat's here, and a completion's in each choice.
+        # vLLM has a chat's prompt fields here, and a completion's in each choice.
+        reply |= self._chat_prompt_token_ids()
         if isinstance(self._body, ChatRequest) and self._body.prompt_logprobs is not None:
             (reply["prompt_logprobs"],) = self._prompt_logprobs(prompt_index=0, num_copies=1)
         if self._body.return_meta_info:
@@ -72,6 +74,9 @@ class ReplyBuilder:
     def chunks(self, delta: ChoiceDelta) -> list[Json]:
         """Return the chunk for the delta that was processed last, and after it any usage chunk."""
         chunks = [self._common_fields | {"choices": [self._format_choice(delta)]}]
+        if not self._has_started:
+            self._has_started = True
+            chunks[0] |= self._chat_prompt_token_ids()
         options = self._body.stream_options
         if options.include_usage:
             chunks[0]["usage"] = self._usage() if options.continuous_usage_stats else None
@@ -98,6 +103,11 @@ class ReplyBuilder:
                 "reasoning_tokens": processor.num_reasoning_tokens
             }
         return usage
+
+    def _chat_prompt_token_ids(self) -> Json:
+        if isinstance(self._body, ChatRequest) and self._body.return_token_ids:
+            return {"prompt_token_ids": number_array(self._request.jobs[0].prompt_token_ids)}
+        return {}
 
     def _encode_whole_choices(self) -> Iterator[bytes]:
         prefix = b"["
@@ -133,11 +143,16 @@ class ReplyBuilder:
         self, body: CompletionRequest, prompt_index: int
     ) -> Iterator[ChoiceFormatter]:
         text_to_echo = (self._request.prompt_texts[prompt_index] or "") if body.echo else ""
-        return map(
-            partial(CompletionChoiceFormatter, text_to_echo),
-            self._completion_logprobs(body, prompt_index, len(text_to_echo)),
-            self._prompt_logprobs(prompt_index, num_copies=body.n),
-        )
+        job = self._request.jobs[prompt_index]
+        logprobs = self._completion_logprobs(body, prompt_index, len(text_to_echo))
+        scored_prompts = self._prompt_logprobs(prompt_index, num_copies=body.n)
+        for index in range(body.n):
+            yield CompletionChoiceFormatter(
+                text_to_echo=text_to_echo,
+                logprobs=logprobs[index],
+                prompt_logprobs=scored_prompts[index],
+                prompt_token_ids=job.prompt_token_ids if body.return_token_ids else None,
+            )
 
     def _completion_logprobs(
         self, body: CompletionRequest, prompt_index: int, num_echoed_chars: int

@@ -14,7 +14,7 @@ from splitflash.router.text.input_processor import PreparedRequest
 def output_limit(request: PreparedRequest) -> OutputLimit:
     """Return how many tokens the choices may generate in all. Raise if they must generate more."""
     body = request.body
-    num_entries_left = limits.MAX_REPLY_ENTRIES - _num_prompt_logprob_entries(request)
+    num_entries_left = limits.MAX_REPLY_ENTRIES - _num_prompt_entries(request)
     max_tokens = num_entries_left // (1 + (body.num_top_logprobs or 0))
     num_certain_tokens = 0
     for job in request.jobs:
@@ -28,13 +28,15 @@ def output_limit(request: PreparedRequest) -> OutputLimit:
     return OutputLimit(max_tokens, _too_large())
 
 
-def _num_prompt_logprob_entries(request: PreparedRequest) -> int:
+def _num_prompt_entries(request: PreparedRequest) -> int:
+    """Count the entries of `prompt_token_ids` and `prompt_logprobs`."""
     body = request.body
-    if body.prompt_logprobs is None or body.stream:
-        return 0
+    num_entries_per_token = 1 if body.return_token_ids else 0
+    if body.prompt_logprobs is not None and not body.stream:
+        num_entries_per_token += 1 + body.prompt_logprobs
     num_copies = 1 if isinstance(body, ChatRequest) else body.n
     num_prompt_tokens = sum(len(job.prompt_token_ids) for job in request.jobs)
-    return num_copies * num_prompt_tokens * (1 + body.prompt_logprobs)
+    return num_copies * num_prompt_tokens * num_entries_per_token
 
 
 def _too_large() -> ApiError:

@@ -88,7 +88,7 @@ _SGLANG_OPTIONS = {
     "lora_path": _unless("", advice=_USE_MERGED_MODEL),
     "no_stop_trim": _unless(False, synonyms=("include_stop_str_in_output",)),
     "return_hidden_states": _unless(False),
-    "return_prompt_token_ids": _unless(False, advice=_USE_TOKENIZE),
+    "return_prompt_token_ids": _unless(False, synonyms=("return_token_ids",)),
     "return_routed_experts": _unless(False),
     "return_sampling_mask": _unless(False),
     "separate_reasoning": _unless(True, advice=_REASONING_IS_APART),
