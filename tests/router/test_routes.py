@@ -265,6 +265,15 @@ def test_a_large_response_is_written_in_pieces(api, monkeypatch, stream):
     assert max(piece["items"] for piece in work_by_piece) <= 100
 
 
+@pytest.mark.parametrize("length", [5, 100_000])
+def test_only_a_large_list_of_tokens_or_its_text_comes_in_chunks(api, length):
+    tokenized = api.http.post("/tokenize", json={"prompt": "a" * length})
+    detokenized = api.http.post("/detokenize", json={"tokens": tokenized.json()["tokens"]})
+    assert detokenized.json() == {"prompt": "a" * length}
+    for response in (tokenized, detokenized):
+        assert ("content-length" in response.headers) == (length == 5)
+
+
 def test_tokenize_gives_the_tokenizers_own_tokens_and_detokenize_the_text(api):
     root = api.http.get("/v1/models").json()["data"][0]["root"]
     text = "Grüße<|im_end|> " * 1000  # A client may count what is too long to be a prompt.

@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from splitflash.router.api.fragments import encode_fragments
+from splitflash.router.api.fragments import deferred_json, encode_fragments
 from splitflash.router.api.request_handler import RequestHandler
 from splitflash.router.dispatch.pacing import wait_for_turn
 from splitflash.router.protocol.errors import ApiError
@@ -32,6 +32,19 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
 def error_response(error: ApiError, scope: Scope) -> Response:
     """Return the response for an error, in the form of the API that the request was sent to."""
     return json_response(error.body_for(scope["path"]), error.status, error.headers())
+
+
+class EncodedJsonResponse(Response):
+    """Sends JSON that is encoded already, in pieces if it is large."""
+
+    def __init__(self, encoded: bytes) -> None:
+        super().__init__()
+        self._encoded = encoded
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        writer = _BodyWriter(send, [(b"content-type", b"application/json")])
+        await writer.write(encode_fragments(deferred_json(self._encoded)))
+        await writer.end()
 
 
 class GenerationResponse(Response):

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI, Request, Response
 
+from splitflash.router.api.http import EncodedJsonResponse
 from splitflash.router.api.intake import Intake
 from splitflash.router.api.openapi import request_body_spec
 from splitflash.router.protocol import limits
@@ -38,8 +39,7 @@ def add_tokenize_routes(app: FastAPI, intake: Intake, get_model: Callable[[], Se
             with errors_in_terms_of(body_type):
                 return msgspec.json.encode(make_reply(model, body))
 
-        reply = await intake.answer(request, body_type, encode_reply)
-        return Response(reply, media_type="application/json")
+        return EncodedJsonResponse(await intake.answer(request, body_type, encode_reply))
 
     @app.post("/tokenize", openapi_extra=request_body_spec(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
