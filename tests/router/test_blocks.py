@@ -73,6 +73,32 @@ def test_arguments_that_are_no_object_give_an_empty_input(api, say_parts, argume
     assert call.input == ""
 
 
+@pytest.mark.parametrize(
+    ("pieces", "tool_input"),
+    [
+        (["nonsense"], {}),
+        (["[1", "]"], {}),
+        ([" ", '{"a": 1}'], {"a": 1}),
+        (['{"a": 1, ', '"b": "x', "\n", 'y", "c": 2}'], {"a": 1}),
+        (['{"a": 1, ', "b: 2}"], {"a": 1}),
+        (['{"a": "' + "x" * 9000, "y", '"}'], {"a": "x" * 9000 + "y"}),
+    ],
+)
+def test_a_messages_stream_has_arguments_as_far_as_they_are_json(
+    api, say_parts, pieces, tool_input
+):
+    say_parts([("tool_name", "heat"), *(("tool_arguments", piece) for piece in pieces)])
+    assert create(api, stream=True).content[0].input == tool_input
+
+
+def test_a_messages_stream_has_arguments_as_they_come(api, say_parts):
+    pieces = ['{"', "a", '": ', "tr", "ue", ', "b": "\\u0', '0e9"', "}"]
+    say_parts([("tool_name", "heat"), *(("tool_arguments", piece) for piece in pieces)])
+    events = api.anthropic.messages.create(**test_anthropic.BODY, stream=True)
+    deltas = [event.delta for event in events if event.type == "content_block_delta"]
+    assert [delta.partial_json for delta in deltas] == pieces
+
+
 def test_a_number_keeps_all_its_digits(api, say_parts):
     arguments = '{"a": 0.12345678901234567890123}'
     say_parts([("tool_name", "heat"), ("tool_arguments", arguments)])
