@@ -27,7 +27,7 @@ def serve(
         Option(metavar="ORIGIN", help="Let its web pages call the API (CORS). Repeatable."),
     ] = None,
 ) -> None:
-    """Serve a model over OpenAI's API."""
+    """Serve a model over OpenAI's and Anthropic's APIs."""
     config = flags.load(
         topology,
         host=host,

@@ -47,8 +47,8 @@ def split_arguments(
             # vLLM takes several names after --served-model-name, and several keys after --api-key.
             if has_model:
                 raise SetupError(
-                    f"{name} is followed by one word too many. There is only one model, "
-                    "one name and one key, and JSON needs quotes around it."
+                    f"{name} is followed by one word too many. There is one model, "
+                    "a flag takes one value, and JSON needs quotes around it."
                 )
             has_model = True
             own_arguments.append(word)
@@ -116,7 +116,12 @@ def _with_key(fields: Any, key: str, text: Any) -> dict[str, Any]:
 
 
 def _explain_unknown_flag(name: str, own_flags: Mapping[str, bool]) -> str:
-    if suggestions := difflib.get_close_matches(name, [*own_flags, *VLLM_FLAGS], n=1, cutoff=0.85):
+    known = [*own_flags, *VLLM_FLAGS]
+    # vLLM takes the start of a flag for the flag. That would break here whenever one is added.
+    suggestions = [flag for flag in known if flag.startswith(name)]
+    if len(suggestions) != 1:
+        suggestions = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
+    if suggestions:
         return f"unknown flag {name}. Did you mean {suggestions[0]}?"
     return (
         f"unknown flag {name}. -h lists this command's flags, and docs/from-vllm.md lists vLLM's. "

@@ -49,6 +49,11 @@ def _auto_as_none(value: Any) -> Any:
     return None if str(value).lower() in ("auto", "-1") else value
 
 
+def _only_item(value: Any) -> Any:
+    """Take a list of one value for that value. vLLM's config files list names and keys."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
 def _dtype_name(value: Any) -> str:
     """Return our name for one of vLLM's, or for a torch dtype."""
     name = str(value).removeprefix("torch.")
@@ -202,7 +207,7 @@ class Config(Section):
 
     model: Name = DEFAULT_MODEL
     revision: Name | None = None
-    served_model_name: Name | None = None
+    served_model_name: Annotated[Name | None, BeforeValidator(_only_item)] = None
     dtype: Annotated[DType, BeforeValidator(_dtype_name)] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     max_model_len: Annotated[
@@ -210,7 +215,7 @@ class Config(Section):
     ] = None
     host: Name = "127.0.0.1"
     port: Annotated[int, NotBool, Field(ge=0, le=65535)] = 8000
-    api_key: Annotated[Name | None, Field(repr=False)] = None
+    api_key: Annotated[Name | None, BeforeValidator(_only_item), Field(repr=False)] = None
     allowed_origins: Annotated[list[str], BeforeValidator(parse_origins)] = []
     chat_template: Name | None = None
     chat_template_kwargs: dict[str, Any] = {}

@@ -250,6 +250,7 @@ RULES: list[Rule] = [
         "Tool calls are always parsed, unless a request has `tool_choice: none`.",
         unless=("true",),
     ),
+    Refused(["--enable-reasoning"], "Reasoning is always parsed.", unless=("true",)),
     Refused(
         ["--reasoning-parser X"],
         "Reasoning is always parsed out of the content, in the format of the chat template.",

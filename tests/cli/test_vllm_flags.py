@@ -74,6 +74,7 @@ MTP = {"speculative.method": "mtp", "speculative.num_speculative_tokens": 2}
         ("--async-scheduling", {"scheduler.overlap": True}),
         ("--enable-auto-tool-choice --tool-call-parser openai", {"router.tool_format": "harmony"}),
         ("--tool-call-parser glm45 --reasoning-parser glm45", {"router.tool_format": "glm"}),
+        ("--enable-reasoning --reasoning-parser deepseek_r1", {}),
         ("--generation-config vllm", {"default_sampling.from_checkpoint": False}),
         ("""--override-generation-config '{"top_k": 5}'""", {"default_sampling.top_k": 5}),
         (
@@ -124,6 +125,7 @@ def test_every_command_with_a_model_takes_them(config_of, command):
         ("--max-num-seqs --port 1", "--max-num-seqs needs a value"),
         ("--enforce-eager=false", "takes no value"),
         ("--max-num-seq 4", "Did you mean --max-num-seqs"),
+        ("--gpu-memory-util 0.5", "Did you mean --gpu-memory-utilization"),
         ("--ubatch-size 4", "unknown flag --ubatch-size. .*from-vllm.md"),
         ("a/b --model c/d", "the model is given twice"),
         ("a/b --served-model-name x y", "--served-model-name is followed by one word too many"),
@@ -156,11 +158,12 @@ def test_vllms_config_file_works_and_flags_beat_it(config_of, tmp_path):
     file.write_text(
         "model: a/b\nmax-model-len: 8K\ntensor-parallel-size: 4\nno-enable-prefix-caching: true\n"
         "max_num_seqs: 2\nstream-interval: 20\ndefault-chat-template-kwargs: {a: 1, b: 1}\n"
-        "speculative-config: {method: mtp, num_speculative_tokens: 2}\n"
+        "speculative-config: {method: mtp, num_speculative_tokens: 2}\nserved-model-name: [e]\n"
     )
     config = config_of(f"serve c/d --config {file} --max-num-seqs 5 --set chat_template_kwargs.b=2")
     expected = {
         "model": "c/d",
+        "served_model_name": "e",
         "max_model_len": 8192,
         "kv_cache.prefix_reuse": False,
         "scheduler.max_running": 5,
