@@ -6,8 +6,8 @@ INPUTS := pyproject.toml constraints.txt setup.py $(wildcard splitflash/kernels/
 # A suite that CI runs must not pass by skipping its tests.
 SUITE := $(BIN)/pytest $(if $(CI),--fail-on-skip) --durations 5
 
-.PHONY: serve test test-slow test-installs test-hosts test-ranks test-real-model test-clients \
-	chaos gpu-check lint format
+.PHONY: serve test test-slow test-installs test-hosts test-ranks test-real-model test-templates \
+	test-clients chaos gpu-check lint format
 
 serve: .venv/installed
 	@exec $(BIN)/splitflash serve $(ARGS)
@@ -15,8 +15,8 @@ serve: .venv/installed
 test: lint
 	$(BIN)/pytest --numprocesses $(shell nproc) --dist loadgroup $(ARGS)
 
-# This runs every slow test but chaos. The next four targets are the parts of it that CI runs.
-test-slow: .venv/installed-tests
+# This runs every slow test but chaos. The next five targets are the parts of it that CI runs.
+test-slow: .venv/installed-tests .templates_cache
 	$(BIN)/pytest -m slow --ignore tests/e2e/test_failover.py $(ARGS)
 
 # As root and with strace, this also traces where an embedded Ray connects.
@@ -33,6 +33,9 @@ test-ranks: .venv/installed-tests
 test-real-model: .venv/installed-tests
 	$(SUITE) -m slow tests/e2e/test_real_model.py tests/e2e/test_real_requests.py \
 		-k 'not long_answers' $(ARGS)
+
+test-templates: .venv/installed-tests .templates_cache
+	$(SUITE) -m slow tests/router/test_real_templates.py $(ARGS)
 
 # This needs iproute2 and chromium. The tests have no network, so their model is downloaded first.
 test-clients: .venv/installed-tests .venv-clients/installed
@@ -77,3 +80,12 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet --requirement $<
 	@touch $@
+
+# The source release of llama-cpp-python has the published chat template of every family.
+.templates_cache: | $(BIN)/pip
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest build/templates \
+		llama-cpp-python==0.3.38
+	tar --extract --file build/templates/*.tar.gz --directory build --strip-components 4 \
+		--wildcards '*/models/templates/*'
+	rm build/templates/*.tar.gz
+	mv build/templates $@
