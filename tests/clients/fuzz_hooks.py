@@ -1,7 +1,7 @@
 """Holds the hooks that schemathesis loads, in the clients' environment.
 
 A random body names the wrong model or asks for too many tokens, so it would never reach the engine.
-These hooks repair four bodies in five in just those respects. A value of the wrong type stays.
+These hooks repair four bodies in five in such respects. A value of the wrong type stays.
 """
 
 import json
@@ -12,7 +12,19 @@ from pathlib import Path
 import schemathesis
 
 VOCAB_SIZE = int(os.environ["FUZZ_VOCAB_SIZE"])
-UPPER_BOUNDS = {"prompt": VOCAB_SIZE, "stop_token_ids": VOCAB_SIZE, "n": 4, "min_tokens": 3}
+UPPER_BOUNDS = {
+    "prompt": VOCAB_SIZE,
+    "tokens": VOCAB_SIZE,
+    "stop_token_ids": VOCAB_SIZE,
+    "n": 4,
+    "min_tokens": 3,
+}
+MAX_TOKENS_FIELDS = {
+    "/v1/completions": ("max_tokens", "max_completion_tokens"),
+    "/v1/chat/completions": ("max_tokens", "max_completion_tokens"),
+    "/v1/responses": ("max_output_tokens",),
+    "/v1/messages": ("max_tokens",),
+}
 # A request may have only one of these.
 STRUCTURED_OUTPUT_FIELDS = (
     "response_format",
@@ -34,14 +46,26 @@ def wrap_below(value, bound):
     return value
 
 
-def repair(body, random_number):
+def tools_named_by(tool_choice, path):
+    """Return the tools that a choice names. In OpenAI's APIs, it names each in a tool's form."""
+    if path.startswith("/v1/messages"):
+        return [{"name": tool_choice.get("name", "a"), "input_schema": {"type": "object"}}]
+    match tool_choice:
+        case {"tools": [*tools]} | {"allowed_tools": {"tools": [*tools]}}:
+            return tools
+    return [tool_choice]
+
+
+def repair(path, body, random_number):
     body = body | {"model": "tiny"}
     for key in UPPER_BOUNDS.keys() & body.keys():
         body[key] = wrap_below(body[key], UPPER_BOUNDS[key])
-    for key in ("max_tokens", "max_completion_tokens"):
+    for key in MAX_TOKENS_FIELDS.get(path, ()):
         max_tokens = body.get(key) or 0
         if type(max_tokens) is int and max_tokens >= 0:
             body[key] = 2 + max_tokens % 10
+    if path in MAX_TOKENS_FIELDS and random_number % 4 == 0:
+        body.setdefault("stream", True)  # Among so many fields, chance would rarely set this one.
     if body.get("n") == 0:
         body["n"] = 1
     if body.get("prompt") in ("", []):
@@ -59,7 +83,7 @@ def repair(body, random_number):
     tools = body.get("tools")
     tool_choice = body.get("tool_choice")
     if isinstance(tool_choice, dict) and isinstance(tools, list | None):
-        body["tools"] = [*(tools or []), tool_choice]
+        body["tools"] = [*(tools or []), *tools_named_by(tool_choice, path)]
 
     given = [key for key in STRUCTURED_OUTPUT_FIELDS if body.get(key) is not None]
     for key in given:
@@ -73,15 +97,15 @@ def before_call(context, case, kwargs):
     # The body's checksum stands in for chance, so that a replayed case is repaired the same way.
     checksum = zlib.crc32(ascii(case.body).encode())
     if isinstance(case.body, dict) and checksum % 5 != 0:
-        case.body = repair(case.body, random_number=checksum // 5)
+        case.body = repair(case.path, case.body, random_number=checksum // 5)
 
 
 @schemathesis.hook
 def after_call(context, case, response):
     """Record each status. A stream can fail after its status, so its last events are kept too."""
-    last_events = []
-    if response.content.startswith(b"data:"):
-        last_events = [event.decode() for event in response.content.split(b"\n\n")[-3:]]
+    lines = response.content.split(b"\n")
+    events = [line.removeprefix(b"data: ") for line in lines if line.startswith(b"data: {")]
+    last_events = [json.loads(event) for event in events[-2:]]
     record = {"path": case.path, "status": response.status_code, "last_events": last_events}
-    with Path("responses.jsonl").open("a") as file:
+    with Path(f"responses-{os.getpid()}.jsonl").open("a") as file:
         file.write(json.dumps(record) + "\n")
