@@ -15,7 +15,8 @@ FORECAST = {"city": "Paris", "sunny": True}
 
 def tool_call(name, arguments):
     """Return a call in the Hermes format, which the server asks of SmolLM2."""
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    call_json = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call_json}\n</tool_call>"
 
 
 # Some SDKs want the typed answer as text, and others as the arguments of one more tool.
@@ -35,16 +36,17 @@ def test_every_snippet_in_the_docs_is_run():
 
 @pytest.mark.parametrize("sdk", FINAL_ANSWERS)
 def test_a_streamed_loop_of_call_result_and_typed_answer_finishes(server, script, run_tool, sdk):
-    call = tool_call("get_weather", {"city": "Paris"})
-    script.set_answers(call, FINAL_ANSWERS[sdk])
+    calls = [tool_call("get_weather", {"city": city}) for city in ("Paris", "Köln")]
+    script.set_answers("\n".join(calls), FINAL_ANSWERS[sdk])
 
     output = run_tool("python", "-c", SNIPPETS["Shared definitions"] + SNIPPETS[sdk])
 
     assert output.splitlines()[-1] == "Forecast(city='Paris', sunny=True)"
     first_prompt, second_prompt = script.prompts
     assert "get_weather" in first_prompt
-    assert call in second_prompt
+    assert "\n".join(calls) in second_prompt
     assert "The sun shines in Paris." in second_prompt
+    assert "The sun shines in Köln." in second_prompt
     server.assert_clean()
 
 
