@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
@@ -34,6 +34,7 @@ MAX_ROUTER_BYTES = 2 << 30
 MAX_PAUSE_S = 0.25
 REQUEST_TIMEOUT_S = 100
 MB = 1e6
+COMPLETIONS = "/v1/completions"
 # The limits on a whole body also count the other fields, which take less than this.
 SLACK = 100
 
@@ -110,8 +111,54 @@ def prompts_with_schema(count):
     return described(10_000) | {"prompt": ["a"] * count}
 
 
+def with_prompt_ids(length):
+    return {"prompt": token_ids(length), "return_token_ids": True}
+
+
 def prompts_with_max_n(count):
     return {"prompt": ["a"] * count, "n": MAX_N}
+
+
+def to(route, **fields):
+    """Name the route of a request that is neither a chat nor a completion."""
+    return {"route": route} | fields
+
+
+def responses(**fields):
+    return to("/v1/responses", **{"input": "a"} | fields)
+
+
+def messages(**fields):
+    return to("/v1/messages", **chat(**fields))
+
+
+def functions(count):
+    return [{"type": "function"} | tool(at)["function"] for at in range(count)]
+
+
+def namespaces(count):
+    return [{"type": "namespace", "name": f"n{at}", "tools": functions(128)} for at in range(count)]
+
+
+def client_tools(count):
+    return [{"name": f"f{at}", "input_schema": {"type": "object"}} for at in range(count)]
+
+
+def chain_of_rules(length):
+    rules = "".join(f'r{at} ::= "a" r{at + 1}\n' for at in range(1, length - 1))
+    return {"grammar": f'root ::= r1\n{rules}r{length - 1} ::= "b"'}
+
+
+def tokenize(length):
+    return to("/tokenize", prompt="a" * length, return_token_strs=True)
+
+
+def detokenize(length):
+    return to("/detokenize", tokens=token_ids(length))
+
+
+def metadata_keys(count):
+    return responses(metadata=distinct_keys(count))
 
 
 def compact(value):
@@ -143,6 +190,9 @@ FIELDS = [
     Field("min_tokens, of 64", lambda n: {"min_tokens": n, "max_tokens": 64}, 4, 64),
     Field("logprobs", lambda n: {"logprobs": n}, 1, 20),
     Field("logprobs with echo", lambda n: SCORED | {"logprobs": n}, 1, 20),
+    Field("prompt_logprobs", lambda n: {"prompt": token_ids(ROOM), "prompt_logprobs": n}, 1, 20),
+    Field("return_token_ids", with_prompt_ids, 50, ROOM, MAX_MODEL_LEN),
+    Field("thinking_token_budget", lambda n: chat(thinking_token_budget=n), 100, 2**63 - 1),
     Field("top_logprobs", lambda n: chat(logprobs=True, top_logprobs=n), 1, 20),
     Field("stop: strings", lambda n: {"stop": [f"{at:256}" for at in range(n)]}, 2, 32),
     Field("stop: characters", lambda n: {"stop": "a" * n}, 8, 256),
@@ -167,12 +217,24 @@ FIELDS = [
     Field("schema: prompts", prompts_with_schema, 8, 2048, scales_with_n=False),
     Field("schema: $refs", lambda n: {"guided_json": chain_of_refs(n)}, 4, 255),
     Field("regex: characters", lambda n: {"regex": "a" * n}, 40, GRAMMAR - SLACK, GRAMMAR),
+    Field("grammar: rules", chain_of_rules, 10, limits.MAX_GBNF_RULES_AND_GROUPS),
     Field("choice: strings", choices, 4, 13_000, 13_200),
     Field("chat_template_kwargs", lambda n: chat(chat_template_kwargs=distinct_keys(n)), 2, 1024),
     Field("body: bytes", lambda n: {"user": "a" * n}, 1000, BODY - SLACK, BODY),
     Field("body: depth", lambda n: {"metadata": nested(n - 1)}, 4, 64),
     Field("body: arrays", lambda n: {"metadata": [[]] * n}, 20, CONTAINERS - SLACK, CONTAINERS),
 ]
+# These routes take no `n`.
+OTHER_ROUTES_FIELDS = [
+    Field("/v1/responses: tools", lambda n: responses(tools=functions(n)), 4, 128),
+    Field("/v1/responses: input", lambda n: responses(input=user("a") * n), 4, 111, 113),
+    Field("/v1/responses: metadata", metadata_keys, 4, limits.MAX_METADATA_ENTRIES),
+    Field("/v1/messages: tools", lambda n: messages(tools=client_tools(n)), 4, 128),
+    Field("/v1/messages: stop_sequences", lambda n: messages(stop_sequences=["ab"] * n), 2, 32),
+    Field("/tokenize: characters", tokenize, 500, limits.MAX_COUNTED_TOKENS),
+    Field("/detokenize: tokens", detokenize, 500, VALUES - SLACK, VALUES),
+]
+FIELDS += [replace(field, scales_with_n=False) for field in OTHER_ROUTES_FIELDS]
 
 # These fields have no limit but the body's, or go as far past their own as a body allows.
 OVERSIZED = {
@@ -197,6 +259,17 @@ OVERSIZED = {
     "structured_outputs: 250,000 keys": lambda: {"structured_outputs": distinct_keys(250_000)},
     "reply: 43M entries": lambda: prompts_with_max_n(16) | LONG_ANSWERS,
     "model: 8 MB": lambda: {"model": "a" * 8_000_000},
+    "grammar: 8 MB": lambda: {"grammar": "root ::= " + '"a" ' * 1_300_000},
+    "/v1/responses: 60,000 items": lambda: responses(input=user("a") * 60_000),
+    "/v1/responses: 100 namespaces": lambda: responses(tools=namespaces(100)),
+    "/v1/responses: 250,000 metadata": lambda: metadata_keys(250_000),
+    "/v1/responses: 8 MB of text": lambda: responses(input="a " * 4_000_000),
+    "/v1/messages: 60,000 messages": lambda: messages(messages=user("a") * 60_000),
+    "/v1/messages: 60,000 blocks": lambda: messages(**chat_of_parts(60_000)),
+    "/v1/messages: 250,000 numbers": lambda: messages(messages=user([1] * 250_000)),
+    "/tokenize: 8 MB of text": lambda: tokenize(8_000_000),
+    "/tokenize: 60,000 messages": lambda: to("/tokenize", messages=user("a") * 60_000),
+    "/detokenize: 2M tokens": lambda: detokenize(2_000_000),
     "body: 2.7M arrays": lambda: {"metadata": [[]] * 2_700_000},
 }
 # The server or the chat template leaves these out of the prompt, so they have to be served.
@@ -208,6 +281,10 @@ IGNORED = {
     "tools: 8 MB description": lambda: chat(tools=[tool(0, description="a" * 8_000_000)]),
     "tools: 19,000 long numbers": lambda: unused_tool([10**399] * 19_000),
     "reasoning_effort: 8 MB": lambda: chat(reasoning_effort="a" * 8_000_000),
+    "/v1/responses: 8 MB description": lambda: responses(
+        tools=[{"type": "function", "name": "f", "description": "a" * 8_000_000}]
+    ),
+    "/v1/messages: 250,000 unknown fields": lambda: messages(**distinct_keys(250_000)),
     "message name: 8 MB": lambda: {"messages": [{"role": "user", "name": "a" * 8_000_000}]},
 }
 
@@ -261,9 +338,10 @@ class Watcher(threading.Thread):
 
 def measure(server, probe_client, fields, is_served):
     """Send one request, and return the cells of its row. The last says what failed, if anything."""
-    is_chat = "messages" in fields
-    route = "/v1/chat/completions" if is_chat else "/v1/completions"
-    defaults = {"max_tokens": 4, "temperature": 0} | ({} if is_chat else {"prompt": "a"})
+    route = fields.pop("route", "/v1/chat/completions" if "messages" in fields else COMPLETIONS)
+    defaults = {"max_tokens": 4, "temperature": 0}
+    if route == COMPLETIONS:
+        defaults["prompt"] = "a"
     data = compact(defaults | fields).encode()
     router = psutil.Process(server.process.pid)
     workers = [psutil.Process(worker["pid"]) for worker in server.workers()]
