@@ -330,6 +330,8 @@ def test_return_token_ids_gives_the_prompts_ids_once_and_where_vllm_has_them(api
         ("/tokenize", {}, "either prompt or messages"),
         ("/tokenize", {"prompt": "a", "messages": user("a")}, "either prompt or messages"),
         ("/tokenize", {"prompt": "a" * 7_000_000}, "too long"),
+        ("/tokenize", {"prompt": "a" * (limits.MAX_COUNTED_TOKENS + 1)}, "262145 tokens > 262144"),
+        ("/tokenize", {"messages": user("a") * 5000}, "too long"),
         ("/detokenize", {"tokens": [2**70]}, "token ids go from 0"),
         ("/detokenize", {"tokens": [-1]}, "tokens.0"),
     ],

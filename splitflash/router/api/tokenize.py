@@ -23,7 +23,7 @@ from splitflash.router.protocol.responses.body import ResponsesRequest
 from splitflash.router.protocol.responses.to_chat import responses_to_chat
 from splitflash.router.protocol.tokenize import DetokenizeRequest, TokenizeRequest
 from splitflash.router.protocol.translation import errors_in_terms_of
-from splitflash.router.text.input_processor import encode_chat
+from splitflash.router.text.input_processor import chat_prompt_text
 from splitflash.router.text.served_model import ServedModel
 
 Json = dict[str, Any]
@@ -33,7 +33,7 @@ def add_tokenize_routes(app: FastAPI, intake: Intake, get_model: Callable[[], Se
     async def answer(
         request: Request, body_type: type[BodyT], make_reply: Callable[[ServedModel, BodyT], Json]
     ) -> Response:
-        model = _with_room_to_count(get_model())
+        model = get_model()
 
         def encode_reply(body: BodyT) -> bytes:
             with errors_in_terms_of(body_type):
@@ -62,18 +62,13 @@ def add_tokenize_routes(app: FastAPI, intake: Intake, get_model: Callable[[], Se
         return await answer(request, CountTokensRequest, _count_message_tokens)
 
 
-def _with_room_to_count(model: ServedModel) -> ServedModel:
-    """Allow for more than the context holds, since a client counts to find out what fits."""
-    return replace(model, max_prompt_tokens=max(model.max_prompt_tokens, limits.MAX_JSON_VALUES))
-
-
 def _tokenize(model: ServedModel, body: TokenizeRequest) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("Give either prompt or messages.", "prompt")
     if body.prompt is not None:
         model.check_name(body.model)
         add_special_tokens = body.add_special_tokens is not False
-        token_ids = model.encode_prompt(body.prompt, add_special_tokens=add_special_tokens)
+        token_ids = _encode(model, body.prompt, add_special_tokens=add_special_tokens)
     else:
         chat = body.make_chat(
             ChatRequest,
@@ -108,5 +103,15 @@ def _count_message_tokens(model: ServedModel, body: CountTokensRequest) -> Json:
 
 def _chat_token_ids(model: ServedModel, chat: ChatRequest) -> list[int]:
     model.check_name(chat.model)
-    _, token_ids = encode_chat(model, chat)
+    text = chat_prompt_text(model, chat)
+    return _encode(model, text, add_special_tokens=chat.add_special_tokens)
+
+
+def _encode(model: ServedModel, text: str, *, add_special_tokens: bool) -> list[int]:
+    """Allow for more than the context holds, since a client counts to find out what fits."""
+    max_tokens = max(model.max_prompt_tokens, limits.MAX_COUNTED_TOKENS)
+    model = replace(model, max_prompt_tokens=max_tokens)
+    token_ids = model.encode_prompt(text, add_special_tokens=add_special_tokens)
+    if len(token_ids) > max_tokens:
+        raise model.too_long_prompt_error(len(token_ids))
     return token_ids

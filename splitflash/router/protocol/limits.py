@@ -15,6 +15,8 @@ MAX_STOP_STRING_CHARS = 256
 MAX_LISTED_TOKEN_IDS = 1024  # This bounds `stop_token_ids`, and `logit_bias`.
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
+MAX_METADATA_ENTRIES = 1024  # A reply of the Responses API repeats them.
+MAX_COUNTED_TOKENS = 1 << 18  # This bounds what is tokenized, unless a prompt may be longer.
 MAX_TEMPLATE_VARIABLES = 1024  # This bounds `chat_template_kwargs`.
 # A reply has an entry for each token of each choice, echoed or generated, and one for each of that
 # token's top logprobs. lm-evaluation-harness scores prompts with two entries for a token, so any

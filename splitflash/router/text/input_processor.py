@@ -59,20 +59,20 @@ def prepare_unchecked_request(
     return _prepare_completion(model, body, f"cmpl-{request_id}")
 
 
-def encode_chat(model: ServedModel, body: ChatRequest) -> tuple[str, list[int]]:
-    """Return a chat's prompt as text and as tokens. Refuse one that plainly cannot fit."""
+def chat_prompt_text(model: ServedModel, body: ChatRequest) -> str:
+    """Return a chat's prompt. Refuse one that plainly cannot fit."""
     # Rendering is slow, and every message or call takes a token at least.
     num_entries = sum(max(1, len(message.tool_calls)) for message in body.messages)
     if num_entries > model.max_prompt_tokens:
         raise model.too_long_prompt_error()
-    text = render_chat_prompt(model.tokenizer, body)
-    return text, model.encode_prompt(text, add_special_tokens=body.add_special_tokens)
+    return render_chat_prompt(model.tokenizer, body)
 
 
 def _prepare_chat(model: ServedModel, body: ChatRequest, request_id: str) -> PreparedRequest:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    prompt_text, prompt_token_ids = encode_chat(model, body)
+    prompt_text = chat_prompt_text(model, body)
+    prompt_token_ids = model.encode_prompt(prompt_text, add_special_tokens=body.add_special_tokens)
     answer_format = find_answer_format(body)
     template = model.tokenizer.chat_template
     plan = plan_chat(template, body, prompt_text, has_answer_format=answer_format is not None)

@@ -208,4 +208,4 @@ class ResponsesRequest(OneAnswerBody):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     include: Items[Annotated[str, AfterValidator(_refuse_logprobs)]] = []
-    metadata: dict[str, Any] = {}
+    metadata: Annotated[dict[str, Any], Field(max_length=limits.MAX_METADATA_ENTRIES)] = {}
