@@ -47,6 +47,9 @@ def prepare_body(model: ServedModel, body: GenerationBody, request_id: str) -> P
     """Turn a body of any API into jobs. Its grammar is still to be checked."""
     with errors_in_terms_of(type(body)):
         if isinstance(body, ResponsesRequest):
+            # So many items cannot fit, and translating them would take half a second.
+            if isinstance(body.input, list) and len(body.input) > model.max_prompt_tokens:
+                raise model.too_long_prompt_error()
             request = prepare_unchecked_request(model, responses_to_chat(body), request_id)
             return replace(request, id=f"resp_{request_id}")
         if isinstance(body, MessagesRequest):
