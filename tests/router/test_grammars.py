@@ -271,3 +271,12 @@ def test_a_structured_answer_has_exact_numbers():
     chat = Chat(format_model(HERMES), guided_json=schema)
     assert chat.allows(json.dumps([2**63 + 1]))
     assert not chat.allows(json.dumps([2**63]))
+
+
+@each_marker_kind
+@each_syntax
+@pytest.mark.parametrize("schema", [{"maxLength": 100_000}, {"maxLength": 4096, "pattern": "e"}])
+def test_a_string_may_have_a_generous_bound_on_its_length(chat_format, markers_as, schema):
+    tools = [tool("f", closed({"x": {"type": "string"} | schema}), strict=True)]
+    chat = Chat(format_model(chat_format, markers_as), tools=tools)
+    assert chat.allows(write_call(chat_format, "f", {"x": "one <b>"}))

@@ -16,6 +16,7 @@ from splitflash.router.text.chat_formats import MARKER, PLACEHOLDER, first_marke
 from splitflash.router.text.schemas import SchemaTooComplexError
 
 ANY_TEXT = "/(?s:.*)/"
+NO_TEXT = r"/[^\s\S]/"
 _MARKER_OR_PLACEHOLDER = re.compile(f"({MARKER.pattern}|{PLACEHOLDER.pattern})")
 # Rules for arguments in tags repeat parts of their schema, and so may be longer than it.
 _MAX_CHARS_OF_RULES = 8 * limits.MAX_GRAMMAR_BYTES
@@ -59,7 +60,7 @@ class LarkBuilder:
     def text_without(self, markup: str) -> str:
         """Return a terminal for any text that does not spell the markup's first marker."""
         marker = string(first_marker(markup))
-        return self.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {marker} {ANY_TEXT})")
+        return self.terminal(f"{ANY_TEXT} & {not_beginning_with(f'{ANY_TEXT} {marker}')}")
 
     def text_then(self, text: str, markup: str) -> str:
         """Return the expression for the terminal `text`, and then markup with a marker in it."""
@@ -109,6 +110,15 @@ def regex(pattern: str, ascii_classes: str = "") -> str:
 
 def one_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
+
+
+def not_beginning_with(terminal: str) -> str:
+    """Return the terminal for all that does not begin with a match of this one.
+
+    What follows the match is any bytes, not `ANY_TEXT`. Only then does llguidance see at once that
+    nothing is left after a match. Otherwise it tries every length that a `maxLength` allows.
+    """
+    return f"~({terminal} (~{NO_TEXT}))"
 
 
 def check_size(num_bytes: int, param: str) -> None:

@@ -17,7 +17,7 @@ from splitflash.router.text.chat_formats import TaggedArguments
 from splitflash.router.text.grammars import keywords
 from splitflash.router.text.grammars.integers import integer_range
 from splitflash.router.text.grammars.keywords import MAX_EXACT_INTEGER, UnenforceableError
-from splitflash.router.text.grammars.lark import LarkBuilder, one_of, string
+from splitflash.router.text.grammars.lark import NO_TEXT, LarkBuilder, one_of, string
 from splitflash.router.text.schemas import Schema, SchemaReader, as_list, named_schemas
 
 # JSON gets fixed spacing, because a model that is free to write whitespace may write nothing else.
@@ -77,7 +77,7 @@ class JsonRules:
         if key not in self._rules_by_schema:
             name = self._rules_by_schema[key] = self._lark.new_name()
             alternatives = list(filter(None, map(self._branch, self._reader.branches(schema))))
-            self._lark.define(name, " | ".join(alternatives) or r"/[^\s\S]/")
+            self._lark.define(name, " | ".join(alternatives) or NO_TEXT)
         return self._rules_by_schema[key]
 
     def _branch(self, branch: Schema) -> str | None:
