@@ -30,6 +30,17 @@ class ChatPlan:
     def has_strict_tool(self) -> bool:
         return any(function.strict for function in self.functions.values())
 
+    @property
+    def needs_grammar(self) -> bool:
+        """This says whether the chat asks for anything that a model could get wrong by itself."""
+        return (
+            self.has_answer_format
+            or self.must_call
+            or self.has_strict_tool
+            or (self.has_other_tools and bool(self.functions))
+            or self.max_reasoning_tokens is not None
+        )
+
 
 def plan_chat(
     template: ChatTemplate, body: ChatRequest, prompt: str, *, has_answer_format: bool

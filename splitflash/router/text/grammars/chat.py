@@ -7,10 +7,7 @@ import json
 import re
 
 from splitflash.router.protocol.chat import Function
-from splitflash.router.text.chat_formats import (
-    Channels,
-    first_marker,
-)
+from splitflash.router.text.chat_formats import Channels, first_marker
 from splitflash.router.text.chat_plan import ChatPlan
 from splitflash.router.text.grammars.lark import ANY_TEXT, LarkBuilder, one_of, string
 from splitflash.router.text.grammars.schema_rules import SchemaRules
@@ -20,17 +17,6 @@ _GAP = r"/\n{1,3}/"
 _CALL_ID = "/[A-Za-z0-9]{9}/"
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _JSON_PIECE = re.compile(r'"(?:[^"\\]|\\.)*"|[:,] |.')
-
-
-def needs_grammar(plan: ChatPlan) -> bool:
-    """Return whether a chat asks for anything that a model could get wrong if it were left free."""
-    return (
-        plan.has_answer_format
-        or plan.must_call
-        or plan.has_strict_tool
-        or (plan.has_other_tools and bool(plan.functions))
-        or plan.max_reasoning_tokens is not None
-    )
 
 
 class ChatRules:

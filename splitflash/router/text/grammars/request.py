@@ -9,7 +9,7 @@ from splitflash.router.protocol import limits
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.chat_plan import ChatPlan
 from splitflash.router.text.grammars.answers import AnswerFormat
-from splitflash.router.text.grammars.chat import ChatRules, needs_grammar
+from splitflash.router.text.grammars.chat import ChatRules
 from splitflash.router.text.grammars.lark import LarkBuilder
 from splitflash.router.text.schemas import SchemaTooComplexError
 from splitflash.router.text.served_model import ServedModel
@@ -39,7 +39,7 @@ def chat_grammar(
     model: ServedModel, plan: ChatPlan, answer: AnswerFormat | None
 ) -> RequestGrammar | None:
     """Return a chat's grammar, not yet compiled, or None if its answer is free."""
-    if not needs_grammar(plan):
+    if not plan.needs_grammar:
         return None
     if not plan.has_answer_format:
         answer = None  # A forced call overrides it.

@@ -5,11 +5,7 @@ from typing import Any
 
 from splitflash.router.protocol import limits
 from splitflash.router.protocol.errors import ApiError
-from splitflash.router.text.chat_formats import (
-    Arguments,
-    BareKeyArguments,
-    TaggedArguments,
-)
+from splitflash.router.text.chat_formats import Arguments, BareKeyArguments, TaggedArguments
 from splitflash.router.text.grammars.keywords import UnenforceableError
 from splitflash.router.text.grammars.lark import LarkBuilder, check_size
 from splitflash.router.text.grammars.values import BareKeyRules, JsonRules, TaggedRules
