@@ -20,6 +20,7 @@ ADD_PROPERTIES = {
 TOOLS = [
     tool("add", {"properties": ADD_PROPERTIES, "$defs": {"text": {"type": "string"}}}),
     tool("now"),
+    tool("analysis"),
 ]
 # The arguments of this call hold the end marker, which must not end the call.
 ADD_JSON = '{"name": "add", "arguments": {"a": 1, "note": "\\\\\\" </tool_call> é"}}'
@@ -29,6 +30,8 @@ HERMES_INVALID = '<tool_call>{"name": 1}</tool_call>'
 LLAMA3_NOW = '{"name": "now", "parameters": {}}'
 NOW_CALL = ("now", {})
 NEXT = "<|end|><|start|>assistant"
+QWEN_NOW = write_call(QWEN3_CODER, "now", {})
+UNMARKED_NOW = QWEN_NOW.removeprefix("<tool_call>")
 
 
 def chat_in(chat_format, **fields):
@@ -94,6 +97,57 @@ def test_the_text_may_be_cut_anywhere(chat_format, text, expected):
 
 
 @pytest.mark.parametrize(
+    ("chat_format", "text", "expected"),
+    [
+        (QWEN3_CODER, f"<think>So:\n\n{QWEN_NOW}\n{QWEN_NOW}", message("So:", "", [NOW_CALL] * 2)),
+        (QWEN3_CODER, f"<think>Say {QWEN_NOW}?</think>No", message(f"Say {QWEN_NOW}?", "No")),
+        (QWEN3_CODER, "<think>A <tool_call> tag", message("A <tool_call> tag")),
+        (QWEN3_CODER, f"So.\n{UNMARKED_NOW}{UNMARKED_NOW}", message("", "So.", [NOW_CALL] * 2)),
+        (QWEN3_CODER, "A\n<function=other>\n", message(content="A\n<function=other>\n")),
+        (QWEN3_CODER, "As in <function=now>\n", message(content="As in <function=now>\n")),
+        (
+            QWEN3_CODER,
+            write_call(QWEN3_CODER, "add", {"note": "b", "a": 1}).replace("</parameter>\n", ""),
+            message(calls=[("add", {"note": "b", "a": 1})]),
+        ),
+        (GEMMA4, "<|channel>thought\na<channel|>call:now{}", message("a", "", [NOW_CALL])),
+        (
+            GEMMA4,
+            '<|tool_call>call:add{"note":"a, b: <c>"}<tool_call|><|channel>thought\nd<channel|>e',
+            message("d", "e", [("add", {"note": "a, b: <c>"})]),
+        ),
+        (HERMES, '<tool_call>{"name": "now"}</tool_call>', message(calls=[NOW_CALL])),
+        (HERMES, '<tool_call>{"name": "now", "arguments": "{}"}', message(calls=[NOW_CALL])),
+        (HERMES, f"<tool_call>{{}}{HERMES_ADD}", message("", "<tool_call>{}", [ADD_CALL])),
+        (LLAMA3, '{"name": "now"}', message(content='{"name": "now"}')),
+        (formats.GLM_4_7, "A <tool_call> is it.\n", message(content="A <tool_call> is it.\n")),
+        (HARMONY, write_call(HARMONY, "analysis", {}), message(calls=[("analysis", {})])),
+        (HARMONY, "<|channel|>comment<|message|>{}", message(content="{}")),
+    ],
+)
+def test_a_models_usual_slips_are_read_as_they_were_meant(chat_format, text, expected):
+    assert chat_in(chat_format).parse_however_cut(text) == expected
+
+
+def test_a_call_in_reasoning_that_is_cut_short_may_have_been_a_draft():
+    parsed = chat_in(QWEN3_CODER).parse([f"<think>{QWEN_NOW}"], was_cut=True)
+    assert parsed == message(reasoning=QWEN_NOW)
+
+
+def test_calls_in_reasoning_do_not_nest():
+    assert chat_in(QWEN3_CODER).parse([f"<think>{QWEN_NOW}"] * 1000)["calls"] == [NOW_CALL]
+
+
+def test_what_a_grammar_takes_for_text_is_not_repaired():
+    chat = chat_in(QWEN3_CODER, thinking_token_budget=9)
+    note = "a\n<parameter=a>\n1\n</function>\n</tool_call>"
+    assert chat.parse([UNMARKED_NOW]) == message(content=UNMARKED_NOW)
+    for arguments in ({"note": note}, {"list": ["</parameter></function>"]}):
+        call = write_call(QWEN3_CODER, "add", arguments)
+        assert chat.parse_however_cut(call) == message(calls=[("add", arguments)])
+
+
+@pytest.mark.parametrize(
     ("key", "text", "value"),
     [
         ("note", "007", "007"),
@@ -155,6 +209,7 @@ def test_any_mix_of_markup_parses_alike_whole_and_by_character(chat_format, data
     cuts = st.integers(0, len(call))
     fragments = st.one_of(
         st.sampled_from([call, reasoning.start, reasoning.end, chat_format.calls.separator]),
+        st.just(call.removeprefix(chat_format.calls.block_start)),
         st.sampled_from([*sorted(formats.all_markers(chat_format)), *'<[{}" \na\\']),
         cuts.map(lambda cut: call[:cut]),
         cuts.map(lambda cut: call[cut:]),
@@ -184,6 +239,8 @@ def test_the_prompt_may_have_opened_the_reasoning(chat_format):
     chat = chat_in(chat_format, chat_template_kwargs={"opening": reasoning.start})
     header = chat_format.channels.answer_headers[0] if chat_format.channels else "\n\n"
     assert chat.parse_however_cut(f"hm{reasoning.end}{header}Yes") == message("hm", "Yes")
+    if not chat_format.channels:
+        assert chat.parse([f"{reasoning.start}hm"]) == message("hm")
 
 
 def test_a_continued_message_may_have_opened_the_reasoning():

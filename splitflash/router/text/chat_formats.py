@@ -38,6 +38,7 @@ class TaggedArguments:
 
     start: str
     end: str
+    end_may_be_missing: bool = False  # The family's models are known to leave it out at times.
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,16 @@ class Calls:
     block_end: str = ""
     separator: str = ""  # This stands between two calls.
     share_one_block: bool = False  # Otherwise each call has a block of its own.
+    block_start_may_be_missing: bool = False  # The family's models are known to leave it out.
+
+    @property
+    def is_json_object(self) -> bool:
+        """This says whether a call's name and arguments together are one JSON object."""
+        return '{"name"' in self.call_start
+
+    @property
+    def begins_with_name(self) -> bool:
+        return self.call_start.startswith("$name")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,10 +133,13 @@ QWEN3_CODER = ChatFormat(
     Calls(
         block_start="<tool_call>",
         call_start="\n<function=$name>\n",
-        arguments=TaggedArguments("<parameter=$key>\n", "\n</parameter>\n"),
+        arguments=TaggedArguments(
+            "<parameter=$key>\n", "\n</parameter>\n", end_may_be_missing=True
+        ),
         call_end="</function>\n",
         block_end="</tool_call>",
         separator="\n",
+        block_start_may_be_missing=True,
     ),
 )
 
@@ -187,6 +201,7 @@ GEMMA4 = ChatFormat(
         call_start="call:$name",
         arguments=BareKeyArguments(quote='<|"|>'),
         block_end="<tool_call|>",
+        block_start_may_be_missing=True,
     ),
 )
 
@@ -225,6 +240,7 @@ HARMONY = ChatFormat(
             " to=functions.$name<|channel|>commentary <|constrain|>json<|message|>",
             "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>",
             "<|channel|>commentary to=functions.$name<|constrain|>json<|message|>",
+            "<|channel|>analysis to=functions.$name code<|message|>",
         ),
         message_end="<|end|>",
     ),

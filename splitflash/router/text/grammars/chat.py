@@ -147,7 +147,7 @@ class ChatRules:
         lark = self._lark
         calls = self._calls
         name = function.name
-        if '"name"' in calls.call_start:
+        if calls.is_json_object:
             name = json.dumps(name, ensure_ascii=False)[1:-1]
         if calls.block_start or self._plan.format.channels or not self._plan.has_answer_format:
             start = lark.markup(calls.call_start, name=string(name), id=_CALL_ID)

@@ -24,7 +24,7 @@ from splitflash.router.text.schemas import Schema, SchemaReader, as_list, named_
 _JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAX_SCHEMA_STEPS = 4 * limits.MAX_GRAMMAR_BYTES
 _TAGGED_KEY = r'/[^\n"<>]{1,256}/'
-_BARE_KEY = r"/[^\s{}\[\],:<][^\n{}\[\],:<]{0,255}/"
+_BARE_KEY = r'/[^\s"{}\[\],:<][^\n"{}\[\],:<]{0,255}/'
 # Some templates write these as Python does, and so do their models.
 _PYTHON_LITERALS = {True: "True", False: "False", None: "None"}
 

@@ -23,7 +23,7 @@ from splitflash.router.text.schemas import (
 # JSON has no "<" outside of a string, so there it is markup that ends an unbalanced object.
 _JSON_STRUCTURE = regex.compile(r'["{}\[\]]|(?=<)')
 _JSON_STRING_END = regex.compile(r'(?s)\\.|"')
-_BARE_KEY_STRUCTURE = regex.compile(r"[{}\[\],:]|(?=<)")
+_BARE_KEY_STRUCTURE = regex.compile(r'["{}\[\],:]|(?=<)')
 
 # Some templates write these three as Python does, and so do their models.
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
@@ -70,9 +70,12 @@ def read_bare_key_object(scanner: Scanner, write: Write, quote: str) -> Reading[
             return
         if word := "".join(pieces).strip():
             is_key = match[0] == ":"
-            write(_json_string(word.strip('"')) if is_key else _to_json(word, types=()))
+            write(_json_string(word) if is_key else _to_json(word, types=()))
 
-        if match[0]:
+        if match[0] == '"':  # Models slip into JSON's own strings.
+            write('"')
+            yield from _read_rest_of_json_string(scanner, write)
+        elif match[0]:
             write(match[0] + " " if match[0] in ",:" else match[0])
             depth += (match[0] in "{[") - (match[0] in "}]")
             if depth == 0:

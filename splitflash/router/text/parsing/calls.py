@@ -1,8 +1,8 @@
 """This module reads tool calls: their markup and names. `arguments` reads what is in them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import regex
@@ -12,10 +12,11 @@ from splitflash.router.text.chat_plan import ChatPlan
 from splitflash.router.text.message_parts import PartKind
 from splitflash.router.text.parsing import arguments
 from splitflash.router.text.parsing.patterns import call_patterns, tag_patterns
-from splitflash.router.text.parsing.scanner import Pattern, Reading, Scanner, Write, discard
+from splitflash.router.text.parsing.scanner import Match, Pattern, Reading, Scanner, Write, discard
 from splitflash.router.text.parsing.text_writer import TextWriter
 
 _OBJECT_START = regex.compile(r"\s{0,32}+(?=\{)")
+_USUAL_NAME = regex.compile(r"[\w.:/-]+")
 
 
 class CallReader:
@@ -37,7 +38,7 @@ class CallReader:
         self._add_part = add_part
         self._content = content
         self._calls = plan.format.calls
-        self._patterns = call_patterns(self._calls)
+        self._patterns = call_patterns(self._calls, has_grammar=plan.needs_grammar)
         self._num_calls = 0
 
     def read_message_to(self, recipient: str) -> Reading[bool]:
@@ -55,7 +56,10 @@ class CallReader:
     def read_block(self) -> Reading[bool]:
         """Read a block of calls if the unread text begins with one, and return whether it does."""
         patterns = self._patterns
-        if not (yield from self._read_call(patterns.first_call, patterns.first_object)):
+        if match := (yield from self.peek_known_call(patterns.unmarked_call)):
+            self._scanner.take(match.end())
+            yield from self._read_arguments(match["name"].strip())
+        elif not (yield from self._read_call(patterns.first_call, patterns.first_object)):
             return self._drop_cut_block_start()
         while True:
             yield from self._read_markup(patterns.call_end)
@@ -66,6 +70,11 @@ class CallReader:
                 break
         yield from self._scanner.read_whitespace(discard)
         return True
+
+    def peek_known_call(self, call_start: Pattern) -> Reading[Match | None]:
+        """Return the match if the unread text begins with a call to one of the request's tools."""
+        match = yield from self._scanner.peek(call_start)
+        return match if match and match["name"].strip() in self._plan.functions else None
 
     def _read_markup(self, pattern: Pattern) -> Reading[bool]:
         """Read markup that the model may have left out, or in which the answer may be cut."""
@@ -106,7 +115,7 @@ class CallReader:
         pieces: list[str] = []
         yield from arguments.read_json_object(scanner, pieces.append)
         text = "".join(pieces)
-        call = _decode_call(text)
+        call = _decode_call(text, is_marked=bool(self._calls.block_start))
         if call and self._is_tool_name(call.name):
             self._begin_call(call.name)(call.arguments)
             return True
@@ -117,8 +126,14 @@ class CallReader:
         return False
 
     def _is_tool_name(self, name: str) -> bool:
-        """Without a marker, only its name tells a call from an answer in JSON."""
-        return bool(name) and (bool(self._calls.block_start) or name in self._plan.functions)
+        """A model may make up a tool, and the client should hear of it. But text is no call."""
+        if name in self._plan.functions:
+            return True
+        if not self._calls.block_start:
+            return False  # Only its name tells a call from an answer in JSON.
+        if self._calls.begins_with_name:
+            return bool(_USUAL_NAME.fullmatch(name))  # Prose may mention the marker.
+        return bool(name)
 
     def _read_arguments(self, name: str) -> Reading[None]:
         write = self._begin_call(name)
@@ -126,7 +141,7 @@ class CallReader:
             case TaggedArguments() as tags:
                 function = self._plan.functions.get(name)
                 parameters = (function and function.parameters) or {}
-                patterns = tag_patterns(self._calls, tags)
+                patterns = tag_patterns(self._calls, tags, has_grammar=self._plan.needs_grammar)
                 yield from arguments.read_tagged_arguments(
                     self._scanner, write, patterns, parameters
                 )
@@ -145,23 +160,24 @@ class CallReader:
         return partial(self._add_part, "tool_arguments")
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(NamedTuple):
     name: str
     arguments: str
 
 
-class _CallObject(msgspec.Struct):
-    name: str
-    arguments: msgspec.Raw = msgspec.Raw()
-    parameters: msgspec.Raw = msgspec.Raw()
+def _decode_call(text: str, *, is_marked: bool) -> _Call | None:
+    """Return the call that a JSON object stands for, with its arguments as they were written.
 
-
-def _decode_call(text: str) -> _Call | None:
-    """Return the call that a JSON object stands for, with its arguments as they were written."""
+    After a marker it is surely a call, so its arguments may also be missing, or be in a string.
+    """
     try:
-        call = msgspec.json.decode(text, type=_CallObject)
+        fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        name = msgspec.json.decode(fields.pop("name", b"null"), type=str)
+        written = bytes(fields.get("arguments") or fields.get("parameters") or b"").decode()
+        if is_marked and not fields:
+            written = "{}"
+        elif is_marked and written.startswith('"'):
+            written = msgspec.json.decode(written)
     except (msgspec.DecodeError, RecursionError):
         return None
-    arguments_text = bytes(call.arguments or call.parameters).decode()
-    return _Call(call.name, arguments_text) if arguments_text.startswith("{") else None
+    return _Call(name, written) if written.startswith("{") else None

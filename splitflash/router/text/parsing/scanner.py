@@ -29,12 +29,19 @@ class Scanner:
 
     def __init__(self) -> None:
         self.unread = ""
+        self.num_read_chars = 0
         self.has_ended = False
         self.was_cut = False  # The answer was ended from outside, as by `max_tokens`.
+
+    @property
+    def has_more(self) -> bool:
+        """This says whether any text is unread, or may still arrive."""
+        return bool(self.unread) or not self.has_ended
 
     def take(self, num_chars: int) -> str:
         text = self.unread[:num_chars]
         self.unread = self.unread[num_chars:]
+        self.num_read_chars += len(text)
         return text
 
     def peek(self, pattern: Pattern) -> Reading[Match | None]:
