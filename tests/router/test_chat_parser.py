@@ -16,6 +16,7 @@ ADD_PROPERTIES = {
     "note": {"type": "string"},
     "maybe": {"anyOf": [{"$ref": "#/$defs/text"}, {"type": "null"}]},
     "list": {"type": "array"},
+    "id": {"type": ["string", "integer"]},
 }
 TOOLS = [
     tool("add", {"properties": ADD_PROPERTIES, "$defs": {"text": {"type": "string"}}}),
@@ -159,6 +160,7 @@ def test_what_a_grammar_takes_for_text_is_not_repaired():
         ("maybe", "None of it", "None of it"),
         ("maybe", "12", "12"),
         ("a", "12345678901234567890123", 12345678901234567890123),
+        ("id", "1.10", "1.10"),
         ("a", "twelve", "twelve"),
         ("list", '[1, "a"]', [1, "a"]),
         ("unlisted", "True", True),

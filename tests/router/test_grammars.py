@@ -6,9 +6,10 @@ import jsonschema
 import numpy as np
 import pytest
 
+from splitflash.router.protocol import limits
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.call_writer import write_call
-from splitflash.router.text.chat_formats import GEMMA4, HARMONY, HERMES, QWEN3_CODER, THINK
+from splitflash.router.text.chat_formats import GEMMA4, HARMONY, HERMES, MUSE, QWEN3_CODER, THINK
 from tests.support.chats import MARKER_KINDS, Chat, each_format, format_model, reasoning_of, tool
 
 each_syntax = pytest.mark.parametrize(
@@ -280,3 +281,75 @@ def test_a_string_may_have_a_generous_bound_on_its_length(chat_format, markers_a
     tools = [tool("f", closed({"x": {"type": "string"} | schema}), strict=True)]
     chat = Chat(format_model(chat_format, markers_as), tools=tools)
     assert chat.allows(write_call(chat_format, "f", {"x": "one <b>"}))
+
+
+def forced_arguments(chat_format, parameters, *, strict):
+    """Return the arguments of some random calls, as the parser reads them."""
+    tools = [tool("f", parameters, strict=strict)]
+    fields = {"tool_choice": tool("f"), "reasoning_effort": "none"}
+    chat = Chat(format_model(chat_format), tools=tools, **fields)
+    rng = np.random.default_rng(0)
+    answers = filter(None, [chat.random_answer(rng, max_tokens=200) for _ in range(12)])
+    calls = [chat.parse([chat.model.tokenizer.decode(answer)])["calls"] for answer in answers]
+    assert calls
+    return [arguments for ((_, arguments),) in calls]
+
+
+@each_syntax
+@pytest.mark.parametrize(
+    "properties",
+    [
+        {"x": {"anyOf": [{"type": "string", "pattern": r"^\d(\.5)?$"}, {"const": 77}]}},
+        {"x": {"enum": ["1", 2, "true", False]}},
+        {"x": {"anyOf": [{"type": "string", "enum": [*map(str, range(3000))]}, {"type": "null"}]}},
+        {"dc:title": {"const": 1}, "page[size]": {"const": {"a,b": 1}}},
+        {"$name": {"const": "$key"}, "$ref": {"const": "$id"}},
+        {"x": {"const": "a <think> tag"}},
+    ],
+)
+def test_strict_arguments_still_fit_once_they_are_parsed(chat_format, properties):
+    for arguments in forced_arguments(chat_format, closed(properties), strict=True):
+        jsonschema.validate(arguments, closed(properties, type="object"))
+
+
+@each_syntax
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        closed({"x": {"const": 1}}, type="dict"),
+        closed({"x": {"type": "boolean", "enum": None, "items": None}}),
+        closed({"x": {"type": "string", "minLength": "1", "maxLength": 1}, "y": "string"}, ["x"]),
+        {"properties": [], "required": None, "additionalProperties": False},
+    ],
+)
+def test_a_sloppy_schema_that_is_not_strict_still_gives_an_object(chat_format, parameters):
+    for arguments in forced_arguments(chat_format, parameters, strict=False):
+        assert isinstance(arguments, dict)
+
+
+@pytest.mark.parametrize(
+    ("chat_format", "name", "key"),
+    [(QWEN3_CODER, "f", "a>b"), (GEMMA4, "f{", "a"), (HARMONY, "f g", "a"), (MUSE, "self", "a")],
+)
+def test_a_name_that_the_format_cannot_spell_is_refused(chat_format, name, key):
+    tools = [tool(name, closed({key: {}}), strict=True)]
+    with pytest.raises(ApiError, match="calls cannot"):
+        Chat(format_model(chat_format), tools=tools)
+    Chat(format_model(HERMES), tools=tools)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"regex": r"a<\/think>"}, {"guided_choice": ["a</think>"]}, {"ebnf": 'root ::= "a</think>"'}],
+)
+def test_an_answer_may_spell_a_special_token(fields):
+    closed_thought = {"opening": THINK.start + THINK.end}
+    chat = Chat(format_model(HERMES), chat_template_kwargs=closed_thought, **fields)
+    token_ids = chat.random_answer(np.random.default_rng(0))
+    assert chat.model.tokenizer.decode(token_ids) == "a</think>"
+
+
+def test_rules_that_take_too_long_to_write_are_refused(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_FIRST_MASK_S", -1)
+    with pytest.raises(ApiError, match="too large a grammar"):
+        Chat(format_model(QWEN3_CODER), tools=STRICT_TOOLS)

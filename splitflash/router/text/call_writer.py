@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from splitflash.router.text import unquoted_text
 from splitflash.router.text.chat_formats import BareKeyArguments, Calls, ChatFormat, TaggedArguments
 
 EXAMPLE_CALL_ID = "call00001"  # Mistral's templates demand nine letters or digits.
@@ -36,12 +37,20 @@ def _write_tagged_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def write_bare_key(key: str, quote: str) -> str:
+    """A key such as `dc:title` would be read as structure, and so is quoted after all."""
+    return key if unquoted_text.fits(key, unquoted_text.BARE_KEY) else quote + key + quote
+
+
 def write_bare_key_value(value: Any, quote: str) -> str:
     if isinstance(value, str):
         return quote + value + quote
     if isinstance(value, list):
         return "[" + ",".join(write_bare_key_value(item, quote) for item in value) + "]"
     if isinstance(value, dict):
-        members = (f"{key}:{write_bare_key_value(item, quote)}" for key, item in value.items())
+        members = (
+            f"{write_bare_key(key, quote)}:{write_bare_key_value(item, quote)}"
+            for key, item in value.items()
+        )
         return "{" + ",".join(members) + "}"
     return json.dumps(value)

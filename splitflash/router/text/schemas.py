@@ -102,6 +102,16 @@ class SchemaReader:
         """
         return [branch for each in self._expand(schema) for branch in self._split_by_type(each)]
 
+    def types(self, schema: Any) -> set[str]:
+        """Return the types of the branches. A string's long `enum` takes no steps here."""
+        types = set()
+        for each in self._expand(schema):
+            if each.get("type") == "string":
+                types.add("string")
+            else:
+                types.update(branch["type"] for branch in self._split_by_type(each))
+        return types
+
     def _expand(self, schema: Any) -> list[Schema]:
         if not isinstance(schema, dict):
             return [] if schema is False else [{}]

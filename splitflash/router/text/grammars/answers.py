@@ -74,6 +74,7 @@ def _json_rule(param: str, schema: JsonSchema | str, lark: LarkBuilder) -> str:
 def _regex_rule(param: str, pattern: str, lark: LarkBuilder) -> str:
     check_size(len(pattern), param)
     check_size(len(pattern.encode()), param)
+    lark.allow_spelling(pattern)
     return lark.rule(regex(pattern))
 
 
@@ -81,11 +82,13 @@ def _choice_rule(param: str, texts: list[str], lark: LarkBuilder) -> str:
     check_size(len(texts) + sum(map(len, texts)), param)
     alternatives = one_of(map(string, texts))
     check_size(len(alternatives.encode()), param)
+    lark.allow_spelling(alternatives)
     return lark.terminal(alternatives)
 
 
 def _ebnf_rule(param: str, grammar: str, lark: LarkBuilder) -> str:
     check_size(len(grammar), param)
+    lark.allow_spelling(grammar)
     try:
         return translate_gbnf(grammar, lark)
     except GbnfError as error:

@@ -7,6 +7,8 @@ import json
 import re
 
 from splitflash.router.protocol.chat import Function
+from splitflash.router.protocol.errors import ApiError
+from splitflash.router.text import unquoted_text
 from splitflash.router.text.chat_formats import Channels, first_marker
 from splitflash.router.text.chat_plan import ChatPlan
 from splitflash.router.text.grammars.lark import ANY_TEXT, LarkBuilder, one_of, string
@@ -149,6 +151,8 @@ class ChatRules:
         name = function.name
         if calls.is_json_object:
             name = json.dumps(name, ensure_ascii=False)[1:-1]
+        else:
+            self._check_unquoted_name(name)
         if calls.block_start or self._plan.format.channels or not self._plan.has_answer_format:
             start = lark.markup(calls.call_start, name=string(name), id=_CALL_ID)
         else:
@@ -157,9 +161,20 @@ class ChatRules:
             start = " ".join(map(string, pieces))
         return f"{start} {self._arguments(function)} {lark.markup(calls.call_end, id=_CALL_ID)}"
 
+    def _check_unquoted_name(self, name: str) -> None:
+        """Refuse a name that the parser would not find again in the call."""
+        fits = unquoted_text.fits(name, unquoted_text.TOOL_NAME)
+        if channels := self._plan.format.channels:
+            header = channels.call_headers[0].replace("$name", name)
+            taken = (channels.reasoning_header, channels.preamble_header, *channels.answer_headers)
+            fits = fits and name.split() == [name] and header not in taken
+        if not fits:
+            raise ApiError(f"This model's calls cannot name the tool {name!r}.", "tools")
+
     def _arguments(self, function: Function) -> str:
         """A tool that is not strict has its schema followed only if a call is forced."""
         schema: Schema = {"type": "object"}
         if function.strict or self._plan.must_call:
-            schema |= function.parameters or _NO_ARGUMENTS
+            # Arguments are an object, even if the schema says "dict", as many do.
+            schema = (function.parameters or _NO_ARGUMENTS) | schema
         return self._schemas.rule(schema, self._calls.arguments, is_strict=function.strict)

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from splitflash.router.text.grammars.lark import regex
-from splitflash.router.text.schemas import JSON_TYPES, Schema, SchemaReader, as_list
+from splitflash.router.text.schemas import JSON_TYPES, Schema, SchemaReader, as_list, named_schemas
 
 # llguidance reads every number as a double, which holds each integer only up to here.
 MAX_EXACT_INTEGER = 2**53
@@ -55,6 +55,12 @@ _UNFOLLOWED = (
     "dependentRequired",
     "dependentSchemas",
 )
+_TYPES_OF_KEYWORDS = {
+    "properties": dict,
+    "format": str,
+    **dict.fromkeys(("required", "enum", "prefixItems", "anyOf", "oneOf", "allOf"), list),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), int),
+}
 
 
 class UnenforceableError(Exception):
@@ -65,6 +71,9 @@ def drop_needless_keywords(schema: Schema) -> None:
     """Remove what constrains nothing: notes, and some forms of keywords that llguidance lacks."""
     for keyword in ("title", "description", "default", "examples"):
         schema.pop(keyword, None)
+    # Clients in Go and Java write null for a keyword that they have not set.
+    for keyword in [key for key, value in schema.items() if value is None and key != "const"]:
+        del schema[keyword]
     if schema.get("propertyNames") in (True, {}, {"type": "string"}):
         del schema["propertyNames"]
     if schema.get("uniqueItems") is False:
@@ -73,6 +82,13 @@ def drop_needless_keywords(schema: Schema) -> None:
 
 def drop_unenforceable_keywords(schema: Schema, reader: SchemaReader) -> None:
     """Remove the keywords that llguidance refuses even when it is told to be lenient."""
+    for keyword, json_type in _TYPES_OF_KEYWORDS.items():
+        if keyword in schema and not isinstance(schema[keyword], json_type):
+            del schema[keyword]
+    properties = named_schemas(schema, "properties")
+    properties.update(
+        {key: {} for key in properties if not isinstance(properties[key], dict | bool)}
+    )
     if not all(name in JSON_TYPES for name in as_list(schema.get("type", []))):
         del schema["type"]
     if "$ref" in schema and reader.resolve(schema["$ref"]) is None:

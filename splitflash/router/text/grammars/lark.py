@@ -6,7 +6,8 @@ and never goes back on. A name in lower case is a rule, which may also hold JSON
 
 import json
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 
 from llguidance import regex_to_lark
 
@@ -25,16 +26,39 @@ _MAX_CHARS_OF_RULES = 8 * limits.MAX_GRAMMAR_BYTES
 class LarkBuilder:
     """Names each expression that it is given, and returns them all as one grammar."""
 
-    def __init__(self, special_token_ids: dict[str, int]) -> None:
-        """These are the markers that llguidance matches by their token's id, and never as text."""
+    def __init__(
+        self, special_token_ids: dict[str, int], has_special_token: Callable[[str], bool]
+    ) -> None:
+        """llguidance matches a special token by its id, and never as text.
+
+        `special_token_ids` has the format's markers that are such tokens.
+        """
         self._special_token_ids = special_token_ids
+        self._has_special_token = has_special_token
+        self._may_force_tokens = True
+        self._deadline = time.thread_time() + limits.MAX_FIRST_MASK_S
         self._names: dict[str, str] = {}  # These are by expression, so that none is given twice.
         self._lines: list[str] = []
         self._num_names = 0
         self._num_chars = 0
 
     def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+        options = [] if self._may_force_tokens else ['%llguidance {"no_forcing": true}']
+        return "\n".join([*options, f"start: {start}", *self._lines])
+
+    def allow_spelling(self, text: str) -> None:
+        """Let the model spell out any special token in a client's text, such as `<think>`.
+
+        Where only one text fits, llguidance forces the tokenizer's tokens for it. It would force
+        the special token, and then refuse it.
+        """
+        if self._has_special_token(text.replace("\\", "")):  # A regex has escapes in it.
+            self._may_force_tokens = False
+
+    def check_time(self) -> None:
+        """References can make a small schema slow to write, even if its rules stay few."""
+        if time.thread_time() > self._deadline:
+            raise SchemaTooComplexError
 
     def rule(self, expression: str) -> str:
         return self._name(expression, "rule")
@@ -90,6 +114,7 @@ class LarkBuilder:
         return run[0] if len(run) == 1 else self.terminal(" ".join(run))
 
     def _name(self, expression: str, prefix: str) -> str:
+        self.check_time()
         key = f"{prefix}: {expression}"
         if key not in self._names:
             self._names[key] = self.new_name(prefix)

@@ -59,7 +59,13 @@ def _write_source(model: ServedModel, param: str, write_start: Callable[[LarkBui
     if compiled is None:
         raise ApiError("This model's tokenizer does not support structured output.", param)
     markers = model.tokenizer.marker_token_ids.items()
-    lark = LarkBuilder({marker: id_ for marker, id_ in markers if compiled.is_special_token(id_)})
+    special_token_ids = {marker: id_ for marker, id_ in markers if compiled.is_special_token(id_)}
+
+    def has_special_token(text: str) -> bool:
+        token_ids = model.tokenizer.encode(text, add_special_tokens=False)
+        return any(map(compiled.is_special_token, token_ids))
+
+    lark = LarkBuilder(special_token_ids, has_special_token)
     try:
         return lark.grammar(write_start(lark))
     except SchemaTooComplexError:

@@ -51,7 +51,9 @@ class SchemaRules:
             pieces.append(piece)
             self._num_chars += len(piece)
             check_size(self._num_chars, self._param)
-        return json.loads("".join(pieces))
+        text = "".join(pieces)
+        self._lark.allow_spelling(text)
+        return json.loads(text)
 
 
 def _reference_depth_bound(schema: Schema) -> int:

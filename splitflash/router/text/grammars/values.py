@@ -12,21 +12,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from splitflash.router.protocol import limits
-from splitflash.router.text.call_writer import write_bare_key_value
+from splitflash.router.text import unquoted_text
+from splitflash.router.text.call_writer import write_bare_key, write_bare_key_value
 from splitflash.router.text.chat_formats import TaggedArguments
 from splitflash.router.text.grammars import keywords
 from splitflash.router.text.grammars.integers import integer_range
 from splitflash.router.text.grammars.keywords import MAX_EXACT_INTEGER, UnenforceableError
-from splitflash.router.text.grammars.lark import NO_TEXT, LarkBuilder, one_of, string
+from splitflash.router.text.grammars.lark import NO_TEXT, LarkBuilder, one_of, regex, string
 from splitflash.router.text.schemas import Schema, SchemaReader, as_list, named_schemas
 
 # JSON gets fixed spacing, because a model that is free to write whitespace may write nothing else.
 _JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAX_SCHEMA_STEPS = 4 * limits.MAX_GRAMMAR_BYTES
-_TAGGED_KEY = r'/[^\n"<>]{1,256}/'
-_BARE_KEY = r'/[^\s"{}\[\],:<][^\n"{}\[\],:<]{0,255}/'
-# Some templates write these as Python does, and so do their models.
-_PYTHON_LITERALS = {True: "True", False: "False", None: "None"}
 
 
 class _Member(NamedTuple):
@@ -49,6 +46,7 @@ class JsonRules:
         self._reader = SchemaReader(root, _MAX_SCHEMA_STEPS)
         self._rules_by_schema: dict[str, str] = {}
         for schema in self._reader.walk(root):
+            lark.check_time()
             keywords.drop_needless_keywords(schema)
             if not is_strict:
                 keywords.drop_unenforceable_keywords(schema, self._reader)
@@ -233,9 +231,12 @@ class BareKeyRules(JsonRules):
 
     def _constant(self, value: Any) -> str:
         if value is None:
-            return one_of(map(string, ["null", _PYTHON_LITERALS[None]]))
-        pieces = write_bare_key_value(value, self._quote).split(self._quote)
-        return f" {self._lark.markup(self._quote)} ".join(map(string, pieces))
+            return one_of(map(string, _spellings(None)))
+        return self._with_quotes(write_bare_key_value(value, self._quote))
+
+    def _with_quotes(self, text: str) -> str:
+        """Return the expression for exactly this text. A quote may be a token of its own."""
+        return f" {self._lark.markup(self._quote)} ".join(map(string, text.split(self._quote)))
 
     def _string(self, branch: Schema) -> str:
         text_and_quote = self._lark.text_then(self._raw_text(branch), self._quote)
@@ -243,8 +244,11 @@ class BareKeyRules(JsonRules):
 
     def _member(self, key: str | None, schema: Any) -> str | None:
         value = self._value(schema)
-        key_terminal = _BARE_KEY if key is None else string(key)
-        return value and f"""{self._lark.terminal(f'{key_terminal} ":"')} {value}"""
+        if key is None:
+            key_rule = self._lark.terminal(regex(f"{unquoted_text.BARE_KEY}:"))
+        else:
+            key_rule = self._with_quotes(f"{write_bare_key(key, self._quote)}:")
+        return value and f"{key_rule} {value}"
 
     def _order_keys(self, keys: list[str]) -> list[str]:
         """The template sorts keys, so that is the order that the model has learned."""
@@ -272,7 +276,12 @@ class TaggedRules(JsonRules):
         return one_of(alternatives) if alternatives else None
 
     def _tagged_member(self, key: str | None, schema: Any) -> str | None:
-        start = self._lark.markup(self._tags.start, key=_TAGGED_KEY if key is None else string(key))
+        if key is not None and not unquoted_text.fits(key, unquoted_text.KEY_IN_TAG):
+            if self._is_strict:
+                raise UnenforceableError(f"this model's calls cannot have the key {key[:80]!r}")
+            return None
+        key_terminal = regex(unquoted_text.KEY_IN_TAG) if key is None else string(key)
+        start = self._lark.markup(self._tags.start, key=key_terminal)
         values = list(self._values_with_end_tag(schema))
         return f"{start} {one_of(values)}" if values else None
 
@@ -281,11 +290,26 @@ class TaggedRules(JsonRules):
         branches = self._reader.branches(schema)
         for branch in branches:
             if branch["type"] == "string":
-                yield self._lark.text_then(self._raw_text(branch), self._tags.end)
+                text = " & ".join([self._raw_text(branch), *self._unlike(branches)])
+                yield self._lark.text_then(text, self._tags.end)
             elif branch["type"] in ("boolean", "null"):
                 defaults = [True, False] if branch["type"] == "boolean" else [None]
                 for value in branch.get("enum", defaults):
-                    spellings = [json.dumps(value), _PYTHON_LITERALS[value]]
-                    yield f"{one_of(map(string, spellings))} {end}"
+                    yield f"{one_of(map(string, _spellings(value)))} {end}"
             elif value := self._value(branch):
                 yield f"{value} {end}"
+
+    def _unlike(self, branches: list[Schema]) -> list[str]:
+        """Return the terminals that keep a string from passing for another branch's value.
+
+        The parser would read it as one, though it has not been held to that branch's keywords.
+        """
+        if not self._is_strict:
+            return []
+        types = {branch["type"] for branch in branches if len(branch) > 1} - {"string"}
+        return [f"~{regex(unquoted_text.VALUES_BY_TYPE[name])}" for name in sorted(types)]
+
+
+def _spellings(value: bool | None) -> list[str]:
+    """Return the value as JSON and as Python, since a model may have learned either."""
+    return [json.dumps(value), repr(value)]

@@ -19,14 +19,13 @@ from splitflash.router.text.schemas import (
     SchemaTooComplexError,
     named_schemas,
 )
+from splitflash.router.text.unquoted_text import PYTHON_LITERALS, VALUES_BY_TYPE
 
 # JSON has no "<" outside of a string, so there it is markup that ends an unbalanced object.
 _JSON_STRUCTURE = regex.compile(r'["{}\[\]]|(?=<)')
 _JSON_STRING_END = regex.compile(r'(?s)\\.|"')
 _BARE_KEY_STRUCTURE = regex.compile(r'["{}\[\],:]|(?=<)')
 
-# Some templates write these three as Python does, and so do their models.
-_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 _STARTS_OF_OTHER_TYPES = {
     "integer": r"[-0-9]",
     "number": r"[-0-9]",
@@ -144,14 +143,12 @@ def _types_of(parameters: Schema, key: str) -> Collection[str]:
     reader = SchemaReader(parameters, _MAX_SCHEMA_STEPS)
     types = set()
     try:
-        for branch in reader.branches({"type": "object"} | parameters):
+        for branch in reader.branches(parameters | {"type": "object"}):
             schema = named_schemas(branch, "properties").get(
                 key, branch.get("additionalProperties")
             )
-            if isinstance(schema, dict) and schema.get("type") == "string":
-                types.add("string")  # This spares the steps of a long `enum`.
-            elif schema is not None:
-                types |= {each["type"] for each in reader.branches(schema)}
+            if schema is not None:
+                types |= reader.types(schema)
     except (SchemaTooComplexError, RecursionError):
         return JSON_TYPES
     return types or JSON_TYPES
@@ -159,10 +156,10 @@ def _types_of(parameters: Schema, key: str) -> Collection[str]:
 
 def _to_json(text: str, types: Collection[str]) -> str:
     """Return the text itself if it is JSON of a fitting type, and otherwise as a JSON string."""
-    literal = _PYTHON_LITERALS.get(text.strip(), text.strip())
+    literal = PYTHON_LITERALS.get(text.strip(), text.strip())
     if "string" in types:
-        starts = (_STARTS_OF_OTHER_TYPES[name] for name in types if name != "string")
-        if not any(regex.match(start, literal) for start in starts):
+        other_values = (VALUES_BY_TYPE[name] for name in types if name != "string")
+        if not any(regex.fullmatch(value, text) for value in other_values):
             return _json_string(text)
     try:
         msgspec.json.decode(literal, type=msgspec.Raw)

@@ -12,6 +12,7 @@ from functools import cache
 
 import regex
 
+from splitflash.router.text import unquoted_text
 from splitflash.router.text.chat_formats import (
     MARKER,
     PLACEHOLDER,
@@ -27,8 +28,8 @@ from splitflash.router.text.parsing.scanner import Pattern
 _SPACE = r"\s{0,32}+"
 _NEVER = "(?!)"
 _PLACEHOLDER_SOURCES = {
-    "$name": r'(?P<name>[^\n"\\<>\[\]{}]{1,256}+)(?=[\s\S])',
-    "$key": r'(?P<key>[^\n"<>]{1,256}+)',
+    "$name": rf"(?P<name>{unquoted_text.TOOL_NAME}+)(?=[\s\S])",
+    "$key": rf"(?P<key>{unquoted_text.KEY_IN_TAG}+)",
     "$id": r"[\w-]{1,64}+",
 }
 # A word of markup is a placeholder, a marker, or what lies between those, spaces and punctuation.
