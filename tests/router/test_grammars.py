@@ -1,15 +1,16 @@
 """A chat's grammar allows all that the request does, and nothing that would break its schemas."""
 
+import itertools
 import json
 
 import jsonschema
 import numpy as np
 import pytest
 
-from splitflash.router.protocol import limits
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.call_writer import write_call
 from splitflash.router.text.chat_formats import GEMMA4, HARMONY, HERMES, MUSE, QWEN3_CODER, THINK
+from splitflash.router.text.grammars import lark
 from tests.support.chats import MARKER_KINDS, Chat, each_format, format_model, reasoning_of, tool
 
 each_syntax = pytest.mark.parametrize(
@@ -350,6 +351,22 @@ def test_an_answer_may_spell_a_special_token(fields):
 
 
 def test_rules_that_take_too_long_to_write_are_refused(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_FIRST_MASK_S", -1)
+    monkeypatch.setattr(lark, "_MAX_WRITING_S", -1)
     with pytest.raises(ApiError, match="too large a grammar"):
         Chat(format_model(QWEN3_CODER), tools=STRICT_TOOLS)
+
+
+@pytest.mark.parametrize("required", ["", "a", "c", "be"])
+def test_bare_keys_may_be_any_that_include_the_required_ones(required):
+    schema = closed({key: {"const": 1} for key in "abcde"}, list(required))
+    chat = Chat(format_model(GEMMA4), tools=[tool("f", schema, strict=True)])
+    for is_present in itertools.product([False, True], repeat=5):
+        keys = list(itertools.compress("abcde", is_present))
+        call = write_call(GEMMA4, "f", dict.fromkeys(keys, 1))
+        assert chat.allows(call) == (set(required) <= set(keys))
+
+
+def test_an_object_with_bare_keys_may_have_hundreds_of_optional_ones():
+    schema = closed({f"p{index:03}": {"type": "boolean"} for index in range(400)}, required=[])
+    chat = Chat(format_model(GEMMA4), tools=[tool("f", schema, strict=True)])
+    assert chat.allows(write_call(GEMMA4, "f", {"p001": True, "p399": False}))

@@ -21,6 +21,7 @@ NO_TEXT = r"/[^\s\S]/"
 _MARKER_OR_PLACEHOLDER = re.compile(f"({MARKER.pattern}|{PLACEHOLDER.pattern})")
 # Rules for arguments in tags repeat parts of their schema, and so may be longer than it.
 _MAX_CHARS_OF_RULES = 8 * limits.MAX_GRAMMAR_BYTES
+_MAX_WRITING_S = 2.0  # This is processor time. It does not count the compiling that follows.
 
 
 class LarkBuilder:
@@ -36,7 +37,7 @@ class LarkBuilder:
         self._special_token_ids = special_token_ids
         self._has_special_token = has_special_token
         self._may_force_tokens = True
-        self._deadline = time.thread_time() + limits.MAX_FIRST_MASK_S
+        self._deadline = time.thread_time() + _MAX_WRITING_S
         self._names: dict[str, str] = {}  # These are by expression, so that none is given twice.
         self._lines: list[str] = []
         self._num_names = 0

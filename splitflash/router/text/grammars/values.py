@@ -193,14 +193,25 @@ class JsonRules:
             return f"({members} ({separator} {members})*)?"
         if not members:
             return ""
-        # The first member has no separator before it, so there is an alternative for each first.
-        later = [f"({separator} {rule}){'' if needed else '?'}" for rule, needed in members]
-        alternatives = []
-        for index, (rule, is_required) in enumerate(members):
-            alternatives.append(self._lark.rule(" ".join([rule, *later[index + 1 :]])))
-            if is_required:
-                return one_of(alternatives)
-        return one_of(alternatives) + "?"
+        leading, _ = self._member_rules(members, separator)
+        return leading if any(member.is_required for member in members) else f"{leading}?"
+
+    def _member_rules(self, members: list[_Member], separator: str) -> tuple[str, str]:
+        """Return the rules for these members at an object's start, and after other members.
+
+        The first has one member at least, with no separator before it. Halving the list keeps the
+        grammar small and shallow, even if any of hundreds of members may come first.
+        """
+        if len(members) == 1:
+            rule, is_required = members[0]
+            return rule, f"({separator} {rule}){'' if is_required else '?'}"
+        left, right = members[: len(members) // 2], members[len(members) // 2 :]
+        left_leading, left_later = self._member_rules(left, separator)
+        right_leading, right_later = self._member_rules(right, separator)
+        leading = f"{left_leading} {right_later}"
+        if not any(member.is_required for member in left):
+            leading += f" | {right_leading}"
+        return self._lark.rule(leading), self._lark.rule(f"{left_later} {right_later}")
 
     def _check_is_followed(self, branch: Schema) -> None:
         if self._is_strict and (unfollowed := keywords.unfollowed_keywords(branch)):
