@@ -4,11 +4,15 @@ The engine runs on meta tensors, which have shapes and no data. Triton's own lau
 each kernel's variant from the real arguments.
 """
 
+import re
+import subprocess
+import tempfile
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -68,6 +72,21 @@ def _as_kernel_argument(value):
         return value
     address = 512 + value.storage_offset() * value.itemsize
     return SimpleNamespace(dtype=value.dtype, data_ptr=lambda: address)
+
+
+def spilled_bytes(variant):
+    """Return the bytes of each thread's values that a compiled variant keeps out of registers."""
+    usage = _cuobjdump(variant, "-res-usage")
+    (sizes,) = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
+    return sum(map(int, sizes))
+
+
+def _cuobjdump(variant, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(variant.asm["cubin"])
+        file.flush()
+        command = [knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 class MetaDevice:
