@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -28,13 +29,11 @@ class RequestState(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceTokens:
-    """Holds the sampler's output for a batch of decodes, or for the choices of one prompt."""
+    """Holds the sampler's output for a batch of decodes, or of the choices of prompts."""
 
     requests: Sequence[RequestState]  # in the sampler's output, padding follows them
     sampled: SamplerOutput
     raw_logits: dict[int, Tensor]  # by index, for the requests that want logprobs
-    # The choices of a prompt share one processor, which goes on to follow only the first.
-    are_choices: bool = False
 
     def download(self, device: Device) -> Callable[[], list[SampledTokens]]:
         wait = device.download([self.sampled.token_ids, self.sampled.num_tokens])
@@ -47,7 +46,7 @@ class DeviceTokens:
             logprobs = []
             if job.logprobs is not None:
                 logprobs = gather_logprobs(self.raw_logits[index], token_ids, job.logprobs)
-            if processor and (index == 0 or not self.are_choices):
+            if processor:
                 processor.accept_tokens(token_ids)
             sampled = SampledTokens(
                 token_ids=token_ids,
@@ -61,11 +60,7 @@ class DeviceTokens:
 @dataclass(frozen=True)
 class DeviceChunkOutput:
     prompt_logprobs: list[Logprob]
-    first_tokens: DeviceTokens | None  # if the chunk ends a prompt
-
-    def download(self, device: Device) -> Callable[[], ChunkOutput]:
-        read_first_tokens = _download_if_any(self.first_tokens, device)
-        return lambda: ChunkOutput(self.prompt_logprobs, read_first_tokens())
+    num_first_tokens: int  # one for each choice, if the chunk ends a prompt
 
 
 @dataclass(frozen=True)
@@ -76,35 +71,39 @@ class DeviceStepOutput:
     # For each request of those batches in turn, this is its index in the plan's decode items.
     item_indices: Sequence[int] = ()
     chunks: list[DeviceChunkOutput] = field(default_factory=list)
+    # These batches have the choices of each prompt that ends, in the order of the chunks.
+    first_tokens: list[DeviceTokens] = field(default_factory=list)
     draft_stats: DraftStats = field(default_factory=DraftStats)
 
     @property
     def needs_host(self) -> bool:
         """Whether it has to be read before the next step, which depends on these tokens."""
-        batches = [*self.decodes, *(chunk.first_tokens for chunk in self.chunks)]
-        return any(request.needs_host for batch in batches if batch for request in batch.requests)
+        batches = [*self.decodes, *self.first_tokens]
+        return any(request.needs_host for batch in batches for request in batch.requests)
+
+    @property
+    def choices_of_chunks(self) -> list[range]:
+        """Each chunk's choices have these indices, counted through all of `first_tokens`."""
+        ends = accumulate((chunk.num_first_tokens for chunk in self.chunks), initial=0)
+        return [range(start, end) for start, end in pairwise(ends)]
 
     def download(self, device: Device) -> Callable[[], StepOutput]:
         """Start the copies. The function returned waits until the whole step has ended."""
         decode_readers = [batch.download(device) for batch in self.decodes]
-        chunk_readers = [chunk.download(device) for chunk in self.chunks]
+        choice_readers = [batch.download(device) for batch in self.first_tokens]
         # A step that samples nothing has to be waited for too: its pages are offered to a peer.
         wait_for_step = device.download([])
 
         def read() -> StepOutput:
             wait_for_step()
-            chunks = [read_chunk() for read_chunk in chunk_readers]
+            first_tokens = [sampled for read_batch in choice_readers for sampled in read_batch()]
+            chunks = [
+                ChunkOutput(chunk.prompt_logprobs, [first_tokens[index] for index in choices])
+                for chunk, choices in zip(self.chunks, self.choices_of_chunks, strict=True)
+            ]
             all_sampled = [sampled for read_batch in decode_readers for sampled in read_batch()]
             by_item = dict(zip(self.item_indices, all_sampled, strict=True))
             decodes = [by_item[index] for index in range(len(by_item))]
             return StepOutput(decodes, chunks, self.draft_stats)
 
         return read
-
-
-def _download_if_any(
-    tokens: DeviceTokens | None, device: Device
-) -> Callable[[], list[SampledTokens]]:
-    if tokens is None:
-        return list
-    return tokens.download(device)

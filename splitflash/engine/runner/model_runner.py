@@ -56,6 +56,14 @@ class _ForwardOutput(NamedTuple):
     chunk_states: list[Tensor]  # each [token, hidden]
 
 
+class _Choice(NamedTuple):
+    """Is one of the `n` answers to a prompt that ends in this step."""
+
+    job: Job
+    chunk: PrefillChunk
+    row: int  # of the prompt, in the logits of all those that end
+
+
 class ModelRunner:
     """Owns the weights, the KV cache's tensors and the request slots of one rank.
 
@@ -298,12 +306,12 @@ class ModelRunner:
             batch_sizes = [len(batch.slots) * batch.query_len for batch in decodes]
             all_logits = self.model.logits(forward.decode_states).split(batch_sizes)
             decode_tokens = list(map(self._verify_drafts, decodes, all_logits))
-        chunk_outputs = [
-            self._finish_chunk(chunk, hidden_states)
-            for chunk, hidden_states in zip(chunks, forward.chunk_states, strict=True)
-        ]
         item_indices = [index for batch in decodes for index in batch.item_indices]
-        return DeviceStepOutput(decode_tokens, item_indices, chunk_outputs, draft_stats)
+        chunk_outputs = list(map(self._finish_chunk, chunks, forward.chunk_states))
+        first_tokens = self._sample_first_tokens(chunks, forward.chunk_states)
+        return DeviceStepOutput(
+            decode_tokens, item_indices, chunk_outputs, first_tokens, draft_stats
+        )
 
     def _verify_drafts(self, batch: DecodeBatch, logits: Tensor) -> DeviceTokens:
         logits = logits.unflatten(0, (len(batch.slots), batch.query_len))
@@ -315,27 +323,52 @@ class ModelRunner:
         return DeviceTokens(batch.requests, sampled, raw_logits)
 
     def _finish_chunk(self, chunk: PrefillChunk, hidden_states: Tensor) -> DeviceChunkOutput:
-        """Compute the prompt's logprobs if asked, and at its end each choice's first token."""
-        job, processor = self._requests[chunk.slot]
+        """Compute the prompt's logprobs, if they were asked for."""
+        job = self._requests[chunk.slot].job
         prompt_logprobs = []
         if chunk.reports_prompt_logprobs and job.prompt_logprobs is not None:
             next_token_ids = job.prompt_token_ids[chunk.start + 1 : chunk.end + 1]
             prompt_logprobs = compute_prompt_logprobs(
                 self.model, hidden_states, next_token_ids, job.prompt_logprobs
             )
-        if not chunk.samples_first_token:
-            return DeviceChunkOutput(prompt_logprobs, first_tokens=None)
+        num_first_tokens = 1 + len(job.siblings) if chunk.samples_first_token else 0
+        return DeviceChunkOutput(prompt_logprobs, num_first_tokens)
 
-        choices = [RequestState(choice, processor) for choice in job.choices()]
+    def _sample_first_tokens(
+        self, chunks: Sequence[PrefillChunk], chunk_states: list[Tensor]
+    ) -> list[DeviceTokens]:
+        """Sample for each choice of each prompt that ends. All share one pass over the head."""
+        last_states: list[Tensor] = []
+        choices = []
+        for chunk, hidden_states in zip(chunks, chunk_states, strict=True):
+            if chunk.samples_first_token:
+                jobs = self._requests[chunk.slot].job.choices()
+                choices += [_Choice(job, chunk, row=len(last_states)) for job in jobs]
+                last_states.append(hidden_states[-1:])
+        if not choices:
+            return []
+        logits = self.model.logits(_concat(last_states))
+        # Each choice needs its own copy of the logits, so their number at a time is bounded.
+        batch_size = self.spec.limits.max_running
+        return [
+            self._sample_choices(choices[start : start + batch_size], logits)
+            for start in range(0, len(choices), batch_size)
+        ]
+
+    def _sample_choices(self, choices: list[_Choice], prompt_logits: Tensor) -> DeviceTokens:
+        slots = [choice.chunk.slot for choice in choices]
+        processors = [self._requests[slot].processor for slot in slots]
         options = SamplingTensors.upload([choice.job.sampling for choice in choices], self.device)
-        positions = self.device.upload([chunk.end] * len(choices))
-        masks = self._grammar_masks([chunk.slot] * len(choices))
-        sampler = Sampler(self.kernels, options, [processor] * len(choices), positions, masks)
-        logits = self.model.logits(hidden_states[-1:]).repeat(len(choices), 1)[:, None]
-        raw_logits = _copy_logits_for_logprobs(choices, logits)
-        sampled = sampler.verify(logits, sampler.no_drafts())
-        first_tokens = DeviceTokens(choices, sampled, raw_logits, are_choices=True)
-        return DeviceChunkOutput(prompt_logprobs, first_tokens)
+        positions = self.device.upload([choice.chunk.end for choice in choices])
+        sampler = Sampler(self.kernels, options, processors, positions, self._grammar_masks(slots))
+        # The choices of a prompt share one processor, which goes on to follow only the first.
+        requests = [
+            RequestState(job, processor if job is self._requests[chunk.slot].job else None)
+            for (job, chunk, _), processor in zip(choices, processors, strict=True)
+        ]
+        logits = prompt_logits[self.device.upload([choice.row for choice in choices])][:, None]
+        raw_logits = _copy_logits_for_logprobs(requests, logits)
+        return DeviceTokens(requests, sampler.verify(logits, sampler.no_drafts()), raw_logits)
 
     # Stage 5: commit. It advances the slots and the recurrent state, and stores draft KV. Two fast
     # paths call the same code earlier: `folded_commit` advances the slots during verify, and
@@ -357,12 +390,20 @@ class ModelRunner:
             slots = self.device.upload([chunk.slot for chunk in chunks])
             num_tokens = self.device.upload([len(chunk.token_ids) for chunk in chunks])
             self.kernels.advance_slots(self.slots.state_of(slots), num_tokens)
-        for chunk, chunk_output in zip(chunks, output.chunks, strict=True):
-            if chunk_output.first_tokens:
-                self.slots.anchors[chunk.slot] = chunk_output.first_tokens.sampled.token_ids[0, 0]
+        if output.first_tokens:
+            self._commit_first_tokens(chunks, output)
         if self.spec.cache.state_pool and any(batch.query_len > 1 for batch in decodes):
             self._commit_state(forward, output)
         finish_store()
+
+    def _commit_first_tokens(
+        self, chunks: Sequence[PrefillChunk], output: DeviceStepOutput
+    ) -> None:
+        """A prompt's first choice stays in its slot. The others get theirs as new requests."""
+        slots = self.device.upload([chunk.slot for chunk in chunks if chunk.samples_first_token])
+        rows = [choices.start for choices in output.choices_of_chunks if choices]
+        all_token_ids = _concat([tokens.sampled.token_ids for tokens in output.first_tokens])
+        self.slots.anchors[slots] = all_token_ids[self.device.upload(rows), 0]
 
     def _commit_state(self, forward: _ForwardOutput, output: DeviceStepOutput) -> None:
         """Apply the anchors and the accepted drafts. The pass has applied all certain tokens."""
