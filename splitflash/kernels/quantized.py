@@ -8,7 +8,21 @@ from torch import Tensor
 
 NVFP4_GROUP_SIZE = 16
 MXFP4_GROUP_SIZE = 32
+E4M3_MAX = 448.0
+MIN_ACTIVATION_SCALE = 1e-20  # so that inputs that are all zero divide to zeros
 _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Activations:
+    """Says how a checkpoint has a matrix's inputs divided by a scale, and rounded to E4M3.
+
+    A static scale comes with the checkpoint. A dynamic one takes the largest magnitude of a token's
+    inputs, or of each group of them, to `E4M3_MAX`.
+    """
+
+    scale: float | None = None  # the static scale, or None for dynamic ones
+    group: int = 0  # the inputs that share a dynamic scale: a power of two from 32 up, or 0 for all
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +41,8 @@ class Quantized:
     group: int  # the inputs that share a scale: a power of two from 16 up, or 0 without scales
     bits: int
     dtype: torch.dtype  # of the activations
+    # Only FP8 weights have this. A back end without FP8 arithmetic leaves its inputs as they are.
+    activations: Fp8Activations | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,7 +92,19 @@ def joined(weights: Sequence[Weight], join: Callable[[list[Tensor]], Tensor]) ->
         codes=join([weight.codes for weight in quantized]),
         factors=join([weight.factors for weight in quantized]),
         scales=join(scales) if scales else None,
+        activations=_shared_activations({weight.activations for weight in quantized}),
     )
+
+
+def _shared_activations(schemes: set[Fp8Activations | None]) -> Fp8Activations | None:
+    """Return the scheme for weights that read one input, which is quantized once for them all."""
+    if len(schemes) == 1:
+        return next(iter(schemes))
+    static_scales = [scheme.scale for scheme in schemes if scheme and scheme.scale]
+    if len(static_scales) < len(schemes):
+        return None
+    # The largest scale clips nothing that another would have kept.
+    return Fp8Activations(scale=max(static_scales))
 
 
 def _decode_e4m3(codes: Tensor) -> Tensor:

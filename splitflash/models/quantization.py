@@ -5,15 +5,27 @@ is gpt-oss's MXFP4. Which modules are quantized is not taken from here: `quantiz
 that from their tensors.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from splitflash.errors import SetupError
-from splitflash.kernels.quantized import NVFP4_GROUP_SIZE
+from splitflash.kernels.quantized import NVFP4_GROUP_SIZE, Fp8Activations
 from splitflash.models.checkpoint import Checkpoint
 
+log = logging.getLogger(__name__)
+
+ActivationScheme = Fp8Activations | Literal["static"] | None
+"""A dynamic scheme, or "static" if each module has a scale of its own, or None for weight-only."""
+
+_MIN_ACTIVATION_GROUP = 32  # an FP8 matrix instruction sums so many inputs
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
+# These are for FP8 and FP8_PER_CHANNEL_PER_TOKEN. FP8_PB_WO, which has blocks, is weight-only.
+_MODELOPT_ACTIVATIONS: dict[str, ActivationScheme] = {
+    "tensor": "static",
+    "channel": Fp8Activations(),
+}
 _COMPRESSED_FORMATS = (
     "float-quantized",
     "naive-quantized",
@@ -28,6 +40,9 @@ class QuantizationConfig:
     fp8_block_shape: tuple[int, int] | None  # the outputs and inputs that share an FP8 scale
     has_nvfp4: bool
     has_mxfp4_experts: bool = False  # no rank splits an expert, so their groups do not count
+    # How FP8 modules have their inputs quantized. The key is what a module's own tensors tell:
+    # whether its weight is scaled by "tensor", "channel" or "block".
+    fp8_activations: Mapping[str, ActivationScheme] = field(default_factory=dict)
 
     @property
     def group_size(self) -> int:
@@ -88,6 +103,7 @@ def _parse_compressed_tensors(config: Any) -> QuantizationConfig:
 
     block_shapes = []
     has_nvfp4 = False
+    activations = []
     for group in config["config_groups"].values():
         scheme = group.get("weights")
         if not scheme:
@@ -100,12 +116,55 @@ def _parse_compressed_tensors(config: Any) -> QuantizationConfig:
         if num_bits == 4:
             _require("group_size", scheme["group_size"], [NVFP4_GROUP_SIZE])
             has_nvfp4 = True
+        else:
+            inputs = _parse_input_activations(group.get("input_activations"))
+            activations.append((scheme["strategy"], inputs))
         if scheme["strategy"] == "block":
             shape = scheme["block_structure"]
             if isinstance(shape, str):  # as in "128x128"
                 shape = [int(size) for size in shape.split("x")]
             block_shapes.append(shape)
-    return QuantizationConfig(_common_block_shape(block_shapes), has_nvfp4)
+    return QuantizationConfig(
+        _common_block_shape(block_shapes), has_nvfp4, fp8_activations=_by_strategy(activations)
+    )
+
+
+def _parse_input_activations(scheme: Any) -> ActivationScheme:
+    if not scheme:
+        return None
+    strategy = scheme.get("strategy")
+    if (scheme.get("type"), scheme.get("num_bits")) == ("float", 8) and scheme.get(
+        "symmetric", True
+    ):
+        if not scheme.get("dynamic") and strategy == "tensor":
+            return "static"
+        # One dynamic scale for a whole batch would make a token's result depend on the others.
+        if scheme.get("dynamic") and strategy in ("token", "tensor"):
+            return Fp8Activations()
+        if scheme.get("dynamic") and strategy == "group":
+            return _dynamic_groups(scheme.get("group_size"))
+    log.warning("Activations are left unquantized, since no kernel has their scheme: %s", scheme)
+    return None
+
+
+def _dynamic_groups(size: object) -> Fp8Activations | None:
+    if isinstance(size, int) and size >= _MIN_ACTIVATION_GROUP and size.bit_count() == 1:
+        return Fp8Activations(group=size)
+    log.warning("Activations are left unquantized, since no kernel has groups of %r", size)
+    return None
+
+
+def _by_strategy(schemes: list[tuple[str, ActivationScheme]]) -> dict[str, ActivationScheme]:
+    """Map each way to scale an FP8 weight to the one scheme that such modules' inputs have."""
+    by_strategy = dict(schemes)
+    for strategy in {strategy for strategy, scheme in schemes if scheme != by_strategy[strategy]}:
+        log.warning(
+            "Modules with FP8 weights by %s have several schemes for their activations, "
+            "which are therefore left unquantized",
+            strategy,
+        )
+        by_strategy[strategy] = None
+    return by_strategy
 
 
 def _parse_modelopt(config: Any) -> QuantizationConfig | None:
@@ -129,13 +188,23 @@ def _parse_modelopt(config: Any) -> QuantizationConfig | None:
         elif algorithm == "FP8_PB_WO":
             block_size = group_size or 128
             block_shapes.append([block_size, block_size])
-    return QuantizationConfig(_common_block_shape(block_shapes), has_nvfp4)
+    return QuantizationConfig(
+        _common_block_shape(block_shapes), has_nvfp4, fp8_activations=_MODELOPT_ACTIVATIONS
+    )
 
 
 def _parse_transformers_fp8(config: Any) -> QuantizationConfig:
     _require("fmt", config.get("fmt"), [None, "e4m3", "float8_e4m3fn"])
     shape = config.get("weight_block_size")
-    return QuantizationConfig(_common_block_shape([shape] if shape else []), has_nvfp4=False)
+    block_shape = _common_block_shape([shape] if shape else [])
+    activations: dict[str, ActivationScheme]
+    if config.get("activation_scheme") == "static":
+        activations = dict.fromkeys(_STRATEGIES_BY_NUM_BITS[8], "static")
+    else:
+        activations = dict.fromkeys(("tensor", "channel"), Fp8Activations())
+        if block_shape:
+            activations["block"] = _dynamic_groups(block_shape[1])
+    return QuantizationConfig(block_shape, has_nvfp4=False, fp8_activations=activations)
 
 
 def _common_block_shape(shapes: list[list[int]]) -> tuple[int, int] | None:

@@ -7,8 +7,11 @@ Which tensors a module has tells how it is stored:
     NVFP4, ModelOpt                   weight, weight_scale and weight_scale_2
     NVFP4, all of a layer's experts   NAME, NAME_weight_scale and NAME_weight_scale_2
     MXFP4, all of a layer's experts   NAME_blocks and NAME_scales
+
+An FP8 module whose inputs have a static scale also has input_scale, or activation_scale.
 """
 
+import logging
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -17,8 +20,15 @@ import torch
 from torch import Tensor
 
 from splitflash.errors import SetupError
-from splitflash.kernels.quantized import MXFP4_GROUP_SIZE, NVFP4_GROUP_SIZE, Quantized
+from splitflash.kernels.quantized import (
+    MXFP4_GROUP_SIZE,
+    NVFP4_GROUP_SIZE,
+    Fp8Activations,
+    Quantized,
+)
 from splitflash.models.quantization import QuantizationConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -85,12 +95,30 @@ class QuantizedReader:
                 block_of_output = torch.arange(num_outputs)[outputs] // block_outputs
                 group_scales = scales.view(grid)[block_of_output][:, _groups(inputs, block_inputs)]
                 output_scales = torch.ones(len(codes))
-                return Quantized(codes, output_scales, group_scales, block_inputs, 8, self.dtype)
+                activations = self._read_activations(module, "block")
+                return Quantized(
+                    codes, output_scales, group_scales, block_inputs, 8, self.dtype, activations
+                )
 
         if scales.numel() not in (1, num_outputs):
             raise self._error(f"{module}.{suffix} is by neither tensor, channel nor block")
         output_scales = scales.flatten().expand(num_outputs)[outputs]
-        return Quantized(codes, output_scales, None, 0, 8, self.dtype)
+        activations = self._read_activations(module, "tensor" if scales.numel() == 1 else "channel")
+        return Quantized(codes, output_scales, None, 0, 8, self.dtype, activations)
+
+    def _read_activations(self, module: str, weight_strategy: str) -> Fp8Activations | None:
+        """Return how an FP8 module's inputs are quantized, or None if it is weight-only."""
+        scheme = self.config.fp8_activations.get(weight_strategy)
+        if scheme is None or isinstance(scheme, Fp8Activations):
+            return scheme
+        suffix = "input_scale" if self._has(module, "input_scale") else "activation_scale"
+        if not self._has(module, suffix):  # ModelOpt's config says FP8 for weight-only modules too
+            return None
+        scale = self.read_tensor(f"{module}.{suffix}", None).float()
+        if scale.numel() != 1 or not 0 < float(scale) < math.inf:
+            log.warning("%s.%s is not one positive number, so it is not used", module, suffix)
+            return None
+        return Fp8Activations(scale=float(scale))
 
     def _read_nvfp4(
         self, module: str, shape: tuple[int, int], outputs: slice, inputs: slice

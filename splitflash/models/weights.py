@@ -31,7 +31,7 @@ _MAX_NAMES_IN_WARNING = 8
 _UNNEEDED_SUFFIXES = (
     # Older versions of transformers saved RoPE's frequencies, which the config determines.
     ".rotary_emb.inv_freq",
-    # These scales are for quantizing activations and KV, which we keep in the model's dtype.
+    # These scales are for quantizing activations and KV. We read only those of FP8 modules' inputs.
     ".input_scale",
     "_proj_input_scale",  # of stacked experts
     ".input_global_scale",

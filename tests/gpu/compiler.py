@@ -21,10 +21,10 @@ from splitflash.kernels.triton.launching import launch
 
 # By compute capability, each with its number of multiprocessors and its bytes of shared memory.
 GPUS = {
-    80: Gpu(108, 163 << 10),  # A100
-    89: Gpu(128, 99 << 10),  # RTX 4090
-    90: Gpu(132, 227 << 10),  # H100
-    100: Gpu(148, 227 << 10),  # B200
+    80: Gpu(108, 163 << 10, 80),  # A100
+    89: Gpu(128, 99 << 10, 89),  # RTX 4090
+    90: Gpu(132, 227 << 10, 90),  # H100
+    100: Gpu(148, 227 << 10, 100),  # B200
 }
 MAX_GRID_Y_AND_Z = 65_535
 
@@ -79,6 +79,22 @@ def spilled_bytes(variant):
     usage = _cuobjdump(variant, "-res-usage")
     (sizes,) = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
     return sum(map(int, sizes))
+
+
+def inner_loop(variant):
+    """Return the machine instructions of the shortest loop that has a matrix instruction."""
+    listing = re.findall(r"/\*([0-9a-f]{4,})\*/ +(?:@\S+ )?([^;]+);", _cuobjdump(variant, "-sass"))
+    instructions = {int(address, 16): text for address, text in listing}
+    loops = []
+    for end, text in instructions.items():
+        if branch := re.match(r"BRA\b.* (0x[0-9a-f]+)", text):
+            start = int(branch[1], 16)
+            loops.append([instructions[at].split()[0] for at in instructions if start <= at <= end])
+    return min((loop for loop in loops if matrix_instructions(loop)), key=len)
+
+
+def matrix_instructions(instructions):
+    return [name for name in instructions if re.match(r"(H|Q|HG|QG|UTCH|UTCQ)MMA", name)]
 
 
 def _cuobjdump(variant, option):

@@ -66,11 +66,12 @@ class CpuExpertOps(CpuRuntime):
         down: Matrix,
         first_expert: int,
         output_norm: Norm | None = None,
+        num_experts: int | None = None,
     ) -> Tensor:
         if not isinstance(gate_up, PackedExperts) or not isinstance(down, PackedExperts):
             raise ValueError("these matrices were not packed as experts by this back end")
-        num_experts = len(down.matrices)
-        if len(gate_up.matrices) != num_experts or gate_up.outputs != down.inputs:
+        num_local_experts = len(down.matrices)
+        if len(gate_up.matrices) != num_local_experts or gate_up.outputs != down.inputs:
             raise ValueError("the experts' two projections do not fit each other")
         dtype = self._packer.check(gate_up.matrices[0]).dtype
         if self._packer.check(down.matrices[0]).dtype is not dtype:
@@ -88,7 +89,7 @@ class CpuExpertOps(CpuRuntime):
             gate_up.data.data_ptr(),
             down.data.data_ptr(),
             first_expert,
-            num_experts,
+            num_local_experts,
             *norm_fields(output_norm, dtype, down.outputs),
             address(x, dtype, num_tokens, gate_up.inputs),
             address(choices.ids, torch.int64, num_tokens, top_k),

@@ -60,9 +60,12 @@ class ExpertOps(Protocol):
         down: Matrix,
         first_expert: int,
         output_norm: Norm | None = None,
+        num_experts: int | None = None,
     ) -> Tensor:
         """Return each token's sum of `share * output_norm(down(gate_up(x)))` over its experts.
 
         The matrices hold this rank's experts, whose ids start at `first_expert`. A choice of any
         other expert adds nothing.
+        `num_experts` counts those of all ranks, if there are others. It tells a back end how many
+        rows to expect for each expert.
         """

@@ -19,9 +19,15 @@ class ReferenceKernels(
     ReferenceDraftingOps,
     ReferenceSamplingOps,
 ):
-    """Implements `Kernels` on any device that torch supports."""
+    """Implements `Kernels` on any device that torch supports.
+
+    With `fp8_activations`, products round their inputs as a GPU's FP8 arithmetic does.
+    """
 
     name = "reference"
+
+    def __init__(self, *, fp8_activations: bool = False) -> None:
+        self.fp8_activations = fp8_activations
 
     def replay(self, forward: Forward, caches: Caches, *inputs: Tensor) -> list[Tensor]:
         return forward(caches, *inputs)

@@ -4,14 +4,15 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from splitflash.kernels.interface import Activation, ExpertChoices, Matrix, MoEGate, Norm
 from splitflash.kernels.quantized import Weight, joined
-from splitflash.kernels.reference.linear import activate, as_matrix, dense_weight, rms_norm
+from splitflash.kernels.reference.linear import activate, as_matrix, multiply, rms_norm
 
 
 class ReferenceExpertOps:
+    fp8_activations = False
+
     def pack_experts(
         self,
         weights: Iterable[Weight],
@@ -48,12 +49,13 @@ class ReferenceExpertOps:
         down: Matrix,
         first_expert: int,
         output_norm: Norm | None = None,
+        num_experts: int | None = None,
     ) -> Tensor:
         local_ids = choices.ids - first_expert
         outputs = x.new_zeros(*local_ids.shape, down.outputs)  # [token, choice, output]
         for expert in set(range(len(down.data))).intersection(local_ids.flatten().tolist()):
             tokens, choice = torch.where(local_ids == expert)
-            y = _expert_linear(_expert_linear(x[tokens], gate_up, expert), down, expert)
+            y = self._expert_linear(self._expert_linear(x[tokens], gate_up, expert), down, expert)
             if output_norm:
                 y = rms_norm(y.float(), output_norm).to(x.dtype)
             outputs[tokens, choice] = y
@@ -63,11 +65,9 @@ class ReferenceExpertOps:
             total = total + other
         return total.to(x.dtype)
 
-
-def _expert_linear(x: Tensor, matrix: Matrix, expert: int) -> Tensor:
-    bias = None if matrix.bias is None else matrix.bias[expert]
-    y = F.linear(x, dense_weight(matrix, expert), bias)
-    return activate(y, matrix.activation) if matrix.activation else y
+    def _expert_linear(self, x: Tensor, matrix: Matrix, expert: int) -> Tensor:
+        y = multiply(x, matrix, self.fp8_activations, expert)
+        return activate(y, matrix.activation) if matrix.activation else y
 
 
 def _keep_best_groups(choice_scores: Tensor, gate: MoEGate) -> Tensor:

@@ -13,11 +13,18 @@ from splitflash.kernels.interface import (
     Norm,
     ResidualWeights,
 )
-from splitflash.kernels.quantized import Quantized, Weight
+from splitflash.kernels.quantized import (
+    E4M3_MAX,
+    MIN_ACTIVATION_SCALE,
+    Fp8Activations,
+    Quantized,
+    Weight,
+)
 
 
 class ReferenceLinearOps(ComposedLinearOps):
     fuses_norm_and_residual = False
+    fp8_activations = False
 
     def pack(
         self,
@@ -59,13 +66,13 @@ class ReferenceLinearOps(ComposedLinearOps):
     ) -> Tensor:
         if norm:
             x = self.norm(x, norm)
-        y = F.linear(x, dense_weight(matrix), matrix.bias)
+        y = multiply(x, matrix, self.fp8_activations)
         if matrix.activation:
             y = activate(y, matrix.activation)
         return y if residual is None else residual + y
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return float_product(x, matrix)
+        return multiply(x, matrix, self.fp8_activations).float()
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor, residual: Tensor | None = None) -> Tensor:
         y = (x * gate.float().sigmoid()).to(x.dtype)
@@ -90,7 +97,35 @@ def dense_weight(matrix: Matrix, index: Tensor | int | slice = slice(None)) -> T
 
 
 def float_product(x: Tensor, matrix: Matrix) -> Tensor:
-    return F.linear(x, dense_weight(matrix), matrix.bias).float()
+    return multiply(x, matrix, fp8_activations=False).float()
+
+
+def multiply(
+    x: Tensor, matrix: Matrix, fp8_activations: bool, index: int | slice = slice(None)
+) -> Tensor:
+    """Return the product with its bias, before any activation. `index` picks an expert."""
+    quantized = matrix.quantized
+    bias = None if matrix.bias is None else matrix.bias[index]
+    if not (fp8_activations and quantized and quantized.activations):
+        return F.linear(x, dense_weight(matrix, index), bias)
+    weight = quantized.map(lambda tensor: tensor[index]).unpacked()
+    y = F.linear(round_to_fp8(x, quantized.activations), weight)
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def round_to_fp8(x: Tensor, activations: Fp8Activations) -> Tensor:
+    """Return, in float32, what `[token, input]` stands for once it is quantized."""
+    width = x.shape[1]
+    group = activations.group or width
+    by_group = F.pad(x.float(), (0, -width % group)).unflatten(1, (-1, group))
+    largest = by_group.abs().amax(dim=2, keepdim=True)
+    if activations.scale:
+        scales = torch.full_like(largest, activations.scale)
+    else:
+        # On a GPU, torch divides by a plain number less exactly than by a tensor.
+        scales = (largest / torch.full_like(largest, E4M3_MAX)).clamp(min=MIN_ACTIVATION_SCALE)
+    codes = (by_group / scales).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+    return (codes.float() * scales).flatten(1)[:, :width]
 
 
 def activate(gate_up: Tensor, activation: Activation) -> Tensor:

@@ -31,6 +31,7 @@ class TritonKernels(
 
     name = "triton"
 
-    def __init__(self, gpu: Gpu | None = None) -> None:
+    def __init__(self, gpu: Gpu | None = None, *, fp8_activations: bool = True) -> None:
         self._gpu = gpu or Gpu.current()
+        self.fp8_activations = False
         log.info("The triton back end runs these ops in plain torch: %s", ", ".join(TORCH_OPS))

@@ -53,6 +53,7 @@ class TritonExpertOps(GroupedRouting):
         down: Matrix,
         first_expert: int,
         output_norm: Norm | None = None,
+        num_experts: int | None = None,
     ) -> Tensor:
         num_tokens, top_k = choices.ids.shape
         num_local_experts = len(down.data)

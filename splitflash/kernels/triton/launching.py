@@ -16,6 +16,12 @@ class Gpu:
 
     multiprocessors: int
     shared_bytes: int  # the shared memory that one program may use
+    capability: int = 80  # 90 for sm90
+
+    @property
+    def has_fp8(self) -> bool:
+        """Tell whether it converts and multiplies FP8 in hardware."""
+        return self.capability >= 89
 
     @classmethod
     def current(cls) -> Self:
@@ -34,7 +40,7 @@ class Gpu:
                 "Use kernels.backend=reference."
             )
         properties = driver.utils.get_device_properties(driver.get_current_device())
-        return cls(properties["multiprocessor_count"], properties["max_shared_mem"])
+        return cls(properties["multiprocessor_count"], properties["max_shared_mem"], architecture)
 
 
 def kernel(aligned: str = "") -> Callable[[Callable[..., None]], Any]:

@@ -31,6 +31,7 @@ class MoE:
         if spec.latent:
             self.latent = LatentProjections(spec.latent, weights, name, architecture)
             width = spec.latent.size
+        self.num_experts = spec.num_experts
         self.first_expert_id = weights.tp_group.local_ids(spec.num_experts).start
         self.gate_up_proj, self.down_proj = load_experts(
             spec, weights, f"{name}.experts", width, architecture.activation
@@ -81,6 +82,7 @@ class MoE:
             self.down_proj,
             self.first_expert_id,
             self.expert_output_norm,
+            self.num_experts,
         )
 
 
