@@ -65,8 +65,13 @@ class WorkerBuilder:
         self._dtype = getattr(torch, dtype)
         num_threads = self._config.role(self.role).threads
         self._num_threads = num_threads or _default_threads(self.world_size, num_ranks_on_host)
-        backend = self._config.kernels.backend
-        self.kernels = select_kernels(backend, device, self._dtype, self._num_threads)
+        self.kernels = select_kernels(
+            self._config.kernels.backend,
+            device,
+            self._dtype,
+            self._num_threads,
+            fp8_activations=self._config.kernels.fp8_activations,
+        )
         return self.kernels
 
     def verify_page_sizes(

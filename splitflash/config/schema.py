@@ -164,6 +164,7 @@ class Kernels(Section):
     graphs: bool = True
     side_store: bool = True
     folded_commit: bool = True
+    fp8_activations: bool = True
     require: bool = False
 
 

@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
-def select_kernels(backend: str, device: str, dtype: torch.dtype, threads: int) -> Kernels:
+def select_kernels(
+    backend: str, device: str, dtype: torch.dtype, threads: int, *, fp8_activations: bool = True
+) -> Kernels:
     """Return the back end that `kernels.backend` asks for, and set torch's number of threads."""
     torch.set_num_threads(threads)
     if device == "cuda" and not torch.cuda.is_available():
@@ -39,7 +41,7 @@ def select_kernels(backend: str, device: str, dtype: torch.dtype, threads: int) 
     if device == "cuda":
         from splitflash.kernels.triton import TritonKernels  # a CPU install has no triton
 
-        return TritonKernels()
+        return TritonKernels(fp8_activations=fp8_activations)
 
     if kernels := _best_cpu_kernels(dtype, threads):
         # The native kernels have their own threads, with which torch's would only contend.
