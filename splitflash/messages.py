@@ -222,11 +222,19 @@ class Probe(Tagged, frozen=True):
 
     peer_metadata: PeerMetadata
     timeout_s: float
+    is_timed: bool = False  # the read is then about as large as a prompt's
+
+
+class TransferRate(Record, frozen=True):
+    gib_per_s: float
+    is_over_tcp: bool
+    remedy: str = ""  # only if GPU memory came over TCP
 
 
 class ProbeResult(Tagged, frozen=True):
     peer_name: str
     error: str = ""
+    rate: TransferRate | None = None  # of a timed read
 
 
 # Worker to router

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
-from splitflash.transfer.ucx import ucx_advice
+from splitflash.transfer.ucx import tcp_remedy, ucx_advice
 
 _SLOW_GIB_PER_S = 1.0
 
@@ -34,7 +34,10 @@ def run_checks(config: Config) -> Iterator[tuple[str, Finding]]:
         ray = _run_check(partial(_check_ray, config, stack), remedy="Reinstall ray.")
         yield "Ray", ray
         if nixl.grade != "fail" and ray.grade != "fail":
-            yield "Rate", _run_check(_check_transfer_rate, remedy="Use --topology aggregated.")
+            remedy = "Use --topology aggregated."
+            yield "Rate", _run_check(_check_transfer_rate, remedy)
+            if _would_serve_on_gpus(config):
+                yield "VRAM", _run_check(_check_gpu_transfer_rate, remedy)
 
 
 def _run_check(check: Callable[[], Finding], remedy: str) -> Finding:
@@ -63,15 +66,16 @@ def _check_cpu() -> Finding:
 def _check_gpu(config: Config) -> Finding:
     import torch
 
-    if num_gpus := torch.cuda.device_count():
+    from splitflash.kernels.driver import explain_missing_gpu
+
+    # NVML counts the cards even if CUDA cannot start. Ray does so too, and `auto` then takes them.
+    num_gpus = torch.cuda.device_count()
+    if torch.cuda.is_available():
         return Finding("ok", f"{num_gpus} × {torch.cuda.get_device_name()}")
-    if torch.version.cuda:
-        problem = "torch sees none. Check the driver with nvidia-smi."
-    else:
-        problem = "torch sees none. Install torch for CUDA."
-    if config.device == "cuda":
+    problem = f"torch can use none. {explain_missing_gpu()}"
+    if config.device == "cuda" or (config.device == "auto" and num_gpus):
         return Finding("fail", problem)
-    if shutil.which("nvidia-smi"):
+    if num_gpus or shutil.which("nvidia-smi"):
         return Finding("warn", problem)
     return Finding("ok", "none, so serving uses the CPU")
 
@@ -113,16 +117,34 @@ def _check_ray(config: Config, stack: ExitStack) -> Finding:
 
 
 def _check_transfer_rate() -> Finding:
-    from splitflash.bench.transfer import CacheShape, measure_transfers
+    from splitflash.bench.transfer import measure_rate
 
-    # These are the pages of SmolLM2-135M in bfloat16.
-    shape = CacheShape(page_size=16, num_pages=256, page_bytes={"target": 360 * 1024})
-    (runs,) = measure_transfers([shape], prompt_lens=[2048])
-    (run,) = runs
+    run = measure_rate("cpu")
     rate = f"{run['gib_per_s']:.1f} GiB/s between two workers' host memory"
     if run["gib_per_s"] < _SLOW_GIB_PER_S:
+        cause = "over TCP" if run["over_tcp"] else "which is slow"
         remedy = ucx_advice(
             otherwise="If the machine is idle, name an RDMA card in UCX_NET_DEVICES."
         )
-        return Finding("warn", f"{rate}, as over TCP. {remedy}")
+        return Finding("warn", f"{rate}, {cause}. {remedy}")
     return Finding("ok", f"{rate}, {run['ratio']:.0%} of a copy's")
+
+
+def _would_serve_on_gpus(config: Config) -> bool:
+    import ray
+
+    return config.device != "cpu" and bool(ray.cluster_resources().get("GPU"))
+
+
+def _check_gpu_transfer_rate() -> Finding:
+    import ray
+
+    from splitflash.bench.transfer import measure_rate
+
+    if ray.available_resources().get("GPU", 0) < 1:
+        return Finding("warn", "not measured, since no GPU is free. A server logs its own rate.")
+    run = measure_rate("cuda")
+    rate = f"{run['gib_per_s']:.1f} GiB/s between two workers' GPU memory"
+    if run["over_tcp"]:
+        return Finding("warn", f"{rate}, over TCP. {tcp_remedy()}")
+    return Finding("ok", rate)

@@ -1,7 +1,7 @@
 """Measures how fast a prompt's pages cross between two Ray actors, for `bench transfer`.
 
-The actors hold caches but no model. Each NIXL read is timed beside one core's memory copy of the
-same size.
+The actors hold caches but no model. Each NIXL read is timed beside a copy of the same size
+within the reader's memory.
 """
 
 import math
@@ -28,8 +28,10 @@ from splitflash.config.schema import Config
 from splitflash.engine.cache.memory import allocate, cache_dtype, cache_shapes
 from splitflash.engine.cache.spec import pages_for
 from splitflash.errors import SetupError
+from splitflash.kernels.driver import explain_missing_gpu
 from splitflash.messages import PROTOCOL_VERSION, PeerMetadata
 from splitflash.transfer.nixl_agent import NixlTransport
+from splitflash.transfer.tcp import TcpMeter
 from splitflash.transfer.transport import PageRead, RankCaches, TransferError
 from splitflash.transfer.ucx import ucx_advice
 
@@ -60,16 +62,23 @@ class CacheShape(NamedTuple):
 class _CacheActor:
     """Holds one end of the transfer. Every page is filled with its own id, to check the reads."""
 
+    def __init__(self, device: str) -> None:
+        self._device = device
+
     def open(self, shape: CacheShape) -> PeerMetadata:
         """Allocate a new cache, and return what the other end needs to read it."""
+        if self._device == "cuda" and not torch.cuda.is_available():
+            raise SetupError(f"torch sees no GPU in a Ray actor. {explain_missing_gpu()}")
         self._shape = shape
         self._caches = {}
         for group, page_bytes in shape.page_bytes.items():
             # Page 0 is the scratch page, as in a worker's cache.
             size = (1 + shape.num_pages, page_bytes // torch.int32.itemsize)
-            cache = allocate(size, torch.int32, "cpu")
-            cache.copy_(torch.arange(len(cache))[:, None])
+            cache = allocate(size, torch.int32, self._device)
+            cache.copy_(torch.arange(len(cache), device=self._device)[:, None])
             self._caches[group] = cache
+        if self._device == "cuda":
+            torch.cuda.synchronize()  # UCX reads on streams of its own
         name = uuid.uuid4().hex
         self._transport = NixlTransport(name, RankCaches(self._caches))
         return PeerMetadata(
@@ -101,22 +110,23 @@ class _CacheActor:
             for group in self._caches
         ]
         num_bytes = num_pages * sum(self._shape.page_bytes.values())
-        copy_source = torch.ones(num_bytes, dtype=torch.uint8).numpy()
-        copy_target = torch.ones(num_bytes, dtype=torch.uint8).numpy()
+        copy_source = torch.ones(num_bytes, dtype=torch.uint8, device=self._device)
+        copy_target = torch.ones(num_bytes, dtype=torch.uint8, device=self._device)
 
         read_times_s = []
         copy_times_s = []
+        tcp_meter = TcpMeter()
         for _ in range(_NUM_REPEATS):
             started_at = time.perf_counter()
             self._read(source, page_reads)
             read_times_s.append(time.perf_counter() - started_at)
 
             started_at = time.perf_counter()
-            copy_target[...] = copy_source  # numpy copies on one core, where torch would use all
+            _copy(copy_source, copy_target)
             copy_times_s.append(time.perf_counter() - started_at)
 
         for page_read in page_reads:
-            received = self._caches[page_read.group][page_read.local_page_ids]
+            received = self._caches[page_read.group][page_read.local_page_ids].cpu()
             if not (received == torch.tensor(page_read.remote_page_ids)[:, None]).all():
                 raise TransferError("the wrong bytes arrived")
 
@@ -130,6 +140,7 @@ class _CacheActor:
             "gib_per_s": num_bytes / 2**30 / read_s,
             "copy_gib_per_s": num_bytes / 2**30 / copy_s,
             "ratio": copy_s / read_s,
+            "over_tcp": tcp_meter.has_received(_NUM_REPEATS * num_bytes),
         }
 
     def _read(self, source: PeerMetadata, page_reads: list[PageRead]) -> None:
@@ -140,18 +151,25 @@ class _CacheActor:
                 raise TransferError("it timed out")
 
 
+def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    if source.is_cuda:
+        target.copy_(source)
+        torch.cuda.synchronize()
+    else:
+        target.numpy()[...] = source.numpy()  # numpy copies on one core, where torch would use all
+
+
 def bench_transfer(
     config: Config, prompt_lens: list[int], page_sizes: list[int], report: Report
 ) -> None:
     """Measure every prompt length at every page size, with the configured model's page shapes."""
-    if config.device == "cuda":
-        raise SetupError("bench transfer measures host memory. Use --device cpu.")
+    device = "cuda" if config.device == "cuda" else "cpu"
     num_cache_tokens = 2 * max(*prompt_lens, 512)
     shapes = _cache_shapes(config, page_sizes, num_cache_tokens)
 
     runs = []
     with ray_instance(config.cluster.ray_address):
-        measurements = measure_transfers(shapes, prompt_lens)
+        measurements = measure_transfers(shapes, prompt_lens, device)
         for runs_of_one_size in track(
             measurements, "Page sizes", total=len(shapes), console=Console(stderr=True)
         ):
@@ -160,18 +178,38 @@ def bench_transfer(
     report.show(runs, _COLUMNS, {"model": config.model}, partial(_draw, runs))
 
 
-def measure_transfers(shapes: list[CacheShape], prompt_lens: list[int]) -> Iterator[list[Run]]:
+def measure_rate(device: str) -> Run:
+    """Return the run for one prompt of 45 MiB. This process must be connected to Ray."""
+    # These are the pages of SmolLM2-135M in bfloat16.
+    shape = CacheShape(page_size=16, num_pages=256, page_bytes={"target": 360 * 1024})
+    (runs,) = measure_transfers([shape], prompt_lens=[2048], device=device)
+    return runs[0]
+
+
+def measure_transfers(
+    shapes: list[CacheShape], prompt_lens: list[int], device: str
+) -> Iterator[list[Run]]:
     """Yield the runs for each cache shape. This process must be connected to Ray.
 
     If the cluster has several hosts, the two ends are on different ones.
     """
-    actor_class: Any = ray.remote(num_cpus=0.1, scheduling_strategy="SPREAD")(_CacheActor)
-    source = actor_class.remote()
-    reader = actor_class.remote()
+    num_gpus = _gpus_per_actor() if device == "cuda" else 0
+    as_actor = ray.remote(num_cpus=0.1, num_gpus=num_gpus, scheduling_strategy="SPREAD")
+    actor_class: Any = as_actor(_CacheActor)
+    source = actor_class.remote(device)
+    reader = actor_class.remote(device)
     for shape in shapes:
         source_metadata, _ = gather([source.open.remote(shape), reader.open.remote(shape)])
         (runs,) = gather([reader.measure.remote(source_metadata, prompt_lens)])
         yield runs
+
+
+def _gpus_per_actor() -> float:
+    """Give each end a GPU of its own if two are free. Otherwise they share one, as workers do."""
+    num_free = ray.available_resources().get("GPU", 0)
+    if num_free < 1:
+        raise SetupError("Ray has no free GPU. Stop the jobs that hold them, or use --device cpu.")
+    return 1 if num_free >= 2 else 0.5
 
 
 def _cache_shapes(config: Config, page_sizes: list[int], num_tokens: int) -> list[CacheShape]:

@@ -7,6 +7,7 @@ The deadline is kept on this side too, since a worker cannot time a call to NIXL
 import logging
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -38,31 +39,41 @@ def probe_links(
 
     A link is left out if one of its workers is removed meanwhile. That says nothing of the other.
     """
+    results = _run_probes(links, keys, timeout_s, is_running, is_timed=False)
+    return [_describe_failure(link, result, timeout_s) for link, result in results]
 
-    def still_matters(link: Link) -> bool:
-        return is_running(link.prefill.name) and is_running(link.decode.name)
 
-    answer_timeout_s = _ANSWER_TIMEOUT_FACTOR * timeout_s
-    deadline = time.monotonic() + answer_timeout_s
-    results: dict[tuple[str, str], ProbeResult] = {}  # by the names of decode and prefill
-    context = zmq.Context()
-    try:
-        readers = _send_probes(context, links, keys, timeout_s)
-        while time.monotonic() < deadline:
-            if all(_key(link) in results for link in links if still_matters(link)):
-                break
-            readable, _, _ = zmq.select(list(readers), [], [], _POLL_INTERVAL_S)
-            for socket in readable:
-                for result in decode(socket.recv()):
-                    assert isinstance(result, ProbeResult)
-                    results[readers[socket], result.peer_name] = result
-    finally:
-        context.destroy(linger=0)
-    return [
-        _describe_failure(link, results.get(_key(link)), answer_timeout_s)
-        for link in links
-        if still_matters(link)
-    ]
+def log_rates(
+    links: list[Link], keys: Keys, timeout_s: float, is_running: Callable[[str], bool]
+) -> None:
+    """Time a read on each link and log its rate, and warn if GPU memory travels over TCP.
+
+    The links have been probed, so no time goes into connecting. They take turns, since reads at the
+    same time would share a network card, and a reader could not tell whose bytes came over TCP.
+    """
+    tcp_pairs_by_remedy: defaultdict[str, list[str]] = defaultdict(list)
+    for link in links:
+        for _, result in _run_probes([link], keys, timeout_s, is_running, is_timed=True):
+            if result is None or result.rate is None:
+                log.warning("A timed read failed: %s", _describe_failure(link, result, timeout_s))
+                return  # each further link might take the whole timeout too
+            rate = result.rate
+            log.info(
+                "%s reads from %s at %.2f GiB/s%s",
+                link.decode.name,
+                link.prefill.name,
+                rate.gib_per_s,
+                ", over TCP" if rate.is_over_tcp else "",
+            )
+            if rate.remedy:
+                pair = f"from {link.prefill.name} to {link.decode.name}"
+                tcp_pairs_by_remedy[rate.remedy].append(pair)
+    for remedy, pairs in tcp_pairs_by_remedy.items():
+        log.warning(
+            "GPU memory travels over TCP %s, so a hand-off may take longer than its prefill. %s",
+            ", ".join(pairs),
+            remedy,
+        )
 
 
 def check_later_worker(
@@ -83,12 +94,47 @@ def check_later_worker(
         log.info("%s has passed %d of %d test reads", name, num_passed, len(results))
 
 
+def _run_probes(
+    links: list[Link],
+    keys: Keys,
+    timeout_s: float,
+    is_running: Callable[[str], bool],
+    *,
+    is_timed: bool,
+) -> list[tuple[Link, ProbeResult | None]]:
+    """Return each link whose workers still run, with its result, or None if none came in time."""
+
+    def still_matters(link: Link) -> bool:
+        return is_running(link.prefill.name) and is_running(link.decode.name)
+
+    deadline = time.monotonic() + _ANSWER_TIMEOUT_FACTOR * timeout_s
+    results: dict[tuple[str, str], ProbeResult] = {}  # by the names of decode and prefill
+    context = zmq.Context()
+    try:
+        readers = _send_probes(context, links, keys, timeout_s, is_timed)
+        while time.monotonic() < deadline:
+            if all(_key(link) in results for link in links if still_matters(link)):
+                break
+            readable, _, _ = zmq.select(list(readers), [], [], _POLL_INTERVAL_S)
+            for socket in readable:
+                for result in decode(socket.recv()):
+                    assert isinstance(result, ProbeResult)
+                    results[readers[socket], result.peer_name] = result
+    finally:
+        context.destroy(linger=0)
+    return [(link, results.get(_key(link))) for link in links if still_matters(link)]
+
+
 def _key(link: Link) -> tuple[str, str]:
     return link.decode.name, link.prefill.name
 
 
 def _send_probes(
-    context: "zmq.Context[zmq.Socket[bytes]]", links: list[Link], keys: Keys, timeout_s: float
+    context: "zmq.Context[zmq.Socket[bytes]]",
+    links: list[Link],
+    keys: Keys,
+    timeout_s: float,
+    is_timed: bool,
 ) -> dict["zmq.Socket[bytes]", str]:
     """Send each decode worker its probes, and return its name by the socket that leads to it."""
     # Several workers may be starting, and a sender would take over the name of another.
@@ -98,12 +144,13 @@ def _send_probes(
         if reader.name not in sockets:
             sockets[reader.name] = dial(context.socket(zmq.DEALER), sender, reader.endpoint, keys)
         assert prefill.peer_metadata
-        sockets[reader.name].send(encode([Probe(prefill.peer_metadata, timeout_s)]))
+        sockets[reader.name].send(encode([Probe(prefill.peer_metadata, timeout_s, is_timed)]))
     return {socket: name for name, socket in sockets.items()}
 
 
-def _describe_failure(link: Link, result: ProbeResult | None, waited_s: float) -> str | None:
+def _describe_failure(link: Link, result: ProbeResult | None, timeout_s: float) -> str | None:
     if result is None:
+        waited_s = _ANSWER_TIMEOUT_FACTOR * timeout_s
         return (
             f"{link.decode.name} has not reported its test read from {link.prefill.name} in "
             f"{waited_s:g} s. Either NIXL hangs, or this host cannot reach {link.decode.endpoint}. "

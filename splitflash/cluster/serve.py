@@ -7,6 +7,8 @@ import logging
 import os
 import threading
 
+import torch
+
 from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import Models, find_models
 from splitflash.assembly.served_model import served_model
@@ -15,6 +17,7 @@ from splitflash.cluster.supervisor import Events, Supervisor
 from splitflash.cluster.worker_pool import WorkerPool
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
+from splitflash.kernels.driver import outdated_driver
 from splitflash.router.server import HttpServer
 from splitflash.router.text.served_model import ServedModel
 from splitflash.signals import first_signal_calls
@@ -59,11 +62,21 @@ def serve(config: Config) -> int:
 
 def _check_and_download_models(config: Config) -> Models:
     """Make every refusal that needs neither weights nor Ray, and only then download the weights."""
+    _check_driver(config)
     models = find_models(config)
     served_model(config, models, resolve(config, models))
     models.download()
     _ = models.vocabulary.compiled  # This takes most of a second, which no request should pay.
     return models
+
+
+def _check_driver(config: Config) -> None:
+    """Refuse an old driver if the workers will use this host's GPUs. Other hosts check later."""
+    if config.cluster.ray_address or config.device == "cpu":
+        return
+    # Like Ray, torch counts the cards through NVML, which works with a driver of any age.
+    if (problem := outdated_driver()) and torch.cuda.device_count():
+        raise SetupError(problem)
 
 
 def _serve_until_stopped(http: HttpServer, model: ServedModel, supervisor: Supervisor) -> int:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from splitflash.decode_worker.quarantine import has_ended
 from splitflash.engine.cache.pool import SCRATCH_PAGE
-from splitflash.messages import Message, PeerMetadata, Ping, Probe, ProbeResult
+from splitflash.messages import Message, PeerMetadata, Ping, Probe, ProbeResult, TransferRate
+from splitflash.transfer.timed_read import TimedRead
 from splitflash.transfer.transport import PageRead, Read, TransferError, Transport
 from splitflash.transfer.ucx import ucx_advice
 
@@ -23,6 +24,7 @@ class _OpenProbe:
     timeout_s: float
     started_at: float
     requester: str | None  # who is told the result
+    is_timed: bool = False
     read: Read | None = None  # the next poll starts it
 
 
@@ -68,6 +70,10 @@ class Peers:
     def has_open_probes(self) -> bool:
         return any(peer.probe for peer in self._peers.values())
 
+    @property
+    def is_timing(self) -> bool:
+        return any(peer.probe and peer.probe.is_timed for peer in self._peers.values())
+
     def add(self, metadata: PeerMetadata, groups: list[str]) -> None:
         """Keep a peer until it is removed. What an earlier probe has found still holds."""
         self._peers.setdefault(metadata.name, Peer(metadata, groups)).forget_at = None
@@ -83,8 +89,10 @@ class Peers:
         metadata = request.peer_metadata
         forget_at = self._clock() + _TIMEOUTS_UNTIL_FORGOTTEN * request.timeout_s
         peer = self._peers.setdefault(metadata.name, Peer(metadata, groups, forget_at=forget_at))
+        if peer.forget_at is not None:
+            peer.forget_at = forget_at
         self._abandon_probe(peer)
-        peer.probe = _OpenProbe(request.timeout_s, self._clock(), requester)
+        peer.probe = _OpenProbe(request.timeout_s, self._clock(), requester, request.is_timed)
 
     def note_answer(self, name: str) -> None:
         """A message has come from this sender. If it is unreachable, try whether reads work too."""
@@ -114,13 +122,12 @@ class Peers:
 
     def _poll_probe(self, peer: Peer, probe: _OpenProbe) -> ProbeResult | None:
         """Return the result if the probe has ended, or has run out of time."""
-        assert self._transport
         try:
             if probe.read is None:
-                pages = [PageRead(group, [SCRATCH_PAGE], [SCRATCH_PAGE]) for group in peer.groups]
-                probe.read = self._transport.read(peer.metadata, pages)
+                probe.read = self._start_read(peer, probe)
             if probe.read.done():
-                return self._end_probe(peer, error=None)
+                rate = probe.read.rate if isinstance(probe.read, TimedRead) else None
+                return self._end_probe(peer, error=None, rate=rate)
         except TransferError as error:
             return self._end_probe(peer, str(error))
         if self._clock() - probe.started_at < probe.timeout_s:
@@ -129,13 +136,22 @@ class Peers:
         self._abandon_probe(peer)
         return self._end_probe(peer, f"a test read got no answer in {probe.timeout_s:g} s")
 
-    def _end_probe(self, peer: Peer, error: str | None) -> ProbeResult:
+    def _start_read(self, peer: Peer, probe: _OpenProbe) -> Read:
+        assert self._transport
+        if probe.is_timed:
+            return TimedRead(self._transport, peer.metadata, peer.groups, SCRATCH_PAGE, self._clock)
+        pages = [PageRead(group, [SCRATCH_PAGE], [SCRATCH_PAGE]) for group in peer.groups]
+        return self._transport.read(peer.metadata, pages)
+
+    def _end_probe(
+        self, peer: Peer, error: str | None, rate: TransferRate | None = None
+    ) -> ProbeResult:
         peer.probe = None
         peer.is_unreachable = error is not None
         if error is not None:
             return ProbeResult(peer.metadata.name, f"{error}. {ucx_advice()}")
         peer.num_overdue_probes = 0
-        return ProbeResult(peer.metadata.name)
+        return ProbeResult(peer.metadata.name, rate=rate)
 
     def _abandon_probe(self, peer: Peer) -> None:
         if peer.probe and peer.probe.read:

@@ -113,7 +113,7 @@ class DecodeWorker(Worker):
         self._check_not_blocked()
 
     def max_sleep_s(self) -> float:
-        if any(pull.open_reads for pull in self._pulls.values()):
+        if self._peers.is_timing or any(pull.open_reads for pull in self._pulls.values()):
             return _READ_POLL_S
         sleep_s = HEARTBEAT_S
         if self._quarantine or self._peers.has_open_probes:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from splitflash.errors import SetupError
 from splitflash.kernels.cpu import CpuKernels, levels
+from splitflash.kernels.driver import explain_missing_gpu
 from splitflash.kernels.interface import (
     Activation,
     AttentionMetadata,
@@ -29,10 +30,7 @@ def select_kernels(
     """Return the back end that `kernels.backend` asks for, and set torch's number of threads."""
     torch.set_num_threads(threads)
     if device == "cuda" and not torch.cuda.is_available():
-        raise SetupError(
-            "the device is cuda, but torch sees no GPU. Install torch for CUDA and check the "
-            "driver with nvidia-smi, or use --device cpu."
-        )
+        raise SetupError(f"the device is cuda, but torch sees no GPU. {explain_missing_gpu()}")
     if backend == "reference":
         return ReferenceKernels()
     device_backend = "triton" if device == "cuda" else "cpu"

@@ -25,7 +25,7 @@ from splitflash.transfer.transport import (
     TransferError,
     Transport,
 )
-from splitflash.transfer.ucx import ucx_advice, ucx_defaults
+from splitflash.transfer.ucx import GPU_DEFAULTS, ucx_advice, ucx_defaults
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +99,9 @@ class NixlTransport:
         # UCX would connect over TCP inside `loadRemoteMD`. Towards a host that drops packets, that
         # call would hold the worker's loop, and so every stream, for minutes.
         os.environ.update(ucx_defaults(UCX_TCP_CONN_NB="y"))
+        # A UCX that finds no GPU would warn of these as unused.
+        if any(region.gpu is not None for region in self._regions.values()):
+            os.environ.update(ucx_defaults(**GPU_DEFAULTS))
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = _IDLE_DELAY_US

@@ -5,6 +5,14 @@ import os
 # This lists the variables that splitflash has set, so that its child processes know them too.
 _DEFAULTED_NAMES = "SPLITFLASH_UCX_DEFAULTS"
 
+GPU_DEFAULTS = {
+    # UCX's cache keeps a peer's pool mapped until the reader exits. A lost prefill worker's pool
+    # would stay on its card, and leave its replacement no room.
+    "UCX_CUDA_IPC_CACHE": "n",
+    # Without NVLink, UCX would not read by CUDA IPC, even within one card, and would take TCP.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+}
+
 
 def ucx_defaults(**defaults: str) -> dict[str, str]:
     """Return the environment variables that apply each default, unless the user has set it."""
@@ -28,3 +36,13 @@ def ucx_advice(otherwise: str = "Check that the workers' hosts can reach each ot
     if not settings:
         return otherwise
     return f"Check these settings, or unset them: {', '.join(settings)}."
+
+
+def tcp_remedy() -> str:
+    """Return what an operator can do about GPU memory that travels over TCP."""
+    remedy = (
+        "On one host, put both workers in one container or pod, on GPUs that have peer access "
+        "(`nvidia-smi topo -p2p r`). Between hosts, give them an RDMA card that has GPUDirect. "
+        "Otherwise use --topology aggregated."
+    )
+    return f"{ucx_advice(otherwise='')} {remedy}".lstrip()

@@ -6,9 +6,9 @@ import threading
 import pytest
 import zmq
 
-from splitflash.cluster.probes import Link, check_later_worker, probe_links
+from splitflash.cluster.probes import Link, check_later_worker, log_rates, probe_links
 from splitflash.errors import SetupError
-from splitflash.messages import PeerMetadata, ProbeResult, decode, encode
+from splitflash.messages import PeerMetadata, ProbeResult, TransferRate, decode, encode
 from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.wire import Keys, listen
 
@@ -21,7 +21,7 @@ def prefill_worker(name):
 
 
 @contextlib.contextmanager
-def decode_worker(name, errors):
+def decode_worker(name, errors, rates=None):
     """Answer probes with the error that is listed for the peer. An unlisted one gets no answer."""
     is_over = threading.Event()
 
@@ -29,9 +29,11 @@ def decode_worker(name, errors):
         while not is_over.is_set():
             if socket.poll(10):
                 sender, frame = socket.recv_multipart()
-                peer_name = decode(frame)[0].peer_metadata.name
+                (probe,) = decode(frame)
+                peer_name = probe.peer_metadata.name
                 if peer_name in errors:
-                    result = ProbeResult(peer_name, errors[peer_name])
+                    rate = rates[peer_name] if probe.is_timed else None
+                    result = ProbeResult(peer_name, errors[peer_name], rate)
                     socket.send_multipart([sender, encode([result])])
 
     with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
@@ -58,6 +60,23 @@ def test_each_link_gets_its_own_result():
         "d1 cannot read from p0: reset",
         None,
     ]
+
+
+def test_every_rate_is_logged_and_gpu_memory_over_tcp_gets_one_warning(caplog):
+    rates = {
+        "near": TransferRate(20, is_over_tcp=False),
+        "host": TransferRate(0.5, is_over_tcp=True),
+        "far": TransferRate(0.4, is_over_tcp=True, remedy="Use RDMA."),
+        "farther": TransferRate(0.3, is_over_tcp=True, remedy="Use RDMA."),
+    }
+    with decode_worker("d0", dict.fromkeys(rates, ""), rates) as reader, caplog.at_level("INFO"):
+        links = [Link(prefill_worker(name), reader) for name in rates]
+        log_rates(links, KEYS, LONG_TIMEOUT_S, is_running=lambda name: True)
+    assert "d0 reads from near at 20.00 GiB/s" in caplog.messages
+    assert "d0 reads from host at 0.50 GiB/s, over TCP" in caplog.messages
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "over TCP from far to d0, from farther to d0, so" in warning
+    assert warning.endswith("Use RDMA.")
 
 
 def test_a_worker_that_hangs_in_its_read_is_given_up():

@@ -25,7 +25,7 @@ def test_a_default_neither_replaces_a_setting_nor_is_blamed():
 
 
 def test_doctor_advises_unsetting_only_what_is_set(monkeypatch):
-    slow_run = {"gib_per_s": 0.3, "ratio": 0.1}
+    slow_run = {"gib_per_s": 0.3, "ratio": 0.1, "over_tcp": True}
     monkeypatch.setattr(
         "splitflash.bench.transfer.measure_transfers", lambda *_, **__: [[slow_run]]
     )
