@@ -14,7 +14,7 @@ from splitflash.drafters.base import DrafterSpec
 from splitflash.engine.cache.memory import cache_bytes
 from splitflash.engine.cache.spec import CacheSpec, pages_for
 from splitflash.engine.spec import EngineSpec, FastPaths, SchedulerLimits
-from splitflash.errors import SetupError
+from splitflash.errors import OutOfGpuMemoryError, SetupError
 from splitflash.models.spec import ModelSpec
 
 VerifiedPageSizes = Mapping[RoleName, Mapping[str, frozenset[int]]]
@@ -264,7 +264,7 @@ def _largest_fitting(
     if state_pool := with_cache_of(sizer.balanced(min_pages)).cache.state_pool:
         what += f" and {state_pool.num_pages} recurrent states"
         too_high = f"kv_cache.max_states, {too_high}"
-    raise SetupError(
+    raise OutOfGpuMemoryError(
         f"the weights and the largest step leave {role} no GPU memory for {what}. Lower "
         f"{too_high}, or raise kv_cache.gpu_memory_fraction or {role}.tensor_parallel."
     )

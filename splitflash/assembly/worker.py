@@ -20,13 +20,15 @@ from splitflash.engine.core import Engine
 from splitflash.engine.runner.device import Device
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.spec import EngineSpec
+from splitflash.kernels.driver import outdated_driver
 from splitflash.kernels.interface import Kernels
 from splitflash.kernels.select import select_kernels, verified_page_sizes
 from splitflash.models.spec import Architecture
-from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
+from splitflash.models.tensor_parallel import SINGLE_RANK
 from splitflash.prefill_worker.worker import PrefillWorker
 from splitflash.transfer.transport import RankCaches, Transport
 from splitflash.worker.base import Worker
+from splitflash.worker.collectives import join_ranks
 from splitflash.worker.ranks import FollowerRank, LeaderRank
 from splitflash.worker.rendezvous import Rendezvous, RendezvousHost
 
@@ -101,7 +103,7 @@ class WorkerBuilder:
         self._tp_group = SINGLE_RANK
         if rendezvous:
             timeout_s = self._config.cluster.start_timeout_s
-            self._tp_group = TensorParallelGroup.join(
+            self._tp_group = join_ranks(
                 self.rank, self.world_size, rendezvous.store_path, spec.device, timeout_s
             )
         self._runner_builder = RunnerBuilder(
@@ -193,6 +195,8 @@ def build_local_worker(config: Config, models: Models) -> tuple[Deployment, Deco
     device: str = config.device
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
+        if problem := outdated_driver():
+            log.warning("The model runs on the CPU. %s", problem)
     resolve(config, models, device)  # most refusals need no weights
     models.download()
 

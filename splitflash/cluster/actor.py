@@ -30,9 +30,8 @@ class RankInfo(NamedTuple):
     """Says where a rank runs."""
 
     host: str
-    gpu_ids: str  # ranks with the same host and ids share a GPU
+    gpu_id: str | None  # a number or a UUID. Ranks with the same host and id share a GPU
     pid: int
-    rendezvous: Rendezvous | None  # only rank 0 of a sharded worker has one
 
 
 class WorkerActor:
@@ -41,23 +40,29 @@ class WorkerActor:
     `WorkerPool` calls the methods in the order in which they stand here.
     """
 
-    def __init__(self, name: str, role: RoleName, rank: int, config: Config) -> None:
+    def __init__(self, name: str, role: RoleName, config: Config) -> None:
         configure_logging()
+        self._name = name
+        self._role = role
+        self._config = config
         self._port_range = config.cluster.port_range
         if self._port_range:
             first_port, last_port = self._port_range
             os.environ.pop("UCX_TCP_PORT_RANGE", None)  # cluster.port_range wins
             os.environ.update(ucx_defaults(UCX_TCP_PORT_RANGE=f"{first_port}-{last_port}"))
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # a worker's ranks are on one host
-        self._builder = WorkerBuilder(name, role, config, rank)
 
     def rank_info(self) -> RankInfo:
+        gpu_ids = ray.get_gpu_ids()
         return RankInfo(
             host=ray.util.get_node_ip_address(),
-            gpu_ids=str(ray.get_gpu_ids()),
+            gpu_id=str(gpu_ids[0]) if gpu_ids else None,
             pid=os.getpid(),
-            rendezvous=self._builder.rendezvous,
         )
+
+    def take_rank(self, rank: int) -> Rendezvous | None:
+        """Become this rank. The first of several returns where it awaits the others."""
+        self._builder = WorkerBuilder(self._name, self._role, self._config, rank)
+        return self._builder.rendezvous
 
     def choose_kernels(
         self,

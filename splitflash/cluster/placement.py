@@ -1,6 +1,8 @@
 """Reserves Ray resources for each worker, and explains what is missing when they cannot be had."""
 
+import logging
 import math
+import time
 from collections import Counter
 
 import ray
@@ -9,11 +11,14 @@ from ray.util.placement_group import PlacementGroup, placement_group
 from splitflash.config.schema import Config, RoleName
 from splitflash.errors import SetupError
 
+log = logging.getLogger(__name__)
+
 Resources = dict[str, float]
 """Amounts of Ray resources by name, such as {"CPU": 0.1, "GPU": 1}."""
 
 _CPUS_PER_RANK = 0.1  # a nominal claim, so that a small machine holds any topology
 _ROUNDING_TOLERANCE = 1e-6
+_POLL_INTERVAL_S = 0.5
 _RAYS_OWN_RESOURCES = ("node:", "memory", "object_store")  # prefixes that messages leave out
 
 
@@ -25,16 +30,16 @@ class Placement:
     """
 
     def __init__(self, config: Config) -> None:
+        """With `device: auto` on a cluster that was joined, this waits for the workers' nodes."""
         self._config = config
         self._is_embedded = config.cluster.ray_address is None
-        num_gpus = int(ray.cluster_resources().get("GPU", 0))
         self.device: str = config.device
         if self.device == "auto":
-            self.device = "cuda" if num_gpus else "cpu"
-        self._gpus_per_rank = self._choose_gpus_per_rank(num_gpus)
+            self.device = self._choose_device()
+        self._gpus_per_rank = self._choose_gpus_per_rank(int(ray.cluster_resources().get("GPU", 0)))
 
     def bundles(self, role: RoleName) -> list[Resources]:
-        """Return what each rank of a worker claims. Rank 0 also claims the role's `resources`."""
+        """Return what each rank of a worker claims. One also claims the role's `resources`."""
         role_config = self._config.role(role)
         per_rank = {"CPU": _CPUS_PER_RANK}
         if self.device == "cuda":
@@ -80,7 +85,41 @@ class Placement:
         if problem is None:
             free = _format_resources(ray.available_resources())
             problem = f"other jobs hold the cluster, which has {free} free."
-        raise SetupError(f"{problem} Nothing came in cluster.placement_timeout_s={timeout_s:g}.")
+        raise self._timeout_error(problem)
+
+    def _choose_device(self) -> str:
+        """Return cuda if a node that could take a worker has a GPU.
+
+        The router may start before the workers' nodes join, and until then sees none of their GPUs.
+        """
+        roles = configured_roles(self._config)
+        if not self._is_embedded:
+            self._wait_for_nodes(roles)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        claims = [self._total_claim(role) for role in set(roles)]
+        if any(node.get("GPU") and _fits(claim, node) for node in nodes for claim in claims):
+            return "cuda"
+        if not self._is_embedded:
+            log.info(
+                "The workers' nodes have no GPU, so they use the CPU. To wait for nodes that have "
+                "one, use --device cuda."
+            )
+        return "cpu"
+
+    def _wait_for_nodes(self, roles: list[RoleName]) -> None:
+        """Wait until the workers fit the cluster. They claim no GPU while the device is `auto`."""
+        deadline = time.monotonic() + self._config.cluster.placement_timeout_s
+        if problem := self.shortfall(roles):
+            log.warning("Waiting for nodes: %s", problem)
+        while problem:
+            if time.monotonic() >= deadline:
+                raise self._timeout_error(problem)
+            time.sleep(_POLL_INTERVAL_S)
+            problem = self.shortfall(roles)
+
+    def _timeout_error(self, problem: str) -> SetupError:
+        timeout_s = self._config.cluster.placement_timeout_s
+        return SetupError(f"{problem} Nothing came in cluster.placement_timeout_s={timeout_s:g}.")
 
     def _choose_gpus_per_rank(self, num_gpus: int) -> float:
         """Let an embedded Ray's workers share GPUs, so that 1P1D starts on a single card."""
@@ -99,6 +138,11 @@ class Placement:
             for name, amount in bundle.items():
                 total[name] = total.get(name, 0) + amount
         return total
+
+
+def configured_roles(config: Config) -> list[RoleName]:
+    """Return the role of each worker that a server starts with."""
+    return [role for role in config.roles for _ in range(config.role(role).replicas)]
 
 
 def shortfall(claims: list[tuple[RoleName, Resources]], nodes: list[Resources]) -> str | None:

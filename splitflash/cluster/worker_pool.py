@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,14 +15,16 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from splitflash.assembly.deployment import Deployment, resolve, resolve_dtype
 from splitflash.assembly.models import Models
 from splitflash.cluster.actor import RankInfo, WorkerActor
-from splitflash.cluster.placement import Placement
-from splitflash.cluster.probes import Link, check_later_worker, probe_links
+from splitflash.cluster.gpus import advice_on_shared_gpus, order_by_gpu
+from splitflash.cluster.placement import Placement, configured_roles
+from splitflash.cluster.probes import Link, check_later_worker, log_rates, probe_links
 from splitflash.cluster.ray_calls import gather
 from splitflash.config.schema import Config, RoleName
-from splitflash.errors import SetupError
+from splitflash.errors import OutOfGpuMemoryError, SetupError
 from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.transfer.handshake import common_groups
 from splitflash.wire import Keys
+from splitflash.worker.rendezvous import Rendezvous
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class _WorkerHandle:
     placement_group: PlacementGroup
     actors: list[Any] = field(default_factory=list)
     ranks: list[RankInfo] = field(default_factory=list)
+    rendezvous: Rendezvous | None = None  # if it has several ranks
     address: WorkerAddress | None = None  # once it answers messages
 
 
@@ -68,7 +72,8 @@ class WorkerPool:
 
     def __enter__(self) -> Self:
         try:
-            self._start_first_workers()
+            with self._advising_on_shared_gpus():
+                self._start_first_workers()
         except BaseException:
             self.__exit__()
             raise
@@ -116,15 +121,15 @@ class WorkerPool:
         """Take all configured workers through each stage together, and resolve the deployment."""
         config = self._config
         device = self.placement.device
-        roles: list[RoleName] = []
-        for role in config.roles:
-            roles += [role] * config.role(role).replicas
+        roles = configured_roles(config)
         self.placement.check(roles)
         if problem := self.placement.shortfall(roles):
             log.warning("Waiting for nodes: %s", problem)
         workers = [self._reserve(role) for role in roles]
         log.info("Starting %s", ", ".join(worker.name for worker in workers))
         self._start_actors(workers)
+        if advice := self._advice_on_shared_gpus():
+            log.warning(advice)
 
         page_sizes = self._choose_kernels(workers)
         self.deployment = resolve(config, self._models, device, page_sizes)
@@ -148,6 +153,19 @@ class WorkerPool:
         for error in filter(None, self._probe(links)):
             raise SetupError(error)
 
+    @contextmanager
+    def _advising_on_shared_gpus(self) -> Iterator[None]:
+        """A worker that runs out of memory does not know that others have copies on its GPU."""
+        try:
+            yield
+        except OutOfGpuMemoryError as error:
+            if advice := self._advice_on_shared_gpus():
+                raise SetupError(f"{error} {advice}") from None
+            raise
+
+    def _advice_on_shared_gpus(self) -> str | None:
+        return advice_on_shared_gpus({worker.name: worker.ranks for worker in self._all_workers()})
+
     def _reserve(self, role: RoleName) -> _WorkerHandle:
         """Name a new worker, and ask Ray for its resources."""
         with self._lock:
@@ -169,7 +187,7 @@ class WorkerPool:
 
         config = self._config.model_copy(update={"api_key": None})  # only the router needs it
         for worker in workers:
-            for rank, bundle in enumerate(self.placement.bundles(worker.role)):
+            for index, bundle in enumerate(self.placement.bundles(worker.role)):
                 num_cpus = bundle.pop("CPU")
                 num_gpus = bundle.pop("GPU", 0)
                 actor_class = _RemoteWorkerActor.options(
@@ -177,14 +195,23 @@ class WorkerPool:
                     num_gpus=num_gpus,
                     resources=bundle,
                     scheduling_strategy=PlacementGroupSchedulingStrategy(
-                        worker.placement_group, placement_group_bundle_index=rank
+                        worker.placement_group, placement_group_bundle_index=index
                     ),
                 )
-                worker.actors.append(actor_class.remote(worker.name, worker.role, rank, config))
+                worker.actors.append(actor_class.remote(worker.name, worker.role, config))
 
         infos = self._call_all_ranks(workers, lambda _, actor: actor.rank_info.remote())
         for worker in workers:
-            worker.ranks = infos[worker.name]
+            order = order_by_gpu(infos[worker.name])
+            worker.ranks = [infos[worker.name][index] for index in order]
+            worker.actors = [worker.actors[index] for index in order]
+
+        def take_rank(worker: _WorkerHandle, actor: Any) -> "ray.ObjectRef[Any]":
+            return actor.take_rank.remote(worker.actors.index(actor))
+
+        rendezvous = self._call_all_ranks(workers, take_rank)
+        for worker in workers:
+            worker.rendezvous = rendezvous[worker.name][0]
 
     def _choose_kernels(self, workers: list[_WorkerHandle]) -> dict[RoleName, _PageSizes]:
         """Have each rank choose and check its kernels. Return what all of a role's ranks passed."""
@@ -220,7 +247,7 @@ class WorkerPool:
     def _load_weights(self, workers: list[_WorkerHandle]) -> None:
         def load(worker: _WorkerHandle, actor: Any) -> "ray.ObjectRef[Any]":
             spec = self.deployment.engines[worker.role]
-            return actor.load.remote(spec, worker.ranks[0].rendezvous)
+            return actor.load.remote(spec, worker.rendezvous)
 
         self._call_all_ranks(workers, load)
 
@@ -230,14 +257,14 @@ class WorkerPool:
         That is the least that any of the role's ranks has, because workers of one role need equal
         caches to take over each other's requests. Ranks that share a GPU split its memory evenly.
         """
-        num_ranks_by_gpu = Counter[tuple[str, str]]()
+        num_ranks_by_gpu = Counter[tuple[str, str | None]]()
         for worker in workers:
-            num_ranks_by_gpu.update((rank.host, rank.gpu_ids) for rank in worker.ranks)
+            num_ranks_by_gpu.update((rank.host, rank.gpu_id) for rank in worker.ranks)
         results = self._call_all_ranks(workers, lambda _, actor: actor.available_gpu_bytes.remote())
         shares_by_role: defaultdict[RoleName, list[int]] = defaultdict(list)
         for worker in workers:
             for rank, available_bytes in zip(worker.ranks, results[worker.name], strict=True):
-                num_sharing = num_ranks_by_gpu[rank.host, rank.gpu_ids]
+                num_sharing = num_ranks_by_gpu[rank.host, rank.gpu_id]
                 shares_by_role[worker.role].append(available_bytes // num_sharing)
         return {role: min(shares) for role, shares in shares_by_role.items()}
 
@@ -278,8 +305,13 @@ class WorkerPool:
         return [Link(prefill=peer, decode=address) for peer in peers]
 
     def _probe(self, links: list[Link]) -> list[str | None]:
+        """Return each link's error, or None. If all links work, also log how fast they are."""
         timeout_s = max(self._config.transfer.timeout_s, _MIN_PROBE_TIMEOUT_S)
-        return probe_links(links, self._keys, timeout_s, is_running=self._workers.__contains__)
+        is_running = self._workers.__contains__
+        errors = probe_links(links, self._keys, timeout_s, is_running)
+        if not any(errors):
+            log_rates(links, self._keys, timeout_s, is_running)
+        return errors
 
     def _is_only_decode_worker(self, worker: _WorkerHandle) -> bool:
         answering = [each for each in self._all_workers() if each.role == "decode" and each.address]

@@ -1,6 +1,7 @@
 """Tensor parallelism with real processes: each rank of a worker is a Ray actor."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -116,6 +117,7 @@ def test_every_sharding_is_exact(request, model_fixture, prefill, decode):
     with Server(model.settings | FIXED_K | ranks(prefill, decode)) as server:
         assert_exact(server, model)
         server.assert_clean()
+        assert re.search(r"decode-0 reads from prefill-0 at [\d.]+ GiB/s\n", server.log)
 
 
 def test_muse_sparks_topology_accepts_what_an_aggregated_worker_does(muse_spark_settings):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from splitflash.engine.cache.spec import PoolSpec
 from splitflash.engine.spec import EngineSpec
-from splitflash.errors import SetupError
+from splitflash.errors import OutOfGpuMemoryError, SetupError
 from splitflash.models.cache_groups import pending_inputs_shape
 
 _ARENA_ADVICE = "(for a dense arena: max_model_len or scheduler.max_running)."
@@ -48,7 +48,7 @@ def out_of_memory(what: str, advice: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise SetupError(f"the GPU has no room for {what}. {advice}") from None
+        raise OutOfGpuMemoryError(f"the GPU has no room for {what}. {advice}") from None
 
 
 def allocate(
