@@ -3,6 +3,8 @@
 #
 #   docker build -f deploy/Dockerfile -t splitflash:0.1.0 .
 #   docker run --shm-size 1g -p 8000:8000 -e SPLITFLASH_API_KEY splitflash:0.1.0
+#
+# To serve on GPUs, add `--gpus all` to `docker run`. The host needs NVIDIA's driver 580 or later.
 
 # The full image has g++.
 FROM python:3.11-bookworm AS build
@@ -26,7 +28,9 @@ RUN apt-get update \
     && useradd --uid 1000 --create-home splitflash \
     && install -d -o splitflash -g splitflash /home/splitflash/.cache
 COPY --from=build /opt/venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH \
+# GKE mounts the driver at /usr/local/nvidia, and does not add it to the loader's cache.
+ENV PATH=/opt/venv/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PYTHONUNBUFFERED=1 \
     RAY_USAGE_STATS_ENABLED=0 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

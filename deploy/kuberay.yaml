@@ -5,8 +5,7 @@
 #     --from-literal=auth_token="$(openssl rand -hex 32)"
 #   kubectl apply -f deploy/kuberay.yaml
 #
-# For GPUs, add `nvidia.com/gpu: 1` and more memory to the workers' limits, and merge
-# topologies/qwen3-8b-gpu.yaml into the settings.
+# For GPUs, see README.md. Two pods without RDMA would send their KV over TCP, even on one host.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -42,8 +42,8 @@ head_start_ray_commands:
   - systemctl --user stop splitflash || true  # drain while Ray is still up
   - ray stop
   - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
-  # The worker hosts only begin to install now, so the placement timeout is long. KillMode=mixed
-  # sends SIGTERM to the router alone.
+  # The worker hosts only begin to install now, so the placement timeout is long. The router waits
+  # for them, and then takes their GPUs if they have any. KillMode=mixed sends SIGTERM to it alone.
   - >-
     systemd-run --user --unit=splitflash --collect -p Restart=always -p RestartSec=5
     -p KillMode=mixed -p EnvironmentFile=$HOME/.splitflash.env

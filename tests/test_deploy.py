@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import subprocess
+import textwrap
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -109,6 +110,25 @@ def test_the_manifest_asks_for_what_its_groups_offer(pod_config):
         assert json.loads(resources) == role.resources
         assert group["replicas"] == role.replicas
         assert int(container["resources"]["limits"]["cpu"]) == role.threads
+
+
+def test_the_readmes_gpu_group_holds_both_roles_in_one_container(pod_config):
+    (snippet,) = re.findall(r"```yaml\n(.*?)```", (DEPLOY / "README.md").read_text(), re.DOTALL)
+    # The snippet uses the manifest's anchors, so it is read in its place there.
+    text = (DEPLOY / "kuberay.yaml").read_text()
+    up_to_the_groups = "".join(text.partition("  workerGroupSpecs:\n")[:2])
+    *_, cluster = yaml.safe_load_all(up_to_the_groups + textwrap.indent(snippet, "    "))
+    (group,) = cluster["spec"]["workerGroupSpecs"]
+    (container,) = group["template"]["spec"]["containers"]
+    (resources,) = shlex.split(group["rayStartParams"]["resources"])
+    assert json.loads(resources) == pod_config.prefill.resources | pod_config.decode.resources
+
+    config = load_config(DEPLOY / "topologies/qwen3-8b-gpu.yaml")
+    roles = [config.prefill, config.decode]
+    num_ranks = sum(role.replicas * role.tensor_parallel for role in roles)
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == num_ranks
+    policy = MANIFEST["NetworkPolicy"]["spec"]
+    assert selects(policy["podSelector"]["matchLabels"], group["template"])
 
 
 def test_the_router_pod_has_a_key_a_service_and_time_to_drain(pod_config):

@@ -1,7 +1,7 @@
 # This serves Muse Spark with NVFP4 experts and a DFlash 2 drafter, on four cards for each role.
 # Name the two checkpoints with --model and --draft.
 # It has run only on a CPU, with a tiny random model.
-device: cuda  # `auto` would choose the CPU if the GPU nodes had not joined yet
+device: cuda  # wait for GPUs, even if a node without one could take the workers
 speculative:
   num_speculative_tokens: 7
   adaptive: false  # every step verifies all seven drafts

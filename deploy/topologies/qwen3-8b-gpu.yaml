@@ -1,7 +1,7 @@
 # This serves Qwen3-8B with its published drafter, on two 80 GB cards. It was never launched.
 model: Qwen/Qwen3-8B
 dtype: bfloat16
-device: cuda  # `auto` would choose the CPU if the GPU nodes had not joined yet
+device: cuda  # wait for GPUs, even if a node without one could take the workers
 speculative:
   model: z-lab/Qwen3-8B-DFlash-b16
 kernels:
