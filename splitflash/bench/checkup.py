@@ -73,7 +73,8 @@ def _check_gpu(config: Config) -> Finding:
     if torch.cuda.is_available():
         return Finding("ok", f"{num_gpus} × {torch.cuda.get_device_name()}")
     problem = f"torch can use none. {explain_missing_gpu()}"
-    if config.device == "cuda" or (config.device == "auto" and num_gpus):
+    is_embedded = config.cluster.ray_address is None
+    if config.device == "cuda" or (config.device == "auto" and is_embedded and num_gpus):
         return Finding("fail", problem)
     if num_gpus or shutil.which("nvidia-smi"):
         return Finding("warn", problem)
@@ -147,4 +148,7 @@ def _check_gpu_transfer_rate() -> Finding:
     rate = f"{run['gib_per_s']:.1f} GiB/s between two workers' GPU memory"
     if run["over_tcp"]:
         return Finding("warn", f"{rate}, over TCP. {tcp_remedy()}")
+    if run["staged"]:
+        remedy = ucx_advice(otherwise="Install a NIXL whose UCX supports this CUDA.")
+        return Finding("warn", f"{rate}, staged through host memory. {remedy}")
     return Finding("ok", rate)

@@ -30,7 +30,7 @@ from splitflash.engine.cache.spec import pages_for
 from splitflash.errors import SetupError
 from splitflash.kernels.driver import explain_missing_gpu
 from splitflash.messages import PROTOCOL_VERSION, PeerMetadata
-from splitflash.transfer.nixl_agent import NixlTransport
+from splitflash.transfer.nixl_agent import open_transport
 from splitflash.transfer.tcp import TcpMeter
 from splitflash.transfer.transport import PageRead, RankCaches, TransferError
 from splitflash.transfer.ucx import ucx_advice
@@ -80,7 +80,9 @@ class _CacheActor:
         if self._device == "cuda":
             torch.cuda.synchronize()  # UCX reads on streams of its own
         name = uuid.uuid4().hex
-        self._transport = NixlTransport(name, RankCaches(self._caches))
+        self._transport = open_transport(name, RankCaches(self._caches))
+        for group, cache in self._caches.items():
+            self._transport.stage_pages(group, list(range(len(cache))))
         return PeerMetadata(
             name=name,
             incarnation=name,
@@ -141,6 +143,7 @@ class _CacheActor:
             "copy_gib_per_s": num_bytes / 2**30 / copy_s,
             "ratio": copy_s / read_s,
             "over_tcp": tcp_meter.has_received(_NUM_REPEATS * num_bytes),
+            "staged": self._transport.needs_staging,
         }
 
     def _read(self, source: PeerMetadata, page_reads: list[PageRead]) -> None:

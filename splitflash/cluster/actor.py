@@ -18,7 +18,7 @@ from splitflash.logs import configure_logging
 from splitflash.messages import PeerMetadata
 from splitflash.models.spec import Architecture
 from splitflash.transfer.nixl_agent import open_transport
-from splitflash.transfer.ucx import ucx_defaults
+from splitflash.transfer.ucx import restrict_ucx_ports
 from splitflash.wire import Keys
 from splitflash.worker.loop import SocketLoop
 from splitflash.worker.rendezvous import Rendezvous
@@ -47,9 +47,7 @@ class WorkerActor:
         self._config = config
         self._port_range = config.cluster.port_range
         if self._port_range:
-            first_port, last_port = self._port_range
-            os.environ.pop("UCX_TCP_PORT_RANGE", None)  # cluster.port_range wins
-            os.environ.update(ucx_defaults(UCX_TCP_PORT_RANGE=f"{first_port}-{last_port}"))
+            restrict_ucx_ports(*self._port_range)
 
     def rank_info(self) -> RankInfo:
         gpu_ids = ray.get_gpu_ids()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import zmq
 
 from splitflash.errors import SetupError
-from splitflash.messages import Probe, ProbeResult, decode, encode
+from splitflash.messages import Probe, ProbeResult, TransferRate, decode, encode
 from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.wire import Keys, dial
 
@@ -50,24 +50,22 @@ def log_rates(
 
     The links have been probed, so no time goes into connecting. They take turns, since reads at the
     same time would share a network card, and a reader could not tell whose bytes came over TCP.
+    No read begins after `timeout_s`, so that thousands of links do not hold up a start.
     """
+    deadline = time.monotonic() + timeout_s
     tcp_pairs_by_remedy: defaultdict[str, list[str]] = defaultdict(list)
-    for link in links:
-        for _, result in _run_probes([link], keys, timeout_s, is_running, is_timed=True):
-            if result is None or result.rate is None:
-                log.warning("A timed read failed: %s", _describe_failure(link, result, timeout_s))
-                return  # each further link might take the whole timeout too
-            rate = result.rate
-            log.info(
-                "%s reads from %s at %.2f GiB/s%s",
-                link.decode.name,
-                link.prefill.name,
-                rate.gib_per_s,
-                ", over TCP" if rate.is_over_tcp else "",
-            )
-            if rate.remedy:
-                pair = f"from {link.prefill.name} to {link.decode.name}"
-                tcp_pairs_by_remedy[rate.remedy].append(pair)
+    for num_timed, link in enumerate(links):
+        if time.monotonic() >= deadline:
+            log.info("The rates of %d more links are not measured", len(links) - num_timed)
+            break
+        rate = _time_link(link, keys, timeout_s, is_running)
+        if rate is None:
+            continue
+        source = f"from {link.prefill.name}"
+        route = ", over TCP" if rate.is_over_tcp else ""
+        log.info("%s reads %s at %.2f GiB/s%s", link.decode.name, source, rate.gib_per_s, route)
+        if rate.remedy:
+            tcp_pairs_by_remedy[rate.remedy].append(f"{source} to {link.decode.name}")
     for remedy, pairs in tcp_pairs_by_remedy.items():
         log.warning(
             "GPU memory travels over TCP %s, so a hand-off may take longer than its prefill. %s",
@@ -92,6 +90,17 @@ def check_later_worker(
         log.warning(error)
     if results:
         log.info("%s has passed %d of %d test reads", name, num_passed, len(results))
+
+
+def _time_link(
+    link: Link, keys: Keys, timeout_s: float, is_running: Callable[[str], bool]
+) -> TransferRate | None:
+    """Return the link's rate, or None if the read has failed or one of its workers is gone."""
+    for _, result in _run_probes([link], keys, timeout_s, is_running, is_timed=True):
+        if result and result.rate:
+            return result.rate
+        log.warning("A timed read has failed: %s", _describe_failure(link, result, timeout_s))
+    return None
 
 
 def _run_probes(

@@ -136,6 +136,7 @@ class NixlTransport:
         )
 
     def remove_peer(self, peer: PeerMetadata) -> None:
+        """Unload the peer. Until then UCX may keep its pool mapped, and so on its GPU."""
         for remote in self._remote_agents.pop(peer.incarnation, {}).values():
             if not remote.is_retired:
                 remote.is_retired = True

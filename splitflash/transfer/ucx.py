@@ -1,13 +1,17 @@
 """Tells the user's UCX settings from splitflash's defaults. UCX reads both from the environment."""
 
+import logging
 import os
+
+log = logging.getLogger(__name__)
 
 # This lists the variables that splitflash has set, so that its child processes know them too.
 _DEFAULTED_NAMES = "SPLITFLASH_UCX_DEFAULTS"
 
 GPU_DEFAULTS = {
     # UCX's cache keeps a peer's pool mapped until the reader exits. A lost prefill worker's pool
-    # would stay on its card, and leave its replacement no room.
+    # would stay on its card, and leave its replacement no room. Without the cache, a mapping ends
+    # with its reads, or at the latest when NIXL unloads the peer.
     "UCX_CUDA_IPC_CACHE": "n",
     # Without NVLink, UCX would not read by CUDA IPC, even within one card, and would take TCP.
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
@@ -19,6 +23,14 @@ def ucx_defaults(**defaults: str) -> dict[str, str]:
     missing = {name: value for name, value in defaults.items() if name not in os.environ}
     names = {*os.environ.get(_DEFAULTED_NAMES, "").split(), *missing}
     return missing | {_DEFAULTED_NAMES: " ".join(sorted(names))}
+
+
+def restrict_ucx_ports(first_port: int, last_port: int) -> None:
+    """Keep UCX's TCP sockets in `cluster.port_range`, unless the user has given UCX a range."""
+    ports = f"{first_port}-{last_port}"
+    os.environ.update(ucx_defaults(UCX_TCP_PORT_RANGE=ports))
+    if (in_force := os.environ["UCX_TCP_PORT_RANGE"]) != ports:
+        log.warning("UCX listens on UCX_TCP_PORT_RANGE=%s, not on cluster.port_range.", in_force)
 
 
 def users_ucx_settings() -> dict[str, str]:

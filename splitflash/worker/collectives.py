@@ -10,7 +10,7 @@ from splitflash.models.tensor_parallel import TensorParallelGroup
 _NCCL_DEFAULTS = {
     "NCCL_SOCKET_IFNAME": "lo",  # a worker's ranks are on one host
     # Cards without peer access talk through host memory. Where NCCL shares that by CUDA's cuMem
-    # calls, ranks that see only their own card fail with error 217. This takes /dev/shm instead.
+    # calls, their first collective can fail with error 217. This takes /dev/shm instead.
     "NCCL_CUMEM_HOST_ENABLE": "0",
 }
 # NCCL picks its algorithm by size, so a GPU's gathers range from 4 bytes to 64 MiB for each rank.

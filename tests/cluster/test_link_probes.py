@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from types import SimpleNamespace
 
 import pytest
 import zmq
@@ -77,6 +78,24 @@ def test_every_rate_is_logged_and_gpu_memory_over_tcp_gets_one_warning(caplog):
     (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert "over TCP from far to d0, from farther to d0, so" in warning
     assert warning.endswith("Use RDMA.")
+
+
+def test_a_timed_read_that_hangs_ends_the_timing_and_keeps_the_earlier_warning(caplog, monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("splitflash.cluster.probes.time", clock)
+
+    def is_running(name):
+        if name == "silent":
+            clock.now += 100
+        return True
+
+    rates = dict.fromkeys(["far", "last"], TransferRate(1, is_over_tcp=True, remedy="Use RDMA."))
+    with decode_worker("d0", dict.fromkeys(rates, ""), rates) as reader, caplog.at_level("INFO"):
+        links = [Link(prefill_worker(name), reader) for name in ("far", "silent", "last")]
+        log_rates(links, KEYS, timeout_s=10, is_running=is_running)
+    assert "d0 has not reported its test read from silent" in caplog.text
+    assert "The rates of 1 more links are not measured" in caplog.messages
+    assert "over TCP from far to d0, so" in caplog.messages[-1]
 
 
 def test_a_worker_that_hangs_in_its_read_is_given_up():

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import uuid
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.ray_start import LOOPBACK_ENV, ray_folder, ray_node
 from tests.support.rig import Rig, random_prompt
@@ -71,20 +73,30 @@ def enter_namespace(namespace):
         assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
 
 
-@contextlib.contextmanager
-def ray_cluster(namespaces):
-    """Run a Ray node on each host. A worker's host offers a resource, named after its role."""
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(ray_folder())
-        for host, address in HOSTS.items():
-            if host == "head":
-                arguments = ["--head", "--include-dashboard=false", f"--temp-dir={folder}"]
-            else:
-                arguments = [f"--address={RAY_ADDRESS}", f'--resources={{"{host}": {ROOM[host]}}}']
-            on_host = ["ip", "netns", "exec", namespaces[host]]
-            node = ray_node(*arguments, f"--node-ip-address={address}", prefix=on_host, env=ENV)
-            stack.enter_context(node)
-        yield
+def run_on_the_head(namespaces, work):
+    """Call `work` on the head's host, while a Ray head runs there."""
+
+    def on_the_head():
+        enter_namespace(namespaces["head"])
+        with ray_folder() as folder:
+            arguments = ["--head", "--include-dashboard=false", f"--temp-dir={folder}"]
+            with node_on(namespaces, "head", *arguments):
+                work()
+
+    # A thread of its own enters the namespace, so that later tests stay outside it.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(on_the_head).result()
+
+
+def node_on(namespaces, host, *arguments):
+    on_host = ["ip", "netns", "exec", namespaces[host]]
+    return ray_node(*arguments, f"--node-ip-address={HOSTS[host]}", prefix=on_host, env=ENV)
+
+
+def worker_node(namespaces, role, *arguments):
+    """Run a Ray node that offers a resource, named after its role."""
+    resources = f'--resources={{"{role}": {ROOM[role]}}}'
+    return node_on(namespaces, role, f"--address={RAY_ADDRESS}", resources, *arguments)
 
 
 def assert_an_unreadable_worker_is_refused_and_stalls_nothing(server):
@@ -114,6 +126,7 @@ def check_three_hosts(namespaces, tiny):
         for worker in server.workers():
             its_namespace = Path(f"/proc/{worker['pid']}/ns/net")
             assert its_namespace.samefile(f"/run/netns/{namespaces[worker['role']]}")
+        assert re.search(r"decode-0 reads from prefill-0 at [\d.]+ GiB/s, over TCP", server.log)
 
         def assert_exact(prompt, route):
             reply = server.generate(prompt, 40, ignore_eos=True)
@@ -139,11 +152,31 @@ def check_three_hosts(namespaces, tiny):
 
 
 def test_three_hosts_equal_one_machine_and_outlast_a_partition(namespaces, tiny):
-    def on_the_head():
-        enter_namespace(namespaces["head"])
-        with ray_cluster(namespaces):
+    def check():
+        with worker_node(namespaces, "prefill"), worker_node(namespaces, "decode"):
             check_three_hosts(namespaces, tiny)
 
-    # A thread of its own enters the namespace, so that later tests stay outside it.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(on_the_head).result()
+    run_on_the_head(namespaces, check)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the workers' refusal shows their device")
+def test_auto_takes_the_gpus_of_a_node_that_joins_after_the_router(namespaces, tiny):
+    """The node's GPUs are only declared to Ray."""
+    settings = tiny.settings | {
+        "device": "auto",
+        "cluster.ray_address": RAY_ADDRESS,
+        "cluster.placement_timeout_s": 300,
+        "prefill.replicas": 0,
+        "decode.tensor_parallel": 2,
+        "decode.resources": {"decode": 1},
+    }
+
+    def check():
+        with contextlib.ExitStack() as stack:
+            server = stack.push(Server(settings, env=ENV))
+            eventually(lambda: "Waiting for nodes" in server.log, 180)
+            stack.enter_context(worker_node(namespaces, "decode", "--num-gpus=2"))
+            assert server.process.wait(180) == 2
+            assert "the device is cuda, but torch sees no GPU" in server.log
+
+    run_on_the_head(namespaces, check)

@@ -16,7 +16,7 @@ from splitflash.transfer import nixl_agent
 from splitflash.transfer.nixl_agent import NixlTransport
 from splitflash.transfer.staging import StagedTransport
 from splitflash.transfer.timed_read import TimedRead
-from splitflash.transfer.transport import RankCaches
+from splitflash.transfer.transport import PageRead, RankCaches
 from splitflash.transfer.ucx import users_ucx_settings
 from tests.support.rig import Rig
 
@@ -34,6 +34,11 @@ def caches_of(value):
     return RankCaches({"target": torch.full((3, 1, PAGE_BYTES), value, dtype=torch.uint8)})
 
 
+def finish(read):
+    while not read.done():
+        time.sleep(0.001)
+
+
 def timed_read(open_reader):
     """Return the rate of a read that takes two seconds by its clock, and the reader's pages."""
     source = NixlTransport("source", caches_of(7))
@@ -41,8 +46,7 @@ def timed_read(open_reader):
     peer = PeerMetadata("source", "source", 0, {}, source.agents)
     reader = open_reader(caches)
     read = TimedRead(reader, peer, ["target"], 0, clock=iter([1.0, 3.0]).__next__)
-    while not read.done():
-        time.sleep(0.001)
+    finish(read)
     return read.rate, [page.unique().tolist() for page in caches.tensors["target"]]
 
 
@@ -97,12 +101,41 @@ def test_only_a_gpu_gets_the_defaults_for_cuda_ipc_and_the_user_overrules_them(m
             assert users_ucx_settings().get("UCX_CUDA_IPC_CACHE") == users_value
 
 
-@pytest.mark.parametrize(("is_over_tcp", "grade"), [(False, "ok"), (True, "warn")])
-def test_doctor_warns_of_gpu_memory_over_tcp(monkeypatch, is_over_tcp, grade):
-    runs = {"cuda": {"gib_per_s": 2.5, "over_tcp": is_over_tcp}}
+@pytest.mark.parametrize("is_reading", [False, True])
+def test_nixl_unloads_a_lost_peer_once_no_read_is_open(is_reading):
+    """Only that ends UCX's mapping of the peer's pool, whose room its replacement needs."""
+    os.environ["UCX_TLS"] = "tcp"  # a read then lasts beyond its start
+    source = NixlTransport("source", caches_of(7))
+    peer = PeerMetadata("source", "source", 0, {}, source.agents)
+    reader = NixlTransport("reader", caches_of(0))
+
+    def is_loaded():
+        no_pages = nixl_agent.nixl.nixlXferDList(nixl_agent.nixl.DRAM_SEG)
+        return reader._agent.checkRemoteMD("source", no_pages) == nixl_agent.nixl.NIXL_SUCCESS
+
+    read = reader.read(peer, [PageRead("target", [1] * 16, [1] * 16)])
+    if not is_reading:
+        finish(read)
+    assert is_loaded()
+    reader.remove_peer(peer)
+    assert is_loaded() == is_reading
+    finish(read)
+    assert not is_loaded()
+
+
+@pytest.mark.parametrize(
+    ("fault", "ending"),
+    [
+        ({}, "GPU memory"),
+        ({"over_tcp": True}, "use --topology aggregated."),
+        ({"staged": True}, "UCX_NET_DEVICES=lo."),
+    ],
+)
+def test_doctor_warns_of_gpu_memory_on_a_slow_route(monkeypatch, fault, ending):
+    runs = {"cuda": {"gib_per_s": 2.5, "over_tcp": False, "staged": False} | fault}
     monkeypatch.setattr("splitflash.bench.transfer.measure_rate", runs.__getitem__)
     monkeypatch.setattr("ray.available_resources", lambda: {"GPU": 1})
     finding = checkup._check_gpu_transfer_rate()
-    assert finding.grade == grade
-    assert "2.5 GiB/s" in finding.detail
-    assert ("RDMA" in finding.detail) == is_over_tcp
+    assert finding.grade == ("warn" if fault else "ok")
+    assert finding.detail.startswith("2.5 GiB/s")
+    assert finding.detail.endswith(ending)

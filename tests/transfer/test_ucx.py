@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from splitflash.bench import checkup
-from splitflash.transfer.ucx import ucx_advice, ucx_defaults
+from splitflash.transfer.ucx import restrict_ucx_ports, ucx_advice, ucx_defaults
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +22,15 @@ def test_a_default_neither_replaces_a_setting_nor_is_blamed():
     os.environ.update(ucx_defaults(UCX_TCP_CONN_NB="y"))
     assert os.environ["UCX_TCP_PORT_RANGE"] == "1-2"
     assert ucx_advice() == "Check these settings, or unset them: UCX_NET_DEVICES=eth7."
+
+
+@pytest.mark.parametrize("users_range", [None, "5-6"])
+def test_the_port_range_yields_to_the_users_own_with_a_warning(caplog, users_range):
+    if users_range:
+        os.environ["UCX_TCP_PORT_RANGE"] = users_range
+    restrict_ucx_ports(1, 2)
+    assert os.environ["UCX_TCP_PORT_RANGE"] == (users_range or "1-2")
+    assert ("UCX_TCP_PORT_RANGE=5-6" in caplog.text) == bool(users_range)
 
 
 def test_doctor_advises_unsetting_only_what_is_set(monkeypatch):
