@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 PROTOCOL_VERSION = 5
+MAX_TOP_LOGPROBS = 20  # A captured step has room for so many.
 
 FinishReason = Literal["stop", "length", "error"]
 Route = Literal["disaggregated", "local"]
@@ -41,10 +42,6 @@ class Constraints(Record, frozen=True):
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0
     grammar: str = ""  # in llguidance's Lark
-
-    @property
-    def has_penalties(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 class Job(Record, frozen=True):

@@ -48,7 +48,7 @@ def openai_penalties(frequency, presence):
 
 
 def generate_while_preempted(tiny, **fields):
-    """Run beside others in a pool so small that the request's logits processor is rebuilt."""
+    """Run beside others in a pool so small that the request's slot is set up again."""
     rig = Rig(tiny.settings | BUSY, seed=0, grammars=True)
     others = [rig.submit(random_prompt(10, seed), 70) for seed in range(2)]
     result = rig.submit(PROMPT, MAX_TOKENS, **fields)

@@ -9,7 +9,7 @@ import sys
 import torch
 
 from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS
-from splitflash.messages import SamplingOptions
+from splitflash.messages import Constraints, SamplingOptions
 from tests.gpu.interpreter import interpreted_kernels
 
 SAMPLINGS = [
@@ -17,6 +17,7 @@ SAMPLINGS = [
     SamplingOptions(temperature=0.5, top_k=9, top_p=0.9, seed=1),
     SamplingOptions(temperature=0.3, coupled=True),
 ]
+CONSTRAINTS = [None, Constraints(repetition_penalty=1.1, frequency_penalty=0.1), None]
 
 
 def main(settings, max_tokens):
@@ -28,8 +29,8 @@ def main(settings, max_tokens):
 
     def serve(rig):
         results = [
-            rig.submit(random_prompt(13 + index), max_tokens, sampling=sampling)
-            for index, sampling in enumerate(SAMPLINGS)
+            rig.submit(random_prompt(13 + index), max_tokens, sampling=sampling, constraints=own)
+            for index, (sampling, own) in enumerate(zip(SAMPLINGS, CONSTRAINTS, strict=True))
         ]
         rig.finish(*results)
         assert {result.prefill_stats.route for result in results} == {"disaggregated"}

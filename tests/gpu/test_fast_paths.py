@@ -23,7 +23,6 @@ from tests.support.checkpoints import sliding_copy
 from tests.support.fake_accelerator import FakeAccelerator, forbid_host_waits
 from tests.support.families import ALL_FAMILIES
 from tests.support.rig import Rig, random_prompt
-from tests.support.spies import on_each_plan
 
 SAMPLINGS = [
     SamplingOptions(),
@@ -132,14 +131,11 @@ def test_the_next_request_in_a_slot_gets_its_own_sampling_options(tiny):
     [{"logprobs": 2}, {"constraints": Constraints(frequency_penalty=0.5)}],
     ids=["logprobs", "penalty"],
 )
-def test_steps_that_need_the_host_run_eagerly_and_are_counted(tiny, job_fields):
+def test_constraints_and_logprobs_change_no_bit_and_never_wait(tiny, job_fields):
     settings = tiny.settings | FOUR_SLOTS | OVERLAP
-    rig = Rig(settings, fast=ALL_FAST_PATHS)
-    plans = []
-    on_each_plan(rig.decode, plans.append)
+    rig = rig_that_never_waits(settings)
     assert serve(rig, **job_fields) == serve(Rig(settings), **job_fields)
-    num_decode_steps = sum(1 for plan in plans if plan.decodes)
-    assert rig.decode.status().eager_steps == num_decode_steps > 0
+    assert rig.decode.status().eager_steps <= 1  # the one with the local prompt
 
 
 def test_an_adaptive_engine_has_a_graph_for_every_draft_length_and_batch_size(tiny, settings_for):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from splitflash.bench.gpu.check_setup import CheckError, CheckSetup
+from splitflash.bench.gpu.constraint_ops import constraints, logprobs
 from splitflash.bench.gpu.delta_net_ops import delta_net, far_states, pending_inputs
 from splitflash.kernels.interface import (
     Activation,
@@ -381,6 +382,8 @@ CASES: list[Case] = [
     delta_net,
     pending_inputs,
     far_states,
+    constraints,
+    logprobs,
     shaping,
     verification,
 ]

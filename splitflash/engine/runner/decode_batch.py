@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from splitflash.engine.runner.device_outputs import RequestState
 from splitflash.engine.sampling.sampler import Drafts, Sampler
+from splitflash.messages import Job
 
 
 class DecodeBatch(NamedTuple):
     """Holds some of a step's decode items. In each tensor, the padding follows the requests."""
 
-    requests: Sequence[RequestState]  # a graph is captured with none
+    jobs: Sequence[Job]  # a graph is captured with none
     item_indices: Sequence[int]  # of these requests, in the plan's decode items
     slots: Tensor
     anchors: Tensor
@@ -34,7 +34,7 @@ class DecodeBatch(NamedTuple):
         lengths = self.drafts.lengths
         if lengths is None or min(lengths) == max(lengths):
             return [self]
-        num_padding = len(self.slots) - len(self.requests)
+        num_padding = len(self.slots) - len(self.jobs)
         indices_by_length = group_indices(lengths + [0] * num_padding)
         return [self._select(indices, length) for length, indices in indices_by_length.items()]
 
@@ -43,9 +43,9 @@ class DecodeBatch(NamedTuple):
         token_ids, scores, *_ = self.drafts
         if scores is not None:
             scores = scores[:, :num_draft_tokens][rows] if num_draft_tokens else None
-        request_indices = [index for index in indices if index < len(self.requests)]
+        request_indices = [index for index in indices if index < len(self.jobs)]
         return DecodeBatch(
-            requests=[self.requests[index] for index in request_indices],
+            jobs=[self.jobs[index] for index in request_indices],
             item_indices=[self.item_indices[index] for index in request_indices],
             slots=self.slots[rows],
             anchors=self.anchors[rows],

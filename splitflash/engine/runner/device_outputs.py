@@ -3,53 +3,42 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import NamedTuple
-
-from torch import Tensor
+from typing import Any
 
 from splitflash.engine.outputs import ChunkOutput, DraftStats, SampledTokens, StepOutput
 from splitflash.engine.runner.device import Device
-from splitflash.engine.sampling.logits_processor import LogitsProcessor
-from splitflash.engine.sampling.logprobs import gather_logprobs
 from splitflash.engine.sampling.sampler import SamplerOutput
 from splitflash.messages import Job, Logprob
-
-
-class RequestState(NamedTuple):
-    """Holds what the model runner knows, on the host, of the request in a slot."""
-
-    job: Job
-    processor: LogitsProcessor | None = None
-
-    @property
-    def needs_host(self) -> bool:
-        """Whether the host takes part in its steps, which rules out graphs and overlap."""
-        return self.processor is not None or self.job.logprobs is not None
 
 
 @dataclass(frozen=True)
 class DeviceTokens:
     """Holds the sampler's output for a batch of decodes, or of the choices of prompts."""
 
-    requests: Sequence[RequestState]  # in the sampler's output, padding follows them
+    jobs: Sequence[Job]  # in the sampler's output, padding follows them
     sampled: SamplerOutput
-    raw_logits: dict[int, Tensor]  # by index, for the requests that want logprobs
 
     def download(self, device: Device) -> Callable[[], list[SampledTokens]]:
-        wait = device.download([self.sampled.token_ids, self.sampled.num_tokens])
+        tensors = [self.sampled.token_ids, self.sampled.num_tokens]
+        if self.sampled.logprobs and any(job.logprobs is not None for job in self.jobs):
+            tensors += self.sampled.logprobs
+        wait = device.download(tensors)
         return lambda: self._read(*wait())
 
-    def _read(self, all_token_ids: list[list[int]], num_tokens: list[int]) -> list[SampledTokens]:
+    def _read(
+        self, all_token_ids: list[list[int]], num_tokens: list[int], *all_logprobs: list[Any]
+    ) -> list[SampledTokens]:
         outputs = []
-        for index, (job, processor) in enumerate(self.requests):
-            token_ids = all_token_ids[index][: num_tokens[index]]
+        for index, job in enumerate(self.jobs):
             logprobs = []
             if job.logprobs is not None:
-                logprobs = gather_logprobs(self.raw_logits[index], token_ids, job.logprobs)
-            if processor:
-                processor.accept_tokens(token_ids)
+                fields = (rows[index][: num_tokens[index]] for rows in all_logprobs)
+                logprobs = [
+                    Logprob(value, top_ids[: job.logprobs], top_values[: job.logprobs], rank)
+                    for value, rank, top_ids, top_values in zip(*fields, strict=True)
+                ]
             sampled = SampledTokens(
-                token_ids=token_ids,
+                token_ids=all_token_ids[index][: num_tokens[index]],
                 logprobs=logprobs,
                 num_draft_tokens=len(all_token_ids[index]) - 1,
             )
@@ -74,12 +63,6 @@ class DeviceStepOutput:
     # These batches have the choices of each prompt that ends, in the order of the chunks.
     first_tokens: list[DeviceTokens] = field(default_factory=list)
     draft_stats: DraftStats = field(default_factory=DraftStats)
-
-    @property
-    def needs_host(self) -> bool:
-        """Whether it has to be read before the next step, which depends on these tokens."""
-        batches = [*self.decodes, *self.first_tokens]
-        return any(request.needs_host for batch in batches for request in batch.requests)
 
     @property
     def choices_of_chunks(self) -> list[range]:

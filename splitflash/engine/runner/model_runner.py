@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -24,26 +25,33 @@ from splitflash.engine.runner.device_outputs import (
     DeviceChunkOutput,
     DeviceStepOutput,
     DeviceTokens,
-    RequestState,
 )
-from splitflash.engine.runner.graphs import DecodeGraphs, GraphShape
+from splitflash.engine.runner.graphs import DecodeGraphs, GraphKind, GraphShape
 from splitflash.engine.runner.loader import LoadedModels
 from splitflash.engine.runner.slots import RequestSlots
+from splitflash.engine.sampling.constraints import ConstraintSlots
 from splitflash.engine.sampling.grammar_masks import GrammarMasks
 from splitflash.engine.sampling.grammar_threads import ChoiceGrammar
-from splitflash.engine.sampling.logits_processor import LogitsProcessor
 from splitflash.engine.sampling.logprobs import compute_prompt_logprobs
-from splitflash.engine.sampling.sampler import Drafts, Sampler
+from splitflash.engine.sampling.sampler import Drafts, Sampler, SamplerNeeds
 from splitflash.engine.sampling.tensors import SamplingTensors
 from splitflash.engine.spec import EngineSpec
 from splitflash.kernels.interface import AttentionMetadata, Caches, CacheView, Kernels
-from splitflash.messages import Job, SamplingOptions
+from splitflash.messages import MAX_TOP_LOGPROBS, Constraints, Job, SamplingOptions
 from splitflash.models.cache_groups import (
     PENDING_INPUTS,
     RECURRENT_STATE,
     CacheGroup,
     target_groups,
 )
+
+# Only the dummy steps of start-up ask what this job needs. It needs all that a request can, so
+# they compile every kernel, and take as much memory as any step.
+_PADDING_JOB = Job(
+    "padding", [], max_tokens=0, constraints=Constraints(), logprobs=MAX_TOP_LOGPROBS
+)
+_ALL_NEEDS = SamplerNeeds.of([_PADDING_JOB])
+_NO_NEEDS = SamplerNeeds()
 
 
 class _ForwardOutput(NamedTuple):
@@ -83,6 +91,7 @@ class ModelRunner:
         self.caches = allocate_caches(spec)
         self.pending_inputs = allocate_pending_inputs(spec)
         self.slots = RequestSlots(spec, device)
+        self.constraints = ConstraintSlots(spec, self.model.lm_head.vocab_size, device)
         self.graphs: DecodeGraphs[DeviceStepOutput] | None = None
         self.num_eager_steps = 0  # that had decodes, and that none of the graphs could serve
 
@@ -91,8 +100,11 @@ class ModelRunner:
         self._non_target_groups = [
             group for group in spec.cache.groups.values() if group not in self._target_groups
         ]
-        padding = RequestState(Job("padding", prompt_token_ids=[], max_tokens=0))
-        self._requests = [padding] * (spec.limits.max_running + 1)  # by slot
+        self._jobs = [_PADDING_JOB] * (spec.limits.max_running + 1)  # by slot
+        # The drafts of a constrained step go from its first graph to its second through these two.
+        max_drafts = spec.limits.max_running * spec.limits.max_draft_tokens
+        self._graph_draft_ids = device.upload([0] * max_drafts)
+        self._graph_draft_scores: Tensor | None = None
         self._step_grammars: Mapping[int, ChoiceGrammar] = {}
         self._is_in_step = False
 
@@ -116,35 +128,68 @@ class ModelRunner:
         self.loaded_models.tp_group.barrier(self.spec.device)
         read = on_device.download(self.device)
         self._is_in_step = False
-
-        if on_device.needs_host:
-            output = self._read_output(plan, read)
-            return lambda: output
         return lambda: self._read_output(plan, read)
 
     @torch.inference_mode()
     def capture_graphs(self, shapes: Sequence[GraphShape]) -> None:
-        def run_step(slots: Tensor, options: SamplingTensors, length: int) -> DeviceStepOutput:
-            batch = self._make_batch([], [], slots, options)
-            return self._run_stages([batch], DraftLength(length), chunks=())
-
         accelerator = cast(Accelerator, self.device)
-        self.graphs = DecodeGraphs(accelerator, run_step, shapes, self.slots.padding_slot)
+        self.graphs = DecodeGraphs(accelerator, self._run_in_graph, shapes, self.slots.padding_slot)
 
     def _launch(self, plan: StepPlan) -> DeviceStepOutput:
-        """Run the stages, as a graph if there is one for this step."""
+        """Run the stages, as graphs if there are any for this step."""
         if not plan.decodes and not plan.chunks:
             return DeviceStepOutput()
         if self.graphs and plan.decodes:
-            requests = [self._requests[item.slot] for item in plan.decodes]
-            needs_host = any(request.needs_host for request in requests)
-            if not (plan.chunks or plan.has_lookups or needs_host):
-                slots, options = self._pad(plan.decodes, plan.num_padding)
-                output = self.graphs.replay(slots, options, plan.draft_length.max_tokens)
-                tokens = replace(output.decodes[0], requests=requests)
-                return replace(output, decodes=[tokens], item_indices=range(len(requests)))
+            if not (plan.chunks or plan.has_lookups):
+                return self._replay_graphs(self.graphs, plan)
             self.num_eager_steps += 1
         return self._run_stages(self._prepare_decodes(plan), plan.draft_length, plan.chunks)
+
+    def _replay_graphs(
+        self, graphs: DecodeGraphs[DeviceStepOutput], plan: StepPlan
+    ) -> DeviceStepOutput:
+        jobs = [self._jobs[item.slot] for item in plan.decodes]
+        slots, options = self._pad(plan.decodes, plan.num_padding)
+        num_drafts = plan.draft_length.max_tokens
+        replay = partial(graphs.replay, slots=slots, options=options, num_draft_tokens=num_drafts)
+        if SamplerNeeds.of(jobs) == _NO_NEEDS:
+            output = replay(GraphKind.PLAIN_STEP)
+        else:
+            masks = self._grammar_masks(slots)
+            if masks:
+                masks.write_first()
+            draft_stats = DraftStats()
+            if num_drafts:
+                draft_stats = replay(GraphKind.CONSTRAINED_DRAFT).draft_stats
+                if masks:
+                    masks.write_up_to(self._draft_ids_of_graph(len(slots), num_drafts))
+            output = replace(replay(GraphKind.CONSTRAINED_TARGET), draft_stats=draft_stats)
+        tokens = replace(output.decodes[0], jobs=jobs)
+        return replace(output, decodes=[tokens], item_indices=range(len(jobs)))
+
+    def _run_in_graph(
+        self, kind: GraphKind, slots: Tensor, options: SamplingTensors, num_drafts: int
+    ) -> DeviceStepOutput:
+        """Run the stages that a graph of this kind holds."""
+        needs = _NO_NEEDS if kind is GraphKind.PLAIN_STEP else _ALL_NEEDS
+        batch = self._make_batch([], [], slots, options, needs)
+        if kind is GraphKind.PLAIN_STEP or num_drafts == 0:
+            self._graph_draft_scores = None  # this graph may reuse those of the shape before
+            return self._run_stages([batch], DraftLength(num_drafts), chunks=())
+
+        draft_ids = self._draft_ids_of_graph(len(slots), num_drafts)
+        if kind is GraphKind.CONSTRAINED_DRAFT:
+            drafts = self._run_drafter(batch, DraftLength(num_drafts))
+            draft_ids.copy_(drafts.token_ids)
+            # The scores are too large to copy, or to keep for each shape. They are held until the
+            # target's graph is captured, and no other graph is ever replayed between the two.
+            self._graph_draft_scores = drafts.scores
+            return DeviceStepOutput(draft_stats=drafts.stats)
+        batch = batch._replace(drafts=Drafts(draft_ids, self._graph_draft_scores))
+        return self._run_stages([batch], DraftLength(num_drafts), chunks=())
+
+    def _draft_ids_of_graph(self, batch_size: int, num_drafts: int) -> Tensor:
+        return self._graph_draft_ids[: batch_size * num_drafts].view(batch_size, num_drafts)
 
     def _run_stages(
         self, decodes: list[DecodeBatch], draft_length: DraftLength, chunks: Sequence[PrefillChunk]
@@ -173,10 +218,8 @@ class ModelRunner:
 
     def _add_request(self, request: NewRequest) -> None:
         job = request.job
-        processor = None
-        if job.constraints:
-            processor = LogitsProcessor(job, request.output_token_ids, self.spec.device)
-        self._requests[request.slot] = RequestState(job, processor)
+        self._jobs[request.slot] = job
+        self.constraints.add_request(request)
         if self.proposer:
             token_ids = (*job.prompt_token_ids, *request.output_token_ids)
             self.proposer.head.note_tokens(request.slot, token_ids, new_request=True)
@@ -188,11 +231,13 @@ class ModelRunner:
         for num_lookups, item_indices in group_indices(lookup_lens).items():
             items = [plan.decodes[index] for index in item_indices]
             slots, options = self._pad(items, plan.num_padding)
+            jobs = [self._jobs[item.slot] for item in items]
             batch = self._make_batch(
-                requests=[self._requests[item.slot] for item in items],
+                jobs=jobs,
                 item_indices=item_indices,
                 slots=self.device.upload(slots),
                 options=SamplingTensors.upload(options, self.device),
+                needs=SamplerNeeds.of(jobs),
                 masks=self._grammar_masks(slots),
             )
             if num_lookups:
@@ -207,45 +252,50 @@ class ModelRunner:
     ) -> tuple[list[int], list[SamplingOptions]]:
         """Return the request slots and the sampling options of these items, and of the padding."""
         slots = [item.slot for item in items] + [self.slots.padding_slot] * num_padding
-        return slots, [self._requests[slot].job.sampling for slot in slots]
+        return slots, [self._jobs[slot].sampling for slot in slots]
 
     def _make_batch(
         self,
-        requests: Sequence[RequestState],
+        jobs: Sequence[Job],
         item_indices: Sequence[int],
         slots: Tensor,
         options: SamplingTensors,
+        needs: SamplerNeeds,
         masks: GrammarMasks | None = None,
     ) -> DecodeBatch:
         # These are read on the device, since a step in flight may still be changing them.
         anchors = self.slots.anchors[slots]
-        first_new_positions = self.slots.num_computed_tokens[slots] + 1
-        processors = [request.processor for request in requests]
-        sampler = Sampler(self.kernels, options, processors, first_new_positions, masks)
-        return DecodeBatch(requests, item_indices, slots, anchors, sampler, sampler.no_drafts())
+        sampler = Sampler(
+            self.kernels,
+            self.constraints,
+            slots=slots,
+            positions=self.slots.num_computed_tokens[slots] + 1,
+            options=options,
+            needs=needs,
+            masks=masks,
+        )
+        return DecodeBatch(jobs, item_indices, slots, anchors, sampler, sampler.no_drafts())
 
     def _grammar_masks(self, slots: Sequence[int]) -> GrammarMasks | None:
         grammars = {
-            index: self._step_grammars.get(slot)
-            for index, slot in enumerate(slots)
-            if self._requests[slot].job.grammar
+            slot: self._step_grammars.get(slot) for slot in slots if self._jobs[slot].grammar
         }
         if not grammars:
             return None
-        vocab_size = self.model.lm_head.vocab_size
-        return GrammarMasks(grammars, vocab_size, self.loaded_models.tp_group, self.spec.device)
+        tp_group = self.loaded_models.tp_group
+        return GrammarMasks(slots, grammars, self.constraints.state, tp_group, self.device)
 
     # Stage 2: draft.
 
     def _draft(
         self, decodes: list[DecodeBatch], draft_length: DraftLength
     ) -> tuple[list[DecodeBatch], DraftStats]:
-        """Run the drafter for the batch that has no lookups, and split that by draft length."""
+        """Run the drafter for the batch that has no drafts yet, and split that by draft length."""
         drafted = []
         stats = DraftStats()
         for batch in decodes:
-            has_lookups = batch.query_len > 1
-            if has_lookups or draft_length.max_tokens == 0:
+            has_drafts = batch.query_len > 1  # lookups, or those of a graph that ran before
+            if has_drafts or draft_length.max_tokens == 0:
                 drafted.append(batch)
                 continue
             drafts = self._run_drafter(batch, draft_length)
@@ -260,7 +310,7 @@ class ModelRunner:
         metadata = self.slots.build_metadata(batch.slots, query_lens, self._non_target_groups)
         caches = self._cache_views(self._non_target_groups, metadata)
         proposal = self.proposer.propose(batch.anchors, caches, num_draft_tokens)
-        return batch.sampler.draft(proposal, draft_length, len(batch.requests))
+        return batch.sampler.draft(proposal, draft_length, len(batch.jobs))
 
     # Stage 3: forward.
 
@@ -315,16 +365,14 @@ class ModelRunner:
 
     def _verify_drafts(self, batch: DecodeBatch, logits: Tensor) -> DeviceTokens:
         logits = logits.unflatten(0, (len(batch.slots), batch.query_len))
-        raw_logits = _copy_logits_for_logprobs(batch.requests, logits)
         slot_state = None
         if self.spec.fast_paths.folded_commit:
             slot_state = self.slots.state_of(batch.slots)
-        sampled = batch.sampler.verify(logits, batch.drafts, slot_state)
-        return DeviceTokens(batch.requests, sampled, raw_logits)
+        return DeviceTokens(batch.jobs, batch.sampler.verify(logits, batch.drafts, slot_state))
 
     def _finish_chunk(self, chunk: PrefillChunk, hidden_states: Tensor) -> DeviceChunkOutput:
         """Compute the prompt's logprobs, if they were asked for."""
-        job = self._requests[chunk.slot].job
+        job = self._jobs[chunk.slot]
         prompt_logprobs = []
         if chunk.reports_prompt_logprobs and job.prompt_logprobs is not None:
             next_token_ids = job.prompt_token_ids[chunk.start + 1 : chunk.end + 1]
@@ -342,7 +390,7 @@ class ModelRunner:
         choices = []
         for chunk, hidden_states in zip(chunks, chunk_states, strict=True):
             if chunk.samples_first_token:
-                jobs = self._requests[chunk.slot].job.choices()
+                jobs = self._jobs[chunk.slot].choices()
                 choices += [_Choice(job, chunk, row=len(last_states)) for job in jobs]
                 last_states.append(hidden_states[-1:])
         if not choices:
@@ -357,22 +405,22 @@ class ModelRunner:
 
     def _sample_choices(self, choices: list[_Choice], prompt_logits: Tensor) -> DeviceTokens:
         slots = [choice.chunk.slot for choice in choices]
-        processors = [self._requests[slot].processor for slot in slots]
-        options = SamplingTensors.upload([choice.job.sampling for choice in choices], self.device)
-        positions = self.device.upload([choice.chunk.end for choice in choices])
-        sampler = Sampler(self.kernels, options, processors, positions, self._grammar_masks(slots))
-        # The choices of a prompt share one processor, which goes on to follow only the first.
-        requests = [
-            RequestState(job, processor if job is self._requests[chunk.slot].job else None)
-            for (job, chunk, _), processor in zip(choices, processors, strict=True)
-        ]
-        logits = prompt_logits[self.device.upload([choice.row for choice in choices])][:, None]
-        raw_logits = _copy_logits_for_logprobs(requests, logits)
-        return DeviceTokens(requests, sampler.verify(logits, sampler.no_drafts()), raw_logits)
+        jobs = [choice.job for choice in choices]
+        sampler = Sampler(
+            self.kernels,
+            self.constraints,
+            slots=self.device.upload(slots),
+            positions=self.device.upload([choice.chunk.end for choice in choices]),
+            options=SamplingTensors.upload([job.sampling for job in jobs], self.device),
+            needs=SamplerNeeds.of(jobs),
+            masks=self._grammar_masks(slots),
+        )
+        logits = prompt_logits[self.device.upload([choice.row for choice in choices])]
+        return DeviceTokens(jobs, sampler.verify(logits[:, None], sampler.no_drafts()))
 
-    # Stage 5: commit. It advances the slots and the recurrent state, and stores draft KV. Two fast
-    # paths call the same code earlier: `folded_commit` advances the slots during verify, and
-    # `side_store` starts the store before it.
+    # Stage 5: commit. It advances the slots, the penalties' counts and the recurrent state, and
+    # stores draft KV. Two fast paths call the same code earlier: `folded_commit` advances the slots
+    # during verify, and `side_store` starts the store before it.
 
     def _commit(
         self,
@@ -382,10 +430,12 @@ class ModelRunner:
         output: DeviceStepOutput,
         finish_store: Callable[[], object],
     ) -> None:
-        if not self.spec.fast_paths.folded_commit:
-            for batch, tokens in zip(decodes, output.decodes, strict=True):
-                token_ids, num_tokens = tokens.sampled
+        for batch, tokens in zip(decodes, output.decodes, strict=True):
+            token_ids, num_tokens, _ = tokens.sampled
+            if not self.spec.fast_paths.folded_commit:
                 self.kernels.advance_slots(self.slots.state_of(batch.slots), num_tokens, token_ids)
+            if batch.sampler.needs.constraints:
+                self.constraints.count_tokens(batch.slots, token_ids, num_tokens)
         if chunks:
             slots = self.device.upload([chunk.slot for chunk in chunks])
             num_tokens = self.device.upload([len(chunk.token_ids) for chunk in chunks])
@@ -403,7 +453,10 @@ class ModelRunner:
         slots = self.device.upload([chunk.slot for chunk in chunks if chunk.samples_first_token])
         rows = [choices.start for choices in output.choices_of_chunks if choices]
         all_token_ids = _concat([tokens.sampled.token_ids for tokens in output.first_tokens])
-        self.slots.anchors[slots] = all_token_ids[self.device.upload(rows), 0]
+        token_ids = all_token_ids[self.device.upload(rows)]
+        self.slots.anchors[slots] = token_ids[:, 0]
+        if any(self._jobs[chunk.slot].constraints for chunk in chunks):
+            self.constraints.count_tokens(slots, token_ids, torch.ones_like(slots))
 
     def _commit_state(self, forward: _ForwardOutput, output: DeviceStepOutput) -> None:
         """Apply the anchors and the accepted drafts. The pass has applied all certain tokens."""
@@ -456,17 +509,6 @@ class ModelRunner:
         self, groups: Sequence[CacheGroup], metadata: dict[str, AttentionMetadata]
     ) -> Caches:
         return {g.name: CacheView(self.caches[g.name], metadata[g.name]) for g in groups}
-
-
-def _copy_logits_for_logprobs(
-    requests: Sequence[RequestState], logits: Tensor
-) -> dict[int, Tensor]:
-    """Copy the logits of the requests that want logprobs, before the sampler overwrites them."""
-    return {
-        index: logits[index].clone()
-        for index, request in enumerate(requests)
-        if request.job.logprobs is not None
-    }
 
 
 def _concat(parts: list[Tensor]) -> Tensor:

@@ -1,21 +1,21 @@
-"""Brings grammars' masks into a step, for each draft position and to every rank."""
+"""Brings grammars' masks into their request slots, for each draft position and on every rank."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splitflash.engine.runner.device import Device
 from splitflash.engine.sampling.grammar_threads import ChoiceGrammar, wait_for_quick_masks
+from splitflash.kernels.interface import ConstraintState
 from splitflash.models.tensor_parallel import TensorParallelGroup
-
-T = TypeVar("T")
 
 
 class GrammarMasks:
-    """Holds the masks of one batch in one step. The drafter and the target use the same ones.
+    """Writes the masks of one batch in one step. The drafter and the target use the same ones.
 
     The mask for the first new token was ready before the step was planned. Each later one depends
     on a draft, and may come late. Such a sequence yields no token from that position on.
@@ -23,96 +23,91 @@ class GrammarMasks:
 
     def __init__(
         self,
+        slots: Sequence[int],
         grammars: Mapping[int, ChoiceGrammar | None],
-        vocab_size: int,
+        state: ConstraintState,
         tp_group: TensorParallelGroup,
-        device: str,
+        device: Device,
     ) -> None:
-        """`grammars` is by index in the batch. On every rank but the first, each is None."""
+        """`grammars` is by request slot. On every rank but the first, each is None."""
+        self._slots = slots  # of the batch's sequences
         self._grammars = grammars
-        self._vocab_size = vocab_size
+        self._state = state
         self._tp_group = tp_group
         self._device = device
-        self._forbidden: list[dict[int, Tensor]] = []  # by position, and then by index
-        self.first_unmasked_positions: dict[int, int] = {}  # by index, where a mask is missing
+        self._num_positions = 0  # that have been written
+        # These have had every mask so far.
+        self._following = {slot: choice for slot, choice in grammars.items() if choice}
 
-    def select(self, indices: list[int]) -> "GrammarMasks | None":
-        """Return the masks so far of only these sequences, or None if none has a grammar."""
+    def select(self, indices: list[int]) -> Self | None:
+        """Return what goes on with only these sequences, or None if none has a grammar."""
+        slots = [self._slots[index] for index in indices]
+        selected = copy.copy(self)
+        selected._slots = slots
+        selected._grammars = {slot: each for slot, each in self._grammars.items() if slot in slots}
+        selected._following = {
+            slot: choice for slot, choice in self._following.items() if slot in slots
+        }
+        return selected if selected._grammars else None
 
-        def renumber(by_index: Mapping[int, T]) -> dict[int, T]:
-            return {new: by_index[old] for new, old in enumerate(indices) if old in by_index}
+    def write_first(self) -> None:
+        """Write the masks of the first new tokens, unless that is done. It never waits."""
+        if self._num_positions == 0:
+            masks = {slot: choice.next_mask.result() for slot, choice in self._following.items()}
+            self._write([self._to_words(masks)])
 
-        grammars = renumber(self._grammars)
-        if not grammars:
-            return None
-        selected = GrammarMasks(grammars, self._vocab_size, self._tp_group, self._device)
-        selected._forbidden = [renumber(masks) for masks in self._forbidden]
-        selected.first_unmasked_positions = renumber(self.first_unmasked_positions)
-        return selected
+    def write_up_to(self, draft_token_ids: Tensor) -> None:
+        """Write the masks that are still missing, up to that of the token after these drafts.
 
-    def forbidden_after(self, draft_token_ids: list[list[int]]) -> dict[int, Tensor]:
-        """Return, by index, the `[vocab]` mask of the tokens that may not follow these drafts.
-
-        Every sequence has equally many drafts. Positions are first asked for in order.
+        The host waits here for the drafts, unless no grammar can follow them.
         """
-        position = len(draft_token_ids[0])
-        if position == len(self._forbidden):
-            masks = self._fetch(draft_token_ids) if self._tp_group.rank == 0 else {}
-            self._forbidden.append(self._unpack(self._share(masks), position))
-        return self._forbidden[position]
+        self.write_first()
+        positions = range(self._num_positions, draft_token_ids.shape[1] + 1)
+        if not positions:
+            return
+        drafts = {}
+        if any(choice.thread.is_quick for choice in self._following.values()):
+            (rows,) = self._device.download([draft_token_ids])()
+            drafts = dict(zip(self._slots, rows, strict=True))
+        words = []
+        for position in positions:
+            masks = self._masks_after({slot: row[position - 1] for slot, row in drafts.items()})
+            words.append(self._to_words(masks))
+        self._write(words)
 
-    def _fetch(self, draft_token_ids: list[list[int]]) -> dict[int, bytes | None]:
-        choices = {index: choice for index, choice in self._grammars.items() if choice}
-        if not draft_token_ids[0]:
-            return {index: choice.next_mask.result() for index, choice in choices.items()}
-
+    def _masks_after(self, draft_by_slot: dict[int, int]) -> dict[int, bytes | None]:
         futures = {
-            choice: choice.add_draft(draft_token_ids[index][-1])
-            for index, choice in choices.items()
-            if choice.thread.is_quick and index in self._forbidden[-1]
+            slot: choice.add_draft(draft_by_slot[slot])
+            for slot, choice in self._following.items()
+            if choice.thread.is_quick and slot in draft_by_slot
         }
-        wait_for_quick_masks(futures)
-        return {
-            index: futures[choice].result()
-            for index, choice in choices.items()
-            if choice in futures and futures[choice].done()
-        }
+        wait_for_quick_masks({self._following[slot]: future for slot, future in futures.items()})
+        return {slot: future.result() for slot, future in futures.items() if future.done()}
 
-    def _share(self, masks: dict[int, bytes | None]) -> NDArray[np.uint8]:
-        """Return the first rank's masks as `[grammar, byte]`. A missing one is all zeros."""
-        num_bytes = -(-self._vocab_size // 8)
-        packed = np.zeros((len(self._grammars), num_bytes), dtype=np.uint8)
-        for row, index in zip(packed, self._grammars, strict=True):
-            if mask := masks.get(index):
-                row[:] = np.frombuffer(mask, dtype=np.uint8, count=num_bytes)
-        if self._tp_group.world_size == 1:
-            return packed
-        # Lateness differs from process to process, and all ranks have to sample alike.
-        first_rank, *_ = self._tp_group.all_gather(torch.from_numpy(packed).to(self._device))
-        return first_rank.cpu().numpy()
+    def _to_words(self, masks: dict[int, bytes | None]) -> NDArray[np.int32]:
+        """Turn one position's masks, which are by slot, into `[grammar, word]`.
 
-    def _unpack(self, packed: NDArray[np.uint8], position: int) -> dict[int, Tensor]:
-        bits = np.unpackbits(~packed, axis=1, count=self._vocab_size, bitorder="little")
-        all_forbidden = torch.from_numpy(bits.view(np.bool_)).to(self._device)
-        forbidden = {}
-        for row, index in enumerate(self._grammars):
-            if packed[row].any():
-                forbidden[index] = all_forbidden[row]
-            else:
-                self.first_unmasked_positions.setdefault(index, position)
-        return forbidden
-
-    def cut_drafts(self, draft_token_ids: Tensor) -> Tensor:
-        """Return drafts for counting, in which the one before each missing mask matches no token.
-
-        The token at that draft's position is sound, accepted or not, and is then the last.
+        A missing mask is all zeros, and its grammar is asked for no later one in this step.
         """
-        if not self.first_unmasked_positions or draft_token_ids.shape[1] == 0:
-            return draft_token_ids
-        cut = draft_token_ids.clone()
-        for index, position in self.first_unmasked_positions.items():
-            # Only a grammar that has failed lacks its first mask. The scheduler ends its request.
-            # The mask may also be one for a draft that was made, but is not verified.
-            if position <= cut.shape[1]:
-                cut[index, max(0, position - 1)] = -1
-        return cut
+        words = np.zeros((len(self._grammars), self._state.masks.shape[2]), dtype=np.int32)
+        for row, slot in zip(words, self._grammars, strict=True):
+            mask_bytes = np.frombuffer(masks.get(slot) or b"", dtype=np.uint8)[: row.nbytes]
+            row.view(np.uint8)[: len(mask_bytes)] = mask_bytes
+            if not row.any():
+                self._following.pop(slot, None)
+        return words
+
+    def _write(self, words_by_position: list[NDArray[np.int32]]) -> None:
+        """Write the masks of the next positions, in one upload."""
+        words = self._device.upload(np.stack(words_by_position, axis=1), np.int32)
+        if self._tp_group.world_size > 1:
+            # Lateness differs from process to process, and all ranks have to sample alike.
+            words, *_ = self._tp_group.all_gather(words)
+        slots = self._device.upload(list(self._grammars))
+        start = self._num_positions
+        self._num_positions += len(words_by_position)
+        self._state.masks[:, start : self._num_positions][slots] = words
+        num_masks = words.any(dim=2).sum(dim=1)
+        if start:
+            num_masks += self._state.num_masks[slots]
+        self._state.num_masks[slots] = num_masks

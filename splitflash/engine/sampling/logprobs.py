@@ -1,4 +1,4 @@
-"""Computes logprobs. They are the model's own, from before any penalty, temperature or mask."""
+"""Computes a prompt's logprobs, which the host waits for. An answer's come from the sampler."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from splitflash.models.transformer import Transformer
 _PROMPT_TOKENS_AT_A_TIME = 64
 
 
-def gather_logprobs(logits: Tensor, token_ids: Sequence[int], num_top: int) -> list[Logprob]:
+def _gather_logprobs(logits: Tensor, token_ids: Sequence[int], num_top: int) -> list[Logprob]:
     """Return each token's logprob from its row of `logits`, with that row's likeliest tokens."""
     logprobs = logits[: len(token_ids)].log_softmax(dim=1)
     index = torch.tensor(token_ids, device=logprobs.device)[:, None]
@@ -31,5 +31,5 @@ def compute_prompt_logprobs(
     for start in range(0, len(next_token_ids), _PROMPT_TOKENS_AT_A_TIME):
         rows = slice(start, start + _PROMPT_TOKENS_AT_A_TIME)
         logits = model.logits(hidden_states[rows])
-        logprobs += gather_logprobs(logits, next_token_ids[rows], num_top)
+        logprobs += _gather_logprobs(logits, next_token_ids[rows], num_top)
     return logprobs

@@ -16,11 +16,12 @@ from splitflash.drafters.base import Proposal
 from splitflash.engine.outputs import DraftStats
 from splitflash.engine.plan import DraftLength
 from splitflash.engine.sampling.acceptance import AcceptanceEstimate
+from splitflash.engine.sampling.constraints import ConstraintSlots
 from splitflash.engine.sampling.grammar_masks import GrammarMasks
-from splitflash.engine.sampling.logits_processor import LogitsProcessor
 from splitflash.engine.sampling.tensors import SamplingTensors
-from splitflash.kernels.interface import SamplingOps, SlotState
+from splitflash.kernels.interface import NO_GRAMMAR, SamplingOps, SlotState, TokenLogprobs
 from splitflash.kernels.noise import NUM_NOISE_STREAMS, NoiseStream
+from splitflash.messages import Job
 
 
 class Drafts(NamedTuple):
@@ -36,6 +37,20 @@ class Drafts(NamedTuple):
 class SamplerOutput(NamedTuple):
     token_ids: Tensor  # [sequence, drafts + 1], of which only the first `num_tokens` count
     num_tokens: Tensor  # [sequence]: the accepted drafts, and the target's own token after them
+    # These are the model's own, from before any constraint or temperature.
+    logprobs: TokenLogprobs | None = None
+
+
+class SamplerNeeds(NamedTuple):
+    """Says which of the sampler's optional parts a batch runs. The kernels skip other requests."""
+
+    constraints: bool = False
+    max_top_logprobs: int | None = None  # None if no request wants logprobs
+
+    @classmethod
+    def of(cls, jobs: Sequence[Job]) -> Self:
+        num_top = [job.logprobs for job in jobs if job.logprobs is not None]
+        return cls(any(job.constraints for job in jobs), max(num_top, default=None))
 
 
 class Sampler:
@@ -44,18 +59,25 @@ class Sampler:
     def __init__(
         self,
         kernels: SamplingOps,
-        options: SamplingTensors,
-        processors: Sequence[LogitsProcessor | None],
+        constraints: ConstraintSlots,
+        *,
+        slots: Tensor,
         positions: Tensor,
+        options: SamplingTensors,
+        needs: SamplerNeeds,
         masks: GrammarMasks | None = None,
     ) -> None:
-        """`positions` says where each sequence's first new token goes."""
+        """`positions` says where each sequence's first new token goes.
+
+        Without `masks`, the sampler takes the grammars' masks as it finds them in the slots.
+        """
+        self.needs = needs
         self._kernels = kernels
+        self._constraints = constraints
+        self._slots = slots
+        self._positions = positions
         self._options = options
         self._masks = masks
-        self._processors = {
-            index: processor for index, processor in enumerate(processors) if processor
-        }
         # Each position has several streams of noise. These counters select the target's.
         self._counters = positions * NUM_NOISE_STREAMS
 
@@ -63,14 +85,11 @@ class Sampler:
         """Return a sampler that goes on with only these sequences."""
         rows = self._counters.new_tensor(indices)
         selected = copy.copy(self)
+        selected._slots = self._slots[rows]
+        selected._positions = self._positions[rows]
         selected._options = self._options.select(rows)
         selected._counters = self._counters[rows]
         selected._masks = self._masks.select(indices) if self._masks else None
-        selected._processors = {
-            new_index: self._processors[index]
-            for new_index, index in enumerate(indices)
-            if index in self._processors
-        }
         return selected
 
     def no_drafts(self) -> Drafts:
@@ -104,11 +123,11 @@ class Sampler:
 
             # Drafts obey the constraints that the target will. Those depend on the drafts before,
             # so the positions of a draft block are then sampled one by one.
-            parts = logits.split(1, dim=1) if self._processors else [logits]
-            for part in parts:
-                if self._processors:
-                    self._apply_processors(part[:, 0], torch.cat(token_ids, dim=1))
-                scores = self._to_scores(part.contiguous())
+            parts = logits.split(1, dim=1) if self.needs.constraints else [logits]
+            for part in map(Tensor.contiguous, parts):
+                if self.needs.constraints:
+                    self._apply_constraints(part, torch.cat(token_ids, dim=1))
+                scores = self._to_scores(part)
                 token_ids.append(self._sample(scores, counters, num_drafted))
                 num_drafted += scores.shape[1]
                 if uses_rejection is not None:
@@ -143,9 +162,9 @@ class Sampler:
         `logits` is the target's, `[sequence, drafts + 1, vocab]`, and is overwritten. If there is
         a `slot_state`, the kernel that counts the accepted tokens also advances it.
         """
-        if self._processors:
-            for position in range(logits.shape[1]):
-                self._apply_processors(logits[:, position], drafts.token_ids[:, :position])
+        raw_logits = None if self.needs.max_top_logprobs is None else logits.clone()
+        if self.needs.constraints:
+            self._apply_constraints(logits, drafts.token_ids)
         scores = self._to_scores(logits)
         token_ids = self._sample(scores, self._counters)
 
@@ -161,17 +180,40 @@ class Sampler:
                 options.uses_rejection,
             )
         counted_drafts = drafts.token_ids
-        if self._masks:
-            counted_drafts = self._masks.cut_drafts(counted_drafts)
+        if self.needs.constraints and counted_drafts.shape[1]:
+            counted_drafts = self._cut_at_missing_masks(counted_drafts)
         num_tokens = self._kernels.count_new_tokens(token_ids, counted_drafts, slot_state)
-        return SamplerOutput(token_ids, num_tokens)
+        if raw_logits is None:
+            return SamplerOutput(token_ids, num_tokens)
 
-    def _apply_processors(self, logits: Tensor, draft_token_ids: Tensor) -> None:
-        # The host waits for the drafts here, so such a step can be neither a graph nor overlapped.
-        earlier_drafts = draft_token_ids.tolist()
-        forbidden = self._masks.forbidden_after(earlier_drafts) if self._masks else {}
-        for index, processor in self._processors.items():
-            processor.apply(logits[index], earlier_drafts[index], forbidden.get(index))
+        num_top = self._constraints.num_top_logprobs[self._slots]
+        max_top = min(self.needs.max_top_logprobs or 0, raw_logits.shape[2])
+        logprobs = self._kernels.gather_logprobs(
+            raw_logits, token_ids, num_tokens, num_top, max_top
+        )
+        return SamplerOutput(token_ids, num_tokens, logprobs)
+
+    def _apply_constraints(self, logits: Tensor, draft_token_ids: Tensor) -> None:
+        """Treat each position as if the drafts before it were already part of the answer.
+
+        Wherever that position's token is kept, they are. So drafts change no option's meaning.
+        """
+        if self._masks:
+            self._masks.write_up_to(draft_token_ids)
+        self._kernels.apply_constraints(
+            logits, self._constraints.state, self._slots, self._positions, draft_token_ids
+        )
+
+    def _cut_at_missing_masks(self, draft_token_ids: Tensor) -> Tensor:
+        """Return drafts for counting, in which one that has no mask after it matches no token.
+
+        The token at that draft's position is sound, accepted or not, and is then the last. Only a
+        grammar that has failed lacks its first mask, and the scheduler ends its request.
+        """
+        num_masks = self._constraints.state.num_masks[self._slots][:, None]
+        next_positions = torch.arange(1, draft_token_ids.shape[1] + 1, device=num_masks.device)
+        is_cut = (num_masks != NO_GRAMMAR) & (next_positions >= num_masks)
+        return draft_token_ids.masked_fill(is_cut, -1)
 
     def _to_scores(self, logits: Tensor) -> Tensor:
         """Apply temperature, min-p, top-k and top-p in place.

@@ -30,12 +30,22 @@ from splitflash.kernels.interface.linear import (
     ResidualWeights,
 )
 from splitflash.kernels.interface.replay import Caches, CacheView, Forward, ReplayError, ReplayOps
-from splitflash.kernels.interface.sampling import SamplingOps, SlotState
+from splitflash.kernels.interface.sampling import (
+    NO_GRAMMAR,
+    NO_LOGPROBS,
+    ConstraintState,
+    SamplingOps,
+    SlotState,
+    TokenLogprobs,
+    TokenState,
+)
 
 __all__ = [
     "CLAMPED_SILU_ALPHA",
     "CLAMPED_SILU_LIMIT",
     "L2_NORM_EPS",
+    "NO_GRAMMAR",
+    "NO_LOGPROBS",
     "UNLISTED_LOGIT",
     "Activation",
     "AttentionMetadata",
@@ -43,6 +53,7 @@ __all__ = [
     "AttentionOptions",
     "CacheView",
     "Caches",
+    "ConstraintState",
     "DeltaNetOps",
     "DeltaRule",
     "DraftingOps",
@@ -62,6 +73,8 @@ __all__ = [
     "Shortlist",
     "SlotState",
     "StateCaches",
+    "TokenLogprobs",
+    "TokenState",
 ]
 
 

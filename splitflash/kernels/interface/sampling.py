@@ -6,9 +6,14 @@ after them.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from enum import IntEnum
+from typing import NamedTuple, Protocol, Self
 
+import torch
 from torch import Tensor
+
+NO_GRAMMAR = -1  # as a number of masks
+NO_LOGPROBS = -1  # as a number of top logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +28,76 @@ class SlotState:
     request_slots: Tensor  # [sequence]: each sequence's request slot
 
 
+class TokenState(IntEnum):
+    """What a request knows of one token of the vocabulary is a sum of these."""
+
+    IN_PROMPT = 1
+    IS_STOP = 2
+    COUNT_UNIT = 4  # once for each time that the answer has the token
+
+
+@dataclass(frozen=True, slots=True)
+class ConstraintState:
+    """The constraints of all request slots. Only those of a slot that `is_constrained` are read."""
+
+    is_constrained: Tensor  # [request slot] bool
+    token_states: Tensor  # [request slot, vocab] int32
+    penalties: Tensor  # [request slot, 3] float32: repetition, frequency and presence
+    has_bias: Tensor  # [request slot] bool
+    biases: Tensor  # [request slot, vocab] float32
+    min_lengths: Tensor  # [request slot]: no stop token may be at a position below this
+    num_masks: Tensor  # [request slot]: so many of this step's first draft positions have a mask
+    masks: Tensor  # [request slot, draft position, word] int32: a bit is set if its token may come
+
+
+class TokenLogprobs(NamedTuple):
+    """Holds the logprobs of sampled tokens, and the likeliest tokens at their positions."""
+
+    values: Tensor  # [sequence, draft position] float32
+    ranks: Tensor  # [sequence, draft position]: one more than the number of likelier tokens
+    top_ids: Tensor  # [sequence, draft position, top]
+    top_values: Tensor  # [sequence, draft position, top] float32
+
+    @classmethod
+    def empty(cls, token_ids: Tensor, max_top: int) -> Self:
+        top_shape = (*token_ids.shape, max_top)
+        return cls(
+            values=token_ids.new_empty(token_ids.shape, dtype=torch.float32),
+            ranks=token_ids.new_empty(token_ids.shape),
+            top_ids=token_ids.new_empty(top_shape),
+            top_values=token_ids.new_empty(top_shape, dtype=torch.float32),
+        )
+
+
 class SamplingOps(Protocol):
+    def apply_constraints(
+        self,
+        logits: Tensor,
+        state: ConstraintState,
+        request_slots: Tensor,
+        first_positions: Tensor,
+        draft_ids: Tensor,
+    ) -> None:
+        """Apply bias, penalties, a grammar's mask and `min_tokens`, in that order and in place.
+
+        A sequence's last row of logits follows all its `draft_ids`, the row before it all but the
+        last, and so on. The drafts before a row count as part of the answer. `first_positions` has
+        the position of each sequence's first draft.
+
+        The repetition penalty counts the prompt too, and the other two only the answer. A mask
+        that allows nothing but stop tokens prevails over `min_tokens`.
+        """
+
+    def gather_logprobs(
+        self, logits: Tensor, token_ids: Tensor, num_tokens: Tensor, num_top: Tensor, max_top: int
+    ) -> TokenLogprobs:
+        """Return the logprobs of each sequence's first `num_tokens` of `token_ids`.
+
+        Each lists its sequence's `num_top` likeliest tokens, `max_top` at most, and of equal ones
+        the lowest id first. All else in the result is undefined, and so is the whole of a sequence
+        whose `num_top` is `NO_LOGPROBS`.
+        """
+
     def apply_temperature(
         self, scores: Tensor, temperatures: Tensor, log_min_p: Tensor | None
     ) -> None:

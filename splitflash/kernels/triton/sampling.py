@@ -7,7 +7,9 @@ from torch import Tensor
 
 from splitflash.kernels import noise
 from splitflash.kernels.interface import SlotState
+from splitflash.kernels.triton.constraints import TritonConstraintOps
 from splitflash.kernels.triton.launching import ceil_div, kernel, launch, next_power_of_two
+from splitflash.kernels.triton.logprobs import TritonLogprobOps
 from splitflash.kernels.triton.noise import gumbel, uniform
 from splitflash.kernels.triton.scores import (
     lane_maxima,
@@ -22,7 +24,7 @@ _NUM_STREAMS = tl.constexpr(noise.NUM_NOISE_STREAMS)
 _ACCEPT_STREAM = tl.constexpr(int(noise.NoiseStream.ACCEPT))
 
 
-class TritonSamplingOps:
+class TritonSamplingOps(TritonConstraintOps, TritonLogprobOps):
     def apply_temperature(
         self, scores: Tensor, temperatures: Tensor, log_min_p: Tensor | None
     ) -> None:

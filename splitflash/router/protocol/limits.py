@@ -1,5 +1,7 @@
 """These limits bound what one request may ask for. docs/api.md states them."""
 
+from splitflash import messages
+
 MAX_HEADER_BYTES = 64 << 10
 MAX_BODY_BYTES = 8 << 20
 MAX_JSON_DEPTH = 64
@@ -13,7 +15,7 @@ MAX_CHOICES_PER_REQUEST = 2048  # This bounds the number of prompts times `n`.
 MAX_STOP_STRINGS = 32
 MAX_STOP_STRING_CHARS = 256
 MAX_LISTED_TOKEN_IDS = 1024  # This bounds `stop_token_ids`, and `logit_bias`.
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = messages.MAX_TOP_LOGPROBS
 MAX_TOOLS = 128
 MAX_METADATA_ENTRIES = 1024  # A reply of the Responses API repeats them.
 MAX_COUNTED_TOKENS = 1 << 18  # This bounds what is tokenized, unless a prompt may be longer.

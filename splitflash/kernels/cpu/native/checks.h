@@ -36,6 +36,22 @@ inline void check(const TopLogits& op) {
   check_range("number of top logits", op.count, 1, op.vocab_size + 1);
 }
 
+inline void check(const ApplyConstraints& op) {
+  const ConstraintState& state = op.state;
+  check_range("number of draft positions", op.num_positions, 0, op.num_drafts + 2);
+  for (Index seq = 0; seq < op.num_seqs; ++seq) {
+    const Index slot = op.request_slots[seq];
+    check_range("request slot", slot, 0, state.num_request_slots);
+    check_range("number of masks", state.num_masks[slot], -1, state.max_masks + 1);
+  }
+}
+
+inline void check(const GatherLogprobs& op) {
+  check_range("number of top logprobs", op.max_top, 0, op.vocab_size + 1);
+  for (Index row = 0; row < op.num_seqs * op.num_positions; ++row)
+    check_range("token", op.token_ids[row], 0, op.vocab_size);
+}
+
 inline void check(const Route& op) {
   check_range("number of choices", op.top_k, 1, op.num_experts + 1);
   check_range("number of groups", op.num_groups, 1, op.num_experts + 1);

@@ -3,10 +3,12 @@
 // All that these headers define is in an unnamed namespace, and they use no inline function of
 // the standard library. Otherwise the linker could hand one level's instructions to another.
 #include "attention.h"
+#include "constraints.h"
 #include "delta_net.h"
 #include "drafting.h"
 #include "elementwise.h"
 #include "experts.h"
+#include "logprobs.h"
 #include "probe.h"
 #include "rope.h"
 #include "sample.h"
@@ -44,6 +46,8 @@ constexpr Kernels KERNELS = {
     top_logits,
     apply_top_k_top_p,
     sample,
+    apply_constraints,
+    gather_logprobs,
     probe<T>,
 };
 

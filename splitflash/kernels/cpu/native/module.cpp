@@ -124,6 +124,10 @@ void read(Arguments& a, ConvolveBlocks& op) { op = {a, a, a, a, a, a, a, a, a, a
 void read(Arguments& a, TopLogits& op) { op = {a, a, a, a, a, a}; }
 void read(Arguments& a, TopKTopP& op) { op = {a, a, a, a, a}; }
 void read(Arguments& a, Sample& op) { op = {a, a, a, a, a, a, a, a, a}; }
+void read(Arguments& a, ApplyConstraints& op) {
+  op = {{a, a, a, a, a, a, a, a, a, a}, a, a, a, a, a, a, a, a};
+}
+void read(Arguments& a, GatherLogprobs& op) { op = {a, a, a, a, a, a, a, a, a, a, a, a}; }
 void read(Arguments& a, Probe& op) { op = {a, a}; }
 
 class WithoutGil {
@@ -269,6 +273,8 @@ PyMethodDef methods[] = {
     method<TopLogits, &Kernels::top_logits>("top_logits"),
     method<TopKTopP, &Kernels::apply_top_k_top_p>("apply_top_k_top_p"),
     method<Sample, &Kernels::sample>("sample"),
+    method<ApplyConstraints, &Kernels::apply_constraints>("apply_constraints"),
+    method<GatherLogprobs, &Kernels::gather_logprobs>("gather_logprobs"),
     method<Probe, &Kernels::probe>("probe"),
     {},
 };

@@ -296,6 +296,37 @@ struct Sample {
   Index* out;
 };
 
+struct ConstraintState {
+  Index num_request_slots, max_masks;
+  const std::uint8_t* is_constrained;  // [request slot]
+  const std::int32_t* token_states;    // [request slot, vocab]
+  const float* penalties;              // [request slot, 3]
+  const std::uint8_t* has_bias;
+  const float* biases;  // [request slot, vocab]
+  const Index *min_lengths, *num_masks;
+  const std::uint32_t* masks;  // [request slot, draft position, word]
+};
+
+struct ApplyConstraints {
+  ConstraintState state;
+  float* logits;  // [sequence, draft position, vocab]
+  Index num_seqs, num_positions, vocab_size;
+  const Index *request_slots, *first_positions;
+  const Index* draft_ids;  // [sequence, num_drafts]
+  Index num_drafts;
+};
+
+struct GatherLogprobs {
+  const float* logits;  // [sequence, draft position, vocab]
+  Index num_seqs, num_positions, vocab_size;
+  const Index *token_ids, *num_tokens, *num_top;
+  Index max_top;
+  float* values;  // [sequence, draft position], as `ranks` is
+  Index* ranks;
+  Index* top_ids;  // [sequence, draft position, max_top], as `top_values` is
+  float* top_values;
+};
+
 struct Probe {
   const void* memory;  // or null, to multiply and add
   Index amount;        // of bytes, or of floating-point operations
@@ -328,6 +359,8 @@ struct Kernels {
   Kernel<TopLogits> top_logits;
   Kernel<TopKTopP> apply_top_k_top_p;
   Kernel<Sample> sample;
+  Kernel<ApplyConstraints> apply_constraints;
+  Kernel<GatherLogprobs> gather_logprobs;
   Kernel<Probe> probe;
 };
 
