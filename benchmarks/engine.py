@@ -1,6 +1,6 @@
 """The engine in one process, where two settings can take turns step by step.
 
-Run from the project's root: python -m benchmarks.engine [paging] [adaptive] [growth]
+Run from the project's root: python -m benchmarks.engine [paging] [adaptive] [penalty] [growth]
 """
 
 import shutil
@@ -9,13 +9,14 @@ import tempfile
 import time
 import tracemalloc
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from splitflash.bench.prompts import read_prompts
 from splitflash.drafters.describe import BUNDLED_DFLASH
+from splitflash.messages import Constraints
 from tests.support.rig import Rig, random_prompt
 
 
@@ -37,6 +38,15 @@ def chats(rig, count):
         tokenizer.chat_template.render(turn, {}, add_generation_prompt=True) for turn in turns
     )
     return [tokenizer.encode(text, add_special_tokens=False) for text in rendered]
+
+
+def take_turns(rigs, running, seconds):
+    """Finish each rig's results, and add to its seconds. All three are by the rig's name."""
+    while running:  # whichever is behind goes next, so that all see the same spells
+        name = min(running, key=lambda name: sum(len(r.tokens) for r in running[name]))
+        seconds[name] += timed(rigs[name].tick)
+        if all(result.finish_reason for result in running[name]):
+            del running[name]
 
 
 def paging():
@@ -74,13 +84,36 @@ def adaptive():
                 ]
                 for name, rig in rigs.items()
             }
-            while running:  # whichever is behind goes next, so that all see the same spells
-                name = min(running, key=lambda name: sum(len(r.tokens) for r in running[name]))
-                seconds[name] += timed(rigs[name].tick)
-                if all(result.finish_reason for result in running[name]):
-                    del running[name]
+            take_turns(rigs, running, seconds)
         ratios = (f"{name} {seconds['none'] / seconds[name]:.3f}" for name in list(rigs)[1:])
         print(f"{streams} streams, against no speculation: {', '.join(ratios)}")
+
+
+def penalty():
+    """Compare 16 streams that have a repetition penalty with 16 that have none.
+
+    A penalty changes the text, and with it how many drafts are accepted. So that is printed too.
+    """
+    constraints = {"plain": None, "penalized": Constraints(repetition_penalty=1.1)}
+    for drafter, settings in (("default", {}), ("none", {"speculative__model": "none"})):
+        rigs = {name: engine(speculative__adaptive=True, **settings) for name in constraints}
+        texts = chats(rigs["plain"], 32)
+        seconds = dict.fromkeys(rigs, 0.0)
+        for batch in (texts[:16], texts[16:]):
+            running = {
+                name: [rig.submit(prompt, 128, constraints=constraints[name]) for prompt in batch]
+                for name, rig in rigs.items()
+            }
+            take_turns(rigs, running, seconds)
+        tokens_per_step = {
+            name: mean(count for result in rig.results.values() for count in result.trace)
+            for name, rig in rigs.items()
+        }
+        print(
+            f"drafter {drafter}: penalized streams run at "
+            f"{seconds['plain'] / seconds['penalized']:.3f} of plain ones, with "
+            f"{tokens_per_step['penalized']:.2f} tokens a step for {tokens_per_step['plain']:.2f}"
+        )
 
 
 def growth():
@@ -106,6 +139,6 @@ def growth():
 
 
 if __name__ == "__main__":
-    for part in (paging, adaptive, growth):
+    for part in (paging, adaptive, penalty, growth):
         if part.__name__ in sys.argv or not sys.argv[1:]:
             part()
