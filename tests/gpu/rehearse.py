@@ -9,9 +9,9 @@ from dataclasses import replace
 import torch
 
 from splitflash.bench.gpu.check_setup import CheckSetup
-from splitflash.bench.gpu.checks import parse_arguments, run_checks
+from splitflash.bench.gpu.command import parse_arguments, run_as_asked
 from splitflash.bench.gpu.random_model import DeltaNetShape, ModelShape
-from splitflash.bench.gpu.sizes import FAMILY_SHAPES, SpeedSizes, StepSizes
+from splitflash.bench.gpu.sizes import TARGET_SHAPES, SpeedSizes, StepSizes
 from tests.gpu.interpreter import interpreted_kernels
 from tests.support.fake_accelerator import FakeAccelerator, forbid_host_waits
 
@@ -40,13 +40,14 @@ TINY_FAMILIES = {
         num_kv_heads=2,
         head_dim=16,
         num_global_kv_heads=1,
-        num_experts=4,
+        num_experts=shape.num_experts and 4,
         top_k=2,
         expert_size=32,
         latent_size=48,
+        delta_net=shape.delta_net and TINY_HYBRID.delta_net,
     )
-    for name, shape in FAMILY_SHAPES.items()
-    if shape.num_experts  # the two dense models have no part that the others lack
+    for name, shape in TARGET_SHAPES.items()
+    if name not in ("Muse Glimmer", "Gemma-4-31B")  # their relatives with experts have every part
 }
 TINY_STEP_SIZES = StepSizes(
     num_layers=1,
@@ -59,6 +60,9 @@ TINY_STEP_SIZES = StepSizes(
     served_max_running=2,
     served_num_requests=2,
     served_max_tokens=4,
+    long_prompt_len=150,
+    num_short_prompts=2,
+    num_prompts_together=4,
 )
 TINY_SPEED_SIZES = SpeedSizes(
     num_bandwidth_values=1 << 16,
@@ -68,6 +72,12 @@ TINY_SPEED_SIZES = SpeedSizes(
     attention_num_layers=1,
     attention_seq_len=40,
     attention_batch_size=2,
+    long_seq_len=150,
+    short_seq_len=10,
+    num_short_seqs=2,
+    penalized_batch_size=1,
+    prefill_len=20,
+    transfer_len=256,
     num_replays=1,
     num_rounds=1,
 )
@@ -85,16 +95,21 @@ def rehearsal_setup(kernels, dtype=torch.float32):
         step_sizes=TINY_STEP_SIZES,
         speed_sizes=TINY_SPEED_SIZES,
         forbid_host_waits=forbid_host_waits,
+        open_setups=rehearsal_setups,
     )
+
+
+def rehearsal_setups():
+    kernels = interpreted_kernels()
+    torch.set_num_threads(1)  # the tensors are tiny
+    # The interpreter cannot multiply bfloat16.
+    return [rehearsal_setup(kernels, dtype) for dtype in (torch.float32, torch.float16)]
 
 
 def main():
     arguments = parse_arguments()
-    kernels = interpreted_kernels()
-    print("A rehearsal in Triton's interpreter. Its times say nothing about a GPU.")
-    # The interpreter cannot multiply bfloat16.
-    setups = [rehearsal_setup(kernels, dtype) for dtype in (torch.float32, torch.float16)]
-    return run_checks(setups, arguments.only)
+    print("A rehearsal in Triton's interpreter. Its times say nothing about a GPU.", flush=True)
+    return run_as_asked(arguments, rehearsal_setups, is_rehearsal=True)
 
 
 if __name__ == "__main__":

@@ -1,55 +1,26 @@
-"""Each check of `make gpu-check` fails on the fault that it looks for, and the others pass.
+"""Each check of the GPU check's `kernels` and `steps` fails on its fault, and the others pass."""
 
-The faults wrap back ends that run on the CPU, so these tests need no interpreter.
-"""
-
-import gc
 import math
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
-from splitflash.bench.gpu.check_setup import CheckError
-from splitflash.bench.gpu.checks import checks_by_name, run_checks
-from splitflash.bench.gpu.sizes import StepSizes
+from splitflash.bench.gpu.checks import checks_by_name
 from splitflash.kernels.interface import Activation
 from splitflash.kernels.quantized import Quantized
 from splitflash.kernels.reference import ReferenceKernels
-from splitflash.kernels.select import select_kernels
-from tests.gpu.rehearse import TINY_FAMILIES, TINY_MODEL, rehearsal_setup
+from tests.gpu.faults import (
+    GraphsKeepStaleInputs,
+    WrappedKernels,
+    failing_checks,
+    native_setup,
+    slightly_too_large,
+)
+from tests.gpu.rehearse import rehearsal_setup
 from tests.support.fake_accelerator import AcceleratorMisuseError, FakeAccelerator
 
-
-class WrappedKernels:
-    """Acts as `kernels`, except that a call of one op becomes `wrapper(real_op, ...)`."""
-
-    def __init__(self, kernels, op_name, wrapper):
-        self._kernels = kernels
-        setattr(self, op_name, partial(wrapper, getattr(kernels, op_name)))
-
-    def __getattr__(self, name):
-        return getattr(self._kernels, name)
-
-
-def failing_checks(part, setup):
-    """Return the names of the checks that find a wrong result. Any other error is raised."""
-    names = set()
-    for name, check in checks_by_name(part, setup).items():
-        try:
-            check()
-        except CheckError:
-            names.add(name)
-    return names
-
-
 # The `kernels` part.
-
-
-def slightly_too_large(op, *args, **kwargs):
-    return op(*args, **kwargs) * 1.001
 
 
 def shares_slightly_too_large(route, *args):
@@ -145,6 +116,16 @@ def noise_of_another_stream(rejection_sample, *args):
     rejection_sample(*tensors, counters + 1, uses_rejection)
 
 
+def biases_ignored(apply_constraints, logits, state, *args):
+    state.has_bias.zero_()
+    apply_constraints(logits, state, *args)
+
+
+def ranks_start_at_zero(gather_logprobs, *args, **kwargs):
+    logprobs = gather_logprobs(*args, **kwargs)
+    return logprobs._replace(ranks=logprobs.ranks - 1)
+
+
 # Each of these is an op, a fault in it, and the checks that must find the fault.
 OP_FAULTS = [
     ("norm", slightly_too_large, {"norms"}),
@@ -174,6 +155,8 @@ OP_FAULTS = [
     ("gated_delta_rule", state_offsets_wrap_at_32_bits, {"far states"}),
     ("apply_top_k_top_p", top_p_ignored, {"shaping"}),
     ("rejection_sample", noise_of_another_stream, {"verification"}),
+    ("apply_constraints", biases_ignored, {"constraints"}),
+    ("gather_logprobs", ranks_start_at_zero, {"logprobs"}),
 ]
 
 
@@ -191,24 +174,6 @@ def test_every_kernel_check_has_a_fault_that_it_must_find():
     assert set(checks) == {name for _, _, names in OP_FAULTS for name in names}
 
 
-def test_the_report_names_what_failed_and_goes_on(capsys, monkeypatch):
-    monkeypatch.setattr(gc, "collect", lambda: 0)  # it takes long in a process with transformers
-
-    def crash(*_):
-        raise RuntimeError("an illegal address")
-
-    kernels = WrappedKernels(ReferenceKernels(), "norm", slightly_too_large)
-    kernels = WrappedKernels(kernels, "route", crash)
-    assert run_checks([rehearsal_setup(kernels)], ["kernels"]) == 1
-
-    report = capsys.readouterr().out
-    assert "FAIL  norms, float32: " in report
-    assert "FAIL  routing, float32: Traceback" in report
-    assert "RuntimeError: an illegal address" in report
-    assert "ok    attention, float32: " in report
-    assert report.splitlines()[-1].startswith("4 failed in ")  # three checks route
-
-
 # The `steps` part.
 
 WITH_EVERY_FAST_PATH = {
@@ -220,33 +185,7 @@ WITH_EVERY_FAST_PATH = {
 
 @pytest.fixture
 def setup():
-    def without_recording(replay, forward, caches, *inputs):
-        """The CPU's own replay would record a pass in the middle of a graph, and hide faults."""
-        return forward(caches, *inputs)
-
-    kernels = select_kernels("auto", "cpu", torch.float32, threads=1)
-    setup = rehearsal_setup(WrappedKernels(kernels, "replay", without_recording))
-    return replace(setup, family_shapes={})  # they have a test of their own, to save time
-
-
-class GraphsKeepStaleInputs(FakeAccelerator):
-    """Its graphs always read the inputs that they had at capture."""
-
-    def capture(self, steps):
-        replays = super().capture(steps)
-        return [self._with_stale_inputs(*pair) for pair in zip(steps, replays, strict=True)]
-
-    @staticmethod
-    def _with_stale_inputs(step, replay):
-        inputs = [value for value in tree_leaves(step.args) if isinstance(value, torch.Tensor)]
-        at_capture = [tensor.clone() for tensor in inputs]
-
-        def stale_replay():
-            for tensor, old_values in zip(inputs, at_capture, strict=True):
-                tensor.copy_(old_values)
-            return replay()
-
-        return stale_replay
+    return native_setup()
 
 
 class SideStreamNeverRuns(FakeAccelerator):
@@ -254,9 +193,10 @@ class SideStreamNeverRuns(FakeAccelerator):
         return lambda: None
 
 
-def test_stale_inputs_fail_the_comparisons_that_have_graphs(setup):
+def test_stale_inputs_fail_the_checks_that_have_graphs(setup):
     setup = replace(setup, open_device=GraphsKeepStaleInputs)
-    assert failing_checks("steps", setup) == {"graphs against eager", *WITH_EVERY_FAST_PATH}
+    expected = {"graphs against eager", "as served", *WITH_EVERY_FAST_PATH}
+    assert failing_checks("steps", setup) == expected
 
 
 def test_a_lost_store_fails_the_comparisons_that_have_a_side_stream(setup):
@@ -308,26 +248,3 @@ def test_a_wait_in_the_commit_of_recurrent_state_fails(setup):
     kernels = WrappedKernels(setup.kernels, "apply_pending_inputs", after_a_read)
     with pytest.raises(AcceleratorMisuseError, match="the host reads a tensor"):
         checks_by_name("steps", replace(setup, kernels=kernels))["hybrid against plain"]()
-
-
-@pytest.mark.parametrize("family", TINY_FAMILIES)
-def test_the_check_of_a_family_passes_and_finds_stale_inputs(setup, family):
-    def run_check(open_device):
-        family_setup = replace(setup, family_shapes=TINY_FAMILIES, open_device=open_device)
-        checks_by_name("steps", family_setup)[f"{family} against plain"]()
-
-    run_check(FakeAccelerator)
-    with pytest.raises(CheckError):
-        run_check(GraphsKeepStaleInputs)
-
-
-@pytest.mark.slow
-def test_the_steps_pass_with_the_lengths_and_batches_that_a_gpu_gets(setup):
-    """A rehearsal's runs are too short to show that these sizes suit the comparisons."""
-    shape = replace(TINY_MODEL, draft_block_size=16)
-    sizes = StepSizes(num_layers=2, num_draft_layers=1, warms_up=False, served_max_running=2)
-    sizes = replace(sizes, served_num_requests=2)
-    hybrid_shape = replace(setup.hybrid_shape, draft_block_size=16)
-    setup = replace(setup, shape=shape, hybrid_shape=hybrid_shape, step_sizes=sizes)
-    setup = replace(setup, family_shapes=TINY_FAMILIES)
-    assert failing_checks("steps", setup) == set()

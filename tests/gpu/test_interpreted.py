@@ -15,6 +15,8 @@ import pytest
 
 import splitflash
 from splitflash.bench.gpu import __main__ as gpu_check
+from splitflash.bench.gpu.checks import PARTS
+from tests.gpu.bare_machine import make_bare_machine
 from tests.support.families import ALL_FAMILIES
 
 pytestmark = [
@@ -23,15 +25,14 @@ pytestmark = [
 ]
 
 ROOT = Path(__file__).parents[2]
-# The product uses these, but docs/gpu.md promises that the check runs on a machine without them.
-NOT_ON_A_BARE_MACHINE = {"fastapi", "nixl", "ray", "tokenizers", "transformers", "uvicorn", "zmq"}
+PARTS_WITH_NIXL = ("transport", "serving", "failover")
 
 
-def run_python(*arguments, env=None):
+def run_python(*arguments, env=None, cwd=ROOT):
     """Fail unless the process succeeds, and return it."""
     command = [sys.executable, *arguments]
     env = os.environ | (env or {})
-    process = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    process = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr[-5000:]
     return process
 
@@ -78,20 +79,39 @@ def test_the_logits_of_each_model_variant_match_transformers(tmp_path):
     run_python("-m", "tests.gpu.interpreted_variants", str(tmp_path))
 
 
-def test_every_kernel_passes_the_rehearsal_with_the_packages_of_a_bare_machine():
-    process = run_python("-X", "importtime", "-m", "tests.gpu.rehearse", "--only=kernels")
-    assert "ok    attention, float16" in process.stdout
-    imported = set(re.findall(r"^import time:.*\| +(\w+)$", process.stderr, re.MULTILINE))
-    assert "triton" in imported
-    assert not imported & NOT_ON_A_BARE_MACHINE
+def rehearse_on_a_bare_machine(folder, parts):
+    """Return the results. Without `site`, Python sees none of the packages that are installed."""
+    make_bare_machine(folder)
+    flags = [f"--only={part}" for part in parts]
+    run_python("-S", "-m", "tests.gpu.rehearse", *flags, cwd=folder, env={"PYTHONPATH": ""})
+    return json.loads((folder / "gpu-check-rehearsal.json").read_text())["results"]
+
+
+def test_every_kernel_passes_the_rehearsal_on_a_bare_machine(tmp_path):
+    results = rehearse_on_a_bare_machine(tmp_path, ["kernels", "transport"])
+    statuses = {result["check"]: result["status"] for result in results}
+    assert statuses.pop("hand-off rate, float32") == "skipped"
+    assert statuses["attention, float16"] == "ok"
+    assert set(statuses.values()) == {"ok"}
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(2400)  # it runs about twenty engines in each dtype
-def test_the_whole_rehearsal_passes():
-    report = run_python("-m", "splitflash.bench.gpu", "--rehearse").stdout
-    assert "ok    1P1D" in report
-    assert "skip" not in report
+@pytest.mark.timeout(3600)  # it runs about a hundred engines
+def test_the_whole_rehearsal_passes_on_a_bare_machine_but_for_the_servers(tmp_path):
+    results = rehearse_on_a_bare_machine(tmp_path, PARTS)
+    assert {result["part"] for result in results} == set(PARTS)
+    reasons = {result["part"]: result["reason"] for result in results if result["status"] != "ok"}
+    assert set(reasons) == set(PARTS_WITH_NIXL)
+    assert all(re.match("it needs .*nixl", reason) for reason in reasons.values())
+
+
+@pytest.mark.slow
+def test_the_parts_that_a_bare_machine_skips_pass_the_rehearsal(tmp_path):
+    path = tmp_path / "results.json"
+    flags = [f"--only={part}" for part in PARTS_WITH_NIXL]
+    run_python("-m", "splitflash.bench.gpu", "--rehearse", f"--json={path}", *flags)
+    statuses = {each["part"]: each["status"] for each in json.loads(path.read_text())["results"]}
+    assert statuses == dict.fromkeys(PARTS_WITH_NIXL, "ok")
 
 
 def test_an_install_says_that_the_rehearsal_needs_a_clone(tmp_path, monkeypatch, capsys):

@@ -1,5 +1,16 @@
 """The checks that `make gpu-check` runs, on random weights and without a network.
 
-Only the `serving` part needs Ray and NIXL. The others must import little besides torch and triton,
-since GPU machines often have no way to install more.
+GPU machines often have no way to install more than torch and triton. So these modules import
+little else, and a check that needs more is skipped where that is missing.
 """
+
+REQUIRED_PACKAGES = (
+    "torch",
+    "triton",
+    "huggingface_hub",
+    "llguidance",
+    "msgspec",
+    "numpy",
+    "pydantic",
+    "safetensors",
+)

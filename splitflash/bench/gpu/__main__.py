@@ -1,51 +1,40 @@
 """Runs the checks on this machine's GPU. The exit status is 1 if any fails, and 2 if none ran."""
 
-import os
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-
 import splitflash
-from splitflash.bench.gpu.check_setup import CheckSetup
-from splitflash.bench.gpu.checks import parse_arguments, run_checks
-from splitflash.bench.gpu.sizes import QWEN3_8B
-from splitflash.engine.runner.device import CudaDevice
+from splitflash.bench.gpu import REQUIRED_PACKAGES
 from splitflash.errors import SetupError
 
 
 def main() -> int:
-    arguments = parse_arguments()
     try:
-        if not arguments.rehearse and not torch.cuda.is_available():
-            raise SetupError(
-                "torch sees no GPU. Without one, run `make gpu-check ARGS=--rehearse`."
-            )
-        if not find_spec("triton"):
-            raise SetupError("triton is not installed")
-        if arguments.rehearse:
-            return _rehearse()
-        setup = _gpu_setup()
+        if missing := [name for name in REQUIRED_PACKAGES if not find_spec(name)]:
+            raise SetupError(f"the check needs more packages: pip install {' '.join(missing)}")
+        return _run()
     except SetupError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    return run_checks([setup], arguments.only)
 
 
-def _gpu_setup() -> CheckSetup:
-    os.environ["TRITON_INTERPRET"] = "0"  # triton reads this as it is imported
-    from splitflash.kernels.triton import TritonKernels
+def _run() -> int:
+    # These are imported late, so that a missing package gets the error above.
+    import torch
 
-    return CheckSetup(
-        kernels=TritonKernels(),
-        open_device=CudaDevice,
-        device="cuda",
-        dtype=torch.bfloat16,
-        shape=QWEN3_8B,
-    )
+    from splitflash.bench.gpu.check_setup import gpu_setups
+    from splitflash.bench.gpu.command import parse_arguments, run_as_asked
+    from splitflash.kernels.driver import outdated_driver
+
+    arguments = parse_arguments()
+    if arguments.rehearse:
+        return _rehearse()
+    if not torch.cuda.is_available():
+        problem = outdated_driver() or "torch sees no GPU."
+        raise SetupError(f"{problem} Without a GPU, run `make gpu-check ARGS=--rehearse`.")
+    return run_as_asked(arguments, gpu_setups, is_rehearsal=False)
 
 
 def _rehearse() -> int:

@@ -1,13 +1,20 @@
-"""Describes Muse, Gemma 4, gpt-oss and MiniMax-M2, cut to two layers, at any widths.
+"""Describes each family of targets, cut to two or three layers, at any widths.
 
 The real families read configs with transformers, which a GPU machine may lack.
 So their layers are written out again here, and a test holds the two together.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from splitflash.bench.gpu.random_model import NORM_EPS, ModelShape, plain_rope
+from splitflash.bench.gpu.random_model import (
+    NORM_EPS,
+    DeltaNetShape,
+    ModelShape,
+    Storage,
+    hybrid_layer,
+    plain_rope,
+)
 from splitflash.kernels.interface import Activation
 from splitflash.models.spec import (
     Architecture,
@@ -39,6 +46,8 @@ class FamilyShape:
     top_k: int = 0
     expert_size: int = 0
     latent_size: int = 0  # the width at which Muse Spark's experts work
+    delta_net: DeltaNetShape | None = None
+    storage: Storage = field(default_factory=Storage)
 
     @property
     def architecture(self) -> Architecture:
@@ -58,7 +67,60 @@ class FamilyShape:
             num_draft_layers=1,
             draft_block_size=draft_block_size,
             architecture=architecture,
+            storage=self.storage,
         )
+
+
+def llama(shape: FamilyShape) -> Architecture:
+    """Describe Llama, and also Qwen2, which differs only in its tensors."""
+    layer = _pre_norm_layer(replace(_attention(shape), window=None), _mlp(shape))
+    return _architecture(shape, layer, layer)
+
+
+def mistral(shape: FamilyShape) -> Architecture:
+    layer = _pre_norm_layer(_attention(shape), _mlp(shape))
+    return _architecture(shape, layer, layer)
+
+
+def smollm3(shape: FamilyShape) -> Architecture:
+    layer = llama(shape).layers[0]
+    return _architecture(shape, layer, layer.with_attention(rope=None))
+
+
+def qwen3_moe(shape: FamilyShape) -> Architecture:
+    layer = _pre_norm_layer(_qk_normed_attention(shape), _experts(shape, "mlp"))
+    return _architecture(shape, layer, layer)
+
+
+def qwen3_5_moe(shape: FamilyShape) -> Architecture:
+    experts = replace(
+        _experts(shape, "mlp"),
+        shared_expert=MlpSpec(name="shared_expert", intermediate_size=shape.expert_size),
+        shared_expert_gate_name="shared_expert_gate",
+    )
+    base = _pre_norm_layer(_qk_normed_attention(shape), experts)
+    layers = (hybrid_layer(base, shape.delta_net), hybrid_layer(base, delta_net=None))
+    return replace(_architecture(shape, *layers), has_centred_norms=True)
+
+
+def qwen3_next(shape: FamilyShape) -> Architecture:
+    architecture = qwen3_5_moe(shape)
+    recurrent, attending = architecture.layers
+    fused = replace(architecture.delta_net_specs[0], has_fused_projections=True)
+    return replace(architecture, layers=(replace(recurrent, mixer=fused), attending))
+
+
+def glm4_moe(shape: FamilyShape) -> Architecture:
+    """Its first layer is dense. So it takes a third for some experts' output to show in the KV."""
+    attention = replace(_qk_normed_attention(shape), rope=plain_rope(shape.head_dim // 2))
+    experts = replace(
+        _experts(shape, "mlp"),
+        routed_scale=2.5,
+        score_bias_name="gate.e_score_correction_bias",
+        shared_expert=MlpSpec(name="shared_experts", intermediate_size=shape.expert_size),
+    )
+    sparse = _pre_norm_layer(attention, experts)
+    return _architecture(shape, _pre_norm_layer(attention, _mlp(shape)), sparse, sparse)
 
 
 def muse_glimmer(shape: FamilyShape) -> Architecture:
@@ -214,6 +276,10 @@ def _attention(shape: FamilyShape) -> AttentionSpec:
     )
 
 
+def _qk_normed_attention(shape: FamilyShape) -> AttentionSpec:
+    return replace(_attention(shape), q_norm=_norm("q_norm"), k_norm=_norm("k_norm"), window=None)
+
+
 def _mlp(shape: FamilyShape) -> MlpSpec:
     return MlpSpec(name="mlp", intermediate_size=shape.intermediate_size)
 
@@ -228,12 +294,12 @@ def _experts(shape: FamilyShape, name: str) -> MoESpec:
     )
 
 
-def _pre_norm_layer(attention: AttentionSpec, experts: MoESpec) -> LayerSpec:
+def _pre_norm_layer(attention: AttentionSpec, feed_forward: MlpSpec | MoESpec) -> LayerSpec:
     return LayerSpec(
         mixer_norm=_norm("input_layernorm"),
         mixer=attention,
         feed_forward_norm=_norm("post_attention_layernorm"),
-        feed_forward=experts,
+        feed_forward=feed_forward,
     )
 
 

@@ -21,7 +21,13 @@ from splitflash.kernels.interface import (
     SlotState,
 )
 from splitflash.kernels.noise import NUM_NOISE_STREAMS
-from splitflash.kernels.quantized import MXFP4_GROUP_SIZE, NVFP4_GROUP_SIZE, Quantized, Weight
+from splitflash.kernels.quantized import (
+    MXFP4_GROUP_SIZE,
+    NVFP4_GROUP_SIZE,
+    Fp8Activations,
+    Quantized,
+    Weight,
+)
 from splitflash.kernels.reference import ReferenceKernels
 
 Case = Callable[[CheckSetup, Kernels], Iterator[Tensor]]
@@ -42,7 +48,7 @@ def check_op(setup: CheckSetup, case: Case) -> str:
     result's largest value.
     """
     results = _run_case(setup, case, setup.kernels)
-    expected_results = _run_case(setup, case, ReferenceKernels())
+    expected_results = _run_case(setup, case, setup.reference_kernels)
     worst_error = 0.0
     for index, (actual, expected) in enumerate(zip(results, expected_results, strict=True)):
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
@@ -178,6 +184,24 @@ def quantized_products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         yield kernels.linear(x[:3], kernels.pack(weight, bias=setup.random(2 * num_outputs)))
         yield kernels.linear(x, kernels.pack(weight, activation=Activation.SILU))
         yield kernels.logits(x[:1], kernels.pack(weight)).to(setup.dtype)
+
+
+def products_by_batch_size(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Reach each route of a quantized product: split over its depth, whole, and through torch."""
+    formats: list[tuple[tuple[int, int], Fp8Activations | None]] = [
+        ((8, 0), Fp8Activations()),
+        ((8, 0), Fp8Activations(scale=0.005)),  # this clips the largest inputs
+        ((8, 128), Fp8Activations(group=128)),
+        *((kind, None) for kind in _QUANTIZED_KINDS),
+    ]
+    num_inputs = max(setup.shape.hidden_size, 256)
+    num_outputs = setup.shape.intermediate_size
+    for kind, activations in formats:
+        weight = random_weight(setup, num_outputs, num_inputs, kind)
+        assert isinstance(weight, Quantized)
+        matrix = kernels.pack(replace(weight, activations=activations), setup.random(num_outputs))
+        for num_rows in (1, 16, 70, 301):
+            yield kernels.linear(setup.random(num_rows, num_inputs), matrix)
 
 
 def routing(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:

@@ -1,9 +1,8 @@
-"""A target and its DFlash drafter with random weights, which need no download.
+"""A target with random weights, which need no download.
 
-The target is a Qwen3 or a Qwen3.5, unless its shape brings an architecture from `families`.
+It is a Qwen3 or a Qwen3.5, unless its shape brings an architecture from `families`.
 """
 
-import json
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -11,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
+from torch.nn import functional as F
 
-from splitflash.drafters.base import DrafterSpec
-from splitflash.drafters.dflash import DFlashSpec
-from splitflash.engine.runner.loader import load_models
-from splitflash.engine.spec import EngineSpec
-from splitflash.kernels.quantized import MXFP4_GROUP_SIZE, Quantized, Weight
-from splitflash.kernels.reference import ReferenceKernels
+from splitflash.kernels.quantized import (
+    E4M3_MAX,
+    MXFP4_GROUP_SIZE,
+    Fp8Activations,
+    Quantized,
+    Weight,
+)
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import (
     Architecture,
@@ -31,11 +31,16 @@ from splitflash.models.spec import (
     NormSpec,
     RopeSpec,
 )
-from splitflash.models.weights import Weights
+from splitflash.models.weights import Shard, Weights
 
 NORM_EPS = 1e-6
 _ROPE_THETA = 1e6
-_MASK_TOKEN_ID = 0
+MASK_TOKEN_ID = 0
+MTP_FINAL_NORM = "mtp.norm"
+# These weights end a residual branch. Without a gain, a branch would add so little to the stream
+# that a wrong one could pass for rounding.
+_BRANCH_OUTPUTS = ("o_proj.weight", "down_proj.weight", "w2.weight")
+_BRANCH_GAIN = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +50,21 @@ class DeltaNetShape:
     key_dim: int
     value_dim: int
     conv_kernel_size: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Storage:
+    """Says what a checkpoint's tensors show, and no config does."""
+
+    has_qkv_biases: bool = False
+    has_float32_routers: bool = False
+    # With this, the target's projections are FP8. So many inputs share a scale, or with 0 a row.
+    fp8_group_size: int | None = None
+    fp8_activations: Fp8Activations | None = None  # None is weight-only
+
+
+FP8_BY_CHANNEL = Storage(fp8_group_size=0, fp8_activations=Fp8Activations())
+FP8_BY_BLOCK = Storage(fp8_group_size=128, fp8_activations=Fp8Activations(group=128))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +86,8 @@ class ModelShape:
     delta_net: DeltaNetShape | None = None
     # With this, the target is of another family, and the widths above are only the drafter's.
     architecture: Architecture | None = None
+    storage: Storage = Storage()
+    drafter: str | None = "dflash"  # a key of `random_drafters.DRAFTERS`
 
     @property
     def aux_layer_ids(self) -> tuple[int, ...]:
@@ -79,7 +101,7 @@ def target_spec(shape: ModelShape, dtype: str, max_model_len: int) -> ModelSpec:
     layers = tuple(_target_layer(shape, layer_id) for layer_id in range(shape.num_layers))
     return ModelSpec(
         checkpoint=Checkpoint("random weights", Path()),
-        architecture=shape.architecture or _architecture(shape, layers),
+        architecture=shape.architecture or stack_of(shape, layers),
         tie_word_embeddings=False,
         dtype=dtype,
         max_positions=max_model_len,
@@ -88,37 +110,28 @@ def target_spec(shape: ModelShape, dtype: str, max_model_len: int) -> ModelSpec:
     )
 
 
-def drafter_spec(shape: ModelShape) -> DrafterSpec:
-    """Describe the drafter, which fills its whole draft block."""
-    layers = (_qwen3_layer(shape, causal=False),) * shape.num_draft_layers
-    return DFlashSpec(
-        checkpoint=Checkpoint("a random drafter", Path()),
-        architecture=_architecture(shape, layers),
-        aux_layer_ids=shape.aux_layer_ids,
-        num_draft_tokens=shape.draft_block_size - 1,
-        block_size=shape.draft_block_size,
-        mask_token_id=_MASK_TOKEN_ID,
-        draft_vocab_size=shape.vocab_size,
-    )
-
-
 def _target_layer(shape: ModelShape, layer_id: int) -> LayerSpec:
     if shape.delta_net is None:
-        return _qwen3_layer(shape, window=shape.sliding_window if layer_id % 2 == 0 else None)
+        return qwen3_layer(shape, window=shape.sliding_window if layer_id % 2 == 0 else None)
 
-    layer = _qwen3_layer(shape)
+    attends = (shape.num_layers - 1 - layer_id) % 4 == 0
+    return hybrid_layer(qwen3_layer(shape), None if attends else shape.delta_net)
+
+
+def hybrid_layer(layer: LayerSpec, delta_net: DeltaNetShape | None) -> LayerSpec:
+    """Turn a layer of Qwen3 into one of Qwen3.5, with this delta net or else gated attention."""
     mixer: AttentionSpec | DeltaNetSpec
-    if (shape.num_layers - 1 - layer_id) % 4 == 0:
+    if delta_net is None:
         mixer = replace(
             layer.attention,
-            rope=plain_rope(shape.head_dim // 4),
+            rope=plain_rope(layer.attention.head_dim // 4),
             q_norm=_centred_norm("q_norm"),
             k_norm=_centred_norm("k_norm"),
             output_gate_name="q_proj",
         )
     else:
         norm = NormSpec(name="norm", eps=NORM_EPS)
-        mixer = DeltaNetSpec(name="linear_attn", norm=norm, **asdict(shape.delta_net))
+        mixer = DeltaNetSpec(name="linear_attn", norm=norm, **asdict(delta_net))
     return replace(
         layer,
         mixer_norm=_centred_norm("input_layernorm"),
@@ -136,7 +149,7 @@ def plain_rope(rotary_dim: int) -> RopeSpec:
     return RopeSpec(inv_freq=tuple((_ROPE_THETA**-exponents).tolist()))
 
 
-def _qwen3_layer(shape: ModelShape, *, window: int | None = None, causal: bool = True) -> LayerSpec:
+def qwen3_layer(shape: ModelShape, *, window: int | None = None, causal: bool = True) -> LayerSpec:
     attention = AttentionSpec(
         name="self_attn",
         num_heads=shape.num_heads,
@@ -156,7 +169,7 @@ def _qwen3_layer(shape: ModelShape, *, window: int | None = None, causal: bool =
     )
 
 
-def _architecture(shape: ModelShape, layers: tuple[LayerSpec, ...]) -> Architecture:
+def stack_of(shape: ModelShape, layers: tuple[LayerSpec, ...]) -> Architecture:
     return Architecture(
         vocab_size=shape.vocab_size,
         hidden_size=shape.hidden_size,
@@ -167,6 +180,19 @@ def _architecture(shape: ModelShape, layers: tuple[LayerSpec, ...]) -> Architect
 
 class RandomWeights(Weights):
     """Makes up every tensor that a model requires. A tensor depends only on its name and shape."""
+
+    def __init__(self, *args: Any, storage: Storage = Storage()) -> None:
+        super().__init__(*args)
+        self._storage = storage
+
+    def __contains__(self, name: object) -> bool:
+        """Tell whether there is such a tensor. Models ask this only about optional ones."""
+        if str(name).endswith(("q_proj.bias", "k_proj.bias", "v_proj.bias")):
+            return self._storage.has_qkv_biases
+        return name == f"{MTP_FINAL_NORM}.weight"
+
+    def fingerprint(self) -> str:
+        return "random"
 
     def stacked_experts(
         self,
@@ -201,6 +227,16 @@ class RandomWeights(Weights):
     def _open(self, checkpoint: Checkpoint) -> None:
         """There are no files to open."""
 
+    def _read_weight(self, module: str, outputs: Shard, inputs: Shard) -> Weight:
+        weight = super()._read_weight(module, outputs, inputs)
+        group_size = self._storage.fp8_group_size
+        # Published checkpoints leave their routers, their tables and any drafter unquantized.
+        is_projection = module.startswith("model.layers.") and module.endswith("_proj")
+        if group_size is None or not is_projection:
+            return weight
+        assert isinstance(weight, Tensor)
+        return replace(_to_fp8(weight, group_size), activations=self._storage.fp8_activations)
+
     def _read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
         assert shape
         if self.device == "meta":  # such tensors have no data, and no generator
@@ -212,55 +248,22 @@ class RandomWeights(Weights):
             return (1 + noise / 8).to(self.dtype)
         # Logits stay close together, so that sampling accepts some of a random drafter's drafts.
         scale = 1 if "embed" in name else shape[-1] ** -0.5
+        if name.endswith(_BRANCH_OUTPUTS):
+            scale *= _BRANCH_GAIN
+        if self._storage.has_float32_routers and name.endswith(".gate.weight"):
+            return noise / 2 * scale
         return (noise / 2 * scale).to(self.dtype)
 
 
-def save_checkpoints(shape: ModelShape, spec: EngineSpec, target: Path, drafter: Path) -> None:
-    """Write the models of `spec`, which has this shape, into two new folders that can be served.
-
-    The target gets no tokenizer, and `shape` must be a Qwen3's without a sliding window.
-    """
-    assert shape.sliding_window is None and shape.delta_net is None and shape.architecture is None
-    target_config = {
-        "architectures": ["Qwen3ForCausalLM"],
-        "model_type": "qwen3",
-        "dtype": spec.dtype,
-        "vocab_size": shape.vocab_size,
-        "hidden_size": shape.hidden_size,
-        "intermediate_size": shape.intermediate_size,
-        "num_attention_heads": shape.num_heads,
-        "num_key_value_heads": shape.num_kv_heads,
-        "head_dim": shape.head_dim,
-        "num_hidden_layers": shape.num_layers,
-        "max_position_embeddings": spec.limits.max_model_len,
-    }
-    drafter_config = target_config | {
-        "architectures": ["DFlashDraftModel"],
-        "num_hidden_layers": shape.num_draft_layers,
-        "block_size": shape.draft_block_size,
-        "dflash_config": {"mask_token_id": _MASK_TOKEN_ID, "target_layer_ids": shape.aux_layer_ids},
-    }
-    target_tensors, drafter_tensors = _tensors_read_by(spec)
-    _save_checkpoint(target, target_config, target_tensors)
-    _save_checkpoint(drafter, drafter_config, drafter_tensors)
-
-
-def _tensors_read_by(spec: EngineSpec) -> list[dict[str, Tensor]]:
-    """Load the models on the CPU, and return what was read from each checkpoint, by name."""
-    checkpoints: list[dict[str, Tensor]] = []
-
-    class RecordedWeights(RandomWeights):
-        def _open(self, checkpoint: Checkpoint) -> None:
-            checkpoints.append({})
-
-        def _read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
-            return checkpoints[-1].setdefault(name, super()._read(name, shape))
-
-    load_models(replace(spec, device="cpu"), ReferenceKernels(), RecordedWeights)
-    return checkpoints
-
-
-def _save_checkpoint(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors")
+def _to_fp8(weight: Tensor, group_size: int) -> Quantized:
+    """Round a weight to E4M3, with a scale for each row or for each group of a row's inputs."""
+    num_inputs = weight.shape[1]
+    width = group_size or num_inputs
+    groups = F.pad(weight.float(), (0, -num_inputs % width)).unflatten(1, (-1, width))
+    scales = groups.abs().amax(dim=2) / E4M3_MAX
+    scaled = (groups / scales[..., None]).flatten(1)[:, :num_inputs]
+    codes = scaled.to(torch.float8_e4m3fn).view(torch.uint8)
+    if not group_size:
+        return Quantized(codes, scales[:, 0], None, group=0, bits=8, dtype=weight.dtype)
+    factors = torch.ones_like(scales[:, 0])
+    return Quantized(codes, factors, scales, group=group_size, bits=8, dtype=weight.dtype)

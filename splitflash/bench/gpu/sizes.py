@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from splitflash.bench.gpu.families import (
     FamilyShape,
     gemma4,
+    glm4_moe,
     gpt_oss,
+    llama,
     minimax_m2,
+    mistral,
     muse_glimmer,
     muse_spark,
+    qwen3_5_moe,
+    qwen3_moe,
+    qwen3_next,
+    smollm3,
 )
-from splitflash.bench.gpu.random_model import DeltaNetShape, ModelShape
+from splitflash.bench.gpu.random_model import DeltaNetShape, ModelShape, Storage
 
 QWEN3_8B = ModelShape(
     vocab_size=151_936,
@@ -35,6 +42,7 @@ QWEN3_5_27B = ModelShape(
     draft_block_size=16,
     delta_net=DeltaNetShape(num_key_heads=16, num_value_heads=48, key_dim=128, value_dim=128),
 )
+# These families bring kernels of their own.
 # Muse's sizes are the defaults of transformers. The others are those of the published configs.
 FAMILY_SHAPES = {
     "Muse Glimmer": FamilyShape(
@@ -112,11 +120,104 @@ FAMILY_SHAPES = {
         expert_size=1536,
     ),
 }
+# With Qwen3 and Qwen3.5 above, this has every family of targets.
+TARGET_SHAPES = {
+    "Llama-3.1-8B": FamilyShape(
+        family=llama,
+        vocab_size=128_256,
+        hidden_size=4096,
+        intermediate_size=14_336,
+        num_heads=32,
+        num_kv_heads=8,
+        head_dim=128,
+    ),
+    "Mistral-7B": FamilyShape(
+        family=mistral,
+        vocab_size=32_000,
+        hidden_size=4096,
+        intermediate_size=14_336,
+        num_heads=32,
+        num_kv_heads=8,
+        head_dim=128,
+        sliding_window=4096,
+    ),
+    "SmolLM3-3B": FamilyShape(
+        family=smollm3,
+        vocab_size=128_256,
+        hidden_size=2048,
+        intermediate_size=11_008,
+        num_heads=16,
+        num_kv_heads=4,
+        head_dim=128,
+    ),
+    "Qwen2.5-7B": FamilyShape(
+        family=llama,
+        vocab_size=152_064,
+        hidden_size=3584,
+        intermediate_size=18_944,
+        num_heads=28,
+        num_kv_heads=4,
+        head_dim=128,
+        storage=Storage(has_qkv_biases=True),
+    ),
+    "Qwen3-30B-A3B": FamilyShape(
+        family=qwen3_moe,
+        vocab_size=151_936,
+        hidden_size=2048,
+        intermediate_size=6144,
+        num_heads=32,
+        num_kv_heads=4,
+        head_dim=128,
+        num_experts=128,
+        top_k=8,
+        expert_size=768,
+    ),
+    "Qwen3-Next-80B-A3B": FamilyShape(
+        family=qwen3_next,
+        vocab_size=151_936,
+        hidden_size=2048,
+        intermediate_size=5120,
+        num_heads=16,
+        num_kv_heads=2,
+        head_dim=256,
+        num_experts=512,
+        top_k=10,
+        expert_size=512,
+        delta_net=DeltaNetShape(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128),
+    ),
+    "Qwen3.5-35B-A3B": FamilyShape(
+        family=qwen3_5_moe,
+        vocab_size=248_320,
+        hidden_size=2048,
+        intermediate_size=6144,
+        num_heads=16,
+        num_kv_heads=2,
+        head_dim=256,
+        num_experts=256,
+        top_k=8,
+        expert_size=512,
+        delta_net=DeltaNetShape(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128),
+    ),
+    "GLM-4.5": FamilyShape(
+        family=glm4_moe,
+        vocab_size=151_552,
+        hidden_size=5120,
+        intermediate_size=12_288,
+        num_heads=96,
+        num_kv_heads=8,
+        head_dim=128,
+        num_experts=160,
+        top_k=8,
+        expert_size=1536,
+        storage=Storage(has_qkv_biases=True, has_float32_routers=True),
+    ),
+    **FAMILY_SHAPES,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepSizes:
-    """Sizes the `steps` part."""
+    """Sizes the parts that compare engines."""
 
     # A few layers are enough to compare runs.
     num_layers: int = 5
@@ -133,11 +234,16 @@ class StepSizes:
     served_max_running: int = 64
     served_num_requests: int = 70
     served_max_tokens: int = 200
+    # One prompt of this length runs among so many short ones.
+    long_prompt_len: int = 32_000
+    num_short_prompts: int = 15
+    # So many short prompts end in one step.
+    num_prompts_together: int = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedSizes:
-    """Sizes the `speed` part."""
+    """Sizes the parts that measure."""
 
     # The memory's bandwidth is measured on so many float32 values.
     num_bandwidth_values: int = 1 << 28
@@ -149,6 +255,19 @@ class SpeedSizes:
     attention_num_layers: int = 8
     attention_seq_len: int = 4096
     attention_batch_size: int = 32
+    # In the uneven batch, one context of this length is among so many short ones.
+    long_seq_len: int = 32_768
+    short_seq_len: int = 512
+    num_short_seqs: int = 15
+    # Without a drafter, a batch of this size is timed with penalties and without. With one, it is
+    # the largest of `batch_sizes`.
+    penalized_batch_size: int = 64
+    # Prefill is timed on one prompt of this length.
+    prefill_len: int = 8192
+    # A hand-off is timed on the target's pages for a prompt of this length.
+    transfer_len: int = 8192
+    # A killed worker's replacement must be ready within this time.
+    replacement_timeout_s: float = 180
     # The time of a graph is the mean of so many replays, in the best of so many rounds.
     num_replays: int = 10
     num_rounds: int = 5
