@@ -10,6 +10,7 @@ NVFP4_GROUP_SIZE = 16
 MXFP4_GROUP_SIZE = 32
 E4M3_MAX = 448.0
 MIN_ACTIVATION_SCALE = 1e-20  # so that inputs that are all zero divide to zeros
+MIN_ACTIVATION_GROUP = 32  # an FP8 matrix instruction sums so many inputs, under one scale
 _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from splitflash.errors import SetupError
-from splitflash.kernels.quantized import NVFP4_GROUP_SIZE, Fp8Activations
+from splitflash.kernels.quantized import MIN_ACTIVATION_GROUP, NVFP4_GROUP_SIZE, Fp8Activations
 from splitflash.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 ActivationScheme = Fp8Activations | Literal["static"] | None
 """A dynamic scheme, or "static" if each module has a scale of its own, or None for weight-only."""
 
-_MIN_ACTIVATION_GROUP = 32  # an FP8 matrix instruction sums so many inputs
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
 # These are for FP8 and FP8_PER_CHANNEL_PER_TOKEN. FP8_PB_WO, which has blocks, is weight-only.
 _MODELOPT_ACTIVATIONS: dict[str, ActivationScheme] = {
@@ -133,9 +132,8 @@ def _parse_input_activations(scheme: Any) -> ActivationScheme:
     if not scheme:
         return None
     strategy = scheme.get("strategy")
-    if (scheme.get("type"), scheme.get("num_bits")) == ("float", 8) and scheme.get(
-        "symmetric", True
-    ):
+    is_fp8 = (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+    if is_fp8 and scheme.get("symmetric", True):
         if not scheme.get("dynamic") and strategy == "tensor":
             return "static"
         # One dynamic scale for a whole batch would make a token's result depend on the others.
@@ -148,7 +146,7 @@ def _parse_input_activations(scheme: Any) -> ActivationScheme:
 
 
 def _dynamic_groups(size: object) -> Fp8Activations | None:
-    if isinstance(size, int) and size >= _MIN_ACTIVATION_GROUP and size.bit_count() == 1:
+    if isinstance(size, int) and size >= MIN_ACTIVATION_GROUP and size.bit_count() == 1:
         return Fp8Activations(group=size)
     log.warning("Activations are left unquantized, since no kernel has groups of %r", size)
     return None

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from splitflash.errors import SetupError
 from splitflash.kernels.quantized import (
+    MIN_ACTIVATION_GROUP,
     MXFP4_GROUP_SIZE,
     NVFP4_GROUP_SIZE,
     Fp8Activations,
@@ -95,7 +96,9 @@ class QuantizedReader:
                 block_of_output = torch.arange(num_outputs)[outputs] // block_outputs
                 group_scales = scales.view(grid)[block_of_output][:, _groups(inputs, block_inputs)]
                 output_scales = torch.ones(len(codes))
-                activations = self._read_activations(module, "block")
+                activations = None
+                if block_inputs >= MIN_ACTIVATION_GROUP:
+                    activations = self._read_activations(module, "block")
                 return Quantized(
                     codes, output_scales, group_scales, block_inputs, 8, self.dtype, activations
                 )

@@ -6,20 +6,88 @@ A process has to choose the interpreter before it imports triton, so tests start
 import os
 import sys
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
+import torch
 
 
-def interpreted_kernels():
+def interpreted_kernels(capability=90, **options):
     assert "triton" not in sys.modules or os.environ.get("TRITON_INTERPRET") == "1"
     os.environ["TRITON_INTERPRET"] = "1"
     from splitflash.kernels.triton import Gpu, TritonKernels
 
     np.seterr(all="ignore")  # the interpreter also computes the lanes that nothing reads
+    _patch_interpreter()
+    # With so few multiprocessors, tiny batches take both the split and the whole attention path.
+    return TritonKernels(Gpu(4, 227 << 10, capability), **options)
+
+
+@cache
+def _patch_interpreter():
+    _convert_floats_as_a_gpu_does()
+    _multiply_bfloat16()
     _skip_repeated_set_up()
     _skip_unused_overflow_checks()
-    # With so few multiprocessors, tiny batches take both the split and the whole attention path.
-    return TritonKernels(Gpu(4, 227 << 10))
+
+
+def _convert_floats_as_a_gpu_does():
+    """A GPU rounds to the nearest even value, and saturates FP8.
+
+    The interpreter rounds ties up, truncates subnormals, and loses a carry into the exponent.
+    """
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    # numpy lacks the first two, so the interpreter holds them as unsigned integers.
+    dtypes = {
+        tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8),
+        tl.bfloat16: (torch.bfloat16, torch.uint16),
+        tl.float16: (torch.float16, torch.float16),
+        tl.float32: (torch.float32, torch.float32),
+    }
+
+    def convert(builder, source, result_type, rounding_mode=None):
+        from_dtype, _ = dtypes[source.dtype.scalar]
+        to_dtype, held_as = dtypes[result_type.scalar]
+        values = torch.tensor(source.data).view(from_dtype).float()
+        if to_dtype == torch.float8_e4m3fn:
+            values = values.clamp(-448, 448)
+        return TensorHandle(values.to(to_dtype).view(held_as).numpy(), result_type.scalar)
+
+    InterpreterBuilder.create_fp_to_fp = convert
+    InterpreterBuilder.create_fp_ext = convert
+    InterpreterBuilder.create_fp_trunc = convert
+
+
+def _multiply_bfloat16():
+    """Add as much of bfloat16 as the product kernel needs. The interpreter multiplies its bits."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    multiply = InterpreterBuilder.create_fmul
+    dot = InterpreterBuilder.create_dot
+
+    def widened(builder, *operands):
+        return [builder.create_fp_ext(operand, tl.float32) for operand in operands]
+
+    def create_fmul(builder, left, right):
+        if left.dtype.scalar != tl.bfloat16:
+            return multiply(builder, left, right)
+        product = multiply(builder, *widened(builder, left, right))
+        return builder.create_fp_trunc(product, tl.bfloat16)
+
+    def create_dot(builder, left, right, *others):
+        if left.dtype.scalar in (tl.bfloat16, tl.float8e4nv):
+            left, right = widened(builder, left, right)
+        return dot(builder, left, right, *others)
+
+    def get_bf16(builder, value):
+        return builder.create_fp_trunc(builder.get_fp32(value), tl.bfloat16)
+
+    InterpreterBuilder.create_fmul = create_fmul
+    InterpreterBuilder.create_dot = create_dot
+    InterpreterBuilder.get_bf16 = get_bf16
 
 
 def _skip_repeated_set_up():

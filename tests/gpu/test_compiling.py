@@ -5,6 +5,7 @@ import itertools
 import os
 import pkgutil
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton
 from triton import JITFunction
 
 from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS, PAGE_SIZE, CheckSetup
@@ -38,11 +40,19 @@ from splitflash.kernels.interface import (
     MoEGate,
     ResidualWeights,
 )
+from splitflash.kernels.quantized import Fp8Activations
 from splitflash.kernels.triton import TritonKernels
 from splitflash.messages import Job, SamplingOptions
 from splitflash.models.cache_groups import target_groups
 from splitflash.models.transformer import Transformer
-from tests.gpu.compiler import GPUS, CompileOnLaunch, MetaDevice
+from tests.gpu.compiler import (
+    GPUS,
+    CompileOnLaunch,
+    MetaDevice,
+    inner_loop,
+    matrix_instructions,
+    spilled_bytes,
+)
 
 pytestmark = [
     pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="it does not compile"),
@@ -114,7 +124,18 @@ FAMILY_MODELS_BY_DTYPE = {
     "float32": ["Gemma-4-26B-A4B"],  # its heads of 512 need the most shared memory
 }
 # A dense model without quantization launches no kernel of these modules.
-EXPERT_MODULES = {"experts", "products"}
+EXPERT_MODULES = {"experts", "fp8", "product_kernel", "unpacking"}
+EXPERT_KERNELS = {"choose_experts", "list_expert_rows", "product", "sum_expert_outputs"}
+# Each format is a kind of weight, and the scheme of its activations.
+FP8_BY_TOKEN = ((8, 0), Fp8Activations())
+FP8_BY_GROUP = ((8, 128), Fp8Activations(group=128))
+FORMATS = [(kind, None) for kind in KINDS] + [
+    FP8_BY_TOKEN,
+    FP8_BY_GROUP,
+    ((8, 0), Fp8Activations(scale=0.01)),
+]
+# torch 2.13 brings this release. Others allocate registers and schedule loops in other ways.
+IS_PINNED_TRITON = triton.__version__ == "3.7.1"
 DELTA_NET_KERNELS = {"causal_convolution", "delta_rule_recurrence", "gated_rms_norm"}
 HYBRID_KERNELS = {*DELTA_NET_KERNELS, "multiply_by_sigmoid"}
 FAMILY_KERNELS = {"residual_sum", "scale_and_cap", "mean_squares_of_qk", "norm_across_heads"}
@@ -163,6 +184,12 @@ def assert_fit_the_gpu(variants, capability):
     for variant in variants:
         assert variant.asm["cubin"]
         assert variant.metadata.shared <= GPUS[capability].shared_bytes, variant.name
+
+
+def spills(variants):
+    """Return the name, the bytes and the constants of each variant that spills registers."""
+    usage = [(variant.name, spilled_bytes(variant), variant.src.constants) for variant in variants]
+    return [(name, num_bytes, constants) for name, num_bytes, constants in usage if num_bytes]
 
 
 def assert_tensor_cores_unless_float32(variants, dtype):
@@ -236,28 +263,24 @@ def test_a_commit_of_recurrent_state_launches_the_variants_of_the_forward_pass()
     assert_fit_the_gpu(of_forward, 90)
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "shape"),
-    list(cases({dtype: ["Qwen3-8B"] for dtype in SHAPES_BY_DTYPE})),
-)
-def test_experts_and_quantized_products_compile(capability, dtype, shape):
-    """The sizes are those of GLM-4.5 on four ranks, for both sizes of tile.
+def weight_in(setup, weight_format, num_outputs, num_inputs):
+    kind, activations = weight_format
+    weight = random_weight(setup, num_outputs, num_inputs, kind)
+    return replace(weight, activations=activations) if activations else weight
 
-    MXFP4 is left to the tests of gpt-oss, which is the only family that has it.
-    """
+
+def compile_products(setup, capability, formats, token_counts):
+    """Return the variants for the experts of GLM-4.5 on four ranks, and for a dense product."""
     hidden_size = 5120
     expert_size = 1536
     num_experts = 160
     num_local_experts = 40
-    setup = meta_setup(capability, dtype, shape)
     kernels = setup.kernels
     gate_bias = torch.empty(num_experts, device="meta")
-    compiled = set()
     with CompileOnLaunch(capability) as compiler:
-        kinds = [kind for kind in KINDS if kind != MXFP4]
-        for kind, num_tokens in itertools.product(kinds, (1, 2048)):
-            gate_up = random_weight(setup, 2 * expert_size, hidden_size, kind)
-            down = random_weight(setup, hidden_size, expert_size, kind)
+        for weight_format, num_tokens in itertools.product(formats, token_counts):
+            gate_up = weight_in(setup, weight_format, 2 * expert_size, hidden_size)
+            down = weight_in(setup, weight_format, hidden_size, expert_size)
             hidden_states = setup.random(num_tokens, hidden_size)
             logits = torch.empty(num_tokens, num_experts, device="meta")
 
@@ -268,25 +291,82 @@ def test_experts_and_quantized_products_compile(capability, dtype, shape):
                 choices,
                 kernels.pack_experts([gate_up] * num_local_experts, activation=Activation.SILU),
                 kernels.pack_experts([down] * num_local_experts),
-                num_local_experts,  # the first expert of the second rank
+                first_expert=num_local_experts,
+                num_experts=num_experts,
             )
-            of_experts = compiler.take_variants()
             kernels.linear(hidden_states, kernels.pack(gate_up))
-            of_linear = compiler.take_variants()
+        return compiler.take_variants()
 
-            # Each format and size of tile has variants of its own. Plain `linear` is cuBLAS's.
-            assert named("product", of_experts) - compiled
-            assert bool(named("product", of_linear) - compiled) == (kind is not None)
-            compiled |= of_experts | of_linear
 
-    assert {variant.name for variant in compiled} >= kernel_names(for_experts=True)
+@pytest.mark.parametrize(
+    ("capability", "dtype", "shape"),
+    list(cases({dtype: ["Qwen3-8B"] for dtype in SHAPES_BY_DTYPE})),
+)
+def test_experts_and_quantized_products_compile(capability, dtype, shape):
+    """The two batches take the smallest and the largest tile.
+
+    MXFP4 is left to the tests of gpt-oss, which is the only family that has it.
+    """
+    formats = [(kind, None) for kind in KINDS if kind != MXFP4]
+    compiled = compile_products(
+        meta_setup(capability, dtype, shape), capability, formats, (1, 2048)
+    )
+
+    names = {variant.name for variant in compiled}
+    assert names >= kernel_names(for_experts=True) - {"quantize_rows"}
     assert_fit_the_gpu(compiled, capability)
     assert_tensor_cores_unless_float32(named("product", compiled), dtype)
 
 
-def test_the_families_options_compile_for_the_gpu_with_the_least_shared_memory():
+@pytest.mark.parametrize(
+    ("capability", "instruction"),
+    [
+        (90, r"QGMMA\..*\.E4M3\.E4M3"),
+        pytest.param(89, r"QMMA\..*\.E4M3\.E4M3", marks=pytest.mark.slow),
+        pytest.param(100, "UTCQMMA", marks=pytest.mark.slow),
+    ],
+    ids=["sm90", "sm89", "sm100"],
+)
+@pytest.mark.parametrize(
+    ("weight_format", "max_others"),
+    [(FP8_BY_TOKEN, 160), (FP8_BY_GROUP, 300)],
+    ids=["token", "group"],
+)
+def test_the_fp8_product_uses_fp8_matrix_instructions(
+    capability, instruction, weight_format, max_others
+):
+    """`max_others` bounds the other instructions in a step, whose tile is at most 128 cubed."""
+    setup = meta_setup(capability, "bfloat16", "Qwen3-8B")
+    compiled = compile_products(setup, capability, [weight_format], (1, 2048))
+
+    assert_fit_the_gpu(compiled, capability)
+    assert len(named("product", compiled)) >= 4  # two matrices, and two sizes of tile
+    for variant in named("product", compiled):
+        loop = inner_loop(variant)
+        on_matrix_units = matrix_instructions(loop)
+        assert all(re.match(instruction, name) for name in on_matrix_units)
+        if IS_PINNED_TRITON:
+            assert len(loop) - len(on_matrix_units) <= max_others
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not IS_PINNED_TRITON, reason="it holds for the release that torch brings")
+@pytest.mark.parametrize("capability", GPUS)
+def test_no_kernel_of_the_back_end_spills(capability):
+    setup = meta_setup(capability, "bfloat16", "Qwen3.5-27B")
+    compiled = compile_by_warming_up(setup, capability)
+    compiled |= compile_family_options(capability)
+    compiled |= compile_products(setup, capability, FORMATS, (1, 256, 2048))
+
+    expected = kernel_names(for_experts=False) | kernel_names(for_experts=True)
+    if not GPUS[capability].has_fp8:
+        expected.remove("quantize_rows")
+    assert {variant.name for variant in compiled} == expected
+    assert spills(compiled) == []
+
+
+def compile_family_options(capability):
     """To be quick, each launch combines options that no one model has."""
-    capability = 89
     setup = meta_setup(capability, "bfloat16", "gpt-oss-120b")
     kernels = setup.kernels
     num_tokens = 100
@@ -318,9 +398,14 @@ def test_the_families_options_compile_for_the_gpu_with_the_least_shared_memory()
         kernels.experts(x, choices, gate_up, down, 0, norm)
         kernels.add_residual(x, x, norm, ResidualWeights(*torch.empty(2, width, device="meta")))
         kernels.linear(x, kernels.pack(x, activation=Activation.GELU_TANH))
-        compiled = compiler.take_variants()
+        return compiler.take_variants()
 
-    assert {variant.name for variant in compiled} >= FAMILY_KERNELS | kernel_names(for_experts=True)
+
+def test_the_families_options_compile_for_the_gpu_with_the_least_shared_memory():
+    capability = 89
+    compiled = compile_family_options(capability)
+
+    assert {variant.name for variant in compiled} >= FAMILY_KERNELS | EXPERT_KERNELS
     assert_fit_the_gpu(compiled, capability)
     products = named("product", compiled) | named("paged_attention", compiled)
     assert_tensor_cores_unless_float32(products, "bfloat16")
@@ -358,19 +443,21 @@ def test_a_familys_layers_compile_at_their_published_sizes(capability, dtype, sh
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", GPUS)
 @pytest.mark.parametrize(
-    ("shape", "kind"), [("MiniMax-M2.7", (8, 128)), ("Gemma-4-31B", (4, 16))], ids=["FP8", "NVFP4"]
+    ("shape", "weight_format"),
+    [("MiniMax-M2.7", FP8_BY_GROUP), ("Gemma-4-31B", ((4, 16), None))],
+    ids=["FP8", "NVFP4"],
 )
-def test_a_familys_quantized_release_compiles(capability, shape, kind):
+def test_a_familys_quantized_release_compiles(capability, shape, weight_format):
     """MiniMax-M2 is published with experts in FP8, and Gemma 4 with its MLP in NVFP4."""
     setup = meta_setup(capability, "bfloat16", shape)
     kernels = setup.kernels
     sizes = FAMILY_SHAPES[shape]
     activation = sizes.architecture.activation
     size = sizes.expert_size or sizes.intermediate_size
-    gate_up = random_weight(setup, 2 * size, sizes.hidden_size, kind)
-    down = random_weight(setup, sizes.hidden_size, size, kind)
+    gate_up = weight_in(setup, weight_format, 2 * size, sizes.hidden_size)
+    down = weight_in(setup, weight_format, sizes.hidden_size, size)
     with CompileOnLaunch(capability) as compiler:
-        for num_tokens in (1, 2048):
+        for num_tokens in (1, 256, 2048):
             x = setup.random(num_tokens, sizes.hidden_size)
             if sizes.num_experts:
                 logits = torch.empty(num_tokens, sizes.num_experts, device="meta")
@@ -385,7 +472,7 @@ def test_a_familys_quantized_release_compiles(capability, shape, kind):
                 kernels.linear(activations, kernels.pack(down))
         compiled = compiler.take_variants()
 
-    assert len(named("product", compiled)) == 4  # two matrices, and two sizes of tile
+    assert len(named("product", compiled)) >= 4  # two matrices, and at least two sizes of tile
     assert_fit_the_gpu(compiled, capability)
     assert_tensor_cores_unless_float32(named("product", compiled), "bfloat16")
 
@@ -396,5 +483,5 @@ def test_a_familys_quantized_release_compiles(capability, shape, kind):
 )
 def test_the_warm_up_compiles_all_that_a_familys_engine_launches(shape):
     compiled = compile_by_warming_up(meta_setup(90, "bfloat16", shape), 90)
-    assert {variant.name for variant in compiled} >= kernel_names(for_experts=True)
+    assert {variant.name for variant in compiled} >= EXPERT_KERNELS
     assert_fit_the_gpu(compiled, 90)

@@ -47,9 +47,11 @@ def compare_engines(settings, max_tokens):
 
 
 @pytest.mark.slow
-def test_the_attention_tests_pass():
+@pytest.mark.parametrize(
+    "file", ["tests/kernels/test_attention.py", "tests/gpu/interpreted_products.py"]
+)
+def test_a_kernels_own_tests_pass(file):
     pytest_arguments = ["-q", "-p", "no:cacheprovider", "-k", "interpreted"]
-    file = "tests/kernels/test_attention.py"
     run_python("-m", "pytest", *pytest_arguments, file, env={"TRITON_INTERPRET": "1"})
 
 

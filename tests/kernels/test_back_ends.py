@@ -53,7 +53,7 @@ def test_every_triton_op_is_either_its_own_or_listed_as_plain_torch(triton):
 def test_the_triton_back_end_logs_its_plain_torch_ops_at_start_up(triton, caplog):
     with caplog.at_level(logging.INFO, logger=triton.__name__):
         start(triton)
-    (message,) = caplog.messages
+    (message,) = [message for message in caplog.messages if "plain torch" in message]
     _, _, listed = message.partition("plain torch: ")
     assert listed.split(", ") == list(triton.torch_ops.TORCH_OPS)
 

@@ -32,7 +32,7 @@ def _save_copy(source, folder, tensors, **config_changes):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _quantize_with_compressed_tensors(source, folder, preset):
+def quantize_with_compressed_tensors(source, folder, preset):
     """Save the quantized checkpoint, and return its dequantized weights by name."""
     from compressed_tensors import quantization
 
@@ -132,7 +132,7 @@ def main(source, out, format_names):
         if name in MODELOPT_CONFIGS:
             dequantized = _quantize_with_modelopt(source, out / name, name)
         else:
-            dequantized = _quantize_with_compressed_tensors(source, out / name, name)
+            dequantized = quantize_with_compressed_tensors(source, out / name, name)
         tensors = load_file(source / "model.safetensors") | dequantized
         _save_copy(source, out / f"{name}-unpacked", tensors)
 

@@ -13,13 +13,16 @@ from splitflash.kernels.triton.norms import (
     num_warps_for,
     rms_norm,
 )
-from splitflash.kernels.triton.products import ExpertRows, multiply_by_expert
+from splitflash.kernels.triton.product_kernel import ExpertRows
+from splitflash.kernels.triton.products import Products
 from splitflash.kernels.triton.torch_ops import GroupedRouting
 
 _BLOCK = 1024
 
 
 class TritonExpertOps(GroupedRouting):
+    _products: Products
+
     def route(self, logits: Tensor, gate: MoEGate) -> ExpertChoices:
         if gate.num_groups > 1:
             return self._route_in_groups(logits, gate)
@@ -57,6 +60,7 @@ class TritonExpertOps(GroupedRouting):
     ) -> Tensor:
         num_tokens, top_k = choices.ids.shape
         num_local_experts = len(down.data)
+        num_experts = num_experts or num_local_experts
         expert_rows = ExpertRows(
             rows=x.new_empty((num_local_experts, num_tokens), dtype=torch.int32),
             counts=x.new_empty(num_local_experts, dtype=torch.int32),
@@ -73,9 +77,11 @@ class TritonExpertOps(GroupedRouting):
             first_expert,
             BLOCK=_BLOCK,
         )
-        gate_ups = multiply_by_expert(x, gate_up, expert_rows, top_k)
+        gate_ups = self._products.multiply_by_expert(x, gate_up, expert_rows, top_k, num_experts)
         activations = activate(gate_ups, gate_up.activation)
-        expert_outputs = multiply_by_expert(activations, down, expert_rows, top_k)
+        expert_outputs = self._products.multiply_by_expert(
+            activations, down, expert_rows, top_k, num_experts
+        )
         # A norm needs all of an expert's output in one program.
         block = next_power_of_two(down.outputs) if output_norm else _BLOCK
         launch(

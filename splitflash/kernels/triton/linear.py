@@ -1,17 +1,16 @@
-"""Norms, gates and matrix products on a GPU. cuBLAS does the unquantized products."""
+"""Norms, gates and matrix products on a GPU."""
 
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from splitflash.kernels.interface import Matrix, Norm, ResidualWeights
 from splitflash.kernels.triton.elementwise import activate, apply_scale, apply_sigmoid_gate
 from splitflash.kernels.triton.norms import add_and_normalize, normalize_and_add
-from splitflash.kernels.triton.products import multiply_quantized
+from splitflash.kernels.triton.products import Products
 
 
 class TritonLinearOps:
     fuses_norm_and_residual = False
+    _products: Products
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         _, normed = add_and_normalize(x, None, norm)
@@ -37,21 +36,11 @@ class TritonLinearOps:
     ) -> Tensor:
         if norm:
             x = self.norm(x, norm)
-        y = activate(_multiply(x, matrix, x.dtype), matrix.activation)
+        y = activate(self._products.multiply(x, matrix), matrix.activation)
         return y if residual is None else y.add_(residual)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return _multiply(x, matrix, torch.float32)
+        return self._products.multiply_to_float32(x, matrix)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor, residual: Tensor | None = None) -> Tensor:
         return apply_sigmoid_gate(x, gate, residual)
-
-
-def _multiply(x: Tensor, matrix: Matrix, out_dtype: torch.dtype) -> Tensor:
-    """Return the product with its bias, before any activation."""
-    if matrix.quantized:
-        return multiply_quantized(x, matrix, out_dtype)
-    if x.is_cuda and x.dtype != out_dtype:  # cuBLAS can write its float32 sums unrounded
-        y = torch.mm(x, matrix.data.T, out_dtype=out_dtype)
-        return y if matrix.bias is None else y.add_(matrix.bias)
-    return F.linear(x, matrix.data, matrix.bias).to(out_dtype)
