@@ -182,9 +182,10 @@ def gather_kv(
                 block_tables[update.slot] += update.page_ids
 
     parts = defaultdict[str, list[Tensor]](list)
-    requests = [request for plan in plans for request in plan.new_requests]
-    for request in requests:
-        num_output_tokens = sum(len(step.token_ids) for step in outputs[request.job.id])
+    requests = {request.job.id: request for plan in plans for request in plan.new_requests}
+    for job_id, steps in outputs.items():  # the scheduler may have started them in another order
+        request = requests[job_id]
+        num_output_tokens = sum(len(step.token_ids) for step in steps)
         # The last token is the anchor, which has no KV yet.
         num_tokens = len(request.job.prompt_token_ids) + num_output_tokens - 1
         for group in pool.groups:
