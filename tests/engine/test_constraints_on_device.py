@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS
+from splitflash.kernels.cpu.fields import native
+from splitflash.kernels.cpu.replay import Recorder
 from splitflash.messages import Constraints, SamplingOptions
 from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support import oracles
@@ -237,3 +239,17 @@ def test_a_plain_batch_calls_neither_op(tiny):
         kernels.apply_constraints = kernels.gather_logprobs = lambda *_: pytest.fail("it ran")
     (result,) = rig.finish(submit(rig, 1))
     assert_equals_the_oracle(tiny.target, result)
+
+
+def test_a_constrained_batch_replays_the_recorded_passes_of_a_cpu(tiny, monkeypatch):
+    same_steps = {"prefill.replicas": 0, "kv_cache.prefix_reuse": False}
+    rig = Rig(tiny.settings | OVERLAP | same_steps | {"kernels.backend": "cpu"})
+    serve(rig)
+    monkeypatch.setattr(Recorder, "_record", lambda *_: pytest.fail("it was not replayed"))
+    replays = []
+    replay = native.replay
+    monkeypatch.setattr(native, "replay", lambda *args: replays.append(replay(*args)))
+    results = serve(rig)
+    assert len(replays) >= 2 * max(len(result.trace) for result in results)  # drafter and target
+    for result in results:
+        assert_equals_the_oracle(tiny.target, result)

@@ -13,6 +13,7 @@ from transformers import (
 
 from splitflash.messages import Constraints, Fetch, LogprobTable, SamplingOptions
 from tests.support.checkpoints import EOS
+from tests.support.constraints import openai_penalties
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import DraftSpy, on_each_plan
 
@@ -39,14 +40,6 @@ def step_by_step(model, process, stops=()):
     return token_ids[0, len(PROMPT) :].tolist()
 
 
-def openai_penalties(frequency, presence):
-    def process(ids, logits):
-        counts = ids[0, len(PROMPT) :].bincount(minlength=logits.shape[1])
-        return logits - counts * frequency - (counts > 0) * presence
-
-    return process
-
-
 def generate_while_preempted(tiny, **fields):
     """Run beside others in a pool so small that the request's slot is set up again."""
     rig = Rig(tiny.settings | BUSY, seed=0, grammars=True)
@@ -63,8 +56,8 @@ def test_penalties_bias_and_min_tokens_equal_their_oracles(tiny):
     stop = torch.tensor([plain[0]])
     cases = [
         (Constraints(repetition_penalty=3), RepetitionPenaltyLogitsProcessor(3.0), []),
-        (Constraints(frequency_penalty=1.9), openai_penalties(1.9, 0), []),
-        (Constraints(presence_penalty=2), openai_penalties(0, 2), []),
+        (Constraints(frequency_penalty=1.9), openai_penalties(len(PROMPT), 1.9, 0), []),
+        (Constraints(presence_penalty=2), openai_penalties(len(PROMPT), 0, 2), []),
         (
             Constraints(logit_bias=bias),
             SequenceBiasLogitsProcessor({(k,): v for k, v in bias.items()}),

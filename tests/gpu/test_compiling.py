@@ -42,7 +42,7 @@ from splitflash.kernels.interface import (
 )
 from splitflash.kernels.quantized import Fp8Activations
 from splitflash.kernels.triton import TritonKernels
-from splitflash.messages import Job, SamplingOptions
+from splitflash.messages import Constraints, Job, SamplingOptions
 from splitflash.models.cache_groups import target_groups
 from splitflash.models.transformer import Transformer
 from tests.gpu.compiler import (
@@ -210,7 +210,14 @@ def run_random_requests(runner, num_steps):
         for _ in range(rng.choice([0, 0, 1, 9])):
             prompt = [1] * rng.choice([1, 3, 16, 17, 100, 900])
             sampling = SamplingOptions(temperature=rng.choice([0, 0.7]), top_k=rng.choice([0, 20]))
-            job = Job(str(step_index), prompt, max_tokens=rng.randint(1, 30), sampling=sampling)
+            job = Job(
+                str(step_index),
+                prompt,
+                max_tokens=rng.randint(1, 30),
+                sampling=sampling,
+                constraints=rng.choice([None, None, Constraints(repetition_penalty=1.1)]),
+                logprobs=rng.choice([None, None, None, 0, 16]),
+            )
             scheduler.add_request(Request(job))
         step = scheduler.plan(lambda _: DraftLength(rng.randint(0, limits.max_draft_tokens)))
         if step:

@@ -1,7 +1,9 @@
 """What a GPU worker decides before it serves: fast paths, pool sizes, and how pages travel."""
 
 import logging
+import weakref
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from splitflash.engine.runner.warmup import warm_up
 from splitflash.engine.spec import FastPaths
 from splitflash.errors import SetupError
 from splitflash.kernels.reference import ReferenceKernels
+from splitflash.messages import MAX_TOP_LOGPROBS
 from splitflash.transfer import nixl_agent
 from splitflash.transfer.staging import StagedTransport
 from tests.support.rig import Rig, random_prompt
@@ -109,6 +112,22 @@ def test_the_memory_profile_runs_the_largest_step_and_offers_what_is_left(tiny, 
     # Of 8000 bytes, 6000 may be used, and 3000 already are.
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (5000, 8000))
     assert profile.available_bytes(0.75) == 3000
+
+
+def test_the_memory_profile_holds_the_constraints_of_every_slot_and_runs_their_ops(tiny):
+    spec = cpu_decode_spec(tiny, {"scheduler.max_batch_tokens": 40, "scheduler.max_running": 5})
+    kernels = ReferenceKernels()
+    states = []
+    gather_logprobs = kernels.gather_logprobs = Mock(wraps=kernels.gather_logprobs)
+    kernels.apply_constraints = lambda logits, state, *_: states.append(weakref.ref(state.biases))
+    builder = RunnerBuilder(spec, kernels)
+    profile = builder.profile_memory()
+    assert gather_logprobs.call_args.args[-1] == MAX_TOP_LOGPROBS
+
+    vocab_size = tiny.target.config.vocab_size
+    assert states[0]().shape == (6, vocab_size)
+    profile.release()
+    assert states[0]() is None
 
 
 def test_a_hybrid_model_is_profiled_and_warmed_up_on_the_scratch_state(hybrid):

@@ -1,34 +1,42 @@
-"""A plain oracle for the constraints: one request and one position at a time, on the host."""
-
-from collections import Counter
+"""An oracle for the constraints: transformers' processors, on one position at a time."""
 
 import torch
+from transformers import (
+    MinNewTokensLengthLogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
+    SequenceBiasLogitsProcessor,
+)
 
 
-def constrain(logits, job, answer, allowed=None):
-    """Return the `[vocab]` logits of the token after `answer`. `allowed` is a grammar's mask."""
-    logits = logits.clone()
-    constraints = job.constraints
-    if constraints is None:
+def openai_penalties(num_prompt_tokens, frequency, presence):
+    """Return a processor for the two penalties that transformers lacks."""
+
+    def process(token_ids, logits):
+        counts = token_ids[0, num_prompt_tokens:].bincount(minlength=logits.shape[1])
+        return logits - counts * frequency - (counts > 0) * presence
+
+    return process
+
+
+def constrain(logits, job, answer):
+    """Return the `[vocab]` logits of the token after `answer`. The job has no grammar."""
+    if job.constraints is None:
         return logits
-    for token_id, bias in constraints.logit_bias.items():
-        logits[token_id] += bias
-
-    factor = constraints.repetition_penalty
-    seen_ids = sorted({*job.prompt_token_ids, *answer})
-    seen = logits[seen_ids]
-    logits[seen_ids] = torch.where(seen > 0, seen / factor, seen * factor)
-
-    counts = Counter(answer)
-    penalties = torch.tensor(list(counts.values())) * constraints.frequency_penalty
-    logits[list(counts)] -= penalties + constraints.presence_penalty
-
-    if allowed is not None:
-        logits[~allowed] = -torch.inf
-    if len(answer) < constraints.min_tokens:
-        without_stops = logits.clone()
-        without_stops[list(job.stop_token_ids)] = -torch.inf
-        # A grammar that is complete allows nothing but a stop. It then prevails.
-        if without_stops.amax() > -torch.inf:
-            return without_stops
+    token_ids = torch.tensor([job.prompt_token_ids + answer])
+    for process in _processors(job):
+        logits = process(token_ids, logits[None])[0]
     return logits
+
+
+def _processors(job):
+    constraints = job.constraints
+    num_prompt_tokens = len(job.prompt_token_ids)
+    if constraints.logit_bias:
+        biases = {(token_id,): bias for token_id, bias in constraints.logit_bias.items()}
+        yield SequenceBiasLogitsProcessor(biases)
+    yield RepetitionPenaltyLogitsProcessor(float(constraints.repetition_penalty))
+    yield openai_penalties(
+        num_prompt_tokens, constraints.frequency_penalty, constraints.presence_penalty
+    )
+    stop_ids = torch.tensor(list(job.stop_token_ids))
+    yield MinNewTokensLengthLogitsProcessor(num_prompt_tokens, constraints.min_tokens, stop_ids)
