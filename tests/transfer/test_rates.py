@@ -118,7 +118,8 @@ def test_nixl_unloads_a_lost_peer_once_no_read_is_open(is_reading):
         finish(read)
     assert is_loaded()
     reader.remove_peer(peer)
-    assert is_loaded() == is_reading
+    is_open = not read.done()
+    assert is_loaded() == is_open
     finish(read)
     assert not is_loaded()
 
