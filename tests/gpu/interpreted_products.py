@@ -131,11 +131,13 @@ def test_every_code_and_scale_is_decoded_exactly(bits, group, capability, dtype)
 
 
 @pytest.mark.parametrize("activations", [STATIC, BY_TOKEN, BY_GROUP], ids=str)
-def test_activations_get_the_references_codes(activations):
+@pytest.mark.parametrize("width", [300, 4400])  # the second takes two blocks
+def test_activations_get_the_references_codes(activations, width):
     interpreted_kernels()
-    x = (torch.randn(5, 300) * torch.tensor([1, 0, 1e-4, 300, 1])[:, None]).bfloat16()
+    x = (torch.randn(5, width) * torch.tensor([1, 0, 1e-4, 300, 1])[:, None]).bfloat16()
+    x[4, -1] = 50
     codes, scales, group = quantize(x, activations)
-    values = codes.float() * scales.T.repeat_interleave(group or 300, dim=1)[:, :300]
+    values = codes.float() * scales.T.repeat_interleave(group or width, dim=1)[:, :width]
     assert torch.equal(values, round_to_fp8(x, activations))
 
 

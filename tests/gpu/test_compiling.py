@@ -26,7 +26,13 @@ from splitflash.bench.gpu.ops import (
     random_weight,
     scattered_batch,
 )
-from splitflash.bench.gpu.random_model import ModelShape, RandomWeights, target_spec
+from splitflash.bench.gpu.random_model import (
+    FP8_BY_BLOCK,
+    FP8_BY_CHANNEL,
+    ModelShape,
+    RandomWeights,
+    target_spec,
+)
 from splitflash.bench.gpu.sizes import FAMILY_SHAPES, QWEN3_5_27B, QWEN3_8B
 from splitflash.engine.plan import DraftLength
 from splitflash.engine.request import Request
@@ -354,6 +360,7 @@ def test_the_fp8_product_uses_fp8_matrix_instructions(
         assert all(re.match(instruction, name) for name in on_matrix_units)
         if IS_PINNED_TRITON:
             assert len(loop) - len(on_matrix_units) <= max_others
+            assert spills([variant]) == []
 
 
 @pytest.mark.slow
@@ -491,4 +498,23 @@ def test_a_familys_quantized_release_compiles(capability, shape, weight_format):
 def test_the_warm_up_compiles_all_that_a_familys_engine_launches(shape):
     compiled = compile_by_warming_up(meta_setup(90, "bfloat16", shape), 90)
     assert {variant.name for variant in compiled} >= EXPERT_KERNELS
+    assert_fit_the_gpu(compiled, 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["Qwen3-8B", "MiniMax-M2.7"])
+@pytest.mark.parametrize(
+    "storage",
+    [FP8_BY_CHANNEL, FP8_BY_BLOCK, replace(FP8_BY_BLOCK, fp8_activations=None)],
+    ids=["by channel", "by block", "weight-only"],
+)
+def test_the_warm_up_compiles_all_that_an_fp8_engine_launches(shape, storage, monkeypatch):
+    """The batch decides the tile, the splits, and whether torch does a product."""
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    setup = meta_setup(90, "bfloat16", shape)
+    setup = replace(setup, shape=replace(setup.shape, storage=storage))
+    compiled = compile_by_warming_up(setup, 90)
+
+    of_prompts = "quantize_rows" if storage.fp8_activations else "dequantize_weight"
+    assert {variant.name for variant in compiled} >= {"product", "sum_splits", of_prompts}
     assert_fit_the_gpu(compiled, 90)

@@ -10,6 +10,7 @@ from splitflash.kernels.triton.norms import inverse_rms, load_norm_weights, norm
 
 _MAX_HEADS_PER_PROGRAM = 8
 _MAX_VALUES_PER_PROGRAM = 2048  # so that wide heads still fit into registers
+_VALUES_PER_WARP = 256  # with more, sm100 spills registers
 
 
 def rotate_and_store(
@@ -53,6 +54,7 @@ def rotate_and_store(
         HAS_V_NORM=rotary.v_norm is not None,
         BLOCK_HEADS=block_heads,
         BLOCK_DIMS=block_dims,
+        num_warps=max(4, block_heads * block_dims // _VALUES_PER_WARP),
     )
     return q
 
