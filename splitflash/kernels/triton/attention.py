@@ -4,8 +4,8 @@ A row is one head of one query. A program takes a tile of rows that share a sequ
 Tiles of keys start at positions that are multiples of their size, and each key looks up its own
 page. So pages decide where a key is read from, and nothing about the arithmetic.
 
-A batch that is too small to fill the GPU also splits each context among several programs. A second
-kernel then merges their results. A sink is like one more key, which only the first split sees.
+Long contexts are split among several programs, as `attention_splits` plans. A sink is like one more
+key, which only the first split sees.
 """
 
 import torch
@@ -13,13 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from splitflash.kernels.interface import AttentionMetadata, AttentionOptions, Norm, Rotary
-from splitflash.kernels.triton.launching import Gpu, ceil_div, kernel, launch, next_power_of_two
+from splitflash.kernels.triton.attention_splits import load_item, merge, plan_splits
+from splitflash.kernels.triton.launching import Gpu, kernel, launch, next_power_of_two
 from splitflash.kernels.triton.qk_norm import measure_qk, normalize_qk
 from splitflash.kernels.triton.rope import rotate_and_store
-from splitflash.kernels.triton.sequences import find_tile
 
 _NO_WINDOW = 1 << 30  # longer than any sequence
-_MAX_SPLITS = 32
+_MAX_K_BYTES = 16 << 10  # in a tile. Only float32 heads of 512 need more, for the fewest keys.
 
 
 class TritonAttentionOps:
@@ -57,37 +57,25 @@ class TritonAttentionOps:
             return out.flatten(1)
 
         group_size = num_heads // num_kv_heads
-        num_seqs = len(metadata.seq_lens)
         max_rows_per_seq = metadata.max_query_len * group_size
         tiling = _choose_tiling(self._gpu, max_rows_per_seq, head_dim, q.dtype.itemsize)
-        block_rows = tiling["BLOCK_ROWS"]
-        num_tiles = num_tokens * group_size // block_rows + num_seqs  # some of which are idle
-
-        # Split the contexts as far as the GPU has room. Two small tiles fit on a multiprocessor.
-        num_busy_tiles = min(num_tiles, num_seqs * ceil_div(max_rows_per_seq, block_rows))
-        max_programs = self._gpu.multiprocessors * (2 if block_rows == 16 else 1)
-        num_splits = max(1, min(max_programs // (num_busy_tiles * num_kv_heads), _MAX_SPLITS))
-        num_partial_rows = num_tokens * num_heads * num_splits if num_splits > 1 else 1
-        partials = q.new_empty((num_partial_rows, head_dim), dtype=torch.float32)
-        log_sums = q.new_empty(num_partial_rows, dtype=torch.float32)
-
         window_behind = min(options.window or _NO_WINDOW, _NO_WINDOW)
         window_ahead = 1 if options.causal else window_behind
+        tile = (tiling["BLOCK_ROWS"], tiling["BLOCK_KEYS"])
+        plan = plan_splits(self._gpu, q, num_kv_heads, metadata, window_behind, *tile)
         launch(
             paged_attention,
-            (num_tiles, num_kv_heads, num_splits),
+            (len(plan.items), num_kv_heads),
             q,
             layer_cache,
             out,
-            partials,
-            log_sums,
-            log_sums if options.sinks is None else options.sinks,  # an unread pointer is needed too
+            *plan,
+            plan.log_sums if options.sinks is None else options.sinks,  # it needs some pointer
             metadata.query_start_loc,
             metadata.seq_lens,
             metadata.first_visible,
             metadata.request_slots,
             metadata.block_table,
-            num_seqs,
             metadata.block_table.stride(0),
             layer_cache.stride(0),
             layer_cache.stride(1),
@@ -101,50 +89,45 @@ class TritonAttentionOps:
             HAS_SINKS=options.sinks is not None,
             **tiling,
         )
-        if num_splits > 1:
-            _merge(partials, log_sums, out, num_splits, tiling["BLOCK_DIMS"])
+        merge(self._gpu, plan, metadata, out)
         return out.flatten(1)
 
 
 def _choose_tiling(gpu: Gpu, max_rows_per_seq: int, head_dim: int, itemsize: int) -> dict[str, int]:
     block_dims = max(16, next_power_of_two(head_dim))
-    block_keys = max(16, min(64, (16 << 10) // (block_dims * itemsize)))  # up to 16 KiB of K
+    # Products of float32 use no matrix units, and so keep more of their operands in registers.
+    is_wide_float32 = itemsize == 4 and block_dims >= 64
+    k_bytes = _MAX_K_BYTES // 2 if is_wide_float32 else _MAX_K_BYTES
+    block_keys = max(16, min(64, k_bytes // (block_dims * itemsize)))
     has_large_shared_memory = gpu.shared_bytes >= 160 << 10
     # Long queries get tall tiles, since Hopper's widest products need 64 rows.
-    if max_rows_per_seq <= 16:
+    if max_rows_per_seq <= 16 or is_wide_float32:
         block_rows = 16
     elif max_rows_per_seq > 2 * block_keys and has_large_shared_memory:
         block_rows = 2 * block_keys
     else:
         block_rows = block_keys
-    return {
+
+    # The rest keeps a program's values in registers. Before Hopper, Q takes registers too.
+    q_bytes = block_rows * block_dims * itemsize
+    num_warps = 8 if block_rows == 128 or q_bytes >= 32 << 10 else 4
+    is_before_hopper = gpu.shared_bytes < 200 << 10
+    if is_before_hopper and block_rows >= 64 and block_dims >= 128:
+        block_keys = min(block_keys, 32)
+
+    # Triton shares the stages beyond the first between the look-up of pages and the loads that
+    # depend on it. So it takes five for K and V to be loaded a tile ahead of the products.
+    has_room_to_prefetch = block_keys * block_dims * itemsize <= _MAX_K_BYTES
+    tiling = {
         "BLOCK_ROWS": block_rows,
         "BLOCK_KEYS": block_keys,
         "BLOCK_DIMS": block_dims,
-        "num_warps": 8 if block_rows == 128 else 4,
-        "num_stages": 3 if has_large_shared_memory else 2,
+        "num_warps": num_warps,
+        "num_stages": 5 if has_room_to_prefetch else 2,
     }
-
-
-def _merge(
-    partials: Tensor, log_sums: Tensor, out: Tensor, num_splits: int, block_dims: int
-) -> None:
-    num_tokens, num_heads, head_dim = out.shape
-    num_rows = num_tokens * num_heads
-    block_rows = max(1, 128 // block_dims)
-    launch(
-        merge_splits,
-        (ceil_div(num_rows, block_rows),),
-        partials,
-        log_sums,
-        out,
-        num_rows,
-        num_splits,
-        HEAD_DIM=head_dim,
-        BLOCK_ROWS=block_rows,
-        MAX_SPLITS=_MAX_SPLITS,
-        BLOCK_DIMS=block_dims,
-    )
+    if not has_room_to_prefetch:
+        tiling["maxnreg"] = 255  # for these widest tiles, ptxas would stop at 128 and spill
+    return tiling
 
 
 @kernel(aligned="q cache out partials page_stride head_stride")
@@ -152,15 +135,15 @@ def paged_attention(
     q: tl.tensor,  # [token, head, dim]
     cache: tl.tensor,  # [page, kv_head, k/v, token, dim]
     out: tl.tensor,  # [token, head, dim]
-    partials: tl.tensor,  # [token, head, split, dim]: each split's own result
-    log_sums: tl.tensor,  # [token, head, split]: log2 of each split's softmax denominator
+    items: tl.tensor,  # these three are a `SplitPlan`
+    partials: tl.tensor,
+    log_sums: tl.tensor,
     sinks: tl.tensor,  # [head]
     query_start_loc: tl.tensor,
     seq_lens: tl.tensor,
     first_visible: tl.tensor,
     request_slots: tl.tensor,
     block_table: tl.tensor,
-    num_seqs: int,
     block_table_stride: int,
     page_stride: int,
     head_stride: int,
@@ -180,17 +163,14 @@ def paged_attention(
 
     Memory offsets are 64 bits wide, as the index tensors are. Positions are narrowed to 32.
     """
-    # A prompt's last rows take longest, so the last tiles start first.
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    # A prompt's last rows take longest, so the last items start first.
+    item = tl.num_programs(0) - 1 - tl.program_id(0)
+    seq, first_row, split, num_splits, first_partial = load_item(items, item)
+    if num_splits == 0:
+        return
     kv_head = tl.program_id(1).to(tl.int64)
-    split = tl.program_id(2)
-    num_splits = tl.num_programs(2)
-
-    seq, first_row = find_tile(query_start_loc, num_seqs, tile, GROUP_SIZE, BLOCK_ROWS)
     first_token = tl.load(query_start_loc + seq)
     query_len = (tl.load(query_start_loc + seq + 1) - first_token).to(tl.int32)
-    if first_row >= query_len * GROUP_SIZE:
-        return
     seq_len = tl.load(seq_lens + seq).to(tl.int32)
     seq_pages = block_table + tl.load(request_slots + seq) * block_table_stride
 
@@ -260,38 +240,9 @@ def paged_attention(
         out_pointers = out + q_rows[:, None] * HEAD_DIM + dims
         tl.store(out_pointers, attended.to(out.dtype.element_ty), out_mask)
     else:
-        partial_rows = q_rows * num_splits + split
+        partial = (first_partial + split) * NUM_KV_HEADS + kv_head
+        partial_rows = partial * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
         row_log_sums = tl.where(is_empty, float("-inf"), row_maxes + tl.log2(row_sums))
         tl.store(log_sums + partial_rows, row_log_sums, tile_rows == rows)
         partial_pointers = partials + partial_rows[:, None] * HEAD_DIM + dims
         tl.store(partial_pointers, attended, out_mask & ~is_empty[:, None])
-
-
-@kernel(aligned="partials out")
-def merge_splits(
-    partials: tl.tensor,  # [row, split, dim]
-    log_sums: tl.tensor,  # [row, split]. It is -inf where a split wrote no partial result.
-    out: tl.tensor,  # [row, dim]
-    num_rows: int,
-    num_splits: int,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    BLOCK_DIMS: tl.constexpr,
-) -> None:
-    """One program averages the splits of BLOCK_ROWS rows, weighted by their softmax sums."""
-    tile_rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    rows = tl.minimum(tile_rows, num_rows - 1).to(tl.int64)
-    splits = tl.arange(0, MAX_SPLITS)[None, :]
-    partial_rows = rows[:, None] * num_splits + splits
-    logs = tl.load(log_sums + partial_rows, splits < num_splits, other=float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs, axis=1)[:, None])
-
-    dims = tl.arange(0, BLOCK_DIMS)
-    was_written = (logs != float("-inf"))[:, :, None] & (dims < HEAD_DIM)[None, None, :]
-    partial_pointers = partials + partial_rows[:, :, None] * HEAD_DIM + dims[None, None, :]
-    parts = tl.load(partial_pointers, was_written, other=0.0)
-    merged = tl.sum(parts * weights[:, :, None], axis=1) / tl.sum(weights, axis=1)[:, None]
-    out_mask = (tile_rows < num_rows)[:, None] & (dims < HEAD_DIM)[None, :]
-    out_pointers = out + rows[:, None] * HEAD_DIM + dims[None, :]
-    tl.store(out_pointers, merged.to(out.dtype.element_ty), out_mask)
