@@ -241,6 +241,7 @@ def _resolve_limits(
         max_lookup_tokens=max_lookups,
         steps_in_flight=2 if overlap else 1,
         pad_batches=fast_paths.graphs or scheduler.pad_batches is True,
+        max_padded_tokens=config.kernels.max_graph_tokens if fast_paths.graphs else 0,
     )
 
 

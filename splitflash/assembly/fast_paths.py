@@ -10,7 +10,7 @@ def choose_fast_paths(
 ) -> tuple[FastPaths, str]:
     """Return the fast paths, and a line for the log. One that the role cannot use is left out."""
     is_useful = {
-        "graphs": role == "decode",
+        "graphs": role == "decode" or config.kernels.max_graph_tokens > 0,
         "side_store": has_drafter,
         "folded_commit": role == "decode",
     }
@@ -44,6 +44,6 @@ def _reason_to_disable(path: str, config: Config, role: RoleName, device: str) -
         return "kernels.backend is reference"
     if not getattr(config.kernels, path):
         return f"kernels.{path} is false"
-    if path == "graphs" and config.role(role).scheduler.pad_batches is False:
+    if path == "graphs" and role == "decode" and config.role(role).scheduler.pad_batches is False:
         return "scheduler.pad_batches is false"
     return None

@@ -54,5 +54,5 @@ class RunnerBuilder:
             warm_up(runner)
         elif warm and spec.fast_paths.graphs:
             # A stand-in for a GPU has graphs too, but no kernels to compile.
-            runner.capture_graphs(graph_shapes(spec))
+            runner.capture_graphs(graph_shapes(spec), spec.limits.pass_shapes)
         return runner

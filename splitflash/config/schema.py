@@ -162,6 +162,7 @@ class Kernels(Section):
 
     backend: Literal["auto", "reference", "cpu", "triton"] = "auto"
     graphs: bool = True
+    max_graph_tokens: Annotated[int, NotBool, Field(ge=0, le=2048)] = 512
     side_store: bool = True
     folded_commit: bool = True
     fp8_activations: bool = True

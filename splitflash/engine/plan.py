@@ -3,6 +3,7 @@
 A plan is immutable and holds no tensor, so the same one can be sent to every rank.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitflash.messages import Job
@@ -81,6 +82,23 @@ class DraftLength:
 
 
 @dataclass(frozen=True, slots=True)
+class PassShape:
+    """A short pass of the target is padded to so many tokens and sequences, to fit a CUDA graph."""
+
+    num_tokens: int
+    num_seqs: int
+
+    def has_room_for(self, num_tokens: int, num_seqs: int) -> bool:
+        """Padding is at least one sequence, and each of its sequences needs a token."""
+        return 0 < self.num_seqs - num_seqs <= self.num_tokens - num_tokens
+
+    def padding_lens(self, query_lens: Sequence[int]) -> list[int]:
+        """Return the lengths of the sequences that fill the pass up, after those given."""
+        ones = [1] * (self.num_seqs - len(query_lens) - 1)
+        return [*ones, self.num_tokens - sum(query_lens) - len(ones)]
+
+
+@dataclass(frozen=True, slots=True)
 class StepPlan:
     new_requests: tuple[NewRequest, ...] = ()
     table_updates: tuple[BlockTableUpdate, ...] = ()
@@ -89,6 +107,7 @@ class StepPlan:
     chunks: tuple[PrefillChunk, ...] = ()
     draft_length: DraftLength = DraftLength(0)
     num_padding: int = 0  # decode items that only fill the batch up to a padded size
+    pass_shape: PassShape | None = None  # only a short step with prefill chunks has one
 
     @property
     def has_lookups(self) -> bool:

@@ -335,6 +335,11 @@ class Scheduler:
         num_padding = 0
         if decoding and self.limits.pad_batches and not lookups:  # no graph serves lookups
             num_padding = self.limits.padded_batch_size(len(decoding)) - len(decoding)
+        pass_shape = None
+        if chunk_sizes and not lookups:
+            batch_size = len(decoding) + num_padding
+            num_tokens = batch_size * (1 + draft_length.max_tokens) + sum(chunk_sizes.values())
+            pass_shape = self.limits.pass_shape(num_tokens, batch_size + len(chunk_sizes))
         plan = StepPlan(
             new_requests=tuple(new_requests),
             table_updates=tuple(table_updates),
@@ -342,6 +347,7 @@ class Scheduler:
             chunks=tuple(_schedule_chunk(request, size) for request, size in chunk_sizes.items()),
             draft_length=draft_length,
             num_padding=num_padding,
+            pass_shape=pass_shape,
         )
 
         step_number = next(self._step_counter)

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import torch
 
 from splitflash.drafters.base import DrafterSpec
 from splitflash.engine.cache.spec import CacheSpec
+from splitflash.engine.plan import PassShape
 from splitflash.models.spec import ModelSpec
 
 
@@ -26,6 +28,7 @@ class SchedulerLimits:
     max_lookup_tokens: int = 0
     steps_in_flight: int = 1  # 2 with overlap, which vLLM calls async scheduling
     pad_batches: bool = False
+    max_padded_tokens: int = 0  # a step with prefill chunks is padded if it then has no more
 
     @property
     def num_lookahead_tokens(self) -> int:
@@ -58,6 +61,24 @@ class SchedulerLimits:
     def padded_batch_size(self, num_decodes: int) -> int:
         return next(size for size in self.padded_batch_sizes if size >= num_decodes)
 
+    @cached_property
+    def pass_shapes(self) -> list[PassShape]:
+        """A short step with prefill chunks is padded to one of these. The smallest comes first."""
+        # A capture runs on padding alone, whose positions have to exist.
+        max_tokens = min(self.max_padded_tokens, self.max_batch_tokens, self.max_model_len)
+        token_counts = [16, 32, *range(64, max_tokens + 1, 64)]
+        seq_counts = sorted({min(count, self.max_running + 1) for count in (4, 16, 64)})
+        return [
+            PassShape(num_tokens, num_seqs)
+            for num_tokens, num_seqs in product(token_counts, seq_counts)
+            if num_seqs <= num_tokens <= max_tokens
+        ]
+
+    def pass_shape(self, num_tokens: int, num_seqs: int) -> PassShape | None:
+        """Return the smallest shape that has room for a pass, if any has."""
+        fitting = (shape for shape in self.pass_shapes if shape.has_room_for(num_tokens, num_seqs))
+        return next(fitting, None)
+
     def max_decodes(self, num_draft_tokens: int, num_prefill_tokens: int = 0) -> int:
         """Return how many requests can decode in one step, beside so many tokens of prompts."""
         num_fitting = (self.max_batch_tokens - num_prefill_tokens) // (num_draft_tokens + 1)
@@ -68,7 +89,8 @@ class SchedulerLimits:
 class FastPaths:
     """Each of these needs an accelerator, and changes no bit of a result."""
 
-    graphs: bool = False  # a step without prefill chunks is one CUDA graph
+    # A step without prefill chunks is one CUDA graph. So is the pass of a short step with some.
+    graphs: bool = False
     side_store: bool = False  # draft KV is stored beside verification, and not after it
     folded_commit: bool = False  # the kernel that accepts drafts also advances their slots
 

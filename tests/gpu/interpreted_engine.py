@@ -40,13 +40,15 @@ def main(settings, max_tokens):
     expected = serve(Rig(settings | {"kernels.backend": "reference"}))
     rig = Rig(settings, kernels=kernels, fast=ALL_FAST_PATHS)
     plans = []
-    on_each_plan(rig.decode, plans.append)
+    for worker in rig.workers.values():
+        on_each_plan(worker, plans.append)
     answers = serve(rig)
 
     assert answers == expected, f"{answers} != {expected}"
     tokens_per_step = {count for _, trace in expected for count in trace}
     assert {1, 2} < tokens_per_step, "too few drafts were accepted to show anything"
     assert any(plan.num_padding for plan in plans)
+    assert any(plan.pass_shape for plan in plans) == ("kernels.max_graph_tokens" in settings)
     assert rig.decode.engine.runner.num_eager_steps == 0
 
 

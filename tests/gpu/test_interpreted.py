@@ -77,6 +77,13 @@ def test_the_whole_engine_equals_the_reference_for_a_hybrid_model(hybrid):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("model", ["tiny", "hybrid"])
+def test_the_whole_engine_equals_the_reference_with_prefill_graphs(request, model):
+    settings = request.getfixturevalue(model).settings
+    compare_engines(settings | {"kernels.max_graph_tokens": 16}, max_tokens=12)
+
+
+@pytest.mark.slow
 def test_the_logits_of_each_model_variant_match_transformers(tmp_path):
     run_python("-m", "tests.gpu.interpreted_variants", str(tmp_path))
 

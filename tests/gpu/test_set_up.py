@@ -35,12 +35,24 @@ def cpu_decode_spec(tiny, overrides):
 
 def test_a_gpu_gets_every_fast_path_and_overlap(tiny):
     deployment = deployment_for(tiny, {"kernels.require": True})
-    assert deployment.engines["prefill"].fast_paths == FastPaths(side_store=True)
+    assert deployment.engines["prefill"].fast_paths == FastPaths(graphs=True, side_store=True)
+    assert all(len(spec.limits.pass_shapes) > 10 for spec in deployment.engines.values())
     decode = deployment.engines["decode"]
     assert decode.fast_paths == ALL_FAST_PATHS
     assert decode.limits.steps_in_flight == 2
     assert decode.limits.pad_batches
     assert deployment.fast_paths[1] == "Fast paths of decode: graphs, side_store, folded_commit on."
+
+
+def test_prefill_graphs_have_a_switch_of_their_own(tiny):
+    overrides = {"kernels.require": True, "kernels.max_graph_tokens": 0}
+    engines = deployment_for(tiny, overrides).engines
+    assert engines["prefill"].fast_paths == FastPaths(side_store=True)
+    assert engines["decode"].fast_paths == ALL_FAST_PATHS
+    assert not any(spec.limits.pass_shapes for spec in engines.values())
+
+    overrides = {"kernels.require": True, "prefill.scheduler.pad_batches": False}
+    assert deployment_for(tiny, overrides).engines["prefill"].fast_paths.graphs
 
 
 @pytest.mark.parametrize(
@@ -55,6 +67,7 @@ def test_a_gpu_gets_every_fast_path_and_overlap(tiny):
 def test_a_fast_path_that_is_off_is_explained_or_refused(tiny, overrides, device, reason):
     deployment = deployment_for(tiny, overrides, device)
     assert not deployment.engines["decode"].fast_paths.graphs
+    assert not deployment.engines["decode"].limits.pass_shapes
     assert f"off, since {reason}" in deployment.fast_paths[1]
     with pytest.raises(SetupError, match=f"kernels.require is true.*since {reason}"):
         deployment_for(tiny, overrides | {"kernels.require": True}, device)

@@ -152,6 +152,7 @@ class Rig:
     ):
         defaults = {
             "speculative.adaptive": False,
+            "kernels.max_graph_tokens": 0,  # a fake accelerator is slow to capture
             "prefill.threads": threads,
             "decode.threads": threads,
         }
@@ -188,9 +189,11 @@ class Rig:
 
     def _start_worker(self, role, spec):
         if self._fast_paths:
-            graphs = self._fast_paths.graphs and role == "decode"
-            limits = replace(spec.limits, pad_batches=spec.limits.pad_batches or graphs)
-            spec = replace(spec, limits=limits, fast_paths=replace(self._fast_paths, graphs=graphs))
+            limits = spec.limits
+            if self._fast_paths.graphs:
+                max_tokens = self._config.kernels.max_graph_tokens
+                limits = replace(limits, pad_batches=True, max_padded_tokens=max_tokens)
+            spec = replace(spec, limits=limits, fast_paths=self._fast_paths)
         builders = [
             WorkerBuilder(role, role, self._config, rank) for rank in range(spec.world_size)
         ]

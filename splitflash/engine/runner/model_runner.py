@@ -16,6 +16,7 @@ from splitflash.engine.plan import (
     DraftLength,
     NewRequest,
     PageCopy,
+    PassShape,
     PrefillChunk,
     StepPlan,
 )
@@ -26,9 +27,9 @@ from splitflash.engine.runner.device_outputs import (
     DeviceStepOutput,
     DeviceTokens,
 )
-from splitflash.engine.runner.graphs import DecodeGraphs, GraphKind, GraphShape
+from splitflash.engine.runner.graphs import DecodeGraphs, GraphKind, GraphShape, PrefillGraphs
 from splitflash.engine.runner.loader import LoadedModels
-from splitflash.engine.runner.slots import RequestSlots
+from splitflash.engine.runner.slots import BatchLayout, RequestSlots
 from splitflash.engine.sampling.constraints import ConstraintSlots
 from splitflash.engine.sampling.grammar_masks import GrammarMasks
 from splitflash.engine.sampling.grammar_threads import ChoiceGrammar
@@ -54,12 +55,19 @@ _ALL_NEEDS = SamplerNeeds.of([_PADDING_JOB])
 _NO_NEEDS = SamplerNeeds()
 
 
-class _ForwardOutput(NamedTuple):
-    """Holds the target's pass. Its tokens are those of each decode batch, then the chunks'."""
+class _TargetPass(NamedTuple):
+    """Holds the target's pass. Its tokens are the decode batches', the chunks', then padding."""
 
     token_ids: Tensor
     metadata: dict[str, AttentionMetadata]  # by cache group
-    aux_hidden_states: list[Tensor]
+    hidden_states: Tensor
+    aux_hidden_states: list[Tensor] | None  # None once a graph has stored draft KV from them
+
+
+class _ForwardOutput(NamedTuple):
+    """Holds the target's pass, and the parts of its hidden states that are not padding's."""
+
+    target_pass: _TargetPass
     decode_states: Tensor  # [token, hidden]
     chunk_states: list[Tensor]  # each [token, hidden]
 
@@ -93,7 +101,8 @@ class ModelRunner:
         self.slots = RequestSlots(spec, device)
         self.constraints = ConstraintSlots(spec, self.model.lm_head.vocab_size, device)
         self.graphs: DecodeGraphs[DeviceStepOutput] | None = None
-        self.num_eager_steps = 0  # that had decodes, and that none of the graphs could serve
+        self.prefill_graphs: PrefillGraphs[_TargetPass] | None = None
+        self.num_eager_steps = 0  # that had decodes, and that no graph could serve as a whole
 
         self._target_groups = target_groups(spec.model.architecture)
         # The other groups are written after the target's pass, from its hidden states.
@@ -131,9 +140,15 @@ class ModelRunner:
         return lambda: self._read_output(plan, read)
 
     @torch.inference_mode()
-    def capture_graphs(self, shapes: Sequence[GraphShape]) -> None:
-        accelerator = cast(Accelerator, self.device)
-        self.graphs = DecodeGraphs(accelerator, self._run_in_graph, shapes, self.slots.padding_slot)
+    def capture_graphs(
+        self, shapes: Sequence[GraphShape], pass_shapes: Sequence[PassShape] = ()
+    ) -> None:
+        device = cast(Accelerator, self.device)
+        if shapes:
+            self.graphs = DecodeGraphs(device, self._run_in_graph, shapes, self.slots.padding_slot)
+        if pass_shapes:
+            run_pass = self._run_pass_in_graph
+            self.prefill_graphs = PrefillGraphs(device, run_pass, pass_shapes, self.slots)
 
     def _launch(self, plan: StepPlan) -> DeviceStepOutput:
         """Run the stages, as graphs if there are any for this step."""
@@ -143,7 +158,8 @@ class ModelRunner:
             if not (plan.chunks or plan.has_lookups):
                 return self._replay_graphs(self.graphs, plan)
             self.num_eager_steps += 1
-        return self._run_stages(self._prepare_decodes(plan), plan.draft_length, plan.chunks)
+        decodes = self._prepare_decodes(plan)
+        return self._run_stages(decodes, plan.draft_length, plan.chunks, plan.pass_shape)
 
     def _replay_graphs(
         self, graphs: DecodeGraphs[DeviceStepOutput], plan: StepPlan
@@ -192,14 +208,18 @@ class ModelRunner:
         return self._graph_draft_ids[: batch_size * num_drafts].view(batch_size, num_drafts)
 
     def _run_stages(
-        self, decodes: list[DecodeBatch], draft_length: DraftLength, chunks: Sequence[PrefillChunk]
+        self,
+        decodes: list[DecodeBatch],
+        draft_length: DraftLength,
+        chunks: Sequence[PrefillChunk],
+        pass_shape: PassShape | None = None,
     ) -> DeviceStepOutput:
         """Draft, forward, verify and commit. Graphs are captured from this very function."""
         decodes, draft_stats = self._draft(decodes, draft_length)
-        forward = self._forward(decodes, chunks)
-        finish_store = self._start_draft_kv_store(forward)
+        forward = self._forward(decodes, chunks, pass_shape)
+        finish_store = self._start_draft_kv_store(forward.target_pass)
         output = self._verify(decodes, chunks, forward, draft_stats)
-        self._commit(decodes, chunks, forward, output, finish_store)
+        self._commit(decodes, chunks, forward.target_pass, output, finish_store)
         return output
 
     # Stage 1: prepare.
@@ -306,16 +326,18 @@ class ModelRunner:
     def _run_drafter(self, batch: DecodeBatch, draft_length: DraftLength) -> Drafts:
         assert self.proposer and self.spec.drafter
         num_draft_tokens = draft_length.max_tokens
-        query_lens = [self.spec.drafter.num_query_tokens(num_draft_tokens)] * len(batch.slots)
-        metadata = self.slots.build_metadata(batch.slots, query_lens, self._non_target_groups)
-        caches = self._cache_views(self._non_target_groups, metadata)
+        query_len = self.spec.drafter.num_query_tokens(num_draft_tokens)
+        layout = self.slots.layout_of([query_len] * len(batch.slots))
+        groups = self._non_target_groups
+        metadata = self.slots.build_metadata(batch.slots, layout, query_len, groups)
+        caches = self._cache_views(groups, metadata)
         proposal = self.proposer.propose(batch.anchors, caches, num_draft_tokens)
         return batch.sampler.draft(proposal, draft_length, len(batch.jobs))
 
     # Stage 3: forward.
 
     def _forward(
-        self, decodes: list[DecodeBatch], chunks: Sequence[PrefillChunk]
+        self, decodes: list[DecodeBatch], chunks: Sequence[PrefillChunk], shape: PassShape | None
     ) -> _ForwardOutput:
         """Run the target once, over each decode's anchor and drafts and each chunk's tokens."""
         slots = []
@@ -327,20 +349,40 @@ class ModelRunner:
             slots.append(batch.slots)
             token_ids.append(anchors_and_drafts.flatten())
             decode_lens += [batch.query_len] * len(batch.slots)
-        if chunks:
-            prompt_token_ids = [token_id for chunk in chunks for token_id in chunk.token_ids]
-            slots.append(self.device.upload([chunk.slot for chunk in chunks]))
-            token_ids.append(self.device.upload(prompt_token_ids))
-
-        all_token_ids = _concat(token_ids)
-        groups = self.spec.cache.groups.values()
         query_lens = decode_lens + chunk_lens
-        metadata = self.slots.build_metadata(_concat(slots), query_lens, groups, len(chunks))
-        hidden_states, *aux_hidden_states = self.model(all_token_ids, self._target_caches(metadata))
-        decode_states, *chunk_states = hidden_states.split([sum(decode_lens), *chunk_lens])
-        return _ForwardOutput(
-            all_token_ids, metadata, aux_hidden_states, decode_states, chunk_states
-        )
+        padding_lens = shape.padding_lens(query_lens) if shape else []
+        if chunks:
+            padding_slots = [self.slots.padding_slot] * len(padding_lens)
+            prompt_token_ids = [token_id for chunk in chunks for token_id in chunk.token_ids]
+            slots.append(self.device.upload([chunk.slot for chunk in chunks] + padding_slots))
+            token_ids.append(self.device.upload(prompt_token_ids + [0] * sum(padding_lens)))
+
+        layout = self.slots.layout_of(decode_lens, chunk_lens + padding_lens)
+        inputs = (_concat(token_ids), _concat(slots), layout)
+        if shape and self.prefill_graphs:
+            target_pass = self.prefill_graphs.replay(*inputs)
+        else:
+            # A padded pass takes its graph's tiles, so that both give the same bits.
+            target_pass = self._run_target(*inputs, shape.num_tokens if shape else max(query_lens))
+        sizes = [sum(decode_lens), *chunk_lens, sum(padding_lens)]
+        decode_states, *chunk_states, _ = target_pass.hidden_states.split(sizes)
+        return _ForwardOutput(target_pass, decode_states, chunk_states)
+
+    def _run_target(
+        self, token_ids: Tensor, slots: Tensor, layout: BatchLayout, max_query_len: int
+    ) -> _TargetPass:
+        groups = self.spec.cache.groups.values()
+        metadata = self.slots.build_metadata(slots, layout, max_query_len, groups)
+        hidden_states, *aux_hidden_states = self.model(token_ids, self._target_caches(metadata))
+        return _TargetPass(token_ids, metadata, hidden_states, aux_hidden_states)
+
+    def _run_pass_in_graph(
+        self, token_ids: Tensor, slots: Tensor, layout: BatchLayout
+    ) -> _TargetPass:
+        """Run what a prefill graph holds. It keeps its result's memory, so that is kept small."""
+        target_pass = self._run_target(token_ids, slots, layout, max_query_len=len(token_ids))
+        self._store_draft_kv(target_pass)
+        return target_pass._replace(aux_hidden_states=None)
 
     # Stage 4: verify.
 
@@ -419,14 +461,14 @@ class ModelRunner:
         return DeviceTokens(jobs, sampler.verify(logits[:, None], sampler.no_drafts()))
 
     # Stage 5: commit. It advances the slots, the penalties' counts and the recurrent state, and
-    # stores draft KV. Two fast paths call the same code earlier: `folded_commit` advances the slots
-    # during verify, and `side_store` starts the store before it.
+    # stores draft KV. Fast paths call the same code earlier: `folded_commit` advances the slots
+    # during verify, and `side_store` starts the store before it, as a prefill graph does.
 
     def _commit(
         self,
         decodes: list[DecodeBatch],
         chunks: Sequence[PrefillChunk],
-        forward: _ForwardOutput,
+        target_pass: _TargetPass,
         output: DeviceStepOutput,
         finish_store: Callable[[], object],
     ) -> None:
@@ -443,7 +485,7 @@ class ModelRunner:
         if output.first_tokens:
             self._commit_first_tokens(chunks, output)
         if self.spec.cache.state_pool and any(batch.query_len > 1 for batch in decodes):
-            self._commit_state(forward, output)
+            self._commit_state(target_pass.metadata, output)
         finish_store()
 
     def _commit_first_tokens(
@@ -458,29 +500,32 @@ class ModelRunner:
         if any(self._jobs[chunk.slot].constraints for chunk in chunks):
             self.constraints.count_tokens(slots, token_ids, torch.ones_like(slots))
 
-    def _commit_state(self, forward: _ForwardOutput, output: DeviceStepOutput) -> None:
+    def _commit_state(
+        self, metadata: dict[str, AttentionMetadata], output: DeviceStepOutput
+    ) -> None:
         """Apply the anchors and the accepted drafts. The pass has applied all certain tokens."""
         num_tokens = _concat([tokens.sampled.num_tokens for tokens in output.decodes])
         if output.chunks:
-            num_tokens = F.pad(num_tokens, (0, len(output.chunks)))
-        self.model.commit_state(num_tokens, self._target_caches(forward.metadata))
+            num_seqs = len(metadata[RECURRENT_STATE].seq_lens)
+            num_tokens = F.pad(num_tokens, (0, num_seqs - len(num_tokens)))
+        self.model.commit_state(num_tokens, self._target_caches(metadata))
 
-    def _start_draft_kv_store(self, forward: _ForwardOutput) -> Callable[[], object]:
+    def _start_draft_kv_store(self, target_pass: _TargetPass) -> Callable[[], object]:
         """Return the function that completes the store. On a side stream, it starts right now."""
         if self.spec.fast_paths.side_store:
             accelerator = cast(Accelerator, self.device)
-            return accelerator.run_on_side_stream(lambda: self._store_draft_kv(forward))
-        return lambda: self._store_draft_kv(forward)
+            return accelerator.run_on_side_stream(lambda: self._store_draft_kv(target_pass))
+        return lambda: self._store_draft_kv(target_pass)
 
-    def _store_draft_kv(self, forward: _ForwardOutput) -> None:
+    def _store_draft_kv(self, target_pass: _TargetPass) -> None:
         """Write draft KV for every token of the pass. This is the one place where it grows.
 
         Rejected drafts are stored too. They lie past the new length, where nothing reads them.
         """
         writer = self.draft_kv_writer or self.loaded_models.recorder
-        if writer:
-            caches = self._cache_views(self._non_target_groups, forward.metadata)
-            writer.store(forward.token_ids, forward.aux_hidden_states, caches)
+        if writer and target_pass.aux_hidden_states is not None:
+            caches = self._cache_views(self._non_target_groups, target_pass.metadata)
+            writer.store(target_pass.token_ids, target_pass.aux_hidden_states, caches)
 
     @torch.inference_mode()
     def _read_output(self, plan: StepPlan, read: Callable[[], StepOutput]) -> StepOutput:

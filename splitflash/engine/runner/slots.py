@@ -1,7 +1,7 @@
 """Each request's state on the device, and the attention metadata that is built from it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -18,10 +18,11 @@ from splitflash.kernels.interface import AttentionMetadata, SlotState
 from splitflash.models.cache_groups import CacheGroup
 
 
-class _BatchLayout(NamedTuple):
-    """Holds the index tensors that depend only on how many query tokens each sequence has."""
+class BatchLayout(NamedTuple):
+    """Holds the index tensors that depend only on each sequence's kind and number of tokens."""
 
     query_lens: Tensor  # [sequence]
+    num_drafts: Tensor  # [sequence]
     zeros: Tensor  # [sequence]
     query_start_loc: Tensor  # [sequence + 1]
     sequence_of_token: Tensor  # [token]
@@ -77,22 +78,17 @@ class RequestSlots:
         """Return what a kernel needs in order to advance these slots."""
         return SlotState(self.num_computed_tokens, self.anchors, slots)
 
-    def build_metadata(
-        self,
-        slots: Tensor,
-        query_lens: list[int],
-        groups: Iterable[CacheGroup],
-        num_chunks: int = 0,
-    ) -> dict[str, AttentionMetadata]:
-        """Describe, for each group, a batch that adds so many tokens to each of these slots.
+    def layout_of(self, decode_lens: Sequence[int], chunk_lens: Sequence[int] = ()) -> BatchLayout:
+        """Lay out the decodes, each an anchor and its drafts, and after them parts of prompts."""
+        is_uniform = not chunk_lens and min(decode_lens) == max(decode_lens)
+        if is_uniform and decode_lens[0] <= self._limits.max_decode_tokens:
+            return self._decode_layout(tuple(decode_lens), ())
+        return self._mixed_layout(tuple(decode_lens), tuple(chunk_lens))
 
-        The last `num_chunks` are parts of prompts. Each of the others is an anchor and its drafts.
-        """
-        max_query_len = max(query_lens)
-        if min(query_lens) == max_query_len <= self._limits.max_decode_tokens:
-            layout = self._decode_layout(tuple(query_lens))
-        else:
-            layout = self._mixed_layout(tuple(query_lens))
+    def build_metadata(
+        self, slots: Tensor, layout: BatchLayout, max_query_len: int, groups: Iterable[CacheGroup]
+    ) -> dict[str, AttentionMetadata]:
+        """Describe, for each group, a batch that adds the layout's tokens to these slots."""
         context_lens = self.num_computed_tokens[slots]
         seq_lens = context_lens + layout.query_lens
         slot_of_token = slots[layout.sequence_of_token]
@@ -108,10 +104,6 @@ class RequestSlots:
                 slot_mappings[pool.name] = self._slot_mapping(pool, slot_of_token, positions)
             key = (pool.name, group.for_drafter)
             if key not in shared:
-                has_drafts = None
-                if pool.holds_states:
-                    has_drafts = layout.query_lens > 1
-                    has_drafts[len(query_lens) - num_chunks :].fill_(False)
                 first_visible = layout.zeros
                 if group.for_drafter:
                     # A resumed request also computes tokens from before its drafter's context.
@@ -125,7 +117,7 @@ class RequestSlots:
                     positions=positions,
                     slot_mapping=slot_mappings[pool.name],
                     max_query_len=max_query_len,
-                    has_drafts=has_drafts,
+                    has_drafts=layout.num_drafts > 0 if pool.holds_states else None,
                 )
             metadata[group.name] = shared[key]
         return metadata
@@ -140,14 +132,18 @@ class RequestSlots:
         page_ids = block_table[slot_of_token, positions // page_size]
         return page_ids * page_size + positions % page_size
 
-    def _upload_layout(self, query_lens: tuple[int, ...]) -> _BatchLayout:
+    def _upload_layout(
+        self, decode_lens: tuple[int, ...], chunk_lens: tuple[int, ...]
+    ) -> BatchLayout:
+        query_lens = decode_lens + chunk_lens
+        num_drafts = [length - 1 for length in decode_lens] + [0] * len(chunk_lens)
         query_start_loc = np.concatenate([[0], np.cumsum(query_lens)])
         sequence_of_token = np.repeat(np.arange(len(query_lens)), query_lens)
         offset_of_token = np.arange(query_start_loc[-1]) - query_start_loc[sequence_of_token]
         zeros = [0] * len(query_lens)
-        parts = (query_lens, zeros, query_start_loc, sequence_of_token, offset_of_token)
+        parts = (query_lens, num_drafts, zeros, query_start_loc, sequence_of_token, offset_of_token)
         uploaded = self._device.upload(np.concatenate(parts))
-        return _BatchLayout(*uploaded.split([len(part) for part in parts]))
+        return BatchLayout(*uploaded.split([len(part) for part in parts]))
 
     def _add_request(self, request: NewRequest) -> None:
         slot = request.slot

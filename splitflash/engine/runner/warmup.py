@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from splitflash.engine.cache.memory import out_of_memory
-from splitflash.engine.plan import DecodeItem, DraftLength, PrefillChunk, StepPlan
+from splitflash.engine.plan import DecodeItem, DraftLength, PassShape, PrefillChunk, StepPlan
 from splitflash.engine.runner.device import Device
 from splitflash.engine.runner.graphs import GraphShape, graph_shapes
 from splitflash.engine.runner.loader import LoadedModels
@@ -31,11 +31,10 @@ def warm_up(runner: ModelRunner) -> None:
     for power in range(max_batch_tokens.bit_length() + 1):
         num_prefill_tokens = min(1 << power, max_batch_tokens)
         runner.run(_dummy_plan(spec, _NO_DECODES, num_prefill_tokens))()
-    if spec.limits.max_decode_tokens:
-        for num_draft_tokens in sorted({shape.num_draft_tokens for shape in graph_shapes(spec)}):
-            runner.run(_dummy_plan(spec, GraphShape(1, num_draft_tokens), 0))()
+    for num_draft_tokens in sorted({shape.num_draft_tokens for shape in graph_shapes(spec)}):
+        runner.run(_dummy_plan(spec, GraphShape(1, num_draft_tokens), 0))()
     if spec.fast_paths.graphs:
-        _capture_graphs(runner, graph_shapes(spec))
+        _capture_graphs(runner, graph_shapes(spec), spec.limits.pass_shapes)
     # A capture empties the allocator's cache. Later steps reuse the memory of this one.
     _run_largest_steps(runner)
 
@@ -55,7 +54,7 @@ class MemoryProfile:
         self._runner = ModelRunner(small_spec, kernels, models, device)
         _run_largest_steps(self._runner)
         if spec.fast_paths.graphs:
-            _capture_graphs(self._runner, graph_shapes(spec)[:1])
+            _capture_graphs(self._runner, graph_shapes(spec)[:1], spec.limits.pass_shapes[-1:])
             # The capture has emptied the allocator's cache, so the step takes its memory again.
             _run_largest_steps(self._runner)
 
@@ -111,9 +110,11 @@ def _dummy_plan(spec: EngineSpec, decodes: GraphShape, num_prefill_tokens: int) 
     )
 
 
-def _capture_graphs(runner: ModelRunner, shapes: Sequence[GraphShape]) -> None:
+def _capture_graphs(
+    runner: ModelRunner, shapes: Sequence[GraphShape], pass_shapes: Sequence[PassShape]
+) -> None:
     try:
-        runner.capture_graphs(shapes)
+        runner.capture_graphs(shapes, pass_shapes)
     except RuntimeError as error:
         cause = error.__context__ or error  # ending a spoiled capture raises an error of its own
         if isinstance(cause, torch.OutOfMemoryError):

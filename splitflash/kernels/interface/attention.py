@@ -54,7 +54,9 @@ class AttentionMetadata:
     block_table: Tensor  # [request slot, page index] -> page
     positions: Tensor  # [token]
     slot_mapping: Tensor  # [token]: the cache slot in which each token's K and V are stored
-    max_query_len: int  # This is kept on the host, so that a launch reads nothing from the device.
+    # This is kept on the host, so that a launch reads nothing from the device. In a padded pass of
+    # the target, it is only an upper bound.
+    max_query_len: int
     # Only recurrent state has this, since it cannot take back a token that is then rejected.
     has_drafts: Tensor | None = None  # [sequence] bool
 
