@@ -14,6 +14,7 @@ from splitflash.bench.gpu.checks import checks_by_name
 from splitflash.bench.gpu.random_drafters import DRAFTERS
 from splitflash.bench.gpu.results import Figure
 from splitflash.bench.gpu.sizes import StepSizes
+from splitflash.engine.runner.graphs import PrefillGraphs
 from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.kernels.quantized import Quantized
 from splitflash.kernels.reference import ReferenceKernels
@@ -92,6 +93,17 @@ def test_prompts_that_get_each_others_logits_fail(setup):
     with pytest.raises(CheckError, match="a logprob of request"):
         faulty = with_wrapped_op(setup, "logits", rows_reversed)
         run_check("loads", "prompts that end together", faulty)
+
+
+def test_a_prefill_graph_that_keeps_its_tokens_fails(setup, monkeypatch):
+    replay = PrefillGraphs.replay
+
+    def with_the_tokens_of_its_capture(graphs, token_ids, *args):
+        return replay(graphs, torch.zeros_like(token_ids), *args)
+
+    monkeypatch.setattr(PrefillGraphs, "replay", with_the_tokens_of_its_capture)
+    with pytest.raises(CheckError, match=r"request \d got|KV of the requests differs"):
+        run_check("loads", "short prompts", setup)
 
 
 def test_lost_constraints_fail_only_the_batches_that_have_some(setup):

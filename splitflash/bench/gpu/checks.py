@@ -80,6 +80,7 @@ def _loads(setup: CheckSetup) -> dict[str, Check]:
         "uneven attention": partial(ops.check_op, setup, loads.uneven_attention),
         "uneven lengths": partial(loads.uneven_lengths, setup),
         "prompts that end together": partial(loads.prompts_that_end_together, setup),
+        "short prompts": partial(loads.short_prompts, setup),
         "penalized batch": partial(loads.penalized_batch, setup),
         "grammar": partial(loads.grammar, setup),
     }

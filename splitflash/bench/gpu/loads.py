@@ -30,6 +30,7 @@ from splitflash.messages import Constraints, Job
 _BIASED_TOKEN_ID = 5
 _STOP_TOKEN_ID = 6
 _NUM_BYTES = 256
+_SHORT_PROMPT_LEN = 16
 _LETTERS = "[a-p]"  # the grammar allows these, each followed by a digit
 
 
@@ -56,7 +57,6 @@ def uneven_lengths(setup: CheckSetup) -> str:
     """Decode one long context among short ones, so that attention splits only that one."""
     sizes = setup.step_sizes
     setup = replace(setup, shape=replace(setup.shape, num_layers=2, num_draft_layers=1))
-    # The long prompt comes first, or the short ones would end while it is computed.
     prompt_lens = [sizes.long_prompt_len, *range(2, 2 + sizes.num_short_prompts)]
     jobs = [
         Job(str(index), make_prompt(index, length), MAX_TOKENS, SAMPLINGS[index % len(SAMPLINGS)])
@@ -85,6 +85,19 @@ def prompts_that_end_together(setup: CheckSetup) -> str:
     if len(run.plans[0].chunks) != len(jobs):
         raise CheckError("the prompts did not end in one step, so this shows nothing")
     return f"{len(jobs)} prompts in one step, and {compare_with_reference(setup, run)}"
+
+
+def short_prompts(setup: CheckSetup) -> str:
+    """Check prompts whose pass is padded, and replayed as a graph."""
+    sizes = replace(setup.step_sizes, warms_up=True)  # only the warm-up captures such graphs
+    setup = with_few_layers(replace(setup, step_sizes=sizes))
+    prompt_len = min(sizes.prompt_len, _SHORT_PROMPT_LEN)
+    jobs = comparison_jobs(prompt_len)
+    spec = comparison_spec(setup, jobs, max_batch_tokens=4 * prompt_len)
+    fast, plain = run_fast_and_plain(setup, spec, jobs)
+    if not fast.plans[0].pass_shape:
+        raise CheckError("no graph has room for the prompts, so this shows nothing")
+    return f"{compare_runs(fast, plain)}, and {compare_with_reference(setup, fast)}"
 
 
 def penalized_batch(setup: CheckSetup) -> str:
