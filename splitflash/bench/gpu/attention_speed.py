@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -11,7 +12,7 @@ from splitflash.bench.gpu.check_setup import PAGE_SIZE, CheckSetup
 from splitflash.bench.gpu.ops import scattered_batch
 from splitflash.bench.gpu.results import Figure
 from splitflash.bench.gpu.timing import time_as_graph
-from splitflash.kernels.interface import AttentionOptions
+from splitflash.kernels.interface import AttentionMetadata, AttentionOptions
 
 _MAX_RATIO = 1.2  # of our time to SDPA's
 
@@ -59,7 +60,7 @@ def _time_paged_attention(setup: CheckSetup, batch: list[_Sequences]) -> float:
     num_layers = setup.speed_sizes.attention_num_layers
     lengths = [(each.query_len, each.seq_len) for each in batch for _ in range(each.num_seqs)]
     metadata = scattered_batch(lengths, PAGE_SIZE, setup.device)
-    num_pages = metadata.block_table.numel()
+    num_pages = _keep_only_used_pages(metadata)
     cache = setup.random(num_pages, shape.num_kv_heads, num_layers, 2, PAGE_SIZE, shape.head_dim)
     queries = setup.random(len(metadata.positions), shape.num_heads, shape.head_dim)
 
@@ -70,6 +71,17 @@ def _time_paged_attention(setup: CheckSetup, batch: list[_Sequences]) -> float:
         ]
 
     return time_as_graph(setup, attend) / num_layers
+
+
+def _keep_only_used_pages(metadata: AttentionMetadata) -> int:
+    """Number the pages anew, and count them. Short sequences then take no long one's memory."""
+    table = metadata.block_table
+    first_positions = torch.arange(table.shape[1], device=table.device) * PAGE_SIZE
+    is_used = torch.zeros_like(table, dtype=torch.bool)
+    is_used[metadata.request_slots] = first_positions < metadata.seq_lens[:, None]
+    page_ids = table[is_used].argsort()  # these are as random as the old ones
+    table.zero_()[is_used] = page_ids
+    return len(page_ids)
 
 
 def _time_sdpa(setup: CheckSetup, batch_size: int, query_len: int, seq_len: int) -> float:
