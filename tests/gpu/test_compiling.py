@@ -365,6 +365,7 @@ def test_the_fp8_product_uses_fp8_matrix_instructions(
 
 @pytest.mark.slow
 @pytest.mark.skipif(not IS_PINNED_TRITON, reason="it holds for the release that torch brings")
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("capability", GPUS)
 def test_no_kernel_of_the_back_end_spills(capability):
     setup = meta_setup(capability, "bfloat16", "Qwen3.5-27B")

@@ -6,6 +6,8 @@ import logging
 import pytest
 import torch
 
+from splitflash.assembly.worker import WorkerBuilder
+from splitflash.config.load import load_config
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.interface import Kernels, MoEGate
 from splitflash.kernels.reference import ReferenceKernels
@@ -56,6 +58,20 @@ def test_the_triton_back_end_logs_its_plain_torch_ops_at_start_up(triton, caplog
     (message,) = [message for message in caplog.messages if "plain torch" in message]
     _, _, listed = message.partition("plain torch: ")
     assert listed.split(", ") == list(triton.torch_ops.TORCH_OPS)
+
+
+@pytest.mark.parametrize(
+    ("capability", "settings", "expected"),
+    [(89, {}, True), (86, {}, False), (90, {"kernels.fp8_activations": False}, False)],
+)
+def test_fp8_arithmetic_needs_sm89_and_its_setting(
+    triton, monkeypatch, capability, settings, expected
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    monkeypatch.setattr(triton.Gpu, "current", lambda: triton.Gpu(4, 99 << 10, capability))
+    builder = WorkerBuilder("decode-0", "decode", load_config(flags={"model": "m"} | settings))
+    assert builder.choose_kernels("cuda", "bfloat16").fp8_activations == expected
 
 
 def test_routing_in_groups_warns_once_that_it_is_plain_torch(triton, caplog):
