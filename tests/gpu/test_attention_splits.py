@@ -85,10 +85,10 @@ def prefetches_k_and_v(variant):
     """
     code = variant.asm["ttgir"]
     loop = code[code.index("scf.for") :]
-    *in_loop, _ = map(int, re.findall(r"async_wait .*\{num = (\d+)", loop))
+    in_loop = [int(count) for count in re.findall(r"async_wait .*\{num = (\d+)", loop)[:-1]]
     num_buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xb?f", code)
     has_spare_buffers = len(num_buffers) == 2 and min(map(int, num_buffers)) >= 2
-    return has_spare_buffers and min(in_loop) >= 2
+    return has_spare_buffers and min(in_loop, default=0) >= 2
 
 
 def assert_fit_without_spills(variants, capability):

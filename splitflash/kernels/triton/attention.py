@@ -118,16 +118,13 @@ def _choose_tiling(gpu: Gpu, max_rows_per_seq: int, head_dim: int, itemsize: int
     # Triton shares the stages beyond the first between the look-up of pages and the loads that
     # depend on it. So it takes five for K and V to be loaded a tile ahead of the products.
     has_room_to_prefetch = block_keys * block_dims * itemsize <= _MAX_K_BYTES
-    tiling = {
+    return {
         "BLOCK_ROWS": block_rows,
         "BLOCK_KEYS": block_keys,
         "BLOCK_DIMS": block_dims,
         "num_warps": num_warps,
-        "num_stages": 5 if has_room_to_prefetch else 2,
+        "num_stages": 5 if has_room_to_prefetch else 1,
     }
-    if not has_room_to_prefetch:
-        tiling["maxnreg"] = 255  # for these widest tiles, ptxas would stop at 128 and spill
-    return tiling
 
 
 @kernel(aligned="q cache out partials page_stride head_stride")
