@@ -15,6 +15,7 @@ from tests.support import oracles
 from tests.support.checkpoints import EOS
 from tests.support.constraints import constrain
 from tests.support.fake_accelerator import forbid_host_waits
+from tests.support.families import ALL_FAMILIES
 from tests.support.rig import Rig, random_prompt
 
 MAX_TOKENS = 20
@@ -26,14 +27,17 @@ EVERYTHING = Constraints(
     logit_bias={EOS: 30.0, 77: 1.5, 78: -100.0},
     min_tokens=14,
 )
-# Each slot's next request asks for something else, so whatever the last one left behind shows.
+# These tokens take turns, so each one depends on the drafts just before it.
+ROTATING = Constraints(frequency_penalty=20, logit_bias={40: 300.0, 41: 300.0, 42: 300.0})
+# The last three take over slots, and ask for less. So whatever was left behind there shows.
 FIELDS = [
     {"constraints": EVERYTHING, "logprobs": 3},
-    {},
-    {"constraints": Constraints(repetition_penalty=1.5)},
-    {"logprobs": 20},
-    {"constraints": Constraints(frequency_penalty=-0.2), "logprobs": 0},
+    {"constraints": ROTATING},
+    {"constraints": Constraints(repetition_penalty=1.5), "logprobs": 0},
     {"constraints": EVERYTHING},
+    {"logprobs": 20},
+    {"constraints": Constraints(frequency_penalty=-0.2)},
+    {},
 ]
 PATTERN = r"id: [0-9]{3}, name: [a-z]{5,20}, (yes|no)"
 GRAMMAR = Constraints(grammar=f"start: /{PATTERN}/", presence_penalty=0.5)
@@ -121,6 +125,16 @@ def test_a_constrained_batch_replays_graphs_overlaps_and_never_waits(tiny, draft
     assert rig.decode.status().eager_steps == 0
     assert (prefill.num_waits, decode.num_waits) == (0, 0)
     assert decode.max_steps_in_flight == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+def test_each_drafter_family_keeps_a_constrained_batch_on_graphs(tiny, settings_for, family):
+    rig = Rig(settings_for(family) | OVERLAP, fast=ALL_FAST_PATHS)
+    decode = WaitCounter(rig.decode)
+    for result in serve(rig):
+        assert_equals_the_oracle(tiny.target, result)
+    assert (decode.num_waits, rig.decode.status().eager_steps) == (0, 0)
 
 
 def test_graphs_change_no_draft_and_no_bit_of_a_sampled_answer(tiny):
