@@ -37,7 +37,7 @@ def replayed(monkeypatch):
 
 def serve(rig):
     """Hand two prompts off. The decode worker computes a third, beside their decodes."""
-    results = [rig.submit(random_prompt(length), max_tokens=9) for length in (12, 17)]
+    results = [rig.submit(random_prompt(length), max_tokens=16) for length in (12, 17)]
     rig.until(lambda: len(results[0].tokens) > 1)
     results.append(rig.submit(random_prompt(14), max_tokens=4, local=True))
     rig.finish(*results)
