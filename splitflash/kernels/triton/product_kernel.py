@@ -23,6 +23,8 @@ from splitflash.kernels.triton.unpacking import (
 )
 
 _SUM_BLOCK = 512
+# This is all that a thread can have. Left to choose, ptxas may spill to fit in one more program.
+_MAX_REGISTERS = 255
 
 
 class ExpertRows(NamedTuple):
@@ -109,6 +111,7 @@ def launch_product(
         BLOCK_N=tile.outputs,
         BLOCK_K=tile.inputs,
         num_warps=tile.num_warps,
+        maxnreg=_MAX_REGISTERS,
         NUM_STAGES=tile.num_stages,
     )
     if num_splits > 1:
