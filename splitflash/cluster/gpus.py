@@ -1,4 +1,4 @@
-"""Draws the consequences of the GPUs that Ray has given to the workers' processes."""
+"""Orders a worker's ranks by the GPUs that Ray gave them, and finds workers that share a GPU."""
 
 from collections import defaultdict
 
@@ -31,5 +31,6 @@ def advice_on_shared_gpus(ranks_by_worker: dict[str, list[RankInfo]]) -> str | N
         return None
     return (
         f"{' and '.join(names)} share a GPU, and each has its own copy of the weights. "
-        "`--topology aggregated` needs only one, and leaves the rest to the KV cache."
+        "To leave that memory to the KV cache, use `--topology aggregated`, with no more "
+        "decode.replicas than GPUs."
     )

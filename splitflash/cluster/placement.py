@@ -2,11 +2,10 @@
 
 import logging
 import math
-import time
 from collections import Counter
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from splitflash.config.schema import Config, RoleName
 from splitflash.errors import SetupError
@@ -18,7 +17,6 @@ Resources = dict[str, float]
 
 _CPUS_PER_RANK = 0.1  # a nominal claim, so that a small machine holds any topology
 _ROUNDING_TOLERANCE = 1e-6
-_POLL_INTERVAL_S = 0.5
 _RAYS_OWN_RESOURCES = ("node:", "memory", "object_store")  # prefixes that messages leave out
 
 
@@ -85,7 +83,7 @@ class Placement:
         if problem is None:
             free = _format_resources(ray.available_resources())
             problem = f"other jobs hold the cluster, which has {free} free."
-        raise self._timeout_error(problem)
+        raise SetupError(f"{problem} Nothing came in cluster.placement_timeout_s={timeout_s:g}.")
 
     def _choose_device(self) -> str:
         """Return cuda if a node that could take a worker has a GPU.
@@ -108,18 +106,16 @@ class Placement:
 
     def _wait_for_nodes(self, roles: list[RoleName]) -> None:
         """Wait until the workers fit the cluster. They claim no GPU while the device is `auto`."""
-        deadline = time.monotonic() + self._config.cluster.placement_timeout_s
-        if problem := self.shortfall(roles):
-            log.warning("Waiting for nodes: %s", problem)
-        while problem:
-            if time.monotonic() >= deadline:
-                raise self._timeout_error(problem)
-            time.sleep(_POLL_INTERVAL_S)
-            problem = self.shortfall(roles)
-
-    def _timeout_error(self, problem: str) -> SetupError:
-        timeout_s = self._config.cluster.placement_timeout_s
-        return SetupError(f"{problem} Nothing came in cluster.placement_timeout_s={timeout_s:g}.")
+        problem = self.shortfall(roles)
+        if problem is None:
+            return
+        log.warning("Waiting for nodes: %s", problem)
+        # An autoscaler adds nodes only for what Ray has been asked for, so these groups stand in
+        # for the workers. After a failure, they end with this process.
+        groups = [self.reserve(role) for role in roles]
+        self.wait(groups, roles)
+        for group in groups:
+            remove_placement_group(group)
 
     def _choose_gpus_per_rank(self, num_gpus: int) -> float:
         """Let an embedded Ray's workers share GPUs, so that 1P1D starts on a single card."""

@@ -1,9 +1,6 @@
 """Tells the user's UCX settings from splitflash's defaults. UCX reads both from the environment."""
 
-import logging
 import os
-
-log = logging.getLogger(__name__)
 
 # This lists the variables that splitflash has set, so that its child processes know them too.
 _DEFAULTED_NAMES = "SPLITFLASH_UCX_DEFAULTS"
@@ -26,11 +23,9 @@ def ucx_defaults(**defaults: str) -> dict[str, str]:
 
 
 def restrict_ucx_ports(first_port: int, last_port: int) -> None:
-    """Keep UCX's TCP sockets in `cluster.port_range`, unless the user has given UCX a range."""
-    ports = f"{first_port}-{last_port}"
-    os.environ.update(ucx_defaults(UCX_TCP_PORT_RANGE=ports))
-    if (in_force := os.environ["UCX_TCP_PORT_RANGE"]) != ports:
-        log.warning("UCX listens on UCX_TCP_PORT_RANGE=%s, not on cluster.port_range.", in_force)
+    """Keep UCX's TCP sockets in `cluster.port_range`, for which the firewall was set up."""
+    os.environ.pop("UCX_TCP_PORT_RANGE", None)  # the setting overrules a host's own range
+    os.environ.update(ucx_defaults(UCX_TCP_PORT_RANGE=f"{first_port}-{last_port}"))
 
 
 def users_ucx_settings() -> dict[str, str]:

@@ -1,9 +1,11 @@
 """What follows from a cluster's GPUs: the device, the ranks' order, and advice on a shared card."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from splitflash.cluster.actor import RankInfo
-from splitflash.cluster.gpus import order_by_gpu
+from splitflash.cluster.gpus import advice_on_shared_gpus, order_by_gpu
 from splitflash.cluster.placement import Placement
 from splitflash.cluster.worker_pool import WorkerPool, _WorkerHandle
 from splitflash.config.load import override
@@ -17,32 +19,46 @@ JOINED = {
 }
 
 
-def placement_on(monkeypatch, nodes, settings=JOINED):
-    """Place workers on a cluster that has the first node, and gains another with every sleep."""
-    joined, waiting = nodes[:1], nodes[1:]
+def autoscaling_cluster(monkeypatch, head, spare_nodes):
+    """Stand in for a Ray that adds a node for each placement group. Return the open groups."""
+    nodes = [head]
+    groups = []
 
     def list_nodes():
-        return [{"Alive": True, "NodeManagerAddress": "", "Resources": node} for node in joined]
+        return [{"Alive": True, "NodeManagerAddress": "", "Resources": node} for node in nodes]
+
+    def reserve(bundles, strategy):
+        groups.append(SimpleNamespace(bundles=bundles, ready=object))
+        return groups[-1]
+
+    def wait(refs, num_returns, timeout):
+        nodes.extend(spare_nodes[: len(groups)])
+        return refs[: len(spare_nodes)], refs[len(spare_nodes) :]
 
     monkeypatch.setattr("ray.nodes", list_nodes)
     monkeypatch.setattr("ray.cluster_resources", dict)
-    monkeypatch.setattr("time.sleep", lambda _: joined.append(waiting.pop(0)))
-    return Placement(override(Config(), settings))
+    monkeypatch.setattr("ray.wait", wait)
+    monkeypatch.setattr("splitflash.cluster.placement.placement_group", reserve)
+    monkeypatch.setattr("splitflash.cluster.placement.remove_placement_group", groups.remove)
+    return groups
 
 
 @pytest.mark.parametrize(("head_gpus", "worker_gpus", "device"), [(0, 1, "cuda"), (1, 0, "cpu")])
-def test_auto_goes_by_the_workers_nodes_once_they_have_joined(
+def test_auto_asks_for_the_workers_nodes_and_goes_by_their_gpus(
     monkeypatch, head_gpus, worker_gpus, device
 ):
-    workers = [{"CPU": 8, "GPU": worker_gpus, role: 1} for role in ("prefill", "decode")]
-    placement = placement_on(monkeypatch, [{"CPU": 8, "GPU": head_gpus}, *workers])
+    spare_nodes = [{"CPU": 8, "GPU": worker_gpus, role: 1} for role in ("prefill", "decode")]
+    groups = autoscaling_cluster(monkeypatch, {"CPU": 8, "GPU": head_gpus}, spare_nodes)
+    placement = Placement(override(Config(), JOINED))
     assert placement.device == device
     assert placement.bundles("decode")[0].get("GPU", 0) == worker_gpus
+    assert groups == []  # or they would hold the workers' room
 
 
-def test_auto_waits_no_longer_than_the_placement_timeout(monkeypatch):
+def test_auto_says_what_is_lacking_if_no_node_comes(monkeypatch):
+    autoscaling_cluster(monkeypatch, {"CPU": 8}, spare_nodes=[])
     with pytest.raises(SetupError, match=r"no room for 1 prefill worker.*placement_timeout_s"):
-        placement_on(monkeypatch, [{"CPU": 8}], JOINED | {"cluster.placement_timeout_s": 1e-9})
+        Placement(override(Config(), JOINED))
 
 
 @pytest.mark.parametrize(
@@ -73,3 +89,10 @@ def test_running_out_of_memory_on_a_shared_card_advises_one_worker(
     with pytest.raises(SetupError, match="no room") as refusal, pool:
         pass
     assert ("--topology aggregated" in str(refusal.value)) == is_shared
+
+
+def test_decode_workers_that_share_a_card_are_told_to_be_fewer():
+    """`--topology aggregated` alone would keep them all."""
+    ranks = [RankInfo("host", "0", 0)]
+    advice = advice_on_shared_gpus({"decode-0": ranks, "decode-1": ranks})
+    assert "decode.replicas" in advice

@@ -24,13 +24,11 @@ def test_a_default_neither_replaces_a_setting_nor_is_blamed():
     assert ucx_advice() == "Check these settings, or unset them: UCX_NET_DEVICES=eth7."
 
 
-@pytest.mark.parametrize("users_range", [None, "5-6"])
-def test_the_port_range_yields_to_the_users_own_with_a_warning(caplog, users_range):
-    if users_range:
-        os.environ["UCX_TCP_PORT_RANGE"] = users_range
+def test_the_port_range_overrules_the_hosts_own_and_is_not_blamed():
+    os.environ["UCX_TCP_PORT_RANGE"] = "5-6"
     restrict_ucx_ports(1, 2)
-    assert os.environ["UCX_TCP_PORT_RANGE"] == (users_range or "1-2")
-    assert ("UCX_TCP_PORT_RANGE=5-6" in caplog.text) == bool(users_range)
+    assert os.environ["UCX_TCP_PORT_RANGE"] == "1-2"
+    assert "UCX_TCP_PORT_RANGE" not in ucx_advice()
 
 
 def test_doctor_advises_unsetting_only_what_is_set(monkeypatch):
