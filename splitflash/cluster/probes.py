@@ -99,7 +99,8 @@ def _time_link(
     for _, result in _run_probes([link], keys, timeout_s, is_running, is_timed=True):
         if result and result.rate:
             return result.rate
-        log.warning("A timed read has failed: %s", _describe_failure(link, result, timeout_s))
+        cause = result.error if result else _describe_failure(link, None, timeout_s)
+        log.warning("%s cannot time a read from %s: %s", link.decode.name, link.prefill.name, cause)
     return None
 
 

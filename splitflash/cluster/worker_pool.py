@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _REMOVAL_TIMEOUT_S = 5
 _MIN_PROBE_TIMEOUT_S = 10  # a probe also has to connect
+_TIMING_TIMEOUT_S = 10  # rates are only logged, so a start does not wait long for them
 _RemoteWorkerActor: Any = ray.remote(WorkerActor)
 
 _PageSizes = dict[str, frozenset[int]]
@@ -310,7 +311,7 @@ class WorkerPool:
         is_running = self._workers.__contains__
         errors = probe_links(links, self._keys, timeout_s, is_running)
         if not any(errors):
-            log_rates(links, self._keys, timeout_s, is_running)
+            log_rates(links, self._keys, _TIMING_TIMEOUT_S, is_running)
         return errors
 
     def _is_only_decode_worker(self, worker: _WorkerHandle) -> bool:

@@ -90,7 +90,7 @@ class Peers:
         forget_at = self._clock() + _TIMEOUTS_UNTIL_FORGOTTEN * request.timeout_s
         peer = self._peers.setdefault(metadata.name, Peer(metadata, groups, forget_at=forget_at))
         if peer.forget_at is not None:
-            peer.forget_at = forget_at
+            peer.forget_at = max(peer.forget_at, forget_at)
         self._abandon_probe(peer)
         peer.probe = _OpenProbe(request.timeout_s, self._clock(), requester, request.is_timed)
 
@@ -132,8 +132,11 @@ class Peers:
             return self._end_probe(peer, str(error))
         if self._clock() - probe.started_at < probe.timeout_s:
             return None
-        peer.num_overdue_probes += 1
         self._abandon_probe(peer)
+        if isinstance(probe.read, TimedRead):
+            # A small read has passed just before, so the link is slow, and stays in use.
+            return ProbeResult(peer.metadata.name, probe.read.describe_delay(probe.timeout_s))
+        peer.num_overdue_probes += 1
         return self._end_probe(peer, f"a test read got no answer in {probe.timeout_s:g} s")
 
     def _start_read(self, peer: Peer, probe: _OpenProbe) -> Read:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from splitflash.messages import PeerMetadata, TransferRate
 from splitflash.transfer.tcp import TcpMeter
 from splitflash.transfer.transport import PageRead, Transport
-from splitflash.transfer.ucx import tcp_remedy
+from splitflash.transfer.ucx import tcp_remedy, ucx_advice
 
 # A GPU's link is faster, so it takes more bytes until they outweigh a read's fixed costs.
 _HOST_BYTES = 16 << 20
@@ -50,3 +50,9 @@ class TimedRead:
                 remedy=tcp_remedy() if is_over_tcp and self._is_on_gpu else "",
             )
         return self.rate is not None
+
+    def describe_delay(self, waited_s: float) -> str:
+        """Return what to tell the operator if the read is still open after so long."""
+        problem = f"{self._num_bytes / 2**20:.3g} MiB have not arrived in {waited_s:g} s"
+        remedy = tcp_remedy() if self._is_on_gpu else ucx_advice(otherwise="")
+        return f"{problem}, so hand-offs will be slow. {remedy}".rstrip()

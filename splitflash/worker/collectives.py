@@ -41,7 +41,7 @@ def check_collectives(group: TensorParallelGroup, device: str) -> None:
         orders = [_gather_ranks(group, size, device) for size in _GATHER_SIZES[device]]
         total = group.all_reduce(torch.full((1,), group.rank + 1.0, device=device)).item()
     except RuntimeError as error:
-        problem = str(error).partition("\n")[0]
+        problem = " ".join(str(error).split())  # NCCL gives the cause in the last line
         advice = "Check that no rank has died."
         if device == "cuda":
             advice = "NCCL_DEBUG=WARN logs why. In a container, give /dev/shm 1 GiB or more."

@@ -48,12 +48,12 @@ def test_a_wrong_sum_is_refused(tmp_path, monkeypatch):
 
 def test_a_collective_that_fails_becomes_a_refusal(tmp_path, monkeypatch):
     def fail(*_):
-        raise RuntimeError("no peer access\nand a long trace")
+        raise RuntimeError("unhandled cuda error\nLast error:\nno peer access")
 
     monkeypatch.setattr(TensorParallelGroup, "all_gather", fail)
     for error in errors_of_ranks(tmp_path, 2):
         assert isinstance(error, SetupError)
-        assert "(no peer access)" in str(error)
+        assert "(unhandled cuda error Last error: no peer access)" in str(error)
 
 
 def test_nccl_gets_its_defaults_before_it_starts_unless_the_user_has_set_them(monkeypatch):

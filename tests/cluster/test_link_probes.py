@@ -98,6 +98,12 @@ def test_a_timed_read_that_hangs_ends_the_timing_and_keeps_the_earlier_warning(c
     assert "over TCP from far to d0, so" in caplog.messages[-1]
 
 
+def test_a_slow_link_is_not_called_unreadable(caplog):
+    with decode_worker("d0", {"p0": "it is slow."}, {"p0": None}) as reader:
+        log_rates([Link(prefill_worker("p0"), reader)], KEYS, LONG_TIMEOUT_S, lambda name: True)
+    assert caplog.messages == ["d0 cannot time a read from p0: it is slow."]
+
+
 def test_a_worker_that_hangs_in_its_read_is_given_up():
     with decode_worker("d0", errors={}) as reader:
         links = [Link(prefill_worker("p0"), reader)]

@@ -65,6 +65,18 @@ def test_a_test_read_that_hangs_is_reported_at_its_deadline(rig):
     assert "no answer in 10 s" in results(rig)[0].error
 
 
+def test_a_link_that_is_too_slow_to_be_timed_stays_in_use(rig):
+    rig.until(lambda: results(rig))
+    introduce(rig)
+    rig.decode.receive("router", Probe(rig.prefill.peer_metadata(), TIMEOUT_S, is_timed=True))
+    rig.tick(reads=False)
+    rig.now += TIMEOUT_S
+    rig.tick(reads=False)
+    assert not rig.decode.status().unreachable
+    assert "MiB have not arrived in 10 s" in results(rig)[1].error
+    assert rig.generate(random_prompt(30), 3).prefill_stats.route == "disaggregated"
+
+
 def test_a_peer_that_never_becomes_ready_is_forgotten(rig):
     for _ in range(5):
         rig.now += TIMEOUT_S
