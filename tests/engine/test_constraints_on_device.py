@@ -15,7 +15,7 @@ from tests.support import oracles
 from tests.support.checkpoints import EOS
 from tests.support.constraints import constrain
 from tests.support.fake_accelerator import forbid_host_waits
-from tests.support.families import ALL_FAMILIES
+from tests.support.families import FAMILIES
 from tests.support.rig import Rig, random_prompt
 
 MAX_TOKENS = 20
@@ -128,7 +128,7 @@ def test_a_constrained_batch_replays_graphs_overlaps_and_never_waits(tiny, draft
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_drafter_family_keeps_a_constrained_batch_on_graphs(tiny, settings_for, family):
     rig = Rig(settings_for(family) | OVERLAP, fast=ALL_FAST_PATHS)
     decode = WaitCounter(rig.decode)
