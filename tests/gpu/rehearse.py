@@ -57,6 +57,7 @@ TINY_STEP_SIZES = StepSizes(
     sliding_window=4,
     sliding_prompt_len=24,
     warms_up=False,
+    max_padded_tokens=16,
     served_max_running=2,
     served_num_requests=2,
     served_max_tokens=4,

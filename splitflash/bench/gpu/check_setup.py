@@ -133,8 +133,7 @@ class CheckSetup:
             max_decode_tokens=num_draft_tokens + 1,
             steps_in_flight=2,
             pad_batches=True,
-            # Each graph is slow to capture in Triton's interpreter.
-            max_padded_tokens=16 if self.device == "cpu" else 512,
+            max_padded_tokens=self.step_sizes.max_padded_tokens,
         )
         groups = (*target_groups(model.architecture), *(drafter.cache_groups if drafter else ()))
         return EngineSpec(

@@ -230,6 +230,8 @@ class StepSizes:
     sliding_prompt_len: int = 300
     # Otherwise a comparison skips the warm-up, and captures only the graph that its jobs reach.
     warms_up: bool = True
+    # A step with prefill chunks is padded to fit a graph, if it then has no more tokens than this.
+    max_padded_tokens: int = 512
     # The check of an engine as it serves has so many request slots and requests.
     served_max_running: int = 64
     served_num_requests: int = 70
