@@ -2,11 +2,13 @@
 
 import itertools
 import re
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS
+from splitflash.engine.sampling.sampler import SamplerNeeds
 from splitflash.kernels.cpu.fields import native
 from splitflash.kernels.cpu.replay import Recorder
 from splitflash.messages import Constraints, SamplingOptions
@@ -179,6 +181,21 @@ def test_an_answer_that_fails_over_brings_its_counts_and_its_length(tiny):
     assert_equals_the_oracle(tiny.target, rest)
 
 
+def test_counts_survive_aborts_and_failed_hand_offs(tiny):
+    rig = Rig(tiny.settings | OVERLAP, seed=0)
+    aborted = [submit(rig, index, 60, constraints=ROTATING, logprobs=5) for index in range(4)]
+    rig.until(lambda: all(result.trace for result in aborted))
+    assert rig.decode.engine.is_busy
+    for result in aborted:
+        rig.abort(result)
+    results = [submit(rig, index, **fields) for index, fields in enumerate(FIELDS)]
+    rig.until(lambda: rig.pending_reads, reads=False)
+    rig.pending_reads[0].failed = True
+    for result in rig.finish(*results):
+        assert_equals_the_oracle(tiny.target, result)
+    rig.assert_clean(fallbacks=1)
+
+
 def test_lookups_count_as_part_of_the_answer(tiny):
     rig = Rig(
         tiny.settings | {"speculative.model": "ngram", "speculative.num_speculative_tokens": 4}
@@ -253,6 +270,36 @@ def test_a_plain_batch_calls_neither_op(tiny):
         kernels.apply_constraints = kernels.gather_logprobs = lambda *_: pytest.fail("it ran")
     (result,) = rig.finish(submit(rig, 1))
     assert_equals_the_oracle(tiny.target, result)
+
+
+def serve_one_with_logprobs_among_others(tiny, rig):
+    results = [submit(rig, index, logprobs=2 if index == 1 else None) for index in range(4)]
+    rig.until(lambda: rig.decode.status().running == 4)
+    for result in rig.finish(*results):
+        assert_equals_the_oracle(tiny.target, result)
+
+
+def test_an_eager_step_computes_logprobs_only_for_the_request_that_wants_them(tiny):
+    rig = Rig(tiny.settings | {"prefill.replicas": 0})
+    kernels = rig.decode.engine.runner.kernels
+    with patch.object(kernels, "gather_logprobs", wraps=kernels.gather_logprobs) as gather:
+        serve_one_with_logprobs_among_others(tiny, rig)
+    assert {len(call.args[0]) for call in gather.call_args_list} == {1}
+
+
+def test_the_host_reads_only_the_wanted_logprobs_of_a_graph(tiny):
+    rig = Rig(tiny.settings | OVERLAP | {"prefill.replicas": 0}, fast=ALL_FAST_PATHS)
+    device = rig.decode.engine.runner.device
+    with patch.object(device, "download", wraps=device.download) as download:
+        serve_one_with_logprobs_among_others(tiny, rig)
+    tensors = [tensor for call in download.call_args_list for tensor in call.args[0]]
+    assert {(len(tensor), tensor.shape[2]) for tensor in tensors if tensor.dim() == 3} == {(1, 2)}
+
+
+def test_logprobs_follow_their_request_when_a_batch_is_split():
+    needs = SamplerNeeds(logprob_rows=(1, 3), max_top_logprobs=2)
+    assert needs.select([0, 2]).logprob_rows == ()
+    assert needs.select([1, 2, 3]) == SamplerNeeds(logprob_rows=(0, 2), max_top_logprobs=2)
 
 
 def test_a_constrained_batch_replays_the_recorded_passes_of_a_cpu(tiny, monkeypatch):

@@ -7,7 +7,8 @@ from typing import Any
 
 from splitflash.engine.outputs import ChunkOutput, DraftStats, SampledTokens, StepOutput
 from splitflash.engine.runner.device import Device
-from splitflash.engine.sampling.sampler import SamplerOutput
+from splitflash.engine.sampling.sampler import SamplerNeeds, SamplerOutput
+from splitflash.kernels.interface import TokenLogprobs
 from splitflash.messages import Job, Logprob
 
 
@@ -18,21 +19,37 @@ class DeviceTokens:
     jobs: Sequence[Job]  # in the sampler's output, padding follows them
     sampled: SamplerOutput
 
+    def for_jobs(self, jobs: Sequence[Job], device: Device) -> "DeviceTokens":
+        """Turn a graph's output into that of the jobs that it was replayed for.
+
+        A graph has room for every sequence's logprobs. The host should read only the wanted ones.
+        """
+        needs = SamplerNeeds.of(jobs)
+        logprobs = None
+        if needs.logprob_rows:
+            assert self.sampled.logprobs
+            rows = device.upload(needs.logprob_rows)
+            values, ranks, top_ids, top_values = self.sampled.logprobs
+            top = slice(needs.max_top_logprobs)
+            logprobs = TokenLogprobs(
+                values[rows], ranks[rows], top_ids[rows, :, top], top_values[rows, :, top]
+            )
+        return DeviceTokens(jobs, self.sampled._replace(logprobs=logprobs))
+
     def download(self, device: Device) -> Callable[[], list[SampledTokens]]:
-        tensors = [self.sampled.token_ids, self.sampled.num_tokens]
-        if self.sampled.logprobs and any(job.logprobs is not None for job in self.jobs):
-            tensors += self.sampled.logprobs
-        wait = device.download(tensors)
+        token_ids, num_tokens, logprobs = self.sampled
+        wait = device.download([token_ids, num_tokens, *(logprobs or ())])
         return lambda: self._read(*wait())
 
     def _read(
         self, all_token_ids: list[list[int]], num_tokens: list[int], *all_logprobs: list[Any]
     ) -> list[SampledTokens]:
         outputs = []
+        logprob_rows = zip(*all_logprobs, strict=True)  # one for each job that wants logprobs
         for index, job in enumerate(self.jobs):
             logprobs = []
             if job.logprobs is not None:
-                fields = (rows[index][: num_tokens[index]] for rows in all_logprobs)
+                fields = (by_token[: num_tokens[index]] for by_token in next(logprob_rows))
                 logprobs = [
                     Logprob(value, top_ids[: job.logprobs], top_values[: job.logprobs], rank)
                     for value, rank, top_ids, top_values in zip(*fields, strict=True)

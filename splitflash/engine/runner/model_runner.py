@@ -51,7 +51,6 @@ from splitflash.models.cache_groups import (
 _PADDING_JOB = Job(
     "padding", [], max_tokens=0, constraints=Constraints(), logprobs=MAX_TOP_LOGPROBS
 )
-_ALL_NEEDS = SamplerNeeds.of([_PADDING_JOB])
 _NO_NEEDS = SamplerNeeds()
 
 
@@ -180,14 +179,16 @@ class ModelRunner:
                 if masks:
                     masks.write_up_to(self._draft_ids_of_graph(len(slots), num_drafts))
             output = replace(replay(GraphKind.CONSTRAINED_TARGET), draft_stats=draft_stats)
-        tokens = replace(output.decodes[0], jobs=jobs)
+        tokens = output.decodes[0].for_jobs(jobs, self.device)
         return replace(output, decodes=[tokens], item_indices=range(len(jobs)))
 
     def _run_in_graph(
         self, kind: GraphKind, slots: Tensor, options: SamplingTensors, num_drafts: int
     ) -> DeviceStepOutput:
         """Run the stages that a graph of this kind holds."""
-        needs = _NO_NEEDS if kind is GraphKind.PLAIN_STEP else _ALL_NEEDS
+        needs = _NO_NEEDS
+        if kind is not GraphKind.PLAIN_STEP:
+            needs = SamplerNeeds.of([_PADDING_JOB] * len(slots))
         batch = self._make_batch([], [], slots, options, needs)
         if kind is GraphKind.PLAIN_STEP or num_drafts == 0:
             self._graph_draft_scores = None  # this graph may reuse those of the shape before
@@ -288,6 +289,7 @@ class ModelRunner:
         sampler = Sampler(
             self.kernels,
             self.constraints,
+            self.device,
             slots=slots,
             positions=self.slots.num_computed_tokens[slots] + 1,
             options=options,
@@ -451,6 +453,7 @@ class ModelRunner:
         sampler = Sampler(
             self.kernels,
             self.constraints,
+            self.device,
             slots=self.device.upload(slots),
             positions=self.device.upload([choice.chunk.end for choice in choices]),
             options=SamplingTensors.upload([job.sampling for job in jobs], self.device),

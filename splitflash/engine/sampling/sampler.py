@@ -15,6 +15,7 @@ from torch import Tensor
 from splitflash.drafters.base import Proposal
 from splitflash.engine.outputs import DraftStats
 from splitflash.engine.plan import DraftLength
+from splitflash.engine.runner.device import Device
 from splitflash.engine.sampling.acceptance import AcceptanceEstimate
 from splitflash.engine.sampling.constraints import ConstraintSlots
 from splitflash.engine.sampling.grammar_masks import GrammarMasks
@@ -37,20 +38,31 @@ class Drafts(NamedTuple):
 class SamplerOutput(NamedTuple):
     token_ids: Tensor  # [sequence, drafts + 1], of which only the first `num_tokens` count
     num_tokens: Tensor  # [sequence]: the accepted drafts, and the target's own token after them
-    # These are the model's own, from before any constraint or temperature.
+    # These are the model's own, from before any constraint or temperature. They have a row for
+    # each of the `logprob_rows` in the sampler's needs, and for no other sequence.
     logprobs: TokenLogprobs | None = None
 
 
 class SamplerNeeds(NamedTuple):
-    """Says which of the sampler's optional parts a batch runs. The kernels skip other requests."""
+    """Says which of the sampler's optional parts a batch runs."""
 
-    constraints: bool = False
-    max_top_logprobs: int | None = None  # None if no request wants logprobs
+    constraints: bool = False  # some sequence has them, and the kernel skips the others
+    logprob_rows: tuple[int, ...] = ()  # the indices of the sequences that want logprobs
+    max_top_logprobs: int = 0
 
     @classmethod
     def of(cls, jobs: Sequence[Job]) -> Self:
-        num_top = [job.logprobs for job in jobs if job.logprobs is not None]
-        return cls(any(job.constraints for job in jobs), max(num_top, default=None))
+        return cls(
+            constraints=any(job.constraints for job in jobs),
+            logprob_rows=tuple(row for row, job in enumerate(jobs) if job.logprobs is not None),
+            max_top_logprobs=max((job.logprobs or 0 for job in jobs), default=0),
+        )
+
+    def select(self, indices: list[int]) -> Self:
+        """Return the needs of a batch that goes on with only these sequences."""
+        old_rows = set(self.logprob_rows)
+        new_rows = tuple(row for row, index in enumerate(indices) if index in old_rows)
+        return self._replace(logprob_rows=new_rows)
 
 
 class Sampler:
@@ -60,6 +72,7 @@ class Sampler:
         self,
         kernels: SamplingOps,
         constraints: ConstraintSlots,
+        device: Device,
         *,
         slots: Tensor,
         positions: Tensor,
@@ -74,6 +87,7 @@ class Sampler:
         self.needs = needs
         self._kernels = kernels
         self._constraints = constraints
+        self._device = device
         self._slots = slots
         self._positions = positions
         self._options = options
@@ -85,6 +99,7 @@ class Sampler:
         """Return a sampler that goes on with only these sequences."""
         rows = self._counters.new_tensor(indices)
         selected = copy.copy(self)
+        selected.needs = self.needs.select(indices)
         selected._slots = self._slots[rows]
         selected._positions = self._positions[rows]
         selected._options = self._options.select(rows)
@@ -162,7 +177,7 @@ class Sampler:
         `logits` is the target's, `[sequence, drafts + 1, vocab]`, and is overwritten. If there is
         a `slot_state`, the kernel that counts the accepted tokens also advances it.
         """
-        raw_logits = None if self.needs.max_top_logprobs is None else logits.clone()
+        raw_logits, logprob_rows = self._copy_logits_for_logprobs(logits)
         if self.needs.constraints:
             self._apply_constraints(logits, drafts.token_ids)
         scores = self._to_scores(logits)
@@ -186,12 +201,23 @@ class Sampler:
         if raw_logits is None:
             return SamplerOutput(token_ids, num_tokens)
 
-        num_top = self._constraints.num_top_logprobs[self._slots]
-        max_top = min(self.needs.max_top_logprobs or 0, raw_logits.shape[2])
         logprobs = self._kernels.gather_logprobs(
-            raw_logits, token_ids, num_tokens, num_top, max_top
+            raw_logits,
+            token_ids[logprob_rows],
+            num_tokens[logprob_rows],
+            num_top=self._constraints.num_top_logprobs[self._slots[logprob_rows]],
+            max_top=min(self.needs.max_top_logprobs, logits.shape[2]),
         )
         return SamplerOutput(token_ids, num_tokens, logprobs)
+
+    def _copy_logits_for_logprobs(self, logits: Tensor) -> tuple[Tensor | None, Tensor | slice]:
+        """Return a copy of the logits that logprobs come from, and the index that selects them."""
+        if not self.needs.logprob_rows:
+            return None, slice(0)
+        if len(self.needs.logprob_rows) == len(logits):
+            return logits.clone(), slice(None)  # a graph, which cannot upload, always has all rows
+        rows = self._device.upload(self.needs.logprob_rows)
+        return logits.index_select(0, rows), rows
 
     def _apply_constraints(self, logits: Tensor, draft_token_ids: Tensor) -> None:
         """Treat each position as if the drafts before it were already part of the answer.
