@@ -249,6 +249,19 @@ def test_a_grammar_stays_on_graphs_and_waits_only_for_its_drafts(tiny, drafter):
         assert max(structured.trace) > 1
 
 
+def test_a_grammar_decodes_beside_a_prompt_on_the_fast_paths(tiny):
+    """That step is eager. Its drafts must be on their way to the host before the target's pass."""
+    rig = Rig(tiny.settings | OVERLAP | {"prefill.replicas": 0}, grammars=True, fast=ALL_FAST_PATHS)
+    (expected,) = rig.finish(submit(rig, 9, 60, constraints=GRAMMAR))
+    structured = submit(rig, 9, 60, constraints=GRAMMAR)
+    rig.until(lambda: structured.trace)
+    other = submit(rig, 0, **FIELDS[0])
+    rig.finish(structured, other)
+    assert rig.decode.status().eager_steps > 0
+    assert structured.tokens == expected.tokens
+    assert_equals_the_oracle(tiny.target, other)
+
+
 def test_a_grammar_whose_later_masks_never_come_gains_a_token_a_step_on_graphs(tiny, monkeypatch):
     rig = Rig(tiny.settings | OVERLAP, grammars=True, fast=ALL_FAST_PATHS)
     (expected,) = rig.finish(submit(rig, 9, 60, constraints=GRAMMAR))

@@ -217,6 +217,8 @@ class ModelRunner:
     ) -> DeviceStepOutput:
         """Draft, forward, verify and commit. Graphs are captured from this very function."""
         decodes, draft_stats = self._draft(decodes, draft_length)
+        for batch in decodes:
+            batch.sampler.prepare_to_verify(batch.drafts)
         forward = self._forward(decodes, chunks, pass_shape)
         finish_store = self._start_draft_kv_store(forward.target_pass)
         output = self._verify(decodes, chunks, forward, draft_stats)

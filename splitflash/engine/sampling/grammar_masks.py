@@ -1,8 +1,8 @@
 """Brings grammars' masks into their request slots, for each draft position and on every rank."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,7 @@ class GrammarMasks:
         self._tp_group = tp_group
         self._device = device
         self._num_positions = 0  # that have been written
+        self._wait_for_drafts: Callable[[], list[Any]] | None = None
         # These have had every mask so far.
         self._following = {slot: choice for slot, choice in grammars.items() if choice}
 
@@ -56,18 +57,28 @@ class GrammarMasks:
             masks = {slot: choice.next_mask.result() for slot, choice in self._following.items()}
             self._write([self._to_words(masks)])
 
+    def start_download(self, draft_token_ids: Tensor) -> None:
+        """Start to copy to the host the drafts that the next `write_up_to` will be given.
+
+        That call then waits for nothing that is launched after this one.
+        """
+        self._wait_for_drafts = self._device.download([draft_token_ids])
+
     def write_up_to(self, draft_token_ids: Tensor) -> None:
         """Write the masks that are still missing, up to that of the token after these drafts.
 
         The host waits here for the drafts, unless no grammar can follow them.
         """
+        wait_for_drafts = self._wait_for_drafts
+        self._wait_for_drafts = None
         self.write_first()
         positions = range(self._num_positions, draft_token_ids.shape[1] + 1)
         if not positions:
             return
         drafts = {}
         if any(choice.thread.is_quick for choice in self._following.values()):
-            (rows,) = self._device.download([draft_token_ids])()
+            wait_for_drafts = wait_for_drafts or self._device.download([draft_token_ids])
+            (rows,) = wait_for_drafts()
             drafts = dict(zip(self._slots, rows, strict=True))
         words = []
         for position in positions:

@@ -169,6 +169,11 @@ class Sampler:
             lengths=acceptance.draft_lengths if uses_confidence else None,
         )
 
+    def prepare_to_verify(self, drafts: Drafts) -> None:
+        """Call this before the target's pass, so that grammars can make masks while that runs."""
+        if self._masks and drafts.token_ids.shape[1]:
+            self._masks.start_download(drafts.token_ids)
+
     def verify(
         self, logits: Tensor, drafts: Drafts, slot_state: SlotState | None = None
     ) -> SamplerOutput:
