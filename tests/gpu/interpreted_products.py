@@ -112,6 +112,12 @@ def test_each_tile_gives_the_exact_product(name, capability, dtype):
         assert ("quantize_rows" in names) == (capability == 90 and bool(weight.activations))
 
 
+@pytest.mark.parametrize("name", ["static", "by token"])
+def test_sm89_adds_up_the_steps_of_an_fp8_product_itself(name):
+    weight = weight_of(name, 70, 300, torch.bfloat16)
+    assert "quantize_rows" in check_linear(interpreted_kernels(89), weight, 33)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(("bits", "group"), [(8, 0), (4, 16), (4, 32)])

@@ -342,7 +342,7 @@ def test_experts_and_quantized_products_compile(capability, dtype, shape):
 )
 @pytest.mark.parametrize(
     ("weight_format", "max_others"),
-    [(FP8_BY_TOKEN, 160), (FP8_BY_GROUP, 300)],
+    [(FP8_BY_TOKEN, 200), (FP8_BY_GROUP, 300)],
     ids=["token", "group"],
 )
 def test_the_fp8_product_uses_fp8_matrix_instructions(
@@ -358,6 +358,8 @@ def test_the_fp8_product_uses_fp8_matrix_instructions(
         loop = inner_loop(variant)
         on_matrix_units = matrix_instructions(loop)
         assert all(re.match(instruction, name) for name in on_matrix_units)
+        if capability < 100:  # these matrix units keep too few bits to sum more than a step
+            assert any(name.startswith(("FADD", "FFMA")) for name in loop)
         if IS_PINNED_TRITON:
             assert len(loop) - len(on_matrix_units) <= max_others
             assert spills([variant]) == []

@@ -104,6 +104,7 @@ def launch_product(
         SCALES_SUMS=scales_sums,
         X_IS_FP8=is_fp8,
         X_GROUP=x_group,
+        SUMS_BY_STEP=scales_sums or x_group > 0 or (is_fp8 and gpu.capability == 89),
         HAS_FP8=gpu.has_fp8,
         HAS_BIAS=matrix.bias is not None,
         HAS_EXPERTS=expert_rows is not None,
@@ -153,6 +154,7 @@ def product(
     SCALES_SUMS: tl.constexpr,  # a group's scale multiplies its sums, and not its weights
     X_IS_FP8: tl.constexpr,  # the codes are then multiplied as they are
     X_GROUP: tl.constexpr,
+    SUMS_BY_STEP: tl.constexpr,  # each step's products are summed from zero, and then added
     HAS_FP8: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     HAS_EXPERTS: tl.constexpr,
@@ -205,8 +207,16 @@ def product(
                     weights, scales, weight_rows, first_input, NUM_INPUTS, BITS, GROUP, HAS_FP8
                 )
             weights = weights.to(x_tile.dtype)
-            if SCALES_SUMS or X_GROUP > 0:
-                step_sums = tl.dot(weights, tl.trans(x_tile), input_precision="ieee")
+            # sm89 and sm90 sum FP8 products with fewer bits than float32 has, so each step starts
+            # anew. Triton sees to that only on sm90. On sm89, `max_num_imprecise_acc` just keeps it
+            # from folding our own addition back into the product.
+            if SUMS_BY_STEP:
+                step_sums = tl.dot(
+                    weights,
+                    tl.trans(x_tile),
+                    input_precision="ieee",
+                    max_num_imprecise_acc=None if SCALES_SUMS or X_GROUP > 0 else BLOCK_K,
+                )
                 if SCALES_SUMS:
                     NUM_GROUPS: tl.constexpr = (NUM_INPUTS - 1) // GROUP + 1
                     stored = tl.load(scales + weight_rows * NUM_GROUPS + first_input // GROUP)
@@ -216,7 +226,6 @@ def product(
                     step_sums *= tl.load(group_scales + x_rows)[None, :]
                 sums += step_sums
             else:
-                # sm90 sums FP8 products with fewer bits than float32 has, so each step starts anew.
                 sums = tl.dot(
                     weights,
                     tl.trans(x_tile),
