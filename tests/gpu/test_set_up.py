@@ -14,6 +14,7 @@ from splitflash.assembly.runner import RunnerBuilder
 from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS
 from splitflash.config.load import load_config
 from splitflash.engine.cache.memory import cache_bytes
+from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.runner.warmup import warm_up
 from splitflash.engine.spec import FastPaths
 from splitflash.errors import SetupError
@@ -127,6 +128,26 @@ def test_the_memory_profile_runs_the_largest_step_and_offers_what_is_left(tiny, 
     assert profile.available_bytes(0.75) == 3000
 
 
+def test_a_prefill_workers_profile_has_the_logits_of_as_many_prompts_as_can_end(tiny):
+    overrides = {"scheduler.max_batch_tokens": 40, "scheduler.max_running": 20}
+    spec = deployment_for(tiny, overrides, device="cpu").engines["prefill"]
+    kernels = ReferenceKernels()
+    logits = kernels.logits = Mock(wraps=kernels.logits)
+    RunnerBuilder(spec, kernels).profile_memory()
+    assert max(len(call.args[0]) for call in logits.call_args_list) == 20
+
+
+def test_the_memory_profile_holds_every_prefill_graph(tiny, monkeypatch):
+    overrides = {"scheduler.max_batch_tokens": 64, "scheduler.max_running": 2}
+    spec = replace(deployment_for(tiny, overrides).engines["prefill"], device="cpu")
+    spec = replace(spec, fast_paths=FastPaths(graphs=True))
+    capture_graphs = Mock()
+    monkeypatch.setattr(ModelRunner, "capture_graphs", capture_graphs)
+    RunnerBuilder(spec, ReferenceKernels()).profile_memory()
+    _, pass_shapes = capture_graphs.call_args.args
+    assert [shape.num_tokens for shape in pass_shapes] == [16, 32, 64]
+
+
 def test_the_memory_profile_holds_the_constraints_of_every_slot_and_runs_their_ops(tiny):
     spec = cpu_decode_spec(tiny, {"scheduler.max_batch_tokens": 40, "scheduler.max_running": 5})
     kernels = ReferenceKernels()
@@ -135,7 +156,7 @@ def test_the_memory_profile_holds_the_constraints_of_every_slot_and_runs_their_o
     kernels.apply_constraints = lambda logits, state, *_: states.append(weakref.ref(state.biases))
     builder = RunnerBuilder(spec, kernels)
     profile = builder.profile_memory()
-    assert gather_logprobs.call_args.args[-1] == MAX_TOP_LOGPROBS
+    assert gather_logprobs.call_args.kwargs["max_top"] == MAX_TOP_LOGPROBS
 
     vocab_size = tiny.target.config.vocab_size
     assert states[0]().shape == (6, vocab_size)

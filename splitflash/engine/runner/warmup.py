@@ -54,7 +54,8 @@ class MemoryProfile:
         self._runner = ModelRunner(small_spec, kernels, models, device)
         _run_largest_steps(self._runner)
         if spec.fast_paths.graphs:
-            _capture_graphs(self._runner, graph_shapes(spec)[:1], spec.limits.pass_shapes[-1:])
+            # Each prefill graph keeps its own hidden states, so the largest cannot stand for all.
+            _capture_graphs(self._runner, graph_shapes(spec)[:1], spec.limits.pass_shapes)
             # The capture has emptied the allocator's cache, so the step takes its memory again.
             _run_largest_steps(self._runner)
 
@@ -71,8 +72,20 @@ class MemoryProfile:
 
 def _run_largest_steps(runner: ModelRunner) -> None:
     runner.run(_largest_plan(runner.spec))()
+    runner.run(_most_prompts_plan(runner.spec))()
     if runner.spec.limits.max_lookup_tokens:
         runner.run(_largest_lookup_plan(runner.spec))()
+
+
+def _most_prompts_plan(spec: EngineSpec) -> StepPlan:
+    """Return a step in which as many prompts end as can, and one of them is long.
+
+    No other step of a prefill worker has so many logits, or so many partial results of attention.
+    """
+    limits = spec.limits
+    num_short = min(limits.max_running, limits.max_batch_tokens) - 1
+    long_prompt = _dummy_plan(spec, _NO_DECODES, limits.max_batch_tokens - num_short).chunks[0]
+    return StepPlan(chunks=(long_prompt, *[replace(long_prompt, token_ids=(0,))] * num_short))
 
 
 def _largest_lookup_plan(spec: EngineSpec) -> StepPlan:
