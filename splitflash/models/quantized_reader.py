@@ -26,6 +26,7 @@ from splitflash.kernels.quantized import (
     NVFP4_GROUP_SIZE,
     Fp8Activations,
     Quantized,
+    WeightFormat,
 )
 from splitflash.models.quantization import QuantizationConfig
 
@@ -59,7 +60,9 @@ class QuantizedReader:
         blocks = self._read_bytes(f"{name}_blocks", (*groups, MXFP4_GROUP_SIZE // 2), torch.uint8)
         scales = self._read_bytes(f"{name}_scales", groups, torch.uint8)
         factors = torch.ones(num_experts, num_outputs)
-        return Quantized(blocks.flatten(2), factors, scales, MXFP4_GROUP_SIZE, 4, self.dtype)
+        return Quantized(
+            blocks.flatten(2), factors, scales, MXFP4_GROUP_SIZE, WeightFormat.MXFP4, self.dtype
+        )
 
     def read_nvfp4_experts(self, name: str, shape: tuple[int, int, int]) -> Quantized:
         """Return a stack of `[expert, outputs, inputs]`. Its codes still view the file."""
@@ -78,7 +81,9 @@ class QuantizedReader:
             raise self._error(f"{name}_weight_scale_2 does not have one or two scales an expert")
         scales = scales.reshape(num_experts, -1)
         factors = scales.repeat_interleave(num_outputs // scales.shape[1], dim=1)
-        return Quantized(codes, factors, group_scales, NVFP4_GROUP_SIZE, 4, self.dtype)
+        return Quantized(
+            codes, factors, group_scales, NVFP4_GROUP_SIZE, WeightFormat.NVFP4, self.dtype
+        )
 
     def _read_fp8(
         self, module: str, shape: tuple[int, int], outputs: slice, inputs: slice
@@ -100,14 +105,20 @@ class QuantizedReader:
                 if block_inputs >= MIN_ACTIVATION_GROUP:
                     activations = self._read_activations(module, "block")
                 return Quantized(
-                    codes, output_scales, group_scales, block_inputs, 8, self.dtype, activations
+                    codes,
+                    output_scales,
+                    group_scales,
+                    block_inputs,
+                    WeightFormat.FP8,
+                    self.dtype,
+                    activations,
                 )
 
         if scales.numel() not in (1, num_outputs):
             raise self._error(f"{module}.{suffix} is by neither tensor, channel nor block")
         output_scales = scales.flatten().expand(num_outputs)[outputs]
         activations = self._read_activations(module, "tensor" if scales.numel() == 1 else "channel")
-        return Quantized(codes, output_scales, None, 0, 8, self.dtype, activations)
+        return Quantized(codes, output_scales, None, 0, WeightFormat.FP8, self.dtype, activations)
 
     def _read_activations(self, module: str, weight_strategy: str) -> Fp8Activations | None:
         """Return how an FP8 module's inputs are quantized, or None if it is weight-only."""
@@ -143,7 +154,9 @@ class QuantizedReader:
             raise self._error(f"{name} is not one number that can be a scale")
         multiplier = float(scale) if is_modelopt else 1 / float(scale)
         output_scales = torch.full([len(codes)], multiplier)
-        return Quantized(codes, output_scales, group_scales, NVFP4_GROUP_SIZE, 4, self.dtype)
+        return Quantized(
+            codes, output_scales, group_scales, NVFP4_GROUP_SIZE, WeightFormat.NVFP4, self.dtype
+        )
 
     def _has(self, module: str, tensor: str) -> bool:
         return f"{module}.{tensor}" in self.tensor_names

@@ -11,7 +11,7 @@ from splitflash.bench.gpu.ops import KINDS, random_weight
 from splitflash.bench.gpu.sizes import QWEN3_8B
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.interface import Activation, ExpertChoices, MoEGate
-from splitflash.kernels.quantized import Quantized
+from splitflash.kernels.quantized import Quantized, WeightFormat
 from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, random, random_norm
 
 E4M3_ONE = 0x38
@@ -43,7 +43,9 @@ def test_quantized_products_match_the_unpacked_weight(cpu, dtype, kind, activati
 def test_every_fp8_code_has_its_value(cpu):
     every_code = torch.arange(256, dtype=torch.uint8)
     codes = every_code[:, None].repeat(1, 16)
-    weight = Quantized(codes, torch.ones(256), scales=None, group=0, bits=8, dtype=torch.float32)
+    weight = Quantized(
+        codes, torch.ones(256), scales=None, group=0, format=WeightFormat.FP8, dtype=torch.float32
+    )
     actual = cpu.logits(torch.eye(16), cpu.pack(weight))[3]
     expected = every_code.view(torch.float8_e4m3fn).float()
     is_number = ~expected.isnan()
@@ -53,7 +55,9 @@ def test_every_fp8_code_has_its_value(cpu):
 def test_every_fp4_code_has_its_value_in_both_halves_of_a_byte(cpu):
     codes = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 8)
     scales = torch.full((256, 1), E4M3_ONE, dtype=torch.uint8)
-    weight = Quantized(codes, torch.ones(256), scales, group=16, bits=4, dtype=torch.float32)
+    weight = Quantized(
+        codes, torch.ones(256), scales, group=16, format=WeightFormat.NVFP4, dtype=torch.float32
+    )
     low_halves, high_halves = cpu.logits(torch.eye(16), cpu.pack(weight))[:2]
     magnitudes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
     expected = magnitudes + [-magnitude for magnitude in magnitudes]
@@ -66,7 +70,9 @@ def test_mxfp4_has_the_values_that_transformers_unpacks(cpu):
     scales = torch.randint(60, 200, (1, 70, 3), dtype=torch.uint8)  # far beyond float16's range
     expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)[0]  # [input, row]
     codes = blocks[0].flatten(1)
-    weight = Quantized(codes, torch.ones(70), scales[0], group=32, bits=4, dtype=torch.float32)
+    weight = Quantized(
+        codes, torch.ones(70), scales[0], group=32, format=WeightFormat.MXFP4, dtype=torch.float32
+    )
     assert torch.equal(weight.unpacked().T, expected)
     assert torch.equal(cpu.logits(torch.eye(96), cpu.pack(weight)), expected)
 

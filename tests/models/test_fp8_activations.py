@@ -11,7 +11,7 @@ import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 
-from splitflash.kernels.quantized import Fp8Activations, Quantized, joined
+from splitflash.kernels.quantized import Fp8Activations, Quantized, WeightFormat, joined
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.kernels.reference.linear import round_to_fp8
 from splitflash.models.quantization import read_quantization_config
@@ -103,7 +103,10 @@ def test_a_scheme_without_a_kernel_is_weight_only_with_a_warning(change, caplog)
 def test_joined_weights_take_the_largest_static_scale():
     def join(*schemes):
         codes = torch.zeros(2, 16, dtype=torch.uint8)
-        parts = [Quantized(codes, torch.ones(2), None, 0, 8, torch.float32, s) for s in schemes]
+        parts = [
+            Quantized(codes, torch.ones(2), None, 0, WeightFormat.FP8, torch.float32, s)
+            for s in schemes
+        ]
         return joined(parts, torch.cat).activations
 
     assert join(Fp8Activations(scale=0.5), Fp8Activations(scale=0.1)) == Fp8Activations(scale=0.5)

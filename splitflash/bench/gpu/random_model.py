@@ -19,6 +19,7 @@ from splitflash.kernels.quantized import (
     Fp8Activations,
     Quantized,
     Weight,
+    WeightFormat,
 )
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import (
@@ -212,7 +213,12 @@ class RandomWeights(Weights):
             scales = self._random_bytes(f"{expert}.scales", 123, 126, num_rows, num_groups)
             factors = torch.full((num_rows,), num_inputs**-0.5, device=self.device)
             yield Quantized(
-                codes, factors, scales, group=MXFP4_GROUP_SIZE, bits=4, dtype=self.dtype
+                codes,
+                factors,
+                scales,
+                group=MXFP4_GROUP_SIZE,
+                format=WeightFormat.MXFP4,
+                dtype=self.dtype,
             )
 
     def _random_bytes(self, name: str, low: int, high: int, *shape: int) -> Tensor:
@@ -264,6 +270,10 @@ def _to_fp8(weight: Tensor, group_size: int) -> Quantized:
     scaled = (groups / scales[..., None]).flatten(1)[:, :num_inputs]
     codes = scaled.to(torch.float8_e4m3fn).view(torch.uint8)
     if not group_size:
-        return Quantized(codes, scales[:, 0], None, group=0, bits=8, dtype=weight.dtype)
+        return Quantized(
+            codes, scales[:, 0], None, group=0, format=WeightFormat.FP8, dtype=weight.dtype
+        )
     factors = torch.ones_like(scales[:, 0])
-    return Quantized(codes, factors, scales, group=group_size, bits=8, dtype=weight.dtype)
+    return Quantized(
+        codes, factors, scales, group=group_size, format=WeightFormat.FP8, dtype=weight.dtype
+    )

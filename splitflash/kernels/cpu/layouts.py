@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from splitflash.kernels.quantized import Quantized
+from splitflash.kernels.quantized import Quantized, WeightFormat
 
 DEPTH_STEP = 16  # Inputs are padded with zeros to a multiple of this, as native/ops.h expects.
 
@@ -80,7 +80,7 @@ def quantized(weight: Quantized, lanes: int, gated: bool) -> Layout:
     # The native decoding leaves an E4M3 value 2**8 too small, and an E2M1 value 2**14. NVFP4
     # multiplies one of each. The rows' factors make up for that.
     correction = 2**8 if weight.bits == 8 else 2**22
-    if weight.is_mxfp4:
+    if weight.format is WeightFormat.MXFP4:
         correction = 2**14
     factors = to_panels(weight.factors[:, None].float() * correction, lanes, gated)
 

@@ -63,7 +63,7 @@ class Packer:
             raise ValueError("a weight must not be empty, and a bias needs a value for each row")
         gated = activation is not None
         num_outputs = num_rows // 2 if gated else num_rows
-        bits, group = weight.kind if isinstance(weight, Quantized) else (0, 0)
+        bits, group = (weight.bits, weight.group) if isinstance(weight, Quantized) else (0, 0)
 
         layout = self._encode(weight, gated, exact)
         # A panel's runs are dealt to the streams in turn: [stream, panel, run, ...].
