@@ -1,5 +1,6 @@
 """Quantized weights, in the one form that every checkpoint layout is read into."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -82,6 +83,9 @@ class Quantized:
     activations: Fp8Activations | None = None
     # Only asymmetric integer weights have these, as uint8 `[..., row, group]`, one to a byte.
     zero_points: Tensor | None = None
+    # If this is set, each 32 values of a row give its weights when `hadamard_matrix` multiplies
+    # them. A back end gets such a weight only if it has `int8_activations`.
+    is_rotated: bool = False
 
     @property
     def bits(self) -> int:
@@ -111,6 +115,9 @@ class Quantized:
         values = self._decoded_codes()
         if self.scales is not None:
             values *= self._for_each_input(_decode_scales(self.scales, self.format))
+        if self.is_rotated:
+            blocks = values.unflatten(-1, (-1, MIN_INTEGER_GROUP_SIZE))
+            values = (blocks @ hadamard_matrix(values.device)).flatten(-2)
         return values * self.factors[..., None]
 
     def _decoded_codes(self) -> Tensor:
@@ -155,6 +162,16 @@ def split_nibbles(pairs: Tensor) -> Tensor:
 def join_nibbles(codes: Tensor) -> Tensor:
     """Put each two 4-bit codes of the last dimension into one byte."""
     return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+@functools.cache
+def hadamard_matrix(device: torch.device) -> Tensor:
+    """Return the symmetric matrix of 32 by 32 ones and minus ones, whose rows are orthogonal."""
+    smallest = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device=device)
+    matrix = smallest
+    while len(matrix) < MIN_INTEGER_GROUP_SIZE:
+        matrix = torch.kron(smallest, matrix)
+    return matrix
 
 
 def _shared_activations(schemes: set[Fp8Activations | None]) -> Fp8Activations | None:

@@ -2,8 +2,8 @@
 
 - Plain (panel.h) keeps the weight's own dtype.
 - Compact (compact.h) holds a bfloat16 value in 12 bits, without loss.
-- Coarse (coarse.h) rounds to int8, with a scale for each row.
-- Quantized (quantized.h) keeps a checkpoint's FP8, NVFP4 or MXFP4 codes.
+- Small floats (small_floats.h) are a checkpoint's FP8, NVFP4 or MXFP4 codes.
+- Integers (integer.h) are INT8 or INT4 codes.
 
 Here `panels` is `[panel, 2, lane, input]`: each lane of a panel's two vectors is one row of the
 weight. A run is a panel's data for four inputs.
@@ -20,6 +20,7 @@ from torch.nn import functional as F
 from splitflash.kernels.quantized import Quantized, WeightFormat
 
 DEPTH_STEP = 16  # Inputs are padded with zeros to a multiple of this, as native/ops.h expects.
+_BLOCK_STEPS = 32  # Those of an integer weight are padded to a multiple of this.
 
 # A compact matrix may patch this share of its values. A patch costs as much as hundreds of values.
 _MAX_PATCHED_SHARE = 0.01
@@ -35,8 +36,9 @@ class Layout(NamedTuple):
     high_bytes: Tensor | None = None
     patches: Tensor | None = None
     first_patches: Tensor | None = None
-    scales: Tensor | None = None
+    factors: Tensor | None = None
     group_scales: Tensor | None = None
+    zero_points: Tensor | None = None
 
 
 def pad_to_multiple(x: Tensor, dim: int, multiple: int) -> Tensor:
@@ -71,7 +73,11 @@ def quantized(weight: Quantized, lanes: int, gated: bool) -> Layout:
         raise ValueError(
             "a quantized weight needs a factor for each row, and a scale for each group"
         )
+    encode = _integers if weight.format.is_integer else _small_floats
+    return encode(weight, lanes, gated)
 
+
+def _small_floats(weight: Quantized, lanes: int, gated: bool) -> Layout:
     # A lane holds 16 bits, which are two FP8 codes or four FP4 codes.
     codes = pad_to_multiple(weight.codes, dim=1, multiple=DEPTH_STEP * weight.bits // 8)
     words = to_panels(codes, lanes, gated).contiguous().view(torch.int16)
@@ -89,18 +95,43 @@ def quantized(weight: Quantized, lanes: int, gated: bool) -> Layout:
         # FP8 has [panel, group, 2, lane], and FP4 has [panel, group, lane, 2].
         order = (0, 3, 1, 2) if weight.bits == 8 else (0, 3, 2, 1)
         group_scales = to_panels(weight.scales, lanes, gated).permute(order).contiguous()
-    return Layout(runs, scales=factors.contiguous(), group_scales=group_scales)
+    return Layout(runs, factors=factors.contiguous(), group_scales=group_scales)
 
 
-def coarse(panels: Tensor) -> Layout:
-    slabs = _slabs(panels)
-    row_peaks = torch.cat([slab.abs().amax(dim=3, keepdim=True) for slab in slabs])
-    scales = row_peaks.float().clamp(min=1e-30).contiguous() / 127
-    rounded_slabs = []
-    for slab, slab_scales in zip(slabs, scales.split(len(slabs[0])), strict=True):
-        rounded_slabs.append((slab / slab_scales).round().to(torch.int8))
-    runs = torch.cat(rounded_slabs).unflatten(3, (-1, 4)).movedim(3, 1)
-    return Layout(runs, scales=scales)
+def _integers(weight: Quantized, lanes: int, gated: bool) -> Layout:
+    scales = weight.scales
+    zero_points = weight.zero_points
+    if scales is None or scales.dtype not in (torch.float16, torch.float32):
+        raise ValueError("an integer weight needs scales in float16 or float32")
+    if weight.group < _BLOCK_STEPS or weight.group.bit_count() != 1:
+        raise ValueError(f"an integer weight cannot have groups of {weight.group}")
+    if zero_points is not None and (zero_points.shape, zero_points.dtype) != (
+        scales.shape,
+        torch.uint8,
+    ):
+        raise ValueError("an integer weight needs a byte for each group's zero point")
+
+    codes = pad_to_multiple(weight.codes, dim=1, multiple=_BLOCK_STEPS * weight.bits // 8)
+    panels = to_panels(codes, lanes, gated).contiguous()
+    if weight.bits == 8:
+        words = panels.view(torch.int32)
+    else:
+        # A byte had two inputs of one row. It gets one input of a left row and of a right one.
+        left, right = panels.unbind(dim=1)
+        even_inputs = left & 15 | right << 4
+        odd_inputs = left >> 4 | right & 0xF0
+        pairs = even_inputs.to(torch.int16) | odd_inputs.to(torch.int16) << 8
+        words = pairs[:, None].view(torch.int32)
+
+    def by_group(values: Tensor) -> Tensor:
+        return to_panels(values, lanes, gated).movedim(3, 1).contiguous()
+
+    return Layout(
+        runs=words.movedim(3, 1),
+        factors=by_group(weight.factors[:, None].float()),
+        group_scales=by_group(scales),
+        zero_points=None if zero_points is None else by_group(zero_points),
+    )
 
 
 def compact(panels: Tensor) -> Layout | None:

@@ -8,6 +8,7 @@ import contextlib
 import mmap
 import threading
 from dataclasses import dataclass
+from enum import IntEnum
 
 import torch
 from torch import Tensor
@@ -15,12 +16,21 @@ from torch import Tensor
 from splitflash.kernels.cpu import layouts
 from splitflash.kernels.cpu.fields import NATIVE_DTYPES, NULL
 from splitflash.kernels.interface import Activation, Matrix
-from splitflash.kernels.quantized import Quantized, Weight
+from splitflash.kernels.quantized import Quantized, Weight, WeightFormat
+from splitflash.kernels.quantizing import quantize
 
 _NUM_STREAMS = 4  # A product reads a matrix as so many prefetched streams of memory.
 _CACHE_LINE_BYTES = 64
 _HUGE_PAGE_BYTES = 2 << 20
 _REGION_BYTES = 64 << 20
+
+
+class Arithmetic(IntEnum):
+    """Says how a matrix is multiplied, as in native/ops.h."""
+
+    FLOATS = 0
+    INTEGERS = 1
+    INTEGERS_BY_DOT_INSTRUCTION = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +52,18 @@ class PackedExperts(Matrix):
 class Packer:
     """Packs matrices end to end into huge pages, which most single matrices would not fill."""
 
-    def __init__(self, lanes: int, *, use_compact: bool) -> None:
+    def __init__(
+        self,
+        lanes: int,
+        *,
+        use_compact: bool,
+        int8_activations: bool = False,
+        has_dot_instruction: bool = False,
+    ) -> None:
         self.lanes = lanes
         self._use_compact = use_compact
+        self._int8_activations = int8_activations
+        self._has_dot_instruction = has_dot_instruction
         self._free_bytes = torch.empty(0, dtype=torch.uint8)
         self._lock = threading.Lock()
 
@@ -63,9 +82,12 @@ class Packer:
             raise ValueError("a weight must not be empty, and a bias needs a value for each row")
         gated = activation is not None
         num_outputs = num_rows // 2 if gated else num_rows
-        bits, group = (weight.bits, weight.group) if isinstance(weight, Quantized) else (0, 0)
+        rounds_inputs = self._int8_activations
+        if not exact and isinstance(weight, Tensor):
+            weight = quantize(weight, WeightFormat.INT8, for_int8_inputs=True)
+            rounds_inputs = True
 
-        layout = self._encode(weight, gated, exact)
+        layout = self._encode(weight, gated)
         # A panel's runs are dealt to the streams in turn: [stream, panel, run, ...].
         streams = layout.runs.unflatten(1, (-1, _NUM_STREAMS)).movedim(2, 0)
         data = self._allocate(streams.nbytes).view(streams.dtype).view(streams.shape)
@@ -82,10 +104,7 @@ class Packer:
             _address_or_null(layout.high_bytes),
             _address_or_null(layout.patches),
             _address_or_null(layout.first_patches),
-            _address_or_null(layout.scales),
-            bits,
-            _address_or_null(layout.group_scales),
-            group,
+            *self._quantized_fields(weight, layout, rounds_inputs),
         )
         return PackedMatrix(
             data=data,
@@ -106,14 +125,40 @@ class Packer:
             return matrix
         raise ValueError("this matrix was packed by another back end or level")
 
-    def _encode(self, weight: Weight, gated: bool, exact: bool) -> layouts.Layout:
+    def _quantized_fields(
+        self, weight: Weight, layout: layouts.Layout, rounds_inputs: bool
+    ) -> tuple[int, ...]:
+        """Return the last fields of the native `Matrix`."""
+        if not isinstance(weight, Quantized):
+            return (0,) * 8
+        return (
+            weight.format,
+            _address_or_null(layout.factors),
+            _address_or_null(layout.group_scales),
+            weight.group,
+            _address_or_null(layout.zero_points),
+            weight.scales is not None and weight.scales.dtype == torch.float16,
+            weight.is_rotated,
+            self._arithmetic(weight, rounds_inputs),
+        )
+
+    def _arithmetic(self, weight: Quantized, rounds_inputs: bool) -> Arithmetic:
+        # An 8-bit code less its zero point would need nine bits.
+        fits_a_byte = weight.bits == 4 or weight.zero_points is None
+        if not (rounds_inputs and weight.format.is_integer and fits_a_byte):
+            if weight.is_rotated:
+                raise ValueError("a rotated weight can only be multiplied as integers")
+            return Arithmetic.FLOATS
+        if self._has_dot_instruction:
+            return Arithmetic.INTEGERS_BY_DOT_INSTRUCTION
+        return Arithmetic.INTEGERS
+
+    def _encode(self, weight: Weight, gated: bool) -> layouts.Layout:
         """Choose the smallest layout that suits the weight."""
         if isinstance(weight, Quantized):
             return layouts.quantized(weight, self.lanes, gated)
         padded = layouts.pad_to_multiple(weight.detach(), dim=1, multiple=layouts.DEPTH_STEP)
         panels = layouts.to_panels(padded, self.lanes, gated)
-        if not exact:
-            return layouts.coarse(panels)
         if self._use_compact and weight.dtype == torch.bfloat16:
             return layouts.compact(panels) or layouts.plain(panels)
         return layouts.plain(panels)

@@ -22,16 +22,24 @@ def levels() -> list[str]:
 class CpuRuntime:
     """Owns the native threads of one instruction-set level. All the ops derive from it."""
 
-    def __init__(self, threads: int, level: str | None = None) -> None:
+    def __init__(
+        self, threads: int, level: str | None = None, *, int8_activations: bool = False
+    ) -> None:
         runnable = levels()
         if not runnable:
             raise RuntimeError("splitflash has no native kernels: reinstall it with a C++ compiler")
         self.level = level or runnable[0]
         if self.level not in runnable:
             raise ValueError(f"this processor runs {', '.join(runnable)}, but not {level}")
-        lanes = native.levels()[self.level]
-        # With narrower vectors, decoding compact weights costs a batch more than their size saves.
-        self._packer = Packer(lanes, use_compact=lanes == 16)
+        self.int8_activations = int8_activations
+        lanes, has_dot_instruction = native.levels()[self.level]
+        self._packer = Packer(
+            lanes,
+            # With narrower vectors, decoding compact weights costs a batch more than it saves.
+            use_compact=lanes == 16,
+            int8_activations=int8_activations,
+            has_dot_instruction=bool(has_dot_instruction),
+        )
         self._recorder = Recorder(native.start(self.level, threads))
         self._pagings = PagingCache()
 

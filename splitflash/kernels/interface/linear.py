@@ -59,6 +59,8 @@ class Matrix:
 class LinearOps(Protocol):
     # This is true if a norm and a residual cost less inside `linear` than in `add_norm`.
     fuses_norm_and_residual: bool
+    # This is true if the inputs of an integer weight are rounded to int8, to multiply as integers.
+    int8_activations: bool
 
     def pack(
         self,

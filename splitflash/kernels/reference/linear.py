@@ -25,6 +25,7 @@ from splitflash.kernels.quantized import (
 class ReferenceLinearOps(ComposedLinearOps):
     fuses_norm_and_residual = False
     fp8_activations = False
+    int8_activations = False
 
     def pack(
         self,

@@ -26,6 +26,7 @@ typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef std::uint8_t LaneBytes __attribute__((vector_size(LANES)));
 
 #if defined(__AVX512F__)
 

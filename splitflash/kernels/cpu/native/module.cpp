@@ -8,6 +8,12 @@
 #include <type_traits>
 #include <vector>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "checks.h"
 #include "ops.h"
 #include "pool.h"
@@ -30,6 +36,20 @@ std::vector<const Level*> runnable_levels() {
 #endif
   levels.push_back(&plain);
   return levels;
+}
+
+// Tells whether the processor sums products of bytes in one instruction, at a level's width.
+bool has_dot_instruction(const Level& level) {
+#if defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__x86_64__)
+  if (&level == &plain) return false;
+  if (&level != &avx2) return __builtin_cpu_supports("avx512vnni");
+  unsigned eax = 0, ebx, ecx, edx;  // Older compilers have no name for AVX-VNNI.
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
+#else
+  return false;
+#endif
 }
 
 struct Runtime {
@@ -74,7 +94,7 @@ class Arguments {
   QKV qkv() { return {*this, *this, *this, *this, *this}; }
   Matrix matrix() {
     Arguments& a = *this;
-    return {a, a, a, a, a, a, a, a, a, a, a, a};
+    return {a, a, a, a, a, a, a, a, a, a, a, a, a, a, a, a};
   }
   KVCache kv_cache() { return {*this, *this, *this, *this, *this, *this}; }
   PerTokenCache per_token_cache() { return {*this, *this, *this, *this, *this}; }
@@ -211,13 +231,13 @@ PyObject* replay(PyObject*, PyObject* const* values, Py_ssize_t count) {
   });
 }
 
-// levels() -> {name: lanes}, best first
+// levels() -> {name: (lanes, has_dot_instruction)}, best first
 PyObject* levels(PyObject*, PyObject*) {
   PyObject* found = PyDict_New();
   for (const Level* level : runnable_levels()) {
-    PyObject* lanes = PyLong_FromLong(level->lanes);
-    if (found && (!lanes || PyDict_SetItemString(found, level->name, lanes) < 0)) Py_CLEAR(found);
-    Py_XDECREF(lanes);
+    PyObject* facts = Py_BuildValue("ii", level->lanes, has_dot_instruction(*level));
+    if (found && (!facts || PyDict_SetItemString(found, level->name, facts) < 0)) Py_CLEAR(found);
+    Py_XDECREF(facts);
   }
   return found;
 }

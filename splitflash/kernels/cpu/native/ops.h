@@ -15,6 +15,8 @@ enum Dtype { FLOAT32, BFLOAT16, FLOAT16, DTYPES };
 
 // A packed weight's inputs are padded with zeros to a multiple of this.
 constexpr Index DEPTH_STEP = 16;
+// Those of an integer weight are padded to whole blocks. No block lies in two groups.
+constexpr Index BLOCK_STEPS = 32;
 
 struct Norm {
   const void* weight;  // null for no norm
@@ -23,6 +25,11 @@ struct Norm {
 };
 
 enum Activation : Index { NOT_GATED, SILU, GELU_TANH, CLAMPED_SILU };
+
+enum WeightFormat : Index { NOT_QUANTIZED, FP8, NVFP4, MXFP4, INT8, INT4 };
+
+// Says how a matrix is multiplied. The two ways to multiply integers give the same bits.
+enum Arithmetic : Index { FLOATS, INTEGERS, INTEGERS_BY_DOT_INSTRUCTION };
 
 // A patch holds a word of a compact matrix that the matrix's codes cannot express.
 struct Patch {
@@ -39,10 +46,14 @@ struct Matrix {
   const std::uint8_t* high_bytes;  // by code, repeated to fill a vector
   const Patch* patches;            // sorted by place. The last lies past the matrix.
   const Index* first_patches;      // [panel]
-  const float* scales;             // [panel, column]. Null unless it is coarse or quantized.
-  Index bits;                      // 0 unless it is quantized (see quantized.h)
-  const void* group_scales;        // or null
-  Index group;                     // the number of inputs that share a group scale
+  // The rest are zero unless it is quantized (see small_floats.h and integer.h).
+  WeightFormat format;
+  const float* factors;             // [panel, column]
+  const void* group_scales;         // or null
+  Index group;                      // the number of inputs that share a group scale
+  const std::uint8_t* zero_points;  // or null
+  Index has_float16_scales, is_rotated;
+  Arithmetic arithmetic;
 };
 
 struct KVCache {

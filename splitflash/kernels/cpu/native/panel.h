@@ -5,7 +5,7 @@
 //
 //   tile    [depth / DEPTH_STEP, TILE_ROWS, DEPTH_STEP], so that every offset is a constant
 //   slice   two steps of depth: [PANEL_WIDTH, 2] in bfloat16, and [2, PANEL_WIDTH] otherwise
-//   run     two slices. compact.h and coarse.h hold one in fewer bytes.
+//   run     two slices. The other kinds of panel hold one in fewer bytes.
 //   matrix  [STREAMS, panel, depth / DEPTH_STEP, run]: runs are dealt to the streams in turn
 //
 // Each result has a lane to itself and is summed in order of depth. Its bits therefore depend on

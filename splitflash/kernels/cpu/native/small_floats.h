@@ -1,7 +1,7 @@
-// A quantized panel holds FP8 or FP4 codes, which become floats as they are multiplied.
+// This panel holds FP8 or FP4 codes, which become floats as they are multiplied.
 //
 // Either code is a float16 with fewer bits, so a shift and a mask make it one, smaller by a power
-// of two. The matrix's scale for each column makes up for that.
+// of two. The matrix's factor for each column makes up for that.
 //
 //   run           16 bits for each column: its four steps of depth, or two and then the other two
 //   group scales  [panel, group, column] floats for FP8. For FP4, [panel, group, lane] pairs of
@@ -15,7 +15,6 @@ namespace {
 
 // FP8 has the first two kinds of group scale, NVFP4 the third, and MXFP4 the last.
 enum GroupScales { NO_SCALES, FLOAT_SCALES, E4M3_SCALES, E8M0_SCALES };
-constexpr Index MXFP4_GROUP = 32;
 
 typedef std::int16_t SignedShorts __attribute__((vector_size(2 * LANES)));
 
@@ -39,14 +38,14 @@ INLINE Vec decode(const void* codes, int index) {
 }
 
 template <int BITS, GroupScales SCALES>
-struct QuantizedPanel {
+struct SmallFloatPanel {
   using Factor = float;
   static constexpr bool GROUPED = SCALES != NO_SCALES;
   static constexpr Index RUN_BYTES = RUN * BITS / 8;
   static constexpr Index GROUP_BYTES = PANEL_WIDTH * (BITS == 8 ? sizeof(float) : 1);
   Cursor cursor;
 
-  QuantizedPanel(const Matrix& matrix, Index index, Index count, Index depth)
+  SmallFloatPanel(const Matrix& matrix, Index index, Index count, Index depth)
       : cursor(Cursor::to(matrix.panels, index, count, depth, RUN_BYTES)), start_(cursor.first) {
     if constexpr (GROUPED) {
       shift_ = __builtin_ctzll(matrix.group / DEPTH_STEP * RUN_BYTES);
