@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 MAX_TOP_LOGPROBS = 20  # A captured step has room for so many.
 
 FinishReason = Literal["stop", "length", "error"]
@@ -142,6 +142,7 @@ class GroupMetadata:
     window: int | None
     kind: str
     layout: str
+    quantization: str  # what the weights were rounded to as they loaded, or "none"
     weights: str  # a fingerprint of the tensors
     config: str  # a fingerprint of the rest that shapes the values, such as RoPE
 

@@ -15,6 +15,8 @@ from splitflash.engine.cache.memory import cache_bytes
 from splitflash.engine.cache.spec import CacheSpec, pages_for
 from splitflash.engine.spec import EngineSpec, FastPaths, SchedulerLimits
 from splitflash.errors import OutOfGpuMemoryError, SetupError
+from splitflash.kernels.quantized import WeightFormat
+from splitflash.models.quantization import read_quantization_config
 from splitflash.models.spec import ModelSpec
 
 VerifiedPageSizes = Mapping[RoleName, Mapping[str, frozenset[int]]]
@@ -55,6 +57,18 @@ def page_size_candidates(config: Config) -> frozenset[int]:
 
 def resolve_dtype(config: Config, models: Models) -> str:
     return models.target.dtype if config.dtype == "auto" else config.dtype
+
+
+def resolve_quantization(config: Config, models: Models) -> WeightFormat | None:
+    if config.quantization is None:
+        return None
+    checkpoint = models.target.checkpoint
+    if read_quantization_config(checkpoint):
+        raise SetupError(
+            f"quantization={config.quantization} is for a plain checkpoint, but {checkpoint.name} "
+            "is quantized already. Leave the setting out."
+        )
+    return WeightFormat[config.quantization.upper()]
 
 
 def resolve(
@@ -153,6 +167,7 @@ def _resolve_engine(
     settings = config.role(role)
     page_size = settings.kv_cache.page_size
     dtype = resolve_dtype(config, models)
+    quantization = resolve_quantization(config, models)
     _check_sharding(role, settings.tensor_parallel, models.target, drafter)
     limits = _resolve_limits(config, role, models.target, drafter, layout, device, fast_paths)
     planner = PoolPlanner(
@@ -177,6 +192,7 @@ def _resolve_engine(
             cache=planner.plan(sizes),
             dtype=dtype,
             device=device,
+            quantization=quantization,
             adaptive=settings.speculative.adaptive,
             fast_paths=fast_paths,
             world_size=settings.tensor_parallel,

@@ -73,6 +73,7 @@ class WorkerBuilder:
             self._dtype,
             self._num_threads,
             fp8_activations=self._config.kernels.fp8_activations,
+            int8_activations=self._config.kernels.int8_activations,
         )
         return self.kernels
 

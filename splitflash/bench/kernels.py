@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from splitflash.assembly.deployment import resolve_dtype
+from splitflash.assembly.deployment import resolve_dtype, resolve_quantization
 from splitflash.assembly.models import Models
 from splitflash.bench.report import Report, Run
 from splitflash.bench.workload import Op, Workload
@@ -48,13 +48,21 @@ def bench_kernels(
     """Time one sequence's step for each number of new tokens, after `context` cached tokens."""
     num_threads = config.decode.threads or min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_THREADS)
     spec = describe_model(Checkpoint.find(config.model, config.revision))
-    dtype = getattr(torch, resolve_dtype(config, Models(spec, drafters={})))
-    kernels = select_kernels(config.kernels.backend, "cpu", dtype, num_threads)
+    models = Models(spec, drafters={})
+    dtype = getattr(torch, resolve_dtype(config, models))
+    kernels = select_kernels(
+        config.kernels.backend,
+        "cpu",
+        dtype,
+        num_threads,
+        int8_activations=config.kernels.int8_activations,
+    )
     if config.device == "cuda" or not isinstance(kernels, CpuKernels):
         raise SetupError("bench kernels measures the native CPU kernels. Use --device cpu.")
 
     page_size = config.role("decode").kv_cache.page_size
-    workload = Workload(spec, kernels, dtype, context + max(row_counts), page_size)
+    quantization = resolve_quantization(config, models)
+    workload = Workload(spec, kernels, dtype, quantization, context + max(row_counts), page_size)
     probe_memory = allocate((_PROBE_BYTES,), torch.uint8, "cpu").fill_(1)
     read_probe = partial(kernels.probe_bandwidth, probe_memory)
     multiply_probe = partial(kernels.probe_flops, _PROBE_OPERATIONS, dtype)

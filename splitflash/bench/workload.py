@@ -14,6 +14,7 @@ from splitflash.engine.cache.spec import pages_for
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.cpu.packing import PackedMatrix
 from splitflash.kernels.interface import AttentionMetadata, Caches, CacheView, Matrix, StateCaches
+from splitflash.kernels.quantized import WeightFormat
 from splitflash.models.cache_groups import (
     CONV_STATE,
     PENDING_INPUTS,
@@ -51,6 +52,7 @@ class Workload:
         spec: ModelSpec,
         kernels: CpuKernels,
         dtype: torch.dtype,
+        quantization: WeightFormat | None,
         max_positions: int,
         page_size: int,
     ) -> None:
@@ -60,6 +62,7 @@ class Workload:
         self._page_size = page_size
         groups = target_groups(spec.architecture)
         weights = Weights(spec.checkpoint, kernels, dtype, "cpu")
+        weights.quantize_to = quantization
         self._model = Transformer(spec, weights, max_positions, groups)
         mixers = [layer.mixer for layer in self._model.layers]
         self._attentions = [mixer for mixer in mixers if isinstance(mixer, Attention)]

@@ -57,6 +57,10 @@ class Flags:
             str | None, _option("The model's branch, tag or commit.", "REV")
         ] = None,
         dtype: Annotated[str | None, _option("auto, bfloat16, float16 or float32.", "NAME")] = None,
+        quantization: Annotated[
+            str | None,
+            _option("int8 or int4, for a plain checkpoint.", "NAME", "--quantization", "-q"),
+        ] = None,
         device: Annotated[str | None, _option("auto, cpu or cuda.", "NAME")] = None,
         max_model_len: Annotated[
             str | None, _option("Such as 8192, 32K or auto.", "TOKENS")
@@ -87,6 +91,7 @@ class Flags:
                 "speculative.model": draft,
                 "revision": revision,
                 "dtype": dtype,
+                "quantization": quantization,
                 "device": device,
                 "max_model_len": max_model_len,
                 "chat_template": chat_template,

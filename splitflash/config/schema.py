@@ -2,7 +2,7 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -15,6 +15,20 @@ Settings = dict[str, Any]
 
 _MULTIPLIERS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+# With these, vLLM's --quantization only repeats what a checkpoint's config says.
+_CHECKPOINT_FORMATS = (
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "gpt_oss_mxfp4",
+    "gptq",
+    "gptq_marlin",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mixed",
+    "moe_wna16",
+    "mxfp4",
+)
 
 
 def _disabled_as(canonical_word: str) -> BeforeValidator:
@@ -60,6 +74,19 @@ def _dtype_name(value: Any) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
+def _quantization_name(value: Any) -> str | None:
+    """Return the integers to quantize to, or None to serve the checkpoint as it is."""
+    name = str(value).lower()
+    if name == "none" or name in _CHECKPOINT_FORMATS:
+        return None
+    if name not in get_args(Quantization):
+        raise ValueError(
+            "should be int8 or int4. Leave it out for a checkpoint that is quantized already, "
+            "which is recognized by its config"
+        )
+    return name
+
+
 def _parse_port_range(value: Any) -> tuple[int, int] | None:
     """Turn "20000-20100" or [20000, 20100] into the first and the last port."""
     if value is None:
@@ -82,6 +109,7 @@ Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 AutoOrBool = Literal["auto"] | bool
 
 RoleName = Literal["prefill", "decode"]
+Quantization = Literal["int8", "int4"]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Layout = Literal["paired", "unpaired", "dense"]
 Policy = Literal["kv_aware", "round_robin", "least_loaded"]
@@ -166,6 +194,7 @@ class Kernels(Section):
     side_store: bool = True
     folded_commit: bool = True
     fp8_activations: bool = True
+    int8_activations: bool = True
     require: bool = False
 
 
@@ -211,6 +240,7 @@ class Config(Section):
     revision: Name | None = None
     served_model_name: Annotated[Name | None, BeforeValidator(_only_item)] = None
     dtype: Annotated[DType, BeforeValidator(_dtype_name)] = "auto"
+    quantization: Annotated[Quantization | None, BeforeValidator(_quantization_name)] = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     max_model_len: Annotated[
         Annotated[TokenCount, Field(ge=2)] | None, BeforeValidator(_auto_as_none)

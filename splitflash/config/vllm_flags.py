@@ -134,7 +134,6 @@ SHORT_NAMES = {
     "-ac": "--attention-config",
     "-asc": "--api-server-count",
     "-O": "--optimization-level",
-    "-q": "--quantization",
 }
 
 RULES: list[Rule] = [
@@ -255,19 +254,6 @@ RULES: list[Rule] = [
         ["--reasoning-parser X"],
         "Reasoning is always parsed out of the content, in the format of the chat template.",
         unless=_REASONING_PARSERS,
-    ),
-    Refused(
-        ["--quantization X"],
-        "A checkpoint in FP8, NVFP4 or MXFP4 is recognized by its config, "
-        "and no other is quantized as it loads.",
-        unless=(
-            "modelopt",
-            "modelopt_fp4",
-            "modelopt_mixed",
-            "compressed-tensors",
-            "mxfp4",
-            "gpt_oss_mxfp4",
-        ),
     ),
     Refused(
         ["--kv-cache-dtype X"],

@@ -9,6 +9,7 @@ import torch
 from splitflash.drafters.base import DrafterSpec
 from splitflash.engine.cache.spec import CacheSpec
 from splitflash.engine.plan import PassShape
+from splitflash.kernels.quantized import WeightFormat
 from splitflash.models.spec import ModelSpec
 
 
@@ -103,6 +104,7 @@ class EngineSpec:
     cache: CacheSpec
     dtype: str
     device: str
+    quantization: WeightFormat | None = None  # what a plain target is rounded to as it loads
     adaptive: bool = False  # the number of draft tokens follows measured speed and acceptance
     fast_paths: FastPaths = FastPaths()
     world_size: int = 1  # of tensor parallelism

@@ -17,6 +17,8 @@ from splitflash.kernels.interface import (
     Norm,
     Rotary,
 )
+from splitflash.kernels.quantized import WeightFormat
+from splitflash.kernels.quantizing import quantize
 from splitflash.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
@@ -25,7 +27,13 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 def select_kernels(
-    backend: str, device: str, dtype: torch.dtype, threads: int, *, fp8_activations: bool = True
+    backend: str,
+    device: str,
+    dtype: torch.dtype,
+    threads: int,
+    *,
+    fp8_activations: bool = True,
+    int8_activations: bool = True,
 ) -> Kernels:
     """Return the back end that `kernels.backend` asks for, and set torch's number of threads."""
     torch.set_num_threads(threads)
@@ -41,7 +49,9 @@ def select_kernels(
 
         return TritonKernels(fp8_activations=fp8_activations)
 
-    if kernels := _best_cpu_kernels(dtype, threads):
+    # Whoever asks for float32 wants precision, so its activations are never rounded.
+    int8_activations = int8_activations and dtype != torch.float32
+    if kernels := _best_cpu_kernels(dtype, threads, int8_activations):
         # The native kernels have their own threads, with which torch's would only contend.
         torch.set_num_threads(1)
         return kernels
@@ -77,10 +87,12 @@ def verified_page_sizes(
     return frozenset(verified)
 
 
-def _best_cpu_kernels(dtype: torch.dtype, threads: int) -> CpuKernels | None:
+def _best_cpu_kernels(
+    dtype: torch.dtype, threads: int, int8_activations: bool
+) -> CpuKernels | None:
     """Return the native kernels of the best instruction-set level whose products are right."""
     for level in levels():
-        kernels = CpuKernels(threads, level)
+        kernels = CpuKernels(threads, level, int8_activations=int8_activations)
         actual = _run_products(kernels, dtype)
         expected = _run_products(ReferenceKernels(), dtype)
         if _all_close(actual, expected, dtype):
@@ -104,15 +116,18 @@ def _random(*shape: int, dtype: torch.dtype, device: str = "cpu") -> Tensor:
 
 
 def _run_products(kernels: Kernels, dtype: torch.dtype) -> list[Tensor]:
-    """Return a plain and a gated product, for batches of a few sizes."""
+    """Return a plain, a gated and an integer product, for batches of a few sizes."""
     num_inputs = 96
     weight = _random(160, num_inputs, dtype=dtype) * 0.5 * num_inputs**-0.5
     norm = Norm(torch.ones(num_inputs, dtype=dtype), 1e-5)
+    integer_weight = quantize(weight, WeightFormat.INT8, for_int8_inputs=False)
     results = []
     for num_tokens in (1, 8, 37):
         x = _random(num_tokens, num_inputs, dtype=dtype)
         results.append(kernels.logits(x, kernels.pack(weight)))
         results.append(kernels.linear(x, kernels.pack(weight, activation=Activation.SILU), norm))
+        # These inputs are small, so that rounding them to int8 stays within the tolerance.
+        results.append(kernels.logits(x / 4, kernels.pack(integer_weight)))
     return results
 
 

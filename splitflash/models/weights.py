@@ -17,7 +17,8 @@ from torch import Tensor
 
 from splitflash.errors import SetupError
 from splitflash.kernels.interface import Activation, Kernels, Matrix, Norm
-from splitflash.kernels.quantized import Quantized, Weight, joined
+from splitflash.kernels.quantized import Quantized, Weight, WeightFormat, joined
+from splitflash.kernels.quantizing import quantize
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.quantization import QuantizationConfig, read_quantization_config
 from splitflash.models.quantized_reader import QuantizedReader
@@ -63,6 +64,7 @@ class Weights:
     Attributes:
         exact: If this is cleared, the kernels may round the matrices that are loaded afterwards,
             and a drafter may take shortcuts.
+        quantize_to: If this is set, the plain matrices that are loaded afterwards are quantized.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class Weights:
         self.device = device
         self.tp_group = tp_group
         self.exact = True
+        self.quantize_to: WeightFormat | None = None
 
         self._files: dict[str, WeightFile] = {}  # by tensor name
         self._read_names: set[str] = set()
@@ -150,7 +153,17 @@ class Weights:
         if f"{first_module}.bias" in self and input_shard.local.start == 0:
             bias = self._load_biases(outputs)
         weight = self._load_stacked(outputs, input_shard)
+        if not exact:
+            weight = self._quantize(weight, self.quantize_to)
         return self.kernels.pack(weight, bias, activation=activation, exact=exact or self.exact)
+
+    def table(self, module: str, tokens: Shard, width: int, *, exact: bool) -> Matrix:
+        """Load an embedding or an LM head. Unless it is `exact`, it may only give logits."""
+        bias = self._load_biases({module: tokens}) if f"{module}.bias" in self else None
+        weight = self._load_stacked({module: tokens}, _as_shard(width))
+        if self.quantize_to:  # No later layer evens out a head's errors, so it keeps eight bits.
+            weight = self._quantize(weight, WeightFormat.INT8)
+        return self.kernels.pack(weight, bias, exact=exact or self.exact)
 
     def rounding_error(self, module: str, outputs: int, inputs: int) -> Matrix | None:
         """Return what `matrix` loses of a weight that is stored in a wider dtype than ours."""
@@ -166,7 +179,8 @@ class Weights:
         """Load the same matrix of each of several experts."""
         weights = [self._load_stacked(outputs, _as_shard(inputs)) for outputs in experts]
         self._check_same_format(weights, [next(iter(outputs)) for outputs in experts])
-        return self.kernels.pack_experts(weights, activation=activation)
+        quantized = (self._quantize(weight, self.quantize_to) for weight in weights)
+        return self.kernels.pack_experts(quantized, activation=activation)
 
     def stacked_experts(
         self,
@@ -191,7 +205,8 @@ class Weights:
         else:
             stacked = self._read_floats(name, shape)
         for expert_id in expert_ids:
-            yield stacked[expert_id].to(self.device, self.dtype).contiguous()
+            weight = stacked[expert_id].to(self.device, self.dtype).contiguous()
+            yield self._quantize(weight, self.quantize_to)
 
     def skip(self, name: str) -> None:
         """Declare that a tensor, or all of a module, is left unread on purpose."""
@@ -274,6 +289,13 @@ class Weights:
         if isinstance(weight, Quantized):
             return weight.map(lambda tensor: tensor.contiguous().to(self.device))
         return weight.to(self.device, self.dtype)
+
+    def _quantize(self, weight: Weight, weight_format: WeightFormat | None) -> Weight:
+        if weight_format is None or isinstance(weight, Quantized):
+            return weight
+        if weight.shape[1] % 2:  # its 4-bit codes would not fill whole bytes
+            weight_format = WeightFormat.INT8
+        return quantize(weight, weight_format, for_int8_inputs=self.kernels.int8_activations)
 
     def _check_same_format(self, weights: Sequence[Weight], modules: Sequence[str]) -> None:
         module_by_format = {}

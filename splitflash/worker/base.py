@@ -184,6 +184,7 @@ class Worker:
             head_dim=group.head_dim,
             window=group.window,
             layout=layout,
+            quantization=spec.quantization.name.lower() if spec.quantization else "none",
             weights=weights,
             config=hashlib.sha256(repr(maths).encode()).hexdigest()[:16],
         )

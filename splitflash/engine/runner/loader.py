@@ -9,6 +9,7 @@ from splitflash.engine.runner.recorder import HiddenStateRecorder
 from splitflash.engine.spec import EngineSpec
 from splitflash.heap import trim_heap
 from splitflash.kernels.interface import Kernels
+from splitflash.kernels.quantized import WeightFormat
 from splitflash.models.cache_groups import target_groups
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
@@ -44,6 +45,7 @@ def load_models(
 
     max_positions = spec.limits.max_positions
     target_weights = open_checkpoint(spec.model.checkpoint)
+    target_weights.quantize_to = spec.quantization
     groups = target_groups(spec.model.architecture)
     target = Transformer(spec.model, target_weights, max_positions, groups, spec.aux_layer_ids)
     target_fingerprint = target_weights.fingerprint()
@@ -56,6 +58,8 @@ def load_models(
         if spec.drafter.checkpoint != spec.model.checkpoint:
             draft_weights = open_checkpoint(spec.drafter.checkpoint)
             draft_fingerprint = draft_weights.fingerprint()
+        if spec.quantization:  # Four bits would cost a drafter more in acceptance than they save.
+            draft_weights.quantize_to = WeightFormat.INT8
         draft_kv_writer = spec.drafter.load_kv_writer(draft_weights, target, max_positions)
         if spec.limits.max_draft_tokens:
             # Only the proposer may have coarse weights. Draft KV is exact, since peers share it.

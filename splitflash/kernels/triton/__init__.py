@@ -35,6 +35,7 @@ class TritonKernels(
     """
 
     name = "triton"
+    int8_activations = False
 
     def __init__(self, gpu: Gpu | None = None, *, fp8_activations: bool = True) -> None:
         self._gpu = gpu or Gpu.current()

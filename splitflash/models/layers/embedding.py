@@ -25,7 +25,7 @@ class VocabTable:
     ) -> Self:
         """Load this rank's part. Without `exact`, it may be rounded, and can only give logits."""
         shard = weights.shard(vocab_size)
-        matrix = weights.matrix({module: shard}, inputs=hidden_size, exact=exact)
+        matrix = weights.table(module, shard, hidden_size, exact=exact)
         return cls(weights.kernels, matrix, vocab_size, weights.tp_group)
 
     @property

@@ -1,291 +1,146 @@
-// Paged attention with a running softmax.
+// Paged attention: how its rows and keys are divided among threads.
 //
-// A row is one head of one query. It takes its keys in blocks that start at multiples of
-// BLOCK_KEYS, whatever the pages and the other rows are. Within a block it adds up just the values
-// that it sees, in order of position. So its bits depend on its query and its visible keys alone.
+// A row's keys come in segments that start at multiples of SEGMENT_KEYS. Each segment has a softmax
+// of its own, and the segments are merged in order. That gives the same bits whether one thread
+// takes all of a row's segments, or several threads take some each.
 #pragma once
 
-#include "cache.h"
-#include "panel.h"
+#include "attention_task.h"
 
 namespace splitflash {
 namespace {
 
-constexpr Index BLOCK_KEYS = 64;
-// This many rows share the work of unpacking a block.
-constexpr Index TASK_ROWS = 96;
-constexpr Index WIDTH_STEP = PANEL_WIDTH > DEPTH_STEP ? PANEL_WIDTH : DEPTH_STEP;
-
-// Loads PANEL_WIDTH dimensions of V as two vectors. In bfloat16, these are the even and the odd.
-template <class T>
-INLINE void load_halves(const T* from, Vec& left, Vec& right) {
-  if constexpr (IS_BFLOAT16<T>) left = evens(from), right = odds(from);
-  else left = load(from), right = load(from + LANES);
-}
+constexpr Index SEGMENT_KEYS = 8 * BLOCK_KEYS;
 
 template <class T>
-INLINE void store_halves(T* to, Vec left, Vec right, Index count) {
-  if constexpr (IS_BFLOAT16<T>) {
-    const Words pairs = round_to_bfloat16(left) >> 16 | round_to_bfloat16(right);
-    store(reinterpret_cast<float*>(to), (Vec)pairs, count / 2);
-  } else {
-    store(to, left, count);
-    store(to + LANES, right, count - LANES);
-  }
-}
-
-// out[row] += weights[row, keys] @ values[keys], where out and values are `width` wide.
-// `values` goes on into the next block, which is prefetched.
-template <int ROWS, class T>
-__attribute__((noinline)) void add_weighted_values(const float* weights, const T* const* values,
-                                                   Span keys, Index width, float* out) {
-  for (Index column = 0; column < width; column += PANEL_WIDTH) {
-    Vec sums[ROWS][2], left, right;
-#pragma GCC unroll 32
-    for (int i = 0; i < 2 * ROWS; ++i)
-      sums[i / 2][i % 2] = load(out + i / 2 * width + column + i % 2 * LANES);
-#pragma GCC unroll 1
-    for (Index key = keys.begin; key < keys.end; ++key) {
-      __builtin_prefetch(values[BLOCK_KEYS + key] + column);
-      load_halves(values[key] + column, left, right);
-      accumulate(sums, weights + key, BLOCK_KEYS, left, right);
-    }
-#pragma GCC unroll 32
-    for (int i = 0; i < 2 * ROWS; ++i)
-      store(out + i / 2 * width + column + i % 2 * LANES, sums[i / 2][i % 2]);
-  }
-}
-
-// One task computes up to TASK_ROWS rows, which share a sequence and a KV head.
-template <class T>
-class AttentionTask {
-  // Keys become a panel of this type. Pairs of bfloat16 move as they are, as one word.
-  using Key = std::conditional_t<IS_BFLOAT16<T>, BFloat16, float>;
-
+class AttentionRun {
  public:
-  static Index scratch_floats(Index head_dim) {
-    return (2 * TASK_ROWS + 2 * BLOCK_KEYS) * round_up(head_dim, WIDTH_STEP);
-  }
-
-  // Rows are numbered by query, and then by head within the group.
-  AttentionTask(const Attention& op, Index sequence, Index kv_head, Span rows, float* scratch)
+  AttentionRun(const Attention& op, Pool& pool)
       : op_(op),
-        dim_(op.cache.head_dim),
-        depth_(round_up(dim_, DEPTH_STEP)),
-        width_(round_up(dim_, WIDTH_STEP)),
-        kv_head_(kv_head),
-        pages_(pages_of(op.metadata, sequence)),
-        scale_(op.scale ? LOG2_E * op.scale : LOG2_E / __builtin_sqrtf(dim_)),
-        tiling_(rows.end - rows.begin),
-        queries_(reinterpret_cast<Operand<Key>*>(scratch)),
-        sums_(scratch + TASK_ROWS * width_),
-        keys_(reinterpret_cast<Key*>(sums_ + TASK_ROWS * width_)),
-        padded_values_(reinterpret_cast<T*>(sums_ + (TASK_ROWS + BLOCK_KEYS) * width_)) {
-    const AttentionMetadata& metadata = op.metadata;
-    const Index group = op.num_heads / op.cache.num_kv_heads;
-    const Index seq_len = metadata.seq_lens[sequence];
-    for (Index i = 0; i < tiling_.rows; ++i) {
-      const Index token = metadata.query_start_loc[sequence] + (rows.begin + i) / group;
-      const Index position = seq_len - (metadata.query_start_loc[sequence + 1] - token);
-      const Index head = kv_head * group + (rows.begin + i) % group;
-      const Span allowed = {metadata.first_visible[sequence], op.causal ? position + 1 : seq_len};
-      const Span near = {position - op.window + 1, position + op.window};
-      rows_[i] = {Vec{}, -INFINITE, allowed & near, (token * op.num_heads + head) * dim_};
-      if (op.sinks) {  // A sink is a first key, with a weight of 1 and a value of 0.
-        rows_[i].peak = op.sinks[head] * LOG2_E / scale_;
-        rows_[i].totals[0] = 1;
-      }
-      const T* query = static_cast<const T*>(op.q) + rows_[i].offset;
-      fill_row<T>(tile_at(i / tiling_.height), i % tiling_.height, {query, dim_, {}}, dim_);
+        pool_(pool),
+        kv_heads_(op.cache.num_kv_heads),
+        groups_(op.metadata.num_seqs * kv_heads_),
+        width_(round_up(op.cache.head_dim, WIDTH_STEP)),
+        task_floats_(AttentionTask<T>::scratch_floats(op.cache.head_dim)),
+        partial_floats_(PartialAttention::floats(width_)) {
+    for (Index sequence = 0; sequence < op.metadata.num_seqs; ++sequence) {
+      if (rows_of(sequence) == 0) continue;
+      const Span segments = segments_of(sequence);
+      max_rows_ = max(max_rows_, rows_of(sequence));
+      max_segments_ = max(max_segments_, segments.end - segments.begin);
     }
-    __builtin_memset(sums_, 0, tiling_.rows * width_ * sizeof(float));
   }
 
-  void run() {
-    const Span seen = seen_by_any(0, tiling_.rows);
-    for (Index start = seen.begin - seen.begin % BLOCK_KEYS; start < seen.end;
-         start += BLOCK_KEYS) {
-      unpack(start, seen);
-      for (Index tile = 0; tile < tiling_.tiles; ++tile) attend(tile, start);
-    }
-    for (Index i = 0; i < tiling_.rows; ++i) {
-      const float total = sum_of(rows_[i].totals);
-      T* out = static_cast<T*>(op_.out) + rows_[i].offset;
-      const float* sums = sums_of(i);
-      for (Index d = 0; d < dim_; d += PANEL_WIDTH)
-        store_halves(out + d, load(sums + d) / total, load(sums + d + LANES) / total, dim_ - d);
-    }
+  void run() const {
+    if (max_rows_ == 0) return;
+    const bool threads_would_idle = pool_.threads() > 1 && groups_ < 4 * pool_.threads();
+    if (threads_would_idle && max_rows_ <= TASK_ROWS && max_segments_ > 1) run_by_segments();
+    else run_by_rows();
   }
 
  private:
-  struct Row {
-    Vec totals;  // of the weights so far, by position modulo LANES
-    float peak;  // the score to which those weights are relative
-    Span visible;
-    Index offset;  // in q and in out
-  };
+  // A task takes some rows of a group through all their segments.
+  void run_by_rows() const {
+    // Tasks get fewer rows where threads would otherwise idle.
+    const Index wanted_parts = ceil_div(2 * pool_.threads(), groups_);
+    const Index task_rows = min(TASK_ROWS, round_up(ceil_div(max_rows_, wanted_parts), TILE_ROWS));
+    const Index parts = ceil_div(max_rows_, task_rows);
+    const Index thread_floats = task_floats_ + task_rows * partial_floats_;
+    float* scratch = scratch_floats(pool_.threads() * thread_floats);
 
-  Operand<Key>* tile_at(Index tile) const { return queries_ + tile * depth_ * TILE_ROWS; }
-
-  Panel<Key> panel_with(Index key) const {
-    return {keys_, key / PANEL_WIDTH, BLOCK_KEYS / PANEL_WIDTH, width_};
-  }
-
-  // Neither end of a row's span lies before that of the row above.
-  Span seen_by_any(Index first, Index count) const {
-    return {rows_[first].visible.begin, rows_[first + count - 1].visible.end};
-  }
-
-  Span seen_by_all(Index first, Index count) const {
-    return rows_[first].visible & rows_[first + count - 1].visible;
-  }
-
-  // Finds the seen keys and values of a block and of the next, and turns its keys into panels.
-  void unpack(Index start, Span seen) {
-    const Index page_size = op_.cache.page_size, dim = dim_, to_value = value_offset(op_.cache);
-    const Span found = (seen - start) & Span{0, 2 * BLOCK_KEYS};
-    const T* keys[2 * BLOCK_KEYS];
-    for (Index i = found.begin; i < found.end;) {
-      const Index page = pages_[(start + i) / page_size], token = (start + i) % page_size;
-      const T* key = key_at<T>(op_.cache, page, kv_head_, op_.layer, token);
-      for (const Index end = min(found.end, i + page_size - token); i < end; ++i, key += dim)
-        keys[i] = key;
-    }
-    // Unseen keys' scores are masked, so any readable row can stand in for them.
-    for (Index i = 0; i < found.begin; ++i) keys[i] = keys[found.begin];
-    for (Index i = found.end; i < 2 * BLOCK_KEYS; ++i) keys[i] = keys[found.begin];
-    for (Index i = 0; i < 2 * BLOCK_KEYS; ++i) values_[i] = keys[i] + to_value;
-
-    const Span held = found & Span{0, BLOCK_KEYS}, panels = whole_panels(held);
-    for (Index i = panels.begin; i < panels.end; i += LANES)
-      transpose_keys(keys + i, panel_with(i), i % PANEL_WIDTH);
-    if (dim == width_) return;
-    for (Index i = held.begin; i < held.end; ++i) {
-      T* padded = padded_values_ + i * width_;
-      __builtin_memcpy(padded, values_[i], dim * sizeof(T));
-      __builtin_memset(padded + dim, 0, (width_ - dim) * sizeof(T));
-      values_[i] = padded;
-    }
-  }
-
-  static Span whole_panels(Span keys) {
-    return {keys.begin - keys.begin % PANEL_WIDTH, round_up(keys.end, PANEL_WIDTH)};
-  }
-
-  // Writes LANES keys as columns of a panel, and prefetches those of the next block.
-  INLINE void transpose_keys(const T* const* keys, Panel<Key> panel, Index column) const {
-    const Index dim = dim_;
-    for (Index d = 0; d < depth_; d += LANES * PAIR<Key>) {
-      Vec square[LANES];
-#pragma GCC unroll 16
-      for (int i = 0; i < LANES; ++i) {
-        __builtin_prefetch(keys[BLOCK_KEYS + i] + d);
-        if constexpr (IS_BFLOAT16<T>)
-          square[i] = load(reinterpret_cast<const float*>(keys[i] + d), (dim - d) / 2);
-        else square[i] = load(keys[i] + d, dim - d);
-      }
-      transpose(square, EachLane{});
-#pragma GCC unroll 16
-      for (int i = 0; i < LANES; ++i) write(panel.at(d + i * PAIR<Key>, column), square[i]);
-    }
-  }
-
-  // Takes one tile of rows through the block at `start`.
-  void attend(Index tile, Index start) {
-    const Index first = tiling_.first(tile), count = tiling_.count(tile);
-    const Span block = {0, BLOCK_KEYS}, seen = (seen_by_any(first, count) - start) & block;
-    if (seen.empty()) return;
-    const Span panels = whole_panels(seen);
-    for (Index key = panels.begin; key < panels.end; key += PANEL_WIDTH)
-      multiply<0>(tile_at(tile), count, panel_with(key), depth_, {}, weights_[0] + key, BLOCK_KEYS);
-
-    // Keys that only some rows see are added row by row: a weight of 0 would not hide a NaN.
-    Span shared = (seen_by_all(first, count) - start) & block;
-    if (shared.empty()) shared = {0, 0};
-    const auto add_for_row = [&](Index i, Span part) {
-      const Span keys = (rows_[first + i].visible - start) & part;
-      if (keys.empty()) return;
-      add_weighted_values<1>(weights_[i], values_, keys, width_, sums_of(first + i));
-    };
-    for (Index i = 0; i < count; ++i) {
-      update_softmax(first + i, (rows_[first + i].visible - start) & block, weights_[i]);
-      add_for_row(i, {0, shared.begin});
-    }
-    with_constant(count, [&](auto height) {
-      constexpr int ROWS = decltype(height)::value;
-      add_weighted_values<ROWS>(weights_[0], values_, shared, width_, sums_of(first));
+    parallel(pool_, groups_ * parts, [&](Index index, int thread) {
+      const Index sequence = index / parts / kv_heads_, kv_head = index / parts % kv_heads_;
+      // Later queries see more keys. They go first, so that short tasks fill the gaps at the end.
+      const Index first = (parts - 1 - index % parts) * task_rows;
+      const Span rows = {first, min(first + task_rows, rows_of(sequence))};
+      if (rows.empty()) return;
+      AttentionTask<T> task(op_, sequence, kv_head, rows, scratch + thread * thread_floats);
+      float* merged = scratch + thread * thread_floats + task_floats_;
+      for (Index row = rows.begin; row < rows.end; ++row)
+        start({merged, row - first, width_}, kv_head, row);
+      const Span segments = segments_of(sequence);
+      for (Index segment = segments.begin; segment < segments.end; ++segment)
+        task.add_keys(keys_of(segment), merged);
+      for (Index row = rows.begin; row < rows.end; ++row)
+        finish({merged, row - first, width_}, sequence, kv_head, row);
     });
-    for (Index i = 0; i < count; ++i) add_for_row(i, {shared.end, BLOCK_KEYS});
   }
 
-  float* sums_of(Index row) const { return sums_ + row * width_; }
+  // A task takes all rows of a group through one segment. A second round of tasks merges them.
+  void run_by_segments() const {
+    // Each group has [1 + segment, row] partial results. The first ones receive the others.
+    const Index segment_floats = max_rows_ * partial_floats_;
+    const Index group_floats = (1 + max_segments_) * segment_floats;
+    float* partials = scratch_floats(groups_ * group_floats + pool_.threads() * task_floats_);
+    float* task_scratch = partials + groups_ * group_floats;
 
-  // Turns a row's scores into weights, and rescales its sums if there is a new peak.
-  INLINE void update_softmax(Index index, Span visible, float* scores) {
-    if (visible.empty()) return;
-    for (Index key = 0; key < visible.begin; ++key) scores[key] = -INFINITE;
-    for (Index key = visible.end; key < BLOCK_KEYS; ++key) scores[key] = -INFINITE;
-    Row& row = rows_[index];
-    Vec peaks = load(scores);
-    for (Index key = LANES; key < BLOCK_KEYS; key += LANES) peaks = max(load(scores + key), peaks);
-    if (any(peaks > row.peak)) {
-      const float peak = max_of(peaks);
-      const Vec rescale = exp2(splat((row.peak - peak) * scale_));
-      float* sums = sums_of(index);
-      for (Index d = 0; d < width_; d += LANES) store(sums + d, load(sums + d) * rescale);
-      row.totals *= rescale;
-      row.peak = peak;
-    }
-    const Vec peak = splat(row.peak), scale = splat(scale_);
-    Vec totals = row.totals;
-    for (Index key = 0; key < BLOCK_KEYS; key += LANES) {
-      const Vec weights = exp2((load(scores + key) - peak) * scale);
-      store(scores + key, weights);
-      totals += weights;
-    }
-    row.totals = totals;
+    parallel(pool_, groups_ * max_segments_, [&](Index index, int thread) {
+      const Index group = index / max_segments_, nth = index % max_segments_;
+      const Index sequence = group / kv_heads_, rows = rows_of(sequence);
+      float* own = partials + group * group_floats + (1 + nth) * segment_floats;
+      for (Index row = 0; row < rows; ++row) PartialAttention(own, row, width_).clear();
+      const Span segments = segments_of(sequence);
+      if (rows == 0 || segments.begin + nth >= segments.end) return;
+      float* scratch = task_scratch + thread * task_floats_;
+      AttentionTask<T>(op_, sequence, group % kv_heads_, {0, rows}, scratch)
+          .add_keys(keys_of(segments.begin + nth), own);
+    });
+
+    parallel_rows(pool_, groups_ * max_rows_, [&](Index index) {
+      const Index group = index / max_rows_, row = index % max_rows_;
+      const Index sequence = group / kv_heads_, kv_head = group % kv_heads_;
+      if (row >= rows_of(sequence)) return;
+      float* of_group = partials + group * group_floats;
+      const PartialAttention merged(of_group, row, width_);
+      start(merged, kv_head, row);
+      for (Index nth = 1; nth <= max_segments_; ++nth)
+        merged.add({of_group + nth * segment_floats, row, width_}, log2_scale(op_));
+      finish(merged, sequence, kv_head, row);
+    });
+  }
+
+  void start(const PartialAttention& merged, Index kv_head, Index row) const {
+    if (!op_.sinks) return merged.clear();
+    merged.start_with_sink(op_.sinks[head_of(op_, kv_head, row)] * LOG2_E / log2_scale(op_));
+  }
+
+  void finish(const PartialAttention& merged, Index sequence, Index kv_head, Index row) const {
+    T* out = static_cast<T*>(op_.out) + offset_of(op_, sequence, kv_head, row);
+    merged.store_result(out, op_.cache.head_dim);
+  }
+
+  Index queries_of(Index sequence) const {
+    return op_.metadata.query_start_loc[sequence + 1] - op_.metadata.query_start_loc[sequence];
+  }
+
+  Index rows_of(Index sequence) const { return queries_of(sequence) * (op_.num_heads / kv_heads_); }
+
+  // Returns the segments that any of a sequence's queries may see.
+  Span segments_of(Index sequence) const {
+    const Index seq_len = op_.metadata.seq_lens[sequence];
+    const Index window_start = seq_len - queries_of(sequence) - op_.window + 1;
+    const Index first_key = max(op_.metadata.first_visible[sequence], window_start);
+    return {first_key / SEGMENT_KEYS, ceil_div(seq_len, SEGMENT_KEYS)};
+  }
+
+  static Span keys_of(Index segment) {
+    return {segment * SEGMENT_KEYS, (segment + 1) * SEGMENT_KEYS};
+  }
+
+  float* scratch_floats(Index count) const {
+    return static_cast<float*>(pool_.scratch(count * sizeof(float)));
   }
 
   const Attention& op_;
-  const Index dim_, depth_, width_, kv_head_;  // depth_ and width_ are dim_, padded
-  const Index* const pages_;
-  const float scale_;
-  const Tiling tiling_;
-  Operand<Key>* const queries_;  // tiles
-  float* const sums_;            // [row, width]
-  Key* const keys_;              // a matrix with a column for each key
-  T* const padded_values_;       // [key, width], unless the cache's rows are that wide
-  const T* values_[2 * BLOCK_KEYS];
-  Row rows_[TASK_ROWS];
-  alignas(CACHE_LINE) float weights_[TILE_ROWS][BLOCK_KEYS];
+  Pool& pool_;
+  const Index kv_heads_, groups_;  // A group is the rows of one sequence and one KV head.
+  const Index width_, task_floats_, partial_floats_;
+  Index max_rows_ = 0, max_segments_ = 0;
 };
 
 template <class T>
 void attention(const Attention& op, Pool& pool) {
-  const Index kv_heads = op.cache.num_kv_heads;
-  const Index sequences = op.metadata.num_seqs;
-  const Index* query_start_loc = op.metadata.query_start_loc;
-  const auto rows_of = [&](Index s) {
-    return (query_start_loc[s + 1] - query_start_loc[s]) * (op.num_heads / kv_heads);
-  };
-  Index max_rows = 0;
-  for (Index s = 0; s < sequences; ++s) max_rows = max(max_rows, rows_of(s));
-  if (max_rows == 0) return;
-  // Tasks get fewer rows where threads would otherwise idle.
-  const Index wanted_parts = ceil_div(2 * pool.threads(), sequences * kv_heads);
-  const Index task_rows = min(TASK_ROWS, round_up(ceil_div(max_rows, wanted_parts), TILE_ROWS));
-  const Index parts = ceil_div(max_rows, task_rows);
-  const Index floats = AttentionTask<T>::scratch_floats(op.cache.head_dim);
-  float* scratch = static_cast<float*>(pool.scratch(pool.threads() * floats * sizeof(float)));
-
-  parallel(pool, sequences * kv_heads * parts, [&](Index task, int thread) {
-    const Index sequence = task / parts / kv_heads, kv_head = task / parts % kv_heads;
-    // Later queries see more keys. They go first, so that short tasks fill the gaps at the end.
-    const Index first = (parts - 1 - task % parts) * task_rows;
-    const Span rows = {first, min(first + task_rows, rows_of(sequence))};
-    if (rows.empty()) return;
-    AttentionTask<T>(op, sequence, kv_head, rows, scratch + thread * floats).run();
-  });
+  AttentionRun<T>(op, pool).run();
 }
 
 }  // namespace
