@@ -8,7 +8,7 @@ import torch
 
 from splitflash.bench.gpu.checks import checks_by_name
 from splitflash.kernels.interface import Activation
-from splitflash.kernels.quantized import Quantized
+from splitflash.kernels.quantized import Quantized, WeightFormat
 from splitflash.kernels.reference import ReferenceKernels
 from tests.gpu.faults import (
     GraphsKeepStaleInputs,
@@ -55,7 +55,7 @@ def silu_for_gelu(linear, x, matrix, *args, **kwargs):
 
 
 def scales_in_the_range_of_float16(pack, weight, *args, **kwargs):
-    if isinstance(weight, Quantized) and weight.is_mxfp4:
+    if isinstance(weight, Quantized) and weight.format is WeightFormat.MXFP4:
         weight = replace(weight, scales=weight.scales.clamp(127 - 24, 127 + 15))
     return pack(weight, *args, **kwargs)
 

@@ -7,7 +7,7 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from splitflash.bench.gpu.check_setup import CheckSetup
-from splitflash.bench.gpu.ops import KINDS, random_weight
+from splitflash.bench.gpu.ops import FP8_BLOCKS, KINDS, MXFP4, random_weight
 from splitflash.bench.gpu.sizes import QWEN3_8B
 from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.interface import Activation, ExpertChoices, MoEGate
@@ -24,10 +24,14 @@ def random_cpu_weight(dtype, num_rows, num_inputs, kind):
     return random_weight(setup, num_rows, num_inputs, kind)
 
 
-@pytest.mark.parametrize("kind", [*filter(None, KINDS), (8, 16)], ids=str)
+def kind_id(kind):
+    return f"{kind.format.name}-{kind.group}" if kind else "plain"
+
+
+@pytest.mark.parametrize("kind", [*filter(None, KINDS), FP8_BLOCKS._replace(group=16)], ids=kind_id)
 @pytest.mark.parametrize("activation", [None, Activation.SILU])
 def test_quantized_products_match_the_unpacked_weight(cpu, dtype, kind, activation):
-    weight = random_cpu_weight(dtype, 74, 320 if kind == (4, 32) else 304, kind)
+    weight = random_cpu_weight(dtype, 74, 320 if kind == MXFP4 else 304, kind)
     x = random(dtype, 29, weight.shape[1])
     matrix = cpu.pack(weight, activation=activation)
     unpacked = REFERENCE.pack(weight.unpacked(), activation=activation)
@@ -102,7 +106,7 @@ def test_routing_matches_the_reference(cpu, scoring, normalized):
         cpu.route(logits, replace(gate, top_k=num_experts + 1))
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", KINDS, ids=kind_id)
 @pytest.mark.parametrize("extras", [False, True], ids=["bare", "with biases and a norm"])
 def test_experts_match_the_reference_and_are_batch_invariant(cpu, dtype, kind, extras):
     local_experts = range(2, 5)  # of seven

@@ -22,11 +22,14 @@ from splitflash.kernels.interface import (
 )
 from splitflash.kernels.noise import NUM_NOISE_STREAMS
 from splitflash.kernels.quantized import (
+    MIN_INTEGER_GROUP_SIZE,
     MXFP4_GROUP_SIZE,
     NVFP4_GROUP_SIZE,
     Fp8Activations,
     Quantized,
     Weight,
+    WeightFormat,
+    WeightKind,
 )
 from splitflash.kernels.reference import ReferenceKernels
 
@@ -35,10 +38,21 @@ Case = Callable[[CheckSetup, Kernels], Iterator[Tensor]]
 
 _PAGE_SIZE = 32
 
-# The formats of a weight, each as its bits and its scales' group size.
-MXFP4 = (4, MXFP4_GROUP_SIZE)
-_QUANTIZED_KINDS = [(8, 0), (8, 128), (4, NVFP4_GROUP_SIZE), MXFP4]
+# Here a group of 0 means one scale for each row, in any format.
+FP8 = WeightKind(WeightFormat.FP8, group=0, has_zero_points=False)
+FP8_BLOCKS = WeightKind(WeightFormat.FP8, group=128, has_zero_points=False)
+NVFP4 = WeightKind(WeightFormat.NVFP4, group=NVFP4_GROUP_SIZE, has_zero_points=False)
+MXFP4 = WeightKind(WeightFormat.MXFP4, group=MXFP4_GROUP_SIZE, has_zero_points=False)
+INT8 = WeightKind(WeightFormat.INT8, group=32, has_zero_points=False)
+INT8_BY_CHANNEL = WeightKind(WeightFormat.INT8, group=0, has_zero_points=False)
+INT4 = WeightKind(WeightFormat.INT4, group=32, has_zero_points=False)
+INT4_ASYMMETRIC = WeightKind(WeightFormat.INT4, group=128, has_zero_points=True)
+FLOAT_KINDS = [FP8, FP8_BLOCKS, NVFP4, MXFP4]
+INTEGER_KINDS = [INT8, INT8_BY_CHANNEL, INT4, INT4_ASYMMETRIC]
+_QUANTIZED_KINDS = [*FLOAT_KINDS, *INTEGER_KINDS]
 KINDS = [None, *_QUANTIZED_KINDS]
+# Other integer kinds get float16 scales, so each width of code meets both dtypes.
+_KINDS_WITH_FLOAT32_SCALES = (INT8_BY_CHANNEL, INT4)
 
 
 def check_op(setup: CheckSetup, case: Case) -> str:
@@ -97,25 +111,41 @@ def scattered_batch(
 
 
 def random_weight(
-    setup: CheckSetup, num_rows: int, num_inputs: int, kind: tuple[int, int] | None
+    setup: CheckSetup, num_rows: int, num_inputs: int, kind: WeightKind | None
 ) -> Weight:
-    """Return a weight in one of `KINDS`, scaled so that its products are of the order of 1."""
+    """Return a weight of this kind, scaled so that its products are of the order of 1."""
     if kind is None:
         return setup.random(num_rows, num_inputs, scale=num_inputs**-0.5)
-    bits, group = kind
-    scales = None
+    bits = kind.format.bits
+    group = kind.group
+    if kind.format.is_integer and not group:
+        group = max(MIN_INTEGER_GROUP_SIZE, 1 << (num_inputs - 1).bit_length())
+    zero_points = None
     with torch.device(setup.device):
         codes = torch.randint(256, (num_rows, num_inputs * bits // 8), dtype=torch.uint8)
-        factors = (torch.rand(num_rows) + 0.5) / (100 if bits == 8 else 20) / num_inputs**0.5
-        if kind == MXFP4:  # these scales are from 2**-3 to 2**4
-            scales = torch.randint(124, 132, (num_rows, -(-num_inputs // group)), dtype=torch.uint8)
-        elif bits == 4:
-            scales = torch.randint(0x58, (num_rows, num_inputs // group), dtype=torch.uint8)
-        else:
+        if kind.format is WeightFormat.FP8:
             codes.masked_fill_(codes & 0x7F == 0x7F, 0)  # these two E4M3 codes are NaN
-            if group:
-                scales = torch.rand(num_rows, -(-num_inputs // group)) + 0.5
-    return Quantized(codes, factors, scales, group=group, bits=bits, dtype=setup.dtype)
+        # This is about the size of a code times its scale.
+        magnitude = 2**bits / 4 if kind.format.is_integer else 100 if bits == 8 else 20
+        factors = (torch.rand(num_rows) + 0.5) / magnitude / num_inputs**0.5
+        scales = _random_scales(kind, (num_rows, -(-num_inputs // group))) if group else None
+        if kind.has_zero_points:
+            assert scales is not None
+            zero_points = torch.randint(2**bits, scales.shape, dtype=torch.uint8)
+    return Quantized(
+        codes, factors, scales, group, kind.format, dtype=setup.dtype, zero_points=zero_points
+    )
+
+
+def _random_scales(kind: WeightKind, shape: tuple[int, int]) -> Tensor:
+    if kind.format is WeightFormat.MXFP4:  # these stand for 2**-3 to 2**4
+        return torch.randint(124, 132, shape, dtype=torch.uint8)
+    if kind.format is WeightFormat.NVFP4:
+        return torch.randint(0x58, shape, dtype=torch.uint8)
+    if kind.format is WeightFormat.FP8:
+        return torch.rand(shape) + 0.5
+    scales = 1 - torch.rand(shape) * 0.9
+    return scales if kind in _KINDS_WITH_FLOAT32_SCALES else scales.half()
 
 
 def _run_case(setup: CheckSetup, case: Case, kernels: Kernels) -> list[Tensor]:
@@ -188,10 +218,10 @@ def quantized_products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
 
 def products_by_batch_size(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     """Reach each route of a quantized product: split over its depth, whole, and through torch."""
-    formats: list[tuple[tuple[int, int], Fp8Activations | None]] = [
-        ((8, 0), Fp8Activations()),
-        ((8, 0), Fp8Activations(scale=0.005)),  # this clips the largest inputs
-        ((8, 128), Fp8Activations(group=128)),
+    formats: list[tuple[WeightKind, Fp8Activations | None]] = [
+        (FP8, Fp8Activations()),
+        (FP8, Fp8Activations(scale=0.005)),  # this clips the largest inputs
+        (FP8_BLOCKS, Fp8Activations(group=128)),
         *((kind, None) for kind in _QUANTIZED_KINDS),
     ]
     num_inputs = max(setup.shape.hidden_size, 256)
