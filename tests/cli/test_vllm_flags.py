@@ -112,7 +112,7 @@ def test_every_command_with_a_model_takes_them(config_of, command):
             "--kv-cache-dtype fp8 -pp 2",
             "^--kv-cache-dtype: fp8 is not .*one of: auto.\n-pp: 2 is not",
         ),
-        ("--quantization fp8", "no other is quantized as it loads"),
+        ("--quantization fp8", "should be int8 or int4"),
         ("--no-enable-auto-tool-choice", "always parsed"),
         ("--reasoning-parser granite", "granite is not supported"),
         ("--tool-call-parser pythonic", "pythonic's format"),

@@ -126,6 +126,21 @@ def test_attention_is_batch_invariant_for_any_chunks_and_threads(cpu, dtype, win
     assert_same_bits(torch.cat(one_by_one), expected)
 
 
+@pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 600), (False, 600)])
+@pytest.mark.parametrize("sinks", [None, torch.tensor([-200.0, -3, 0, 4, 9, 200])])
+def test_contexts_that_threads_share_keep_their_bits(cpu, dtype, causal, window, sinks):
+    sequences = [
+        random_sequence(dtype, query_len=8, seq_len=1540),  # three queries are past a boundary
+        random_sequence(dtype, query_len=0, seq_len=2000),
+        random_sequence(dtype, query_len=1, seq_len=1024, first_visible=600),
+        random_sequence(dtype, query_len=3, seq_len=20),
+    ]
+    options = {"causal": causal, "window": window, "sinks": sinks}
+    whole = attend(CpuKernels(1, cpu.level), sequences, **options)
+    assert_close(whole, attend(REFERENCE, sequences, **options), roundings=2)
+    assert_same_bits(attend(CpuKernels(5, cpu.level), sequences, **options), whole)
+
+
 @pytest.mark.parametrize("causal", [True, False])
 def test_a_query_depends_only_on_the_keys_that_it_sees(cpu, dtype, causal):
     context_len = 110

@@ -181,22 +181,20 @@ def test_compact_weights_give_the_bits_of_plain_ones(cpu, activation):
 
 @each_shape
 @plain_and_gated
-def test_inexact_weights_are_rounded_to_int8_by_row(
+def test_inexact_weights_are_smaller_and_keep_two_digits(
     cpu, dtype, num_outputs, num_inputs, activation
 ):
-    # Each row is int8 values times its own power of two, so that rounding by row loses nothing.
     num_rows = 2 * num_outputs if activation else num_outputs
-    integers = torch.randint(-127, 128, (num_rows, num_inputs))
-    integers[:, 0] = 127
-    integers[0] = 0
-    weight = (integers * 2.0 ** torch.randint(-12, -9, (num_rows, 1))).to(dtype)
+    weight = random(dtype, num_rows, num_inputs, scale=num_inputs**-0.5)
     bias = random(dtype, num_rows)
     x = random(dtype, 14, num_inputs)
 
     matrix = cpu.pack(weight, bias, activation=activation, exact=False)
 
-    assert matrix.data.dtype == torch.int8
+    in_float32 = cpu.pack(weight.float(), activation=activation)
+    assert matrix.data.nbytes <= in_float32.data.nbytes / 2
     float_matrix = REFERENCE.pack(weight.float(), bias.float(), activation=activation)
-    assert_close(cpu.linear(x, matrix), REFERENCE.linear(x.float(), float_matrix))
+    expected = REFERENCE.linear(x.float(), float_matrix)
+    assert (cpu.linear(x, matrix) - expected).norm() < 0.02 * expected.norm()
     with pytest.raises(ValueError, match="no embedding"):
         cpu.embed(torch.tensor([0]), matrix)

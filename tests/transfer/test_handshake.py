@@ -26,6 +26,7 @@ def test_peers_that_differ_are_refused_by_field(tiny, tmp_path):
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}
     differences = {
         "target's dtype": {"dtype": "float16"},
+        "target's quantization: int8 against none": {"quantization": "int8"},
         "target's page_size": {"kv_cache.page_size": 32},
         "target's weights": {"model": with_one_weight_changed(tiny.model, tmp_path / "a")},
         "target's config": {"model": edited_copy(tiny.model, tmp_path / "b", **rope)},
