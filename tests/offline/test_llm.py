@@ -159,7 +159,7 @@ def test_only_absent_params_take_the_models_defaults(tiny, tmp_path):
         ({"n": "2"}, "n:"),
         ({"logprobs": 21}, "logprobs"),
         ({"prompt_logprobs": -1}, "prompt_logprobs"),
-        ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+        ({"structured_outputs": {"lark": "a"}}, "structured_outputs.lark"),
     ],
 )
 def test_invalid_sampling_params_are_refused_at_once(fields, message):

@@ -264,7 +264,7 @@ def test_a_text_that_cannot_fit_is_not_tokenized_to_its_end(model, monkeypatch):
     monkeypatch.setattr(model.tokenizer, "encode", counting_encode)
     monkeypatch.setattr(model.tokenizer, "max_token_chars", 128)
     long_model = replace(model, max_prompt_tokens=100_000)
-    with pytest.raises(ApiError, match="over 100000 tokens"):
+    with pytest.raises(ApiError, match="at least 100001 tokens > 100000 maximum"):
         long_model.encode_prompt(PADDING, add_special_tokens=False)
     assert sum(lengths) < 200_000
 

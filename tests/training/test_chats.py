@@ -21,9 +21,9 @@ TOOLS = [{"type": "function", "function": {"name": "rain"}}]
 TEMPLATE = (
     "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
     "{% for m in messages %}"
-    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('late system') }}{% endif %}"
+    "{% if m.content == 'Hush' %}{{ raise_exception('no hushing') }}{% endif %}"
     "<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
-    "{% for call in m.tool_calls %}{{ call.function.arguments.day }}{% endfor %}<|im_end|>\n"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
@@ -100,7 +100,7 @@ def test_the_corpus_follows_a_template_that_is_given(config, model, tmp_path, mo
         train_draft(**flags)
 
 
-CUT_CALL = CALL | {"function": {"name": "rain", "arguments": '{"day": '}}
+NAMELESS_CALL = CALL | {"function": {"arguments": "{}"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
@@ -111,8 +111,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ({"messages": [{"role": "human", "content": "Hi"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages.0.content"),
         ({"messages": [QUESTION], "tools": [{"name": "rain"}]}, "tools.0.function"),
-        ({"messages": [{"role": "assistant", "tool_calls": [CUT_CALL]}, QUESTION]}, "arguments"),
-        ({"messages": [QUESTION, {"role": "system", "content": "Hi"}]}, "late system"),
+        ({"messages": [{"role": "assistant", "tool_calls": [NAMELESS_CALL]}, QUESTION]}, "name"),
+        ({"messages": [{"role": "user", "content": "Hush"}]}, "no hushing"),
     ],
 )
 @pytest.mark.parametrize("wrap", [dict, batch_line])
