@@ -69,10 +69,10 @@ $(BIN)/pip:
 	$(PIP) --editable '.[plot]'
 	@touch $@
 
-# The dflash oracle pins a data set library that its model code does not import, hence --no-deps.
+# These two oracles ask for a data set library that the code we use does not import, hence --no-deps.
 .venv/installed-tests: $(INPUTS) | $(BIN)/pip
 	$(PIP) --editable '.[test]'
-	$(PIP) --no-deps dflash==0.1.0
+	$(PIP) --no-deps dflash==0.1.0 auto-round==0.16.1
 	@touch $@ .venv/installed
 
 # Other people's tools pin what they like, so they get an environment of their own.

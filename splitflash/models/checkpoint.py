@@ -147,7 +147,17 @@ class Checkpoint:
         for name in _WEIGHT_FILES:
             if self.has_file(name) or self.has_file(name + _INDEX_SUFFIX):
                 return name
-        return _WEIGHT_FILES[0]
+        return self._auto_gptq_file_name() or _WEIGHT_FILES[0]
+
+    def _auto_gptq_file_name(self) -> str | None:
+        """Return the weights' file of AutoGPTQ, which names it for the scheme, if there is one."""
+        config = self.json("quantize_config.json")
+        default_stem = f"gptq_model-{config.get('bits')}bit-{config.get('group_size')}g"
+        stem = config.get("model_file_base_name") or default_stem
+        for name in (f"{stem}.safetensors", f"{stem}.bin"):
+            if self.has_file(name) or self.has_file(name + _INDEX_SUFFIX):
+                return name
+        return None
 
     def _weight_map(self) -> dict[str, str]:
         """Return each tensor's file by the index. It is empty if all weights are in one file."""

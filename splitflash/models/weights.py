@@ -19,8 +19,11 @@ from splitflash.errors import SetupError
 from splitflash.kernels.interface import Activation, Kernels, Matrix, Norm
 from splitflash.kernels.quantized import Quantized, Weight, joined
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.quantization import QuantizationConfig, read_quantization_config
-from splitflash.models.quantized_reader import QuantizedReader
+from splitflash.models.quantization.config import QuantizationConfig
+from splitflash.models.quantization.integer_survey import survey_integer_modules
+from splitflash.models.quantization.parse import read_quantization_config
+from splitflash.models.quantization.reader import QuantizedReader
+from splitflash.models.quantization.stored import StoredTensors
 from splitflash.models.tensor_parallel import SINGLE_RANK, TensorParallelGroup
 from splitflash.models.weight_file import WeightFile, open_weight_file
 
@@ -35,7 +38,9 @@ _UNNEEDED_SUFFIXES = (
     ".input_scale",
     "_proj_input_scale",  # of stacked experts
     ".input_global_scale",
+    ".input_zero_point",
     ".output_scale",
+    ".output_zero_point",
     ".q_scale",
     ".k_scale",
     ".v_scale",
@@ -199,7 +204,7 @@ class Weights:
 
     def skip_if_copy(self, module: str, *, original: str) -> None:
         """Leave a module unread on purpose, if its weight is the same as another module's."""
-        if f"{module}.weight" not in self:
+        if f"{module}.weight" not in self or f"{original}.weight" not in self:
             return
         copy, source = (
             self._files[name].get_tensor(name)
@@ -249,6 +254,10 @@ class Weights:
             file = open_weight_file(path)
             self._files |= dict.fromkeys(filter(checkpoint.uses, file.keys()), file)
         self._quantization = read_quantization_config(checkpoint)
+        if self._quantization:
+            survey = survey_integer_modules(self._quantization, self._files, checkpoint.name)
+            self._quantization = survey.config
+            self._skipped_names |= survey.zero_biases
 
     def _is_needed(self, name: str) -> bool:
         if name.endswith(_UNNEEDED_SUFFIXES):
@@ -290,13 +299,8 @@ class Weights:
     def _quantized_reader(self) -> QuantizedReader | None:
         if self._quantization is None:
             return None
-        return QuantizedReader(
-            config=self._quantization,
-            tensor_names=self._files,
-            read_tensor=self._read,
-            checkpoint_name=self.checkpoint_name,
-            dtype=self.dtype,
-        )
+        stored = StoredTensors(self.checkpoint_name, names=self._files, read=self._read)
+        return QuantizedReader(self._quantization, stored, self.dtype)
 
     def _read_quantized_stack(
         self, name: str, shape: tuple[int, int, int], is_transposed: bool
@@ -315,8 +319,8 @@ class Weights:
             return reader.read_mxfp4_experts(name, shape)
         if is_transposed or f"{name}_weight_scale_2" not in self:
             raise SetupError(
-                f"{self.checkpoint_name}: {name} is a stack of experts in FP8, or of gpt-oss's in "
-                "another format than MXFP4, which is not supported"
+                f"{self.checkpoint_name}: {name} is a stack of experts in FP8 or INT8, or of "
+                "gpt-oss's in another format than MXFP4, which is not supported"
             )
         return reader.read_nvfp4_experts(name, shape)
 
@@ -325,6 +329,11 @@ class Weights:
         reader = self._quantized_reader
         if reader and reader.is_quantized(module):
             return reader.read(module, shape, outputs.local, inputs.local)
+        if reader is None and (f"{module}.qweight" in self or f"{module}.weight_packed" in self):
+            raise SetupError(
+                f"{self.checkpoint_name}: {module} is quantized, but config.json has no "
+                "quantization_config"
+            )
         return self._read_floats(f"{module}.weight", shape)[outputs.local, inputs.local]
 
     def _read_floats(self, name: str, shape: tuple[int, ...]) -> Tensor:

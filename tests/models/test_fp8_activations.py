@@ -14,7 +14,7 @@ from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 from splitflash.kernels.quantized import Fp8Activations, Quantized, WeightFormat, joined
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.kernels.reference.linear import round_to_fp8
-from splitflash.models.quantization import read_quantization_config
+from splitflash.models.quantization.parse import read_quantization_config
 from tests.support import checkpoints, oracles
 from tests.support.quantize import quantize_with_compressed_tensors
 from tests.support.rig import Rig, random_prompt

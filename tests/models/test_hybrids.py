@@ -74,7 +74,7 @@ def test_a_wrappers_own_keys_overrule_those_of_its_text_config(tmp_path):
     [
         ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ],
 )
 def test_a_nested_key_is_refused_by_name(tmp_path, inner, named):

@@ -1,6 +1,5 @@
 """FP8 and NVFP4 checkpoints compute what their dequantized weights do, or are refused by name."""
 
-import dataclasses
 import json
 import subprocess
 import sys
@@ -11,13 +10,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from splitflash.errors import SetupError
-from splitflash.kernels.interface import Rotary
 from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support import checkpoints, oracles
 from tests.support.checkpoints import add_tensors, edited_copy
 from tests.support.quantize import FORMATS
 from tests.support.rig import Rig, random_prompt
 from tests.support.spies import logits_of
+from tests.support.weight_bytes import weight_bytes
 
 # The sizes are multiples of 128, which is the size of an FP8 block.
 SHAPE = checkpoints.QWEN3_MOE | {
@@ -59,25 +58,6 @@ def assert_logits_match(model, oracle, backend="auto"):
     oracles.assert_logits_close(logits_of(rig, PROMPT), oracles.logits(oracle, PROMPT))
 
 
-def find_tensors(value):
-    """Yield the tensors that a model holds, except for RoPE's tables, which are not weights."""
-    if isinstance(value, torch.Tensor):
-        yield value
-        return
-    if isinstance(value, Rotary):
-        children = [value.q_norm, value.k_norm]
-    elif dataclasses.is_dataclass(value):
-        children = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    elif type(value).__module__.startswith("splitflash.models") and hasattr(value, "__dict__"):
-        children = vars(value).values()
-    elif isinstance(value, list | tuple):
-        children = value
-    else:
-        children = []
-    for child in children:
-        yield from find_tensors(child)
-
-
 @pytest.mark.parametrize("backend", ["reference", "auto"])
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_logits_match_the_dequantized_weights(quantized, format_name, backend):
@@ -89,10 +69,8 @@ def test_logits_match_the_dequantized_weights(quantized, format_name, backend):
 def test_weights_stay_as_small_as_in_their_file(quantized, format_name, backend):
     """The reference back end stores weights as the Triton one does, so it stands in for that."""
     rig = Rig(settings(quantized / format_name, **{"kernels.backend": backend}))
-    tensors = find_tensors(rig.decode.engine.runner.model)
-    bytes_by_address = {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
     file_bytes = (quantized / format_name / "model.safetensors").stat().st_size
-    assert 0.85 < sum(bytes_by_address.values()) / file_bytes < 1.15
+    assert 0.85 < weight_bytes(rig) / file_bytes < 1.15
 
 
 @pytest.mark.parametrize("format_name", ["FP8_DYNAMIC", "FP8_BLOCK", "modelopt-nvfp4"])
@@ -174,9 +152,9 @@ def test_a_scale_that_we_would_misread_is_named(quantized, tmp_path, format_name
 @pytest.mark.parametrize(
     ("format_name", "valid", "unsupported", "named"),
     [
-        ("FP8", '"compressed-tensors"', '"gptq"', "gptq"),
-        ("FP8", '"float-quantized"', '"pack-quantized"', "pack-quantized"),
-        ("FP8", '"type": "float"', '"type": "int"', "int8"),
+        ("FP8", '"compressed-tensors"', '"bitsandbytes"', "bitsandbytes"),
+        ("FP8", '"float-quantized"', '"marlin-24"', "marlin-24"),
+        ("FP8", '"num_bits": 8', '"num_bits": 6', "float6"),
         ("FP8", '"symmetric": true', '"symmetric": false', "symmetric"),
         ("FP8_BLOCK", "[128, 128]", "[128, 96]", "blocks of"),
         ("FP8_BLOCK", "[128, 128]", "[128.0, 128]", "blocks of"),

@@ -111,7 +111,7 @@ def test_half_precision_stays_near_float32(tiny, dtype, margin):
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("llama", {"intermediate_size": 100}, "gate_proj.weight has the shape"),
         ("llama", {"num_hidden_layers": 4}, "lacks the tensor model.layers.3"),
         ("llama", {"hidden_size": "wide"}, "config.json is not valid"),

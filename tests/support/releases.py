@@ -23,7 +23,7 @@ def quantize(weights, algorithms):
     """
     tensors = {}
     schemes = {}
-    for name, weight in _by_single_experts(weights).items():
+    for name, weight in by_single_experts(weights).items():
         module = name.removesuffix(".weight")
         matches = [value for pattern, value in algorithms.items() if re.search(pattern, module)]
         if not matches:
@@ -62,7 +62,7 @@ def set_quantization_config(folder, config):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))
 
 
-def _by_single_experts(tensors):
+def by_single_experts(tensors):
     """Return views of the same tensors, with a module for each expert."""
     modules_by_stack = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
     views = {}

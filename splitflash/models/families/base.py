@@ -15,7 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from splitflash.errors import SetupError
 from splitflash.kernels.interface import Activation
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.quantization import read_quantization_config
+from splitflash.models.quantization.parse import read_quantization_config
 from splitflash.models.spec import (
     Architecture,
     AttentionSpec,

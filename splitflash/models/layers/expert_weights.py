@@ -1,6 +1,6 @@
 """Loads a rank's experts from any of the three layouts in which they are published.
 
-single        experts.N.gate_proj, .up_proj and .down_proj, which may be FP8 or NVFP4
+single        experts.N.gate_proj, .up_proj and .down_proj, in any quantized format but MXFP4
 stacked       experts.gate_up_proj and .down_proj, as [expert, outputs, inputs], gate first.
               They may be NVFP4.
 interleaved   the same names as [expert, inputs, outputs] or in MXFP4, with a bias for each.

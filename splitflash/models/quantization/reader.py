@@ -1,4 +1,4 @@
-"""Reads an FP8, NVFP4 or MXFP4 module from any of the layouts in which they are published.
+"""Reads a quantized module from any of the layouts in which they are published.
 
 Which tensors a module has tells how it is stored:
 
@@ -7,19 +7,17 @@ Which tensors a module has tells how it is stored:
     NVFP4, ModelOpt                   weight, weight_scale and weight_scale_2
     NVFP4, all of a layer's experts   NAME, NAME_weight_scale and NAME_weight_scale_2
     MXFP4, all of a layer's experts   NAME_blocks and NAME_scales
+    INT8 and INT4                     see `integer_reader.py`
 
 An FP8 module whose inputs have a static scale also has input_scale, or activation_scale.
 """
 
 import logging
 import math
-from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from splitflash.errors import SetupError
 from splitflash.kernels.quantized import (
     MIN_ACTIVATION_GROUP,
     MXFP4_GROUP_SIZE,
@@ -28,7 +26,9 @@ from splitflash.kernels.quantized import (
     Quantized,
     WeightFormat,
 )
-from splitflash.models.quantization import QuantizationConfig
+from splitflash.models.quantization.config import QuantizationConfig
+from splitflash.models.quantization.integer_reader import IntegerReader
+from splitflash.models.quantization.stored import StoredTensors, groups_of
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +36,24 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class QuantizedReader:
     config: QuantizationConfig
-    tensor_names: Container[str]
-    # It returns a tensor as stored, given its name and, if that is known, the shape it must have.
-    read_tensor: Callable[[str, tuple[int, ...] | None], Tensor]
-    checkpoint_name: str
+    stored: StoredTensors
     dtype: torch.dtype  # of the activations
 
     def is_quantized(self, module: str) -> bool:
-        return self._has(module, "weight_scale") or self._has(module, "weight_scale_inv")
+        suffixes = ("weight_scale", "weight_scale_inv", "qweight")
+        return any(self.stored.has(module, suffix) for suffix in suffixes)
 
     def read(self, module: str, shape: tuple[int, int], outputs: slice, inputs: slice) -> Quantized:
-        """Return a slice of a module's weight of this full shape. Its codes still view the file."""
-        if self._has(module, "weight_packed") or self._has(module, "weight_scale_2"):
+        """Return a slice of a module's weight of this full shape. Its codes may view the file."""
+        if self.config.integers:
+            integer_reader = IntegerReader(self.config.integers, self.stored, self.dtype)
+            if integer_reader.is_integer(module):
+                return integer_reader.read(module, shape, outputs, inputs)
+        if self.stored.has(module, "qweight"):
+            raise self.stored.error(
+                f"{module} has a qweight, but the config is not GPTQ's or AWQ's"
+            )
+        if self.stored.has(module, "weight_packed") or self.stored.has(module, "weight_scale_2"):
             return self._read_nvfp4(module, shape, outputs, inputs)
         return self._read_fp8(module, shape, outputs, inputs)
 
@@ -55,10 +61,12 @@ class QuantizedReader:
         """Return a stack of `[expert, outputs, inputs]`. Its codes still view the file."""
         num_experts, num_outputs, num_inputs = shape
         if num_inputs % MXFP4_GROUP_SIZE:
-            raise self._error(f"MXFP4 cannot hold the {num_inputs} inputs of {name}")
+            raise self.stored.error(f"MXFP4 cannot hold the {num_inputs} inputs of {name}")
         groups = (num_experts, num_outputs, num_inputs // MXFP4_GROUP_SIZE)
-        blocks = self._read_bytes(f"{name}_blocks", (*groups, MXFP4_GROUP_SIZE // 2), torch.uint8)
-        scales = self._read_bytes(f"{name}_scales", groups, torch.uint8)
+        blocks = self.stored.as_bytes(
+            f"{name}_blocks", (*groups, MXFP4_GROUP_SIZE // 2), torch.uint8
+        )
+        scales = self.stored.as_bytes(f"{name}_scales", groups, torch.uint8)
         factors = torch.ones(num_experts, num_outputs)
         return Quantized(
             blocks.flatten(2), factors, scales, MXFP4_GROUP_SIZE, WeightFormat.MXFP4, self.dtype
@@ -68,17 +76,19 @@ class QuantizedReader:
         """Return a stack of `[expert, outputs, inputs]`. Its codes still view the file."""
         num_experts, num_outputs, num_inputs = shape
         if num_inputs % NVFP4_GROUP_SIZE:
-            raise self._error(f"NVFP4 cannot hold the {num_inputs} inputs of {name}")
-        codes = self._read_bytes(name, (num_experts, num_outputs, num_inputs // 2), torch.uint8)
+            raise self.stored.error(f"NVFP4 cannot hold the {num_inputs} inputs of {name}")
+        codes = self.stored.as_bytes(name, (num_experts, num_outputs, num_inputs // 2), torch.uint8)
         groups = (num_experts, num_outputs, num_inputs // NVFP4_GROUP_SIZE)
-        group_scales = self._read_bytes(f"{name}_weight_scale", groups, torch.float8_e4m3fn)
+        group_scales = self.stored.as_bytes(f"{name}_weight_scale", groups, torch.float8_e4m3fn)
 
         # There is one scale for all experts, one for each, or one each for its gate and its up.
-        scales = self._read_scales(f"{name}_weight_scale_2")
+        scales = self.stored.scales(f"{name}_weight_scale_2").float()
         if scales.numel() == 1:
             scales = scales.reshape(1).expand(num_experts)
         if scales.shape not in [(num_experts,), (num_experts, 1), (num_experts, 2)]:
-            raise self._error(f"{name}_weight_scale_2 does not have one or two scales an expert")
+            raise self.stored.error(
+                f"{name}_weight_scale_2 does not have one or two scales an expert"
+            )
         scales = scales.reshape(num_experts, -1)
         factors = scales.repeat_interleave(num_outputs // scales.shape[1], dim=1)
         return Quantized(
@@ -89,17 +99,19 @@ class QuantizedReader:
         self, module: str, shape: tuple[int, int], outputs: slice, inputs: slice
     ) -> Quantized:
         num_outputs, num_inputs = shape
-        codes = self._read_bytes(f"{module}.weight", shape, torch.float8_e4m3fn)[outputs, inputs]
+        codes = self.stored.as_bytes(f"{module}.weight", shape, torch.float8_e4m3fn)
+        codes = codes[outputs, inputs]
         # In spite of its name, `weight_scale_inv` also multiplies the codes.
-        suffix = "weight_scale" if self._has(module, "weight_scale") else "weight_scale_inv"
-        scales = self._read_scales(f"{module}.{suffix}")
+        suffix = "weight_scale" if self.stored.has(module, "weight_scale") else "weight_scale_inv"
+        scales = self.stored.scales(f"{module}.{suffix}").float()
 
         if self.config.fp8_block_shape:
             block_outputs, block_inputs = self.config.fp8_block_shape
             grid = (math.ceil(num_outputs / block_outputs), math.ceil(num_inputs / block_inputs))
             if scales.numel() == math.prod(grid):
                 block_of_output = torch.arange(num_outputs)[outputs] // block_outputs
-                group_scales = scales.view(grid)[block_of_output][:, _groups(inputs, block_inputs)]
+                blocks = groups_of(inputs, block_inputs)
+                group_scales = scales.view(grid)[block_of_output][:, blocks]
                 output_scales = torch.ones(len(codes))
                 activations = None
                 if block_inputs >= MIN_ACTIVATION_GROUP:
@@ -115,7 +127,7 @@ class QuantizedReader:
                 )
 
         if scales.numel() not in (1, num_outputs):
-            raise self._error(f"{module}.{suffix} is by neither tensor, channel nor block")
+            raise self.stored.error(f"{module}.{suffix} is by neither tensor, channel nor block")
         output_scales = scales.flatten().expand(num_outputs)[outputs]
         activations = self._read_activations(module, "tensor" if scales.numel() == 1 else "channel")
         return Quantized(codes, output_scales, None, 0, WeightFormat.FP8, self.dtype, activations)
@@ -125,10 +137,11 @@ class QuantizedReader:
         scheme = self.config.fp8_activations.get(weight_strategy)
         if scheme is None or isinstance(scheme, Fp8Activations):
             return scheme
-        suffix = "input_scale" if self._has(module, "input_scale") else "activation_scale"
-        if not self._has(module, suffix):  # ModelOpt's config says FP8 for weight-only modules too
+        suffix = "input_scale" if self.stored.has(module, "input_scale") else "activation_scale"
+        # ModelOpt's config says FP8 for weight-only modules too.
+        if not self.stored.has(module, suffix):
             return None
-        scale = self.read_tensor(f"{module}.{suffix}", None).float()
+        scale = self.stored.read(f"{module}.{suffix}", None).float()
         if scale.numel() != 1 or not 0 < float(scale) < math.inf:
             log.warning("%s.%s is not one positive number, so it is not used", module, suffix)
             return None
@@ -138,46 +151,24 @@ class QuantizedReader:
         self, module: str, shape: tuple[int, int], outputs: slice, inputs: slice
     ) -> Quantized:
         num_outputs, num_inputs = shape
-        is_modelopt = not self._has(module, "weight_packed")
+        is_modelopt = not self.stored.has(module, "weight_packed")
         codes_name = f"{module}.weight" if is_modelopt else f"{module}.weight_packed"
-        codes = self._read_bytes(codes_name, (num_outputs, num_inputs // 2), torch.uint8)
-        codes = codes[outputs, _groups(inputs, 2)]  # a byte holds two codes
+        codes = self.stored.as_bytes(codes_name, (num_outputs, num_inputs // 2), torch.uint8)
+        codes = codes[outputs, groups_of(inputs, 2)]  # a byte holds two codes
 
         scales_shape = (num_outputs, num_inputs // NVFP4_GROUP_SIZE)
-        group_scales = self._read_bytes(f"{module}.weight_scale", scales_shape, torch.float8_e4m3fn)
-        group_scales = group_scales[outputs, _groups(inputs, NVFP4_GROUP_SIZE)]
+        group_scales = self.stored.as_bytes(
+            f"{module}.weight_scale", scales_shape, torch.float8_e4m3fn
+        )
+        group_scales = group_scales[outputs, groups_of(inputs, NVFP4_GROUP_SIZE)]
 
         # ModelOpt multiplies by the scale of the whole tensor, and compressed-tensors divides.
         name = f"{module}.weight_scale_2" if is_modelopt else f"{module}.weight_global_scale"
-        scale = self._read_scales(name)
+        scale = self.stored.scales(name).float()
         if scale.numel() != 1 or not scale.isfinite() or (not is_modelopt and scale == 0):
-            raise self._error(f"{name} is not one number that can be a scale")
+            raise self.stored.error(f"{name} is not one number that can be a scale")
         multiplier = float(scale) if is_modelopt else 1 / float(scale)
         output_scales = torch.full([len(codes)], multiplier)
         return Quantized(
             codes, output_scales, group_scales, NVFP4_GROUP_SIZE, WeightFormat.NVFP4, self.dtype
         )
-
-    def _has(self, module: str, tensor: str) -> bool:
-        return f"{module}.{tensor}" in self.tensor_names
-
-    def _read_scales(self, name: str) -> Tensor:
-        tensor = self.read_tensor(name, None)
-        if not tensor.is_floating_point():
-            raise self._error(f"{name} is {tensor.dtype}, which is not supported")
-        return tensor.float()
-
-    def _read_bytes(self, name: str, shape: tuple[int, ...], stored_dtype: torch.dtype) -> Tensor:
-        tensor = self.read_tensor(name, shape)
-        if tensor.dtype != stored_dtype:
-            raise self._error(f"{name} is {tensor.dtype}, which is not supported")
-        return tensor.view(torch.uint8)
-
-    def _error(self, problem: str) -> SetupError:
-        return SetupError(f"{self.checkpoint_name}: {problem}")
-
-
-def _groups(inputs: slice, group_size: int) -> slice:
-    """Return the groups that hold these inputs. The last group may be partly filled."""
-    assert inputs.start % group_size == 0
-    return slice(inputs.start // group_size, -(-inputs.stop // group_size))
