@@ -255,3 +255,12 @@ def test_a_packed_stack_of_experts_is_refused_by_name(tmp_path, stored_as, stack
     tensors = {f"mlp.experts.{stack}": torch.ones(2, 8, 8, dtype=torch.int32)}
     with pytest.raises(SetupError, match=f"{stack} belongs to a stack of experts"):
         open_weights(tmp_path, stored_as.config, tensors)
+
+
+def test_a_head_is_not_taken_for_a_copy_of_a_packed_embedding(tmp_path):
+    tensors, unpacked = quantize(embedding=W4A16)
+    weights = open_weights(tmp_path, W4A16.config, tensors | {"head.weight": unpacked + 1})
+    weights.matrix({"embedding": NUM_OUTPUTS}, NUM_INPUTS)
+    weights.skip_if_copy("head", original="embedding")
+    with pytest.raises(AssertionError, match=r"Unread: head.weight$"):
+        weights.warn_of_unread_tensors()

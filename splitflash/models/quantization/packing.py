@@ -7,6 +7,7 @@ codes are never widened to a byte each.
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from splitflash.kernels.quantized import split_nibbles
 
@@ -14,7 +15,7 @@ _WORD_BITS = 32
 _AWQ_CODES_PER_WORD = 8
 # From its lowest nibble up, an AWQ word holds these of its eight outputs.
 _AWQ_OUTPUT_BY_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
-_LOW_NIBBLES = 0x0F0F0F0F
+_AWQ_BLOCK_INPUTS = 256  # so many are transposed at once, which keeps the temporaries small
 
 
 def num_words(num_codes: int, bits: int) -> int:
@@ -39,18 +40,16 @@ def awq_packed_codes(words: Tensor, outputs: slice, inputs: slice) -> Tensor:
     """Return `[output, byte]` from `[input, word]`, where a word has 4-bit codes of 8 outputs."""
     covering_words, within = _covering_words(outputs, _AWQ_CODES_PER_WORD)
     words = words[inputs, covering_words]
-    even_inputs, odd_inputs = words[0::2], words[1::2]
-    num_pairs, words_per_input = even_inputs.shape
-
-    codes = torch.empty(words_per_input, _AWQ_CODES_PER_WORD, num_pairs, dtype=torch.uint8)
-    for half in (0, 1):
-        # Take one half of every byte. Each byte of `pairs` then has two inputs of one output.
-        firsts = (even_inputs >> 4 * half) & _LOW_NIBBLES
-        seconds = (odd_inputs >> 4 * half) & _LOW_NIBBLES
-        pairs = _as_bytes((firsts | seconds << 4).T)  # [word, pair * 4 + byte]
-        for byte, output in enumerate(_AWQ_OUTPUT_BY_NIBBLE[half::2]):
-            codes[:, output] = pairs[:, byte::4]
-    return codes.flatten(0, 1)[within]
+    num_inputs, words_per_input = words.shape
+    shape = (words_per_input, _AWQ_CODES_PER_WORD, num_words(num_inputs, bits=4))
+    by_output = torch.empty(shape, dtype=torch.int32)
+    blocks = words.split(_AWQ_BLOCK_INPUTS)
+    destinations = by_output.split(_AWQ_BLOCK_INPUTS // _AWQ_CODES_PER_WORD, dim=2)
+    for block, destination in zip(blocks, destinations, strict=True):
+        transposed = _transpose_nibbles(block)
+        for nibble, output in enumerate(_AWQ_OUTPUT_BY_NIBBLE):
+            destination[:, output] = transposed[:, nibble].T
+    return by_output.flatten(0, 1).view(torch.uint8)[within, : num_inputs // 2]
 
 
 def awq_unpacked_codes(words: Tensor, outputs: slice) -> Tensor:
@@ -60,6 +59,23 @@ def awq_unpacked_codes(words: Tensor, outputs: slice) -> Tensor:
     nibble_by_output = torch.tensor(_AWQ_OUTPUT_BY_NIBBLE).argsort()
     codes = nibbles.unflatten(1, (-1, _AWQ_CODES_PER_WORD))[..., nibble_by_output]
     return codes.flatten(1)[:, within]
+
+
+def _transpose_nibbles(words: Tensor) -> Tensor:
+    """Take each eight words of a column as a square of 8 by 8 nibbles, and transpose the squares.
+
+    Given `[row, column]`, word `[square, n, column]` of the result has nibble `n` of eight rows.
+    Working on whole words is several times faster than moving bytes.
+    """
+    padded = F.pad(words, (0, 0, 0, -len(words) % 8))  # this is a copy, even without padding
+    squares = padded.unflatten(0, (-1, 8))
+    # Swap the two off-diagonal quarters of every block of 2 by 2, then 4 by 4, and then 8 by 8.
+    for size, mask in ((1, 0x0F0F0F0F), (2, 0x00FF00FF), (4, 0x0000FFFF)):
+        upper, lower = squares.unflatten(1, (-1, 2, size)).unbind(dim=2)
+        difference = ((upper >> 4 * size) ^ lower) & mask
+        lower ^= difference
+        upper ^= difference << 4 * size
+    return squares
 
 
 def _covering_words(run: slice, codes_per_word: int) -> tuple[slice, slice]:
