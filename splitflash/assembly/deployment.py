@@ -16,7 +16,7 @@ from splitflash.engine.cache.spec import CacheSpec, pages_for
 from splitflash.engine.spec import EngineSpec, FastPaths, SchedulerLimits
 from splitflash.errors import OutOfGpuMemoryError, SetupError
 from splitflash.kernels.quantized import WeightFormat
-from splitflash.models.quantization import read_quantization_config
+from splitflash.models.quantization.parse import read_quantization_config
 from splitflash.models.spec import ModelSpec
 
 VerifiedPageSizes = Mapping[RoleName, Mapping[str, frozenset[int]]]

@@ -130,6 +130,12 @@ class Workload:
         num_operations = sum(op.num_operations for op in ops)
         return [*ops, Op("step", run_step, num_bytes, num_operations)]
 
+    def logits(self, token_ids: Tensor) -> Tensor:
+        """Return `[token, vocab]` for a text that starts the sequence. No hybrid can give this."""
+        caches = self._caches(self._metadata(len(token_ids), 0), has_drafts=False)
+        (hidden_states,) = self._model(token_ids, caches)
+        return self._model.logits(hidden_states)
+
     def _layer_matrices(self) -> dict[str, list[Matrix]]:
         """Return the matrices that every token passes, by the name of their op."""
         in_projs = [mixer.qkv_proj for mixer in self._attentions]
