@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import get_args
 
 from splitflash.assembly.draft_layout import DraftLayout, DraftRequirements, choose_draft_layout
 from splitflash.assembly.fast_paths import choose_fast_paths
@@ -9,7 +10,7 @@ from splitflash.assembly.lookups import max_lookup_tokens
 from splitflash.assembly.models import Models
 from splitflash.assembly.pool_sizes import PagesByWindow, PoolSizer, pages_while_decoding
 from splitflash.assembly.pools import PoolPlanner
-from splitflash.config.schema import Config, DraftTransfer, RoleName
+from splitflash.config.schema import CheckpointFormat, Config, DraftTransfer, RoleName
 from splitflash.drafters.base import DrafterSpec
 from splitflash.engine.cache.memory import cache_bytes
 from splitflash.engine.cache.spec import CacheSpec, pages_for
@@ -60,10 +61,19 @@ def resolve_dtype(config: Config, models: Models) -> str:
 
 
 def resolve_quantization(config: Config, models: Models) -> WeightFormat | None:
+    """Return the format to which the target is rounded as it loads, if any."""
     if config.quantization is None:
         return None
     checkpoint = models.target.checkpoint
-    if read_quantization_config(checkpoint):
+    is_quantized = read_quantization_config(checkpoint) is not None
+    if config.quantization in get_args(CheckpointFormat):
+        if is_quantized:
+            return None
+        raise SetupError(
+            f"quantization={config.quantization} is a checkpoint's own format, but "
+            f"{checkpoint.name} is not quantized. Use int8 or int4 to quantize it as it loads."
+        )
+    if is_quantized:
         raise SetupError(
             f"quantization={config.quantization} is for a plain checkpoint, but {checkpoint.name} "
             "is quantized already. Leave the setting out."

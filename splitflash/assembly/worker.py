@@ -170,6 +170,9 @@ class WorkerBuilder:
         cache = f"a KV cache of {spec.cache.num_target_tokens} tokens"
         if state_pool := spec.cache.state_pool:
             cache += f", and {state_pool.num_pages} recurrent states"
+        precision = spec.dtype
+        if spec.quantization:
+            precision += f" with {spec.quantization.name.lower()} weights"
         drafter = "none"
         if spec.drafter:
             drafter = f"{spec.drafter.checkpoint.name}, {spec.cache.draft_layout}"
@@ -178,7 +181,7 @@ class WorkerBuilder:
         log.info(
             "%s: %s on %s, %s kernels, %s, %s. Drafter: %s",
             self.name,
-            spec.dtype,
+            precision,
             spec.device,
             getattr(self.kernels, "level", self.kernels.name),
             threads,

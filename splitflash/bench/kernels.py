@@ -66,19 +66,22 @@ def bench_kernels(
     probe_memory = allocate((_PROBE_BYTES,), torch.uint8, "cpu").fill_(1)
     read_probe = partial(kernels.probe_bandwidth, probe_memory)
     multiply_probe = partial(kernels.probe_flops, _PROBE_OPERATIONS, dtype)
+    integer_probe = partial(kernels.probe_integer_operations, _PROBE_OPERATIONS)
     runs = []
     for num_tokens in track(row_counts, "Rows", console=Console(stderr=True), auto_refresh=False):
         ops = workload.ops(num_tokens, context)
-        runs += _measure(ops, num_tokens, repeats, read_probe, multiply_probe)
+        runs += _measure(ops, num_tokens, repeats, read_probe, multiply_probe, integer_probe)
 
     gb_per_s = max(run["gb_per_s"] for run in runs)
     gflop_per_s = max(run["peak_gflop_per_s"] for run in runs)
+    gop_per_s = max(run["peak_integer_gop_per_s"] for run in runs)
     Console().print(
         f"{kernels.level} kernels on {num_threads} threads, which read up to {gb_per_s:.1f} GB/s "
-        f"and reach {gflop_per_s:.0f} GFLOP/s"
+        f"and reach {gflop_per_s:.0f} GFLOP/s, or {gop_per_s:.0f} GOP/s in int8"
     )
     method = {
         "model": config.model,
+        "quantization": config.quantization,
         "level": kernels.level,
         "threads": num_threads,
         "context": context,
@@ -92,15 +95,18 @@ def _measure(
     repeats: int,
     read_probe: Callable[[], object],
     multiply_probe: Callable[[], object],
+    integer_probe: Callable[[], object],
 ) -> list[Run]:
     """Return each op's best time, and the floor that the probes' best times set for it."""
     read_times_s = []
     multiply_times_s = []
+    integer_times_s = []
     op_times_s: dict[str, list[float]] = {op.name: [] for op in ops}
     for _ in range(repeats):
         # The probes take turns with the ops, which also pushes the weights out of the CPU's caches.
         read_times_s.append(_time_s(read_probe))
         multiply_times_s.append(_time_s(multiply_probe))
+        integer_times_s.append(_time_s(integer_probe))
         for op in ops:
             if op.name == "step":
                 op.run()  # in a server, a step follows another step
@@ -108,11 +114,13 @@ def _measure(
 
     bytes_per_s = _PROBE_BYTES / min(read_times_s)
     operations_per_s = _PROBE_OPERATIONS / min(multiply_times_s)
+    integer_operations_per_s = _PROBE_OPERATIONS / min(integer_times_s)
     runs: list[Run] = []
     for op in ops:
         time_s = min(op_times_s[op.name])
         memory_floor_s = op.num_bytes / bytes_per_s
-        arithmetic_floor_s = op.num_operations / operations_per_s
+        arithmetic_floor_s = (op.num_operations - op.num_integer_operations) / operations_per_s
+        arithmetic_floor_s += op.num_integer_operations / integer_operations_per_s
         floor_s = max(memory_floor_s, arithmetic_floor_s)
         run = {
             "name": op.name,
@@ -125,6 +133,7 @@ def _measure(
             "operations": op.num_operations,
             "gb_per_s": bytes_per_s / 1e9,
             "peak_gflop_per_s": operations_per_s / 1e9,
+            "peak_integer_gop_per_s": integer_operations_per_s / 1e9,
         }
         runs.append(run)
     return runs

@@ -12,7 +12,7 @@ from torch import Tensor
 from splitflash.engine.cache.memory import allocate
 from splitflash.engine.cache.spec import pages_for
 from splitflash.kernels.cpu import CpuKernels
-from splitflash.kernels.cpu.packing import PackedMatrix
+from splitflash.kernels.cpu.packing import Arithmetic, PackedMatrix
 from splitflash.kernels.interface import AttentionMetadata, Caches, CacheView, Matrix, StateCaches
 from splitflash.kernels.quantized import WeightFormat
 from splitflash.models.cache_groups import (
@@ -42,6 +42,7 @@ class Op(NamedTuple):
     run: Callable[[], object]
     num_bytes: int  # that must be read from memory
     num_operations: int
+    num_integer_operations: int = 0  # those among them that have a peak rate of their own
 
 
 class Workload:
@@ -128,7 +129,8 @@ class Workload:
 
         num_bytes = sum(op.num_bytes for op in ops)
         num_operations = sum(op.num_operations for op in ops)
-        return [*ops, Op("step", run_step, num_bytes, num_operations)]
+        num_integer_operations = sum(op.num_integer_operations for op in ops)
+        return [*ops, Op("step", run_step, num_bytes, num_operations, num_integer_operations)]
 
     def logits(self, token_ids: Tensor) -> Tensor:
         """Return `[token, vocab]` for a text that starts the sequence. No hybrid can give this."""
@@ -171,7 +173,8 @@ class Workload:
 
         num_weights = sum(map(_num_weights, matrices))
         num_bytes = sum(map(_num_bytes, matrices))
-        return Op(name, run, num_bytes, num_operations=2 * num_tokens * num_weights)
+        num_integers = sum(map(_num_weights, filter(_multiplies_integers, matrices)))
+        return Op(name, run, num_bytes, 2 * num_tokens * num_weights, 2 * num_tokens * num_integers)
 
     def _experts_op(self, token_ids: Tensor, caches: Caches) -> Op:
         """Return the experts' work, with the inputs and the choices that they have in the step."""
@@ -187,13 +190,18 @@ class Workload:
 
         num_bytes = 0
         num_operations = 0
+        num_integer_operations = 0
         for _, choices, gate_up, down, *_ in arguments_by_layer:
             # An expert is read once, however many tokens choose it.
             for expert_id in choices.ids.unique().tolist():
                 num_bytes += _num_bytes(gate_up.matrices[expert_id])
                 num_bytes += _num_bytes(down.matrices[expert_id])
-            num_operations += 2 * choices.ids.numel() * (_num_weights(gate_up) + _num_weights(down))
-        return Op("experts", run, num_bytes, num_operations)
+            for matrix in (gate_up.matrices[0], down.matrices[0]):
+                num_of_matrix = 2 * choices.ids.numel() * _num_weights(matrix)
+                num_operations += num_of_matrix
+                if _multiplies_integers(matrix):
+                    num_integer_operations += num_of_matrix
+        return Op("experts", run, num_bytes, num_operations, num_integer_operations)
 
     def _rope_store_op(self, caches: Caches, num_tokens: int) -> Op:
         mixers = self._attentions
@@ -291,6 +299,11 @@ def _noise(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 def _num_weights(matrix: Matrix) -> int:
     num_rows = 2 * matrix.outputs if matrix.gated else matrix.outputs  # a gate has its own rows
     return num_rows * matrix.inputs
+
+
+def _multiplies_integers(matrix: Matrix) -> bool:
+    assert isinstance(matrix, PackedMatrix)
+    return matrix.arithmetic is not Arithmetic.FLOATS
 
 
 def _num_bytes(matrix: Matrix) -> int:

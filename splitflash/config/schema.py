@@ -15,20 +15,6 @@ Settings = dict[str, Any]
 
 _MULTIPLIERS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-# With these, vLLM's --quantization only repeats what a checkpoint's config says.
-_CHECKPOINT_FORMATS = (
-    "awq",
-    "awq_marlin",
-    "compressed-tensors",
-    "gpt_oss_mxfp4",
-    "gptq",
-    "gptq_marlin",
-    "modelopt",
-    "modelopt_fp4",
-    "modelopt_mixed",
-    "moe_wna16",
-    "mxfp4",
-)
 
 
 def _disabled_as(canonical_word: str) -> BeforeValidator:
@@ -75,11 +61,11 @@ def _dtype_name(value: Any) -> str:
 
 
 def _quantization_name(value: Any) -> str | None:
-    """Return the integers to quantize to, or None to serve the checkpoint as it is."""
+    """Return the name in lower case, or None. An error that listed them all would mislead."""
     name = str(value).lower()
-    if name == "none" or name in _CHECKPOINT_FORMATS:
+    if name == "none":
         return None
-    if name not in get_args(Quantization):
+    if name not in get_args(Quantization) + get_args(CheckpointFormat):
         raise ValueError(
             "should be int8 or int4. Leave it out for a checkpoint that is quantized already, "
             "which is recognized by its config"
@@ -110,6 +96,20 @@ AutoOrBool = Literal["auto"] | bool
 
 RoleName = Literal["prefill", "decode"]
 Quantization = Literal["int8", "int4"]
+# With these, vLLM's --quantization only repeats what a checkpoint's config says.
+CheckpointFormat = Literal[
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "gpt_oss_mxfp4",
+    "gptq",
+    "gptq_marlin",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mixed",
+    "moe_wna16",
+    "mxfp4",
+]
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 Layout = Literal["paired", "unpaired", "dense"]
 Policy = Literal["kv_aware", "round_robin", "least_loaded"]
@@ -240,7 +240,9 @@ class Config(Section):
     revision: Name | None = None
     served_model_name: Annotated[Name | None, BeforeValidator(_only_item)] = None
     dtype: Annotated[DType, BeforeValidator(_dtype_name)] = "auto"
-    quantization: Annotated[Quantization | None, BeforeValidator(_quantization_name)] = None
+    quantization: Annotated[
+        Quantization | CheckpointFormat | None, BeforeValidator(_quantization_name)
+    ] = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     max_model_len: Annotated[
         Annotated[TokenCount, Field(ge=2)] | None, BeforeValidator(_auto_as_none)

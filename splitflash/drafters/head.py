@@ -151,9 +151,9 @@ def load_head(
 
     uses_shortlist = not weights.exact and target_ids is None and 0 < len(shortlist) < vocab_size
     if "lm_head.weight" in weights:
-        # A shortlist looks up single tokens' vectors, which only an exact table can give.
+        # A shortlist looks up single tokens' vectors.
         table = VocabTable.load(
-            weights, "lm_head", draft_vocab_size, hidden_size, exact=uses_shortlist
+            weights, "lm_head", draft_vocab_size, hidden_size, can_embed=uses_shortlist
         )
     elif target_ids is not None:
         table = table.subset(target_ids, exact=weights.exact)
@@ -167,7 +167,7 @@ def load_embedding(weights: Weights, target: Transformer, hidden_size: int) -> V
     table = target.embedding
     if "embed_tokens.weight" not in weights:
         return table
-    return VocabTable.load(weights, "embed_tokens", table.vocab_size, hidden_size, exact=True)
+    return VocabTable.load(weights, "embed_tokens", table.vocab_size, hidden_size, can_embed=True)
 
 
 def _load_target_ids(weights: Weights, draft_vocab_size: int, vocab_size: int) -> Tensor:

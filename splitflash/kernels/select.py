@@ -18,8 +18,8 @@ from splitflash.kernels.interface import (
     Rotary,
 )
 from splitflash.kernels.quantized import WeightFormat
-from splitflash.kernels.quantizing import quantize
 from splitflash.kernels.reference import ReferenceKernels
+from splitflash.kernels.rounding import quantize
 
 log = logging.getLogger(__name__)
 

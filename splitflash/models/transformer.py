@@ -37,7 +37,7 @@ class Transformer:
         self.kernels = weights.kernels
         self.aux_layer_ids = aux_layer_ids
 
-        self.embedding = VocabTable.load(weights, names.embedding, *table_shape, exact=True)
+        self.embedding = VocabTable.load(weights, names.embedding, *table_shape, can_embed=True)
         # transformers rounds this factor to the model's dtype.
         self._embedding_scale = torch.tensor(
             architecture.embedding_scale, dtype=weights.dtype
@@ -69,7 +69,7 @@ class Transformer:
             # Some checkpoints save a copy of the embedding there. Any other head gets the warning.
             weights.skip_if_copy(names.lm_head, original=names.embedding)
         else:
-            self.lm_head = VocabTable.load(weights, names.lm_head, *table_shape, exact=True)
+            self.lm_head = VocabTable.load(weights, names.lm_head, *table_shape, can_embed=True)
         self._logit_scale = architecture.logit_scale
         self._logit_soft_cap = architecture.logit_soft_cap
         self._run_forward = with_replay(self._forward, weights)

@@ -18,7 +18,7 @@ from torch import Tensor
 from splitflash.errors import SetupError
 from splitflash.kernels.interface import Activation, Kernels, Matrix, Norm
 from splitflash.kernels.quantized import Quantized, Weight, WeightFormat, joined
-from splitflash.kernels.quantizing import quantize
+from splitflash.kernels.rounding import quantize
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.quantization.config import QuantizationConfig
 from splitflash.models.quantization.integer_survey import survey_integer_modules
@@ -145,11 +145,12 @@ class Weights:
         inputs: int | Shard,
         *,
         activation: Activation | None = None,
-        exact: bool = False,
+        is_sensitive: bool = False,
     ) -> Matrix:
         """Load linear modules as one matrix, with their biases if the checkpoint has them.
 
-        With an `activation`, they are a gate and an up projection. An `exact` one is never rounded.
+        With an `activation`, they are a gate and an up projection.
+        One that `is_sensitive`, such as a router, is never rounded.
         """
         input_shard = _as_shard(inputs)
         bias = None
@@ -158,17 +159,18 @@ class Weights:
         if f"{first_module}.bias" in self and input_shard.local.start == 0:
             bias = self._load_biases(outputs)
         weight = self._load_stacked(outputs, input_shard)
-        if not exact:
-            weight = self._quantize(weight, self.quantize_to)
-        return self.kernels.pack(weight, bias, activation=activation, exact=exact or self.exact)
+        if is_sensitive:
+            return self.kernels.pack(weight, bias, activation=activation)
+        weight = self._quantize(weight, self.quantize_to)
+        return self.kernels.pack(weight, bias, activation=activation, exact=self.exact)
 
-    def table(self, module: str, tokens: Shard, width: int, *, exact: bool) -> Matrix:
-        """Load an embedding or an LM head. Unless it is `exact`, it may only give logits."""
+    def table(self, module: str, tokens: Shard, width: int, *, can_embed: bool) -> Matrix:
+        """Load an embedding or an LM head. Unless it `can_embed`, it may only give logits."""
         bias = self._load_biases({module: tokens}) if f"{module}.bias" in self else None
         weight = self._load_stacked({module: tokens}, _as_shard(width))
         if self.quantize_to:  # No later layer evens out a head's errors, so it keeps eight bits.
             weight = self._quantize(weight, WeightFormat.INT8)
-        return self.kernels.pack(weight, bias, exact=exact or self.exact)
+        return self.kernels.pack(weight, bias, exact=can_embed or self.exact)
 
     def rounding_error(self, module: str, outputs: int, inputs: int) -> Matrix | None:
         """Return what `matrix` loses of a weight that is stored in a wider dtype than ours."""

@@ -50,7 +50,7 @@ class Teacher:
             self.lm_head = self.embedding
         else:
             # A separate head may be quantized. Reading all of its rows gives them as floats.
-            head_table = VocabTable.load(weights, model.names.lm_head, *table_shape, exact=True)
+            head_table = VocabTable.load(weights, model.names.lm_head, *table_shape, can_embed=True)
             self.lm_head = head_table.embed(torch.arange(self.vocab_size, device=device))
         self.final_norm_weight = weights.tensor(
             f"{model.names.final_norm}.weight", self.hidden_size

@@ -10,7 +10,7 @@ from splitflash.kernels.cpu import CpuKernels
 from splitflash.kernels.cpu.packing import Packer
 from splitflash.kernels.interface import Activation, ExpertChoices
 from splitflash.kernels.quantized import Quantized, WeightFormat
-from splitflash.kernels.quantizing import quantize
+from splitflash.kernels.rounding import quantize
 from tests.kernels.cases import REFERENCE, assert_close, assert_same_bits, random, random_norm
 
 INT8 = WeightFormat.INT8

@@ -115,12 +115,16 @@ def test_a_symmetric_module_keeps_zero_points_beside_one_that_needs_them(tmp_pat
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_the_largest_stored_zero_point_of_gptq_means_zero(tmp_path, bits):
+def test_a_zero_point_of_0_in_gptq_borrows_from_its_neighbour(tmp_path, bits):
     """GPTQModel stores it so. auto-round, our oracle, cannot write one."""
     stored_as = Gptq(bits, 64, symmetric=False)
     tensors, _ = quantize(proj=stored_as)
-    tensors["proj.qzeros"][0, 0] = 2**bits - 1  # the word's other fields are 0, which means 1
-    assert load(tmp_path, stored_as.config, tensors).zero_points[:3, 0].tolist() == [0, 1, 1]
+    num_fields = 32 // bits
+    zero_points = [0, 5, *[1] * (num_fields - 2)]
+    stored = sum((value - 1) << bits * field for field, value in enumerate(zero_points))
+    tensors["proj.qzeros"][0, 0] = stored
+    weight = load(tmp_path, stored_as.config, tensors)
+    assert weight.zero_points[:num_fields, 0].tolist() == zero_points
 
 
 def test_the_zeros_that_older_compressed_tensors_saved_are_dropped(tmp_path):

@@ -4,11 +4,13 @@ import copy
 import shutil
 
 import pytest
-from splitflash.config.load import load_config
 
+from splitflash.assembly.deployment import resolve_quantization
+from splitflash.assembly.models import find_models
+from splitflash.config.load import load_config
 from splitflash.errors import SetupError
 from splitflash.kernels.quantized import WeightFormat
-from splitflash.kernels.quantizing import quantize
+from splitflash.kernels.rounding import quantize
 from tests.support import hybrids
 from tests.support.logprobs import check_against_transformers, lookup_settings
 from tests.support.releases import set_quantization_config
@@ -60,7 +62,7 @@ def test_experts_and_delta_nets_are_rounded_but_not_their_gates(tmp_path, varian
 
 
 @each_width
-@pytest.mark.parametrize("family", ["dflash", "eagle3", "draft_model", "mtp"])
+@pytest.mark.parametrize("family", ["dflash", "dspark", "eagle3", "draft_model", "mtp"])
 def test_an_answer_is_the_same_under_any_load_topology_or_drafter(settings_for, family, width):
     settings = settings_for(family) | {"quantization": width, "dtype": "bfloat16"}
     expected = answers(Rig(settings | AGGREGATED), together=False)
@@ -77,15 +79,24 @@ def test_activations_are_rounded_unless_that_is_switched_off(tiny):
         assert 0 < abs(rounded_logprobs[0] - logprobs[0]) < 0.2
 
 
-def test_a_checkpoint_that_is_quantized_already_is_refused(tiny, tmp_path):
-    folder = shutil.copytree(tiny.model, tmp_path / "fp8")
-    set_quantization_config(folder, {"quant_method": "fp8"})
+def test_the_setting_must_suit_the_checkpoint(tiny, tmp_path):
+    quantized = shutil.copytree(tiny.model, tmp_path / "fp8")
+    set_quantization_config(quantized, {"quant_method": "fp8"})
+
+    def resolved(model, name):
+        config = load_config(flags=lookup_settings(model) | {"quantization": name})
+        return resolve_quantization(config, find_models(config))
+
+    assert resolved(tiny.model, "INT4") is WeightFormat.INT4
+    assert resolved(tiny.model, "none") is None
+    assert resolved(quantized, "compressed-tensors") is None
     with pytest.raises(SetupError, match=r"quantization=int4 is for a plain .* quantized already"):
-        Rig(lookup_settings(folder) | {"quantization": "int4"})
+        resolved(quantized, "int4")
+    with pytest.raises(SetupError, match=r"quantization=awq .* is not quantized. Use int8"):
+        resolved(tiny.model, "awq")
 
 
-@pytest.mark.parametrize(
-    ("value", "expected"), [("INT4", "int4"), ("none", None), (None, None), ("awq_marlin", None)]
-)
-def test_vllms_names_for_a_checkpoints_format_change_nothing(value, expected):
-    assert load_config(flags={"quantization": value}).quantization == expected
+def test_another_tools_file_does_not_make_a_checkpoint_quantized(tiny, tmp_path):
+    folder = shutil.copytree(tiny.model, tmp_path / "model")
+    (folder / "quant_config.json").write_text('{"calibrated_on": "notes"}')
+    assert Rig(lookup_settings(folder) | {"quantization": "int8"}).generate(PROMPTS[0], 2).tokens

@@ -62,7 +62,7 @@ def load_models(
             draft_weights.quantize_to = WeightFormat.INT8
         draft_kv_writer = spec.drafter.load_kv_writer(draft_weights, target, max_positions)
         if spec.limits.max_draft_tokens:
-            # Only the proposer may have coarse weights. Draft KV is exact, since peers share it.
+            # Only the proposer may have coarse weights, since peers must agree on draft KV.
             draft_weights.exact = not spec.allows_draft_shortcuts
             proposer = draft_kv_writer.load_proposer(draft_weights, spec.limits.max_running + 1)
 

@@ -17,7 +17,7 @@ from splitflash.kernels.cpu import layouts
 from splitflash.kernels.cpu.fields import NATIVE_DTYPES, NULL
 from splitflash.kernels.interface import Activation, Matrix
 from splitflash.kernels.quantized import Quantized, Weight, WeightFormat
-from splitflash.kernels.quantizing import quantize
+from splitflash.kernels.rounding import quantize
 
 _NUM_STREAMS = 4  # A product reads a matrix as so many prefetched streams of memory.
 _CACHE_LINE_BYTES = 64
@@ -38,6 +38,7 @@ class PackedMatrix(Matrix):
     lanes: int  # of the instruction-set level that can read it
     dtype: torch.dtype  # of the activations
     exact: bool
+    arithmetic: Arithmetic
     fields: tuple[int, ...]  # those of the native `Matrix`
     tables: tuple[Tensor | None, ...]  # `fields` holds their addresses, so they must be kept
 
@@ -63,7 +64,9 @@ class Packer:
         self.lanes = lanes
         self._use_compact = use_compact
         self._int8_activations = int8_activations
-        self._has_dot_instruction = has_dot_instruction
+        self.integer_arithmetic = Arithmetic.INTEGERS
+        if has_dot_instruction:
+            self.integer_arithmetic = Arithmetic.INTEGERS_BY_DOT_INSTRUCTION
         self._free_bytes = torch.empty(0, dtype=torch.uint8)
         self._lock = threading.Lock()
 
@@ -87,6 +90,7 @@ class Packer:
             weight = quantize(weight, WeightFormat.INT8, for_int8_inputs=True)
             rounds_inputs = True
 
+        arithmetic = self._arithmetic(weight, rounds_inputs)
         layout = self._encode(weight, gated)
         # A panel's runs are dealt to the streams in turn: [stream, panel, run, ...].
         streams = layout.runs.unflatten(1, (-1, _NUM_STREAMS)).movedim(2, 0)
@@ -104,7 +108,8 @@ class Packer:
             _address_or_null(layout.high_bytes),
             _address_or_null(layout.patches),
             _address_or_null(layout.first_patches),
-            *self._quantized_fields(weight, layout, rounds_inputs),
+            *_quantized_fields(weight, layout),
+            arithmetic,
         )
         return PackedMatrix(
             data=data,
@@ -115,6 +120,7 @@ class Packer:
             lanes=self.lanes,
             dtype=weight.dtype,
             exact=exact,
+            arithmetic=arithmetic,
             fields=fields,
             tables=layout[1:],  # all but the runs, which `data` has copied
         )
@@ -125,33 +131,16 @@ class Packer:
             return matrix
         raise ValueError("this matrix was packed by another back end or level")
 
-    def _quantized_fields(
-        self, weight: Weight, layout: layouts.Layout, rounds_inputs: bool
-    ) -> tuple[int, ...]:
-        """Return the last fields of the native `Matrix`."""
+    def _arithmetic(self, weight: Weight, rounds_inputs: bool) -> Arithmetic:
         if not isinstance(weight, Quantized):
-            return (0,) * 8
-        return (
-            weight.format,
-            _address_or_null(layout.factors),
-            _address_or_null(layout.group_scales),
-            weight.group,
-            _address_or_null(layout.zero_points),
-            weight.scales is not None and weight.scales.dtype == torch.float16,
-            weight.is_rotated,
-            self._arithmetic(weight, rounds_inputs),
-        )
-
-    def _arithmetic(self, weight: Quantized, rounds_inputs: bool) -> Arithmetic:
+            return Arithmetic.FLOATS
         # An 8-bit code less its zero point would need nine bits.
         fits_a_byte = weight.bits == 4 or weight.zero_points is None
         if not (rounds_inputs and weight.format.is_integer and fits_a_byte):
             if weight.is_rotated:
                 raise ValueError("a rotated weight can only be multiplied as integers")
             return Arithmetic.FLOATS
-        if self._has_dot_instruction:
-            return Arithmetic.INTEGERS_BY_DOT_INSTRUCTION
-        return Arithmetic.INTEGERS
+        return self.integer_arithmetic
 
     def _encode(self, weight: Weight, gated: bool) -> layouts.Layout:
         """Choose the smallest layout that suits the weight."""
@@ -172,6 +161,21 @@ class Packer:
             allocated = self._free_bytes[:num_bytes]
             self._free_bytes = self._free_bytes[num_bytes + padding :]
         return allocated
+
+
+def _quantized_fields(weight: Weight, layout: layouts.Layout) -> tuple[int, ...]:
+    """Return the fields of the native `Matrix` from `format` to `is_rotated`."""
+    if not isinstance(weight, Quantized):
+        return (0,) * 7
+    return (
+        weight.format,
+        _address_or_null(layout.factors),
+        _address_or_null(layout.group_scales),
+        weight.group,
+        _address_or_null(layout.zero_points),
+        weight.scales is not None and weight.scales.dtype == torch.float16,
+        weight.is_rotated,
+    )
 
 
 def _address_or_null(tensor: Tensor | None) -> int:

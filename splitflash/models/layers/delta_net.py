@@ -30,7 +30,7 @@ class GatedDeltaNet:
         qkvz_outputs, ba_outputs = find_outputs(spec, weights, name)
         self.qkvz_proj = weights.matrix(qkvz_outputs, inputs=hidden_size)
         # This is a matrix of its own, since quantized checkpoints leave it unquantized.
-        self.ba_proj = weights.matrix(ba_outputs, inputs=hidden_size, exact=True)
+        self.ba_proj = weights.matrix(ba_outputs, inputs=hidden_size, is_sensitive=True)
         self.rule = _load_rule(spec, weights, name)
         value_shard = weights.shard_heads(spec.num_value_heads, spec.value_dim)
         self.out_proj = weights.matrix({f"{name}.out_proj": hidden_size}, inputs=value_shard)

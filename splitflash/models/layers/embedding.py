@@ -21,11 +21,11 @@ class VocabTable:
 
     @classmethod
     def load(
-        cls, weights: Weights, module: str, vocab_size: int, hidden_size: int, *, exact: bool
+        cls, weights: Weights, module: str, vocab_size: int, hidden_size: int, *, can_embed: bool
     ) -> Self:
-        """Load this rank's part. Without `exact`, it may be rounded, and can only give logits."""
+        """Load this rank's part. Unless it `can_embed`, it may be coarse, and only give logits."""
         shard = weights.shard(vocab_size)
-        matrix = weights.table(module, shard, hidden_size, exact=exact)
+        matrix = weights.table(module, shard, hidden_size, can_embed=can_embed)
         return cls(weights.kernels, matrix, vocab_size, weights.tp_group)
 
     @property

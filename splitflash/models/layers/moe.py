@@ -20,7 +20,9 @@ class MoE:
         hidden_size = architecture.hidden_size
         self.router_norm = load_optional_norm(spec.router_norm, weights, name, hidden_size)
         router = f"{name}.{spec.router_name}"
-        self.router_proj = weights.matrix({router: spec.num_experts}, hidden_size, exact=True)
+        self.router_proj = weights.matrix(
+            {router: spec.num_experts}, hidden_size, is_sensitive=True
+        )
         # Some routers are stored in float32, since rounding them would change tokens' choices.
         self.router_correction = weights.rounding_error(router, spec.num_experts, hidden_size)
         self.router_logit_scale = spec.router_logit_scale
@@ -44,7 +46,7 @@ class MoE:
         self.shared_expert_gate = None
         if spec.shared_expert_gate_name:
             self.shared_expert_gate = weights.matrix(
-                {f"{name}.{spec.shared_expert_gate_name}": 1}, inputs=hidden_size, exact=True
+                {f"{name}.{spec.shared_expert_gate_name}": 1}, inputs=hidden_size, is_sensitive=True
             )
 
     def __call__(self, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from splitflash.kernels.quantized import MIN_INTEGER_GROUP_SIZE, Quantized, WeightFormat
-from splitflash.models.quantization import packing
+from splitflash.models.quantization import bit_fields
 from splitflash.models.quantization.config import IntegerConfig
 from splitflash.models.quantization.stored import StoredTensors, groups_of
 
@@ -120,35 +120,38 @@ class IntegerReader:
         weight_format, words = self._read_words(
             part,
             "qweight",
-            lambda bits: (packing.num_words(part.num_inputs, bits), part.num_outputs),
+            lambda bits: (bit_fields.num_words(part.num_inputs, bits), part.num_outputs),
         )
         bits = weight_format.bits
-        codes = packing.packed_codes(words.T[part.outputs], bits, part.inputs)
+        codes = bit_fields.packed_codes(words.T[part.outputs], bits, part.inputs)
 
         zero_words = self._read_qzeros(part, num_groups, bits)
         if self.config.can_drop_zero_points:
             return _Codes(weight_format, codes, None)
-        zero_points = packing.unpacked_codes(zero_words, bits, part.outputs).T
         if self.config.layout == "gptq":
-            # The first version stores a zero point less one, so that 0 wraps to the largest code.
-            zero_points = (zero_points + 1) & (2**bits - 1)
+            # The first version stores zero points less one. That was subtracted from whole words,
+            # so a zero point of 0 has borrowed from its neighbour.
+            zero_words = zero_words + (0x11111111 if bits == 4 else 0x01010101)
+        zero_points = bit_fields.unpacked_codes(zero_words, bits, part.outputs).T
         return _Codes(weight_format, codes, zero_points)
 
     def _read_awq(self, part: _Part, num_groups: int) -> _Codes:
         weight_format, words = self._read_words(
             part,
             "qweight",
-            lambda bits: (part.num_inputs, packing.num_words(part.num_outputs, bits)),
+            lambda bits: (part.num_inputs, bit_fields.num_words(part.num_outputs, bits)),
         )
-        codes = packing.awq_packed_codes(words, part.outputs, part.inputs)
+        codes = bit_fields.awq_packed_codes(words, part.outputs, part.inputs)
 
         zero_words = self._read_qzeros(part, num_groups, weight_format.bits)
         if self.config.can_drop_zero_points:
             return _Codes(weight_format, codes, None)
-        return _Codes(weight_format, codes, packing.awq_unpacked_codes(zero_words, part.outputs).T)
+        return _Codes(
+            weight_format, codes, bit_fields.awq_unpacked_codes(zero_words, part.outputs).T
+        )
 
     def _read_qzeros(self, part: _Part, num_groups: int, bits: int) -> Tensor:
-        shape = (num_groups, packing.num_words(part.num_outputs, bits))
+        shape = (num_groups, bit_fields.num_words(part.num_outputs, bits))
         return self.stored.of_dtype(f"{part.module}.qzeros", shape, torch.int32)
 
     def _read_compressed_tensors(self, part: _Part, num_groups: int) -> _Codes:
@@ -159,9 +162,9 @@ class IntegerReader:
             weight_format, words = self._read_words(
                 part,
                 "weight_packed",
-                lambda bits: (part.num_outputs, packing.num_words(part.num_inputs, bits)),
+                lambda bits: (part.num_outputs, bit_fields.num_words(part.num_inputs, bits)),
             )
-            codes = packing.packed_codes(words[part.outputs], weight_format.bits, part.inputs)
+            codes = bit_fields.packed_codes(words[part.outputs], weight_format.bits, part.inputs)
         else:
             # A code has a byte of its own here, even if the config gives it only four bits.
             weight_format = WeightFormat.INT8
@@ -192,9 +195,9 @@ class IntegerReader:
         if self.config.can_drop_zero_points:
             return None
         if stored.dtype == torch.int32:
-            shape = (packing.num_words(part.num_outputs, weight_format.bits), num_groups)
+            shape = (bit_fields.num_words(part.num_outputs, weight_format.bits), num_groups)
             words = self.stored.read(name, shape)
-            return packing.unpacked_codes(words.T, weight_format.bits, part.outputs).T
+            return bit_fields.unpacked_codes(words.T, weight_format.bits, part.outputs).T
 
         # They are not packed if the codes are not, or if there is one, or in older versions.
         if stored.numel() == 1:

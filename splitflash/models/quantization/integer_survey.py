@@ -15,7 +15,7 @@ from torch import Tensor
 
 from splitflash.errors import SetupError
 from splitflash.kernels.quantized import WeightFormat
-from splitflash.models.quantization import packing
+from splitflash.models.quantization import bit_fields
 from splitflash.models.quantization.config import IntegerConfig, QuantizationConfig
 from splitflash.models.weight_file import WeightFile
 
@@ -62,7 +62,7 @@ def _is_symmetric(name: str, files: Mapping[str, WeightFile], config: IntegerCon
     return any(
         _all_bytes_equal(stored, _symmetric_byte(weight_format, config))
         for weight_format in config.formats
-        if stored.numel() == packing.num_words(num_zero_points, weight_format.bits)
+        if stored.numel() == bit_fields.num_words(num_zero_points, weight_format.bits)
     )
 
 

@@ -35,28 +35,40 @@ _MODELOPT_ACTIVATIONS: dict[str, ActivationScheme] = {
 
 def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | None:
     """Return None if no weight is quantized. Raise a `SetupError` for an unsupported scheme."""
-    model_config = checkpoint.json("config.json")
-    config = (
-        model_config.get("quantization_config")
-        or (model_config.get("text_config") or {}).get("quantization_config")
-        or model_config.get("compression_config")  # from older versions of compressed-tensors
-        or checkpoint.json("hf_quant_config.json")  # from older versions of ModelOpt
-        or checkpoint.json("quantize_config.json")  # from older versions of AutoGPTQ
-        or checkpoint.json("quant_config.json")  # from older versions of AutoAWQ
-    )
+    config, source = _find_config(checkpoint)
     if not config:
         return None
-    invalid = f"{checkpoint.name}: quantization_config is not valid"
+    invalid = f"{checkpoint.name}: {source} is not valid"
     try:
         return _parse(config)
     except UnsupportedSchemeError as error:
         raise SetupError(
-            f"{checkpoint.name} is quantized with {error}, which is not supported. {_SUPPORTED}"
+            f"{checkpoint.name} is quantized with {error}, which is not supported. "
+            f"Its {source} says so. {_SUPPORTED}"
         ) from None
     except KeyError as error:
         raise SetupError(f"{invalid}: it lacks {error}") from None
     except (AttributeError, TypeError, ValueError) as error:
         raise SetupError(f"{invalid}: {error}") from None
+
+
+def _find_config(checkpoint: Checkpoint) -> tuple[Any, str]:
+    """Return the checkpoint's description of its quantization, and the key or file that has it."""
+    model_config = checkpoint.json("config.json")
+    if config := (
+        model_config.get("quantization_config")
+        or (model_config.get("text_config") or {}).get("quantization_config")
+        or model_config.get("compression_config")  # from older versions of compressed-tensors
+    ):
+        return config, "quantization_config"
+    if config := checkpoint.json("hf_quant_config.json"):  # from older versions of ModelOpt
+        return config, "hf_quant_config.json"
+    # Older versions of AutoGPTQ and AutoAWQ wrote these. Other tools use the same names.
+    for file_name in ("quantize_config.json", "quant_config.json"):
+        config = checkpoint.json(file_name)
+        if _find_method(config):
+            return config, file_name
+    return None, ""
 
 
 def _parse(config: Any) -> QuantizationConfig | None:

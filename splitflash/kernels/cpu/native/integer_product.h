@@ -159,7 +159,7 @@ __attribute__((noinline)) void multiply_integers(const InputBlock* tile, Index r
 }
 
 template <class T, int BITS, bool BY_INSTRUCTION>
-void integer_product(const Linear& op, Pool& pool) {
+void round_and_multiply(const Linear& op, Pool& pool) {
   const Index blocks = ceil_div(op.matrix.inputs, BLOCK_STEPS);
   // A tile meets every panel, so it should stay in the second-level cache.
   const Index fitting = pool.cache_bytes() / 2 / (blocks * sizeof(InputBlock));
@@ -189,8 +189,8 @@ void integer_product(const Linear& op, Pool& pool) {
   const bool is_int8 = op.matrix.format == INT8;
   if constexpr (HAS_DOT_INSTRUCTION)
     if (op.matrix.arithmetic == INTEGERS_BY_DOT_INSTRUCTION)
-      return (is_int8 ? integer_product<T, 8, true> : integer_product<T, 4, true>)(op, pool);
-  (is_int8 ? integer_product<T, 8, false> : integer_product<T, 4, false>)(op, pool);
+      return (is_int8 ? round_and_multiply<T, 8, true> : round_and_multiply<T, 4, true>)(op, pool);
+  (is_int8 ? round_and_multiply<T, 8, false> : round_and_multiply<T, 4, false>)(op, pool);
 }
 
 }  // namespace

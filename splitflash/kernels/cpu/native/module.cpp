@@ -148,7 +148,7 @@ void read(Arguments& a, ApplyConstraints& op) {
   op = {{a, a, a, a, a, a, a, a, a, a}, a, a, a, a, a, a, a, a};
 }
 void read(Arguments& a, GatherLogprobs& op) { op = {a, a, a, a, a, a, a, a, a, a, a, a}; }
-void read(Arguments& a, Probe& op) { op = {a, a}; }
+void read(Arguments& a, Probe& op) { op = {a, a, a}; }
 
 class WithoutGil {
  public:

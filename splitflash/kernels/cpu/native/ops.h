@@ -340,7 +340,8 @@ struct GatherLogprobs {
 
 struct Probe {
   const void* memory;  // or null, to multiply and add
-  Index amount;        // of bytes, or of floating-point operations
+  Index amount;        // of bytes, or of arithmetic operations
+  Arithmetic arithmetic;
 };
 
 template <class Op>

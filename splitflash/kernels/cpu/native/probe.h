@@ -38,13 +38,38 @@ INLINE Vec multiply_and_add(Index operations) {
   return factor;
 }
 
+// Multiplies and adds bytes as an integer product does.
+template <bool BY_INSTRUCTION>
+INLINE Vec add_dots(Index operations) {
+  Ints sums[TILE_ROWS] = {};
+  // Each use reads this again, so the compiler cannot reuse a product.
+  volatile Words source = Words{} + 1;
+  for (Index done = 0; done < operations; done += 8 * TILE_ROWS * LANES) {
+#pragma GCC unroll 16
+    for (Ints& sum : sums) {
+      const Words bytes = source;
+      if constexpr (BY_INSTRUCTION) add_dots_by_instruction(sum, bytes, bytes);
+      else add_dots_of_small(sum, bytes, bytes);
+    }
+  }
+  Ints total = {};
+  for (const Ints& sum : sums) total += sum;
+  return (Vec)total;
+}
+
+template <class T>
+INLINE Vec probe_task(const Probe& op, Index task) {
+  const char* memory = static_cast<const char*>(op.memory);
+  if (memory) return read_all(memory + task * PROBE_TASK, PROBE_TASK);
+  if (op.arithmetic == FLOATS) return multiply_and_add<T>(PROBE_TASK);
+  if (op.arithmetic == INTEGERS) return add_dots<false>(PROBE_TASK);
+  return add_dots<HAS_DOT_INSTRUCTION>(PROBE_TASK);
+}
+
 template <class T>
 void probe(const Probe& op, Pool& pool) {
-  const char* memory = static_cast<const char*>(op.memory);
   parallel(pool, op.amount / PROBE_TASK, [&](Index task, int) {
-    const Vec result = memory ? read_all(memory + task * PROBE_TASK, PROBE_TASK)
-                              : multiply_and_add<T>(PROBE_TASK);
-    [[maybe_unused]] volatile float kept = sum_of(result);
+    [[maybe_unused]] volatile float kept = sum_of(probe_task<T>(op, task));
   });
 }
 
