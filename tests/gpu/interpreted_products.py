@@ -10,28 +10,49 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from splitflash.bench.gpu.ops import random_weight
+from splitflash.bench.gpu.ops import (
+    FP8,
+    FP8_BLOCKS,
+    INT4,
+    INT4_ASYMMETRIC,
+    INT8,
+    INT8_BY_CHANNEL,
+    MXFP4,
+    NVFP4,
+    random_weight,
+)
 from splitflash.kernels.interface import ExpertChoices
-from splitflash.kernels.quantized import Fp8Activations, Quantized
+from splitflash.kernels.quantized import Fp8Activations, Quantized, WeightFormat, join_nibbles
 from splitflash.kernels.reference import ReferenceKernels
 from splitflash.kernels.reference.linear import round_to_fp8
 from splitflash.kernels.triton.fp8 import quantize
-from splitflash.kernels.triton.launching import launch
+from splitflash.kernels.triton.launching import Gpu, launch
+from splitflash.kernels.triton.unpacking import dequantize
 from tests.gpu.interpreter import interpreted_kernels
 
 STATIC = Fp8Activations(scale=0.004)  # it clips values beyond 1.8
 BY_TOKEN = Fp8Activations()
 BY_GROUP = Fp8Activations(group=128)
+INTEGER_KINDS = {
+    "INT8": INT8,
+    "INT8 channels": INT8_BY_CHANNEL,
+    "INT8 asymmetric": INT8._replace(group=64, has_zero_points=True),
+    "INT4": INT4,
+    "INT4 asymmetric": INT4_ASYMMETRIC,
+    "INT4 asymmetric channels": INT4_ASYMMETRIC._replace(group=0),
+    "INT4 long groups": INT4_ASYMMETRIC._replace(group=512),  # longer than any tile
+}
 FORMATS = {
-    "FP8": ((8, 0), None),
-    "FP8 blocks": ((8, 128), None),
-    "NVFP4": ((4, 16), None),
-    "MXFP4": ((4, 32), None),
-    "static": ((8, 0), STATIC),
-    "by token": ((8, 0), BY_TOKEN),
-    "by group": ((8, 128), BY_GROUP),
-    "blocks by token": ((8, 64), BY_TOKEN),
-    "channels by group": ((8, 0), Fp8Activations(group=32)),
+    **{name: (kind, None) for name, kind in INTEGER_KINDS.items()},
+    "FP8": (FP8, None),
+    "FP8 blocks": (FP8_BLOCKS, None),
+    "NVFP4": (NVFP4, None),
+    "MXFP4": (MXFP4, None),
+    "static": (FP8, STATIC),
+    "by token": (FP8, BY_TOKEN),
+    "by group": (FP8_BLOCKS, BY_GROUP),
+    "blocks by token": (FP8_BLOCKS._replace(group=64), BY_TOKEN),
+    "channels by group": (FP8, Fp8Activations(group=32)),
 }
 
 
@@ -120,20 +141,54 @@ def test_sm89_adds_up_the_steps_of_an_fp8_product_itself(name):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(("bits", "group"), [(8, 0), (4, 16), (4, 32)])
-def test_every_code_and_scale_is_decoded_exactly(bits, group, capability, dtype):
-    codes = torch.arange(256, dtype=torch.uint8).view(16, 16)
+@pytest.mark.parametrize("kind", [FP8, NVFP4, MXFP4], ids=lambda kind: kind.format.name)
+@pytest.mark.parametrize("num_bytes", [16, 32])  # MXFP4 has one scale for a row, and then two
+def test_every_code_and_scale_is_decoded_exactly(num_bytes, kind, capability, dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(-1, num_bytes)
     scales = None
-    if bits == 8:
+    if kind == FP8:
         codes[codes & 0x7F == 0x7F] = 0  # these two are NaN
     else:
-        scales = torch.arange(127 if group == 16 else 253, dtype=torch.uint8)
-        codes = codes.repeat(16, 1)[: len(scales)]
-        scales = scales[:, None].repeat(1, 32 // group)
-    weight = Quantized(codes, torch.ones(len(codes)), scales, group, bits, dtype)
+        scales = torch.arange(127 if kind == NVFP4 else 253, dtype=torch.uint8)
+        codes = codes.repeat(num_bytes, 1)[: len(scales)]
+        scales = scales[:, None].repeat(1, 2 * num_bytes // kind.group)
+    weight = Quantized(codes, torch.ones(len(codes)), scales, kind.group, kind.format, dtype)
     kernels = interpreted_kernels(capability)
     actual = kernels.logits(torch.eye(weight.shape[1], dtype=dtype), kernels.pack(weight))
     assert torch.equal(actual.T, weight.unpacked())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("weight_format", [WeightFormat.INT8, WeightFormat.INT4], ids=repr)
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_every_integer_code_and_zero_point_is_decoded_exactly(
+    has_zero_points, weight_format, dtype
+):
+    """Each row has every code, and each group meets every zero point in some row."""
+    num_codes = 2**weight_format.bits
+    num_inputs = 256
+    group = 32
+    rows = torch.arange(num_codes)[:, None]
+    inputs = torch.arange(num_inputs)
+    # The second term moves each 4-bit code through both halves of a byte.
+    codes = ((inputs + inputs // num_codes) % num_codes).byte().repeat(num_codes, 1)
+    zero_points = ((rows + inputs[::group] // group) % num_codes).byte()
+    scales = torch.rand(zero_points.shape)  # only float32 holds these
+    weight = Quantized(
+        join_nibbles(codes) if weight_format is WeightFormat.INT4 else codes,
+        torch.ones(num_codes),
+        scales,
+        group,
+        weight_format,
+        dtype,
+        zero_points=zero_points if has_zero_points else None,
+    )
+    kernels = interpreted_kernels()
+
+    actual = kernels.logits(torch.eye(num_inputs, dtype=dtype), kernels.pack(weight))
+
+    assert torch.equal(actual.T, weight.unpacked())
+    assert torch.equal(dequantize(weight, Gpu(4, 227 << 10)), weight.unpacked().to(dtype))
 
 
 @pytest.mark.parametrize("activations", [STATIC, BY_TOKEN, BY_GROUP], ids=str)
@@ -147,7 +202,7 @@ def test_activations_get_the_references_codes(activations, width):
     assert torch.equal(values, round_to_fp8(x, activations))
 
 
-@pytest.mark.parametrize("name", ["NVFP4", "FP8 blocks", "by token", "by group"])
+@pytest.mark.parametrize("name", ["NVFP4", "FP8 blocks", "by token", "by group", *INTEGER_KINDS])
 def test_a_small_batch_splits_the_depth(name):
     kernels = interpreted_kernels()
     weight = weight_of(name, 40, 13 * 128 + 32, torch.bfloat16)
@@ -183,12 +238,46 @@ def test_a_prompt_dequantizes_a_weight_once_for_cublas(name):
     assert check_linear(interpreted_kernels(), weight, 257) == ["dequantize_weight"]
 
 
+@pytest.mark.parametrize("name", INTEGER_KINDS)
+@pytest.mark.parametrize("num_inputs", [2, 30, 66, 126, 190, 1018])
+def test_integers_take_any_even_number_of_inputs(name, num_inputs):
+    """With groups of 32, the widths give rounds of one, two and four steps, and split rounds."""
+    kernels = interpreted_kernels()
+    weight = weight_of(name, 19, num_inputs, torch.bfloat16)
+    assert "product" in check_linear(kernels, weight, 3)
+    assert check_linear(kernels, weight, 257) == ["dequantize_weight"]
+
+
+@pytest.mark.parametrize("name", ["INT8", "INT8 channels", "INT4 asymmetric"])
+def test_large_float16_inputs_meet_tiny_factors_and_scales(name):
+    """float16 holds neither these sums before their factors, nor the weights after them."""
+    weight = weight_of(name, 19, 256, torch.float16)
+    scales = weight.scales.float()
+    scales[::2] *= 1e-9
+    weight = replace(weight, scales=scales, factors=weight.factors * 1e-12)
+    x = (torch.rand(3, 256) * 60_000).half()
+    kernels = interpreted_kernels()
+
+    actual = kernels.logits(x, kernels.pack(weight))
+
+    magnitudes = x.float() @ weight.unpacked().abs().T
+    assert ((actual - x.float() @ weight.unpacked().T).abs() <= 1e-6 * magnitudes).all()
+
+
+def test_int8_never_takes_an_fp8_path():
+    weight = replace(weight_of("INT8 channels", 32, 128, torch.bfloat16), activations=BY_TOKEN)
+    kernels = interpreted_kernels()
+    with Calls() as calls:
+        kernels.linear(torch.randn(65, 128).bfloat16(), kernels.pack(weight))
+    assert calls.names == ["product"]
+
+
 def test_the_setting_keeps_a_checkpoint_weight_only():
     kernels = interpreted_kernels(fp8_activations=False)
     assert check_linear(kernels, weight_of("static", 32, 128, torch.bfloat16), 65) == ["product"]
 
 
-@pytest.mark.parametrize("name", ["MXFP4", "static", "by token", "by group"])
+@pytest.mark.parametrize("name", ["MXFP4", "static", "by token", "by group", *INTEGER_KINDS])
 @pytest.mark.parametrize(("num_tokens", "hidden_size"), [(1, 1024), (40, 160)])
 def test_experts_are_right_when_one_gets_every_token(name, num_tokens, hidden_size):
     """The tiles expect an even share of 64 experts, so this one's programs take several each."""

@@ -26,7 +26,7 @@ def interpreted_kernels(capability=90, **options):
 @cache
 def _patch_interpreter():
     _convert_floats_as_a_gpu_does()
-    _multiply_bfloat16()
+    _compute_in_bfloat16()
     _skip_repeated_set_up()
     _skip_unused_overflow_checks()
 
@@ -60,22 +60,24 @@ def _convert_floats_as_a_gpu_does():
     InterpreterBuilder.create_fp_trunc = convert
 
 
-def _multiply_bfloat16():
-    """Add as much of bfloat16 as the product kernel needs. The interpreter multiplies its bits."""
+def _compute_in_bfloat16():
+    """Add as much of bfloat16 as the product kernel needs. The interpreter computes on its bits."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder
 
-    multiply = InterpreterBuilder.create_fmul
     dot = InterpreterBuilder.create_dot
 
     def widened(builder, *operands):
         return [builder.create_fp_ext(operand, tl.float32) for operand in operands]
 
-    def create_fmul(builder, left, right):
-        if left.dtype.scalar != tl.bfloat16:
-            return multiply(builder, left, right)
-        product = multiply(builder, *widened(builder, left, right))
-        return builder.create_fp_trunc(product, tl.bfloat16)
+    def with_bfloat16(operation):
+        def create(builder, left, right):
+            if left.dtype.scalar != tl.bfloat16:
+                return operation(builder, left, right)
+            result = operation(builder, *widened(builder, left, right))
+            return builder.create_fp_trunc(result, tl.bfloat16)
+
+        return create
 
     def create_dot(builder, left, right, *others):
         if left.dtype.scalar in (tl.bfloat16, tl.float8e4nv):
@@ -85,7 +87,8 @@ def _multiply_bfloat16():
     def get_bf16(builder, value):
         return builder.create_fp_trunc(builder.get_fp32(value), tl.bfloat16)
 
-    InterpreterBuilder.create_fmul = create_fmul
+    InterpreterBuilder.create_fmul = with_bfloat16(InterpreterBuilder.create_fmul)
+    InterpreterBuilder.create_fsub = with_bfloat16(InterpreterBuilder.create_fsub)
     InterpreterBuilder.create_dot = create_dot
     InterpreterBuilder.get_bf16 = get_bf16
 

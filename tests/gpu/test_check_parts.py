@@ -135,6 +135,7 @@ def test_wrong_block_scales_fail_only_the_dense_models_that_have_some(setup):
     setup = with_wrapped_op(setup, "pack", with_larger_scales)
     # The model with experts has such weights in its attention.
     expected = {"products by batch size", "FP8 by block", "weight-only FP8", "experts in FP8"}
+    expected |= {"INT4 with zero points", "experts in INT4"}
     assert failing_checks("quantized", setup) == expected
 
 
@@ -150,7 +151,8 @@ def test_inputs_that_are_not_rounded_to_fp8_fail(setup):
 
 def test_wrong_experts_fail_only_the_models_that_have_some(setup):
     setup = with_wrapped_op(setup, "experts", a_fifth_too_large)
-    assert failing_checks("quantized", setup) == {"experts in FP8", "experts with a float32 router"}
+    expected = {"experts in FP8", "experts in INT4", "experts with a float32 router"}
+    assert failing_checks("quantized", setup) == expected
 
 
 @pytest.mark.slow

@@ -60,6 +60,20 @@ def scales_in_the_range_of_float16(pack, weight, *args, **kwargs):
     return pack(weight, *args, **kwargs)
 
 
+def scales_rounded_to_float16(pack, weight, *args, **kwargs):
+    if isinstance(weight, Quantized) and weight.kind.has_zero_points:
+        weight = replace(weight, scales=weight.scales.half())
+    return pack(weight, *args, **kwargs)
+
+
+def zero_points_ignored(pack_experts, weights, *args, **kwargs):
+    weights = [
+        replace(weight, zero_points=None) if isinstance(weight, Quantized) else weight
+        for weight in weights
+    ]
+    return pack_experts(weights, *args, **kwargs)
+
+
 def weight_after_the_norm(add_residual, x, residual, norm=None, weights=None):
     return add_residual(x, residual, norm and replace(norm, scales_input=False), weights)
 
@@ -132,10 +146,13 @@ OP_FAULTS = [
     (
         "linear",
         slightly_too_large,
-        {"products", "quantized products", "activations", "mxfp4 range"},
+        {"products", "quantized products", "activations", "mxfp4 range", "integer range"},
     ),
     ("linear", silu_for_gelu, {"activations"}),
     ("pack", scales_in_the_range_of_float16, {"mxfp4 range"}),
+    ("pack", scales_rounded_to_float16, {"integer range"}),
+    ("embed", slightly_too_large, {"integer table"}),
+    ("pack_experts", zero_points_ignored, {"experts"}),
     ("add_residual", weight_after_the_norm, {"residual sums"}),
     ("scale", cap_ignored, {"scales"}),
     ("scale", last_bit_depends_on_the_batch, {"batch invariance"}),

@@ -19,8 +19,15 @@ from triton import JITFunction
 from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS, PAGE_SIZE, CheckSetup
 from splitflash.bench.gpu.delta_net_ops import Query, RandomDeltaNet
 from splitflash.bench.gpu.ops import (
+    FP8,
+    FP8_BLOCKS,
+    INT4,
+    INT4_ASYMMETRIC,
+    INT8,
+    INTEGER_KINDS,
     KINDS,
     MXFP4,
+    NVFP4,
     random_norm,
     random_rotary,
     random_weight,
@@ -29,6 +36,8 @@ from splitflash.bench.gpu.ops import (
 from splitflash.bench.gpu.random_model import (
     FP8_BY_BLOCK,
     FP8_BY_CHANNEL,
+    INT4_SYMMETRIC,
+    INT4_WITH_ZERO_POINTS,
     ModelShape,
     RandomWeights,
     target_spec,
@@ -133,12 +142,12 @@ FAMILY_MODELS_BY_DTYPE = {
 EXPERT_MODULES = {"experts", "fp8", "product_kernel", "unpacking"}
 EXPERT_KERNELS = {"choose_experts", "list_expert_rows", "product", "sum_expert_outputs"}
 # Each format is a kind of weight, and the scheme of its activations.
-FP8_BY_TOKEN = ((8, 0), Fp8Activations())
-FP8_BY_GROUP = ((8, 128), Fp8Activations(group=128))
+FP8_BY_TOKEN = (FP8, Fp8Activations())
+FP8_BY_GROUP = (FP8_BLOCKS, Fp8Activations(group=128))
 FORMATS = [(kind, None) for kind in KINDS] + [
     FP8_BY_TOKEN,
     FP8_BY_GROUP,
-    ((8, 0), Fp8Activations(scale=0.01)),
+    (FP8, Fp8Activations(scale=0.01)),
 ]
 # torch 2.13 brings this release. Others allocate registers and schedule loops in other ways.
 IS_PINNED_TRITON = triton.__version__ == "3.7.1"
@@ -319,8 +328,9 @@ def test_experts_and_quantized_products_compile(capability, dtype, shape):
     """The two batches take the smallest and the largest tile.
 
     MXFP4 is left to the tests of gpt-oss, which is the only family that has it.
+    Integers have tests of their own.
     """
-    formats = [(kind, None) for kind in KINDS if kind != MXFP4]
+    formats = [(kind, None) for kind in (None, FP8, FP8_BLOCKS, NVFP4)]
     compiled = compile_products(
         meta_setup(capability, dtype, shape), capability, formats, (1, 2048)
     )
@@ -363,6 +373,43 @@ def test_the_fp8_product_uses_fp8_matrix_instructions(
         if IS_PINNED_TRITON:
             assert len(loop) - len(on_matrix_units) <= max_others
             assert spills([variant]) == []
+
+
+def integer_cases():
+    """Combine these kinds with every GPU and dtype. All but two cases are slow tests."""
+    kinds = [
+        *INTEGER_KINDS,
+        # Zero points take the most registers with the longest steps, and with the most in a round.
+        INT8._replace(group=128, has_zero_points=True),
+        INT4._replace(has_zero_points=True),
+    ]
+    for capability, dtype, kind in itertools.product(GPUS, SHAPES_BY_DTYPE, kinds):
+        is_quick = (capability, dtype) == (90, "bfloat16") and kind in (INT8, INT4_ASYMMETRIC)
+        name = f"{kind.format.name}-{kind.group}{'-zero points' if kind.has_zero_points else ''}"
+        marks = () if is_quick else pytest.mark.slow
+        yield pytest.param(capability, dtype, kind, marks=marks, id=f"{capability}-{dtype}-{name}")
+
+
+@pytest.mark.parametrize(("capability", "dtype", "kind"), list(integer_cases()))
+def test_integer_products_compile_without_conversions_or_spills(capability, dtype, kind):
+    setup = meta_setup(capability, dtype, "Qwen3-8B")
+    compiled = compile_products(setup, capability, [(kind, None)], (1, 2048))
+
+    assert {variant.name for variant in compiled} >= {"product", "dequantize_weight"}
+    assert_fit_the_gpu(compiled, capability)
+    assert_tensor_cores_unless_float32(named("product", compiled), dtype)
+    if dtype == "float32":
+        return
+    for variant in named("product", compiled):
+        loop = inner_loop(variant)
+        assert all(re.match("(H|HG|UTCH)MMA", name) for name in matrix_instructions(loop))
+        assert not any(name.startswith("I2F") for name in loop)
+        # Decoded weights must go straight to the matrix units, and not through shared memory.
+        # Only sm100 has no such way.
+        if IS_PINNED_TRITON and capability < 100:
+            assert not any(name.startswith("STS") for name in loop)
+    if IS_PINNED_TRITON:
+        assert spills(compiled) == []
 
 
 @pytest.mark.slow
@@ -461,7 +508,7 @@ def test_a_familys_layers_compile_at_their_published_sizes(capability, dtype, sh
 @pytest.mark.parametrize("capability", GPUS)
 @pytest.mark.parametrize(
     ("shape", "weight_format"),
-    [("MiniMax-M2.7", FP8_BY_GROUP), ("Gemma-4-31B", ((4, 16), None))],
+    [("MiniMax-M2.7", FP8_BY_GROUP), ("Gemma-4-31B", (NVFP4, None))],
     ids=["FP8", "NVFP4"],
 )
 def test_a_familys_quantized_release_compiles(capability, shape, weight_format):
@@ -508,10 +555,16 @@ def test_the_warm_up_compiles_all_that_a_familys_engine_launches(shape):
 @pytest.mark.parametrize("shape", ["Qwen3-8B", "MiniMax-M2.7"])
 @pytest.mark.parametrize(
     "storage",
-    [FP8_BY_CHANNEL, FP8_BY_BLOCK, replace(FP8_BY_BLOCK, fp8_activations=None)],
-    ids=["by channel", "by block", "weight-only"],
+    [
+        FP8_BY_CHANNEL,
+        FP8_BY_BLOCK,
+        replace(FP8_BY_BLOCK, fp8_activations=None),
+        INT4_SYMMETRIC,
+        INT4_WITH_ZERO_POINTS,
+    ],
+    ids=["by channel", "by block", "weight-only", "INT4", "INT4 with zero points"],
 )
-def test_the_warm_up_compiles_all_that_an_fp8_engine_launches(shape, storage, monkeypatch):
+def test_the_warm_up_compiles_all_that_a_quantized_engine_launches(shape, storage, monkeypatch):
     """The batch decides the tile, the splits, and whether torch does a product."""
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     setup = meta_setup(90, "bfloat16", shape)

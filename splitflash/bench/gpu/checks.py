@@ -19,7 +19,13 @@ from splitflash.bench.gpu import (
 )
 from splitflash.bench.gpu.check_setup import CheckSetup
 from splitflash.bench.gpu.random_drafters import DRAFTERS
-from splitflash.bench.gpu.random_model import FP8_BY_BLOCK, FP8_BY_CHANNEL, Storage
+from splitflash.bench.gpu.random_model import (
+    FP8_BY_BLOCK,
+    FP8_BY_CHANNEL,
+    INT4_SYMMETRIC,
+    INT4_WITH_ZERO_POINTS,
+    Storage,
+)
 from splitflash.bench.gpu.results import Check
 from splitflash.bench.gpu.steps import StepChecks
 from splitflash.kernels.quantized import Fp8Activations
@@ -96,6 +102,8 @@ def _quantized(setup: CheckSetup) -> dict[str, Check]:
         "FP8 by block": partial(dense, FP8_BY_BLOCK),
         "FP8 with a static scale": partial(dense, static),
         "weight-only FP8": partial(dense, replace(FP8_BY_BLOCK, fp8_activations=None)),
+        "INT4 with zero points": partial(dense, INT4_WITH_ZERO_POINTS),
+        "experts in INT4": partial(experts, INT4_SYMMETRIC),
         "experts in FP8": partial(experts, FP8_BY_BLOCK),
         "experts with a float32 router": partial(experts, Storage(has_float32_routers=True)),
     }

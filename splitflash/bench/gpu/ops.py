@@ -234,6 +234,35 @@ def products_by_batch_size(setup: CheckSetup, kernels: Kernels) -> Iterator[Tens
             yield kernels.linear(setup.random(num_rows, num_inputs), matrix)
 
 
+def integer_table(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Use one INT8 matrix both as the embedding and as the LM head, as a tied model does."""
+    vocab_size = setup.shape.vocab_size
+    width = max(setup.shape.hidden_size, 64)
+    table = kernels.pack(random_weight(setup, vocab_size, width, INT8))
+    token_ids = torch.randint(vocab_size, (20,), device=setup.device)
+    with setup.forbid_host_waits():
+        embeddings = kernels.embed(token_ids, table)
+    yield embeddings
+    for num_rows in (1, 20):  # a head has two tilings
+        yield kernels.logits(setup.random(num_rows, width), table).to(setup.dtype)
+
+
+def integer_range(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Use scales far below float16's range, which the rows' factors make up for.
+
+    The rows have a width that no vector load divides, and a last group of two inputs.
+    """
+    width = 258
+    for kind in (INT8._replace(has_zero_points=True), INT4_ASYMMETRIC):
+        weight = random_weight(setup, 19, width, kind)
+        assert isinstance(weight, Quantized) and weight.scales is not None
+        shifted = replace(
+            weight, scales=weight.scales.float() * 2.0**-40, factors=weight.factors * 2.0**40
+        )
+        for num_rows in (3, 257):  # with the second, the weight is dequantized for cuBLAS
+            yield kernels.linear(setup.random(num_rows, width), kernels.pack(shifted))
+
+
 def routing(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     bias = torch.randn(160, device=setup.device) / 4
     for num_experts, gate in (
@@ -428,6 +457,8 @@ CASES: list[Case] = [
     sigmoid_gates,
     products,
     quantized_products,
+    integer_table,
+    integer_range,
     routing,
     experts,
     stores,

@@ -20,6 +20,8 @@ from splitflash.kernels.quantized import (
     Quantized,
     Weight,
     WeightFormat,
+    WeightKind,
+    join_nibbles,
 )
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.spec import (
@@ -62,10 +64,15 @@ class Storage:
     # With this, the target's projections are FP8. So many inputs share a scale, or with 0 a row.
     fp8_group_size: int | None = None
     fp8_activations: Fp8Activations | None = None  # None is weight-only
+    integer_kind: WeightKind | None = None  # With this, they are integers in groups instead.
 
 
 FP8_BY_CHANNEL = Storage(fp8_group_size=0, fp8_activations=Fp8Activations())
 FP8_BY_BLOCK = Storage(fp8_group_size=128, fp8_activations=Fp8Activations(group=128))
+INT4_SYMMETRIC = Storage(integer_kind=WeightKind(WeightFormat.INT4, 32, has_zero_points=False))
+INT4_WITH_ZERO_POINTS = Storage(
+    integer_kind=WeightKind(WeightFormat.INT4, 128, has_zero_points=True)
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,13 +242,17 @@ class RandomWeights(Weights):
 
     def _read_weight(self, module: str, outputs: Shard, inputs: Shard) -> Weight:
         weight = super()._read_weight(module, outputs, inputs)
-        group_size = self._storage.fp8_group_size
+        storage = self._storage
         # Published checkpoints leave their routers, their tables and any drafter unquantized.
         is_projection = module.startswith("model.layers.") and module.endswith("_proj")
-        if group_size is None or not is_projection:
+        if not is_projection:
             return weight
         assert isinstance(weight, Tensor)
-        return replace(_to_fp8(weight, group_size), activations=self._storage.fp8_activations)
+        if storage.integer_kind:
+            return _to_integers(weight, storage.integer_kind)
+        if storage.fp8_group_size is None:
+            return weight
+        return replace(_to_fp8(weight, storage.fp8_group_size), activations=storage.fp8_activations)
 
     def _read(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
         assert shape
@@ -276,4 +287,30 @@ def _to_fp8(weight: Tensor, group_size: int) -> Quantized:
     factors = torch.ones_like(scales[:, 0])
     return Quantized(
         codes, factors, scales, group=group_size, format=WeightFormat.FP8, dtype=weight.dtype
+    )
+
+
+def _to_integers(weight: Tensor, kind: WeightKind) -> Quantized:
+    """Round a weight to the nearest codes, with a float16 scale for each group of inputs."""
+    num_inputs = weight.shape[1]
+    max_code = 2**kind.format.bits - 1
+    groups = F.pad(weight.float(), (0, -num_inputs % kind.group)).unflatten(1, (-1, kind.group))
+    if kind.has_zero_points:
+        lowest = groups.amin(dim=2).clamp(max=0)
+        scales = (groups.amax(dim=2).clamp(min=0) - lowest) / max_code
+        zero_points = (-lowest / scales).round()
+    else:
+        scales = groups.abs().amax(dim=2) / (max_code - kind.format.middle_code)
+        zero_points = torch.full_like(scales, kind.format.middle_code)
+    rounded = (groups / scales[..., None]).round() + zero_points[..., None]
+    codes = rounded.clamp(0, max_code).byte().flatten(1)[:, :num_inputs]
+    factors = scales.amax(dim=1)
+    return Quantized(
+        join_nibbles(codes) if kind.format is WeightFormat.INT4 else codes.contiguous(),
+        factors,
+        (scales / factors[:, None]).half(),
+        kind.group,
+        kind.format,
+        dtype=weight.dtype,
+        zero_points=zero_points.byte() if kind.has_zero_points else None,
     )

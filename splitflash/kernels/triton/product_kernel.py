@@ -11,11 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from splitflash.kernels.interface import Matrix
-from splitflash.kernels.quantized import Quantized
+from splitflash.kernels.quantized import Quantized, WeightFormat
 from splitflash.kernels.triton.fp8 import Fp8Rows
 from splitflash.kernels.triton.launching import Gpu, ceil_div, kernel, launch
 from splitflash.kernels.triton.tiling import choose_tile, count_depth_splits
 from splitflash.kernels.triton.unpacking import (
+    PLAIN,
     apply_group_scales,
     decode_scales,
     load_columns,
@@ -55,9 +56,10 @@ def launch_product(
     is_fp8 = isinstance(rows, Fp8Rows)
     x, x_scales, x_group = rows if isinstance(rows, Fp8Rows) else (rows, rows, 0)
     quantized = matrix.quantized
-    bits, group = quantized.kind if quantized else (0, 0)
+    group = quantized.group if quantized else 0
     factors = quantized.factors if quantized else x
     scales = x if quantized is None or quantized.scales is None else quantized.scales
+    zero_points = quantized.zero_points if quantized else None
     scales_sums = _scales_apply_to_sums(quantized, x.dtype)
 
     # A step lies within one group of each side whose scale multiplies the step's sums.
@@ -65,9 +67,9 @@ def launch_product(
     tile = choose_tile(gpu, load.rows_per_matrix, matrix.inputs, x.itemsize, max_step)
     num_outputs = out.shape[1]
     num_column_tiles = ceil_div(num_outputs, tile.outputs)
-    num_steps = ceil_div(matrix.inputs, tile.inputs)
+    num_rounds = ceil_div(matrix.inputs, tile.inputs * tile.steps_per_round)
     num_programs = num_column_tiles * load.num_matrices
-    num_splits = count_depth_splits(gpu, load.num_tokens, num_programs, num_steps)
+    num_splits = count_depth_splits(gpu, load.num_tokens, num_programs, num_rounds)
     sums = out if num_splits == 1 else out.new_empty((num_splits, *out.shape), dtype=torch.float32)
 
     if expert_rows is None:
@@ -88,6 +90,7 @@ def launch_product(
         matrix.data.view(x.dtype) if is_fp8 else matrix.data,
         factors,
         scales,
+        x if zero_points is None else zero_points,
         x if matrix.bias is None else matrix.bias,
         sums,
         row_lists,
@@ -99,8 +102,9 @@ def launch_product(
         num_splits,
         NUM_INPUTS=matrix.inputs,
         NUM_OUTPUTS=num_outputs,
-        BITS=bits,
+        FORMAT=quantized.format.value if quantized else PLAIN.value,
         GROUP=group,
+        HAS_ZERO_POINTS=zero_points is not None,
         SCALES_SUMS=scales_sums,
         X_IS_FP8=is_fp8,
         X_GROUP=x_group,
@@ -111,6 +115,7 @@ def launch_product(
         BLOCK_M=tile.rows,
         BLOCK_N=tile.outputs,
         BLOCK_K=tile.inputs,
+        STEPS_PER_ROUND=tile.steps_per_round,
         num_warps=tile.num_warps,
         maxnreg=_MAX_REGISTERS,
         NUM_STAGES=tile.num_stages,
@@ -121,23 +126,28 @@ def launch_product(
 
 
 def _scales_apply_to_sums(quantized: Quantized | None, dtype: torch.dtype) -> bool:
-    """Tell whether the groups' scales multiply the float32 sums, and not the weights.
+    """Tell whether the groups' scales multiply each step's float32 sums, and not the weights.
 
     Scaling the weights allows longer steps, but is right only if `dtype` holds them exactly.
-    It does not for FP8, whose scales are float32, and float16 lacks the range for MXFP4.
+    It does not for FP8 and integers, whose scales have too many bits.
+    And float16 lacks the range for MXFP4.
+    A row's only scale needs neither, since it multiplies the total, as the row's factor does.
     """
-    if quantized is None or quantized.scales is None:
+    if quantized is None or quantized.scales is None or quantized.scales.shape[-1] == 1:
         return False
-    return quantized.bits == 8 or (quantized.is_mxfp4 and dtype == torch.float16)
+    if quantized.format is WeightFormat.MXFP4:
+        return dtype == torch.float16
+    return quantized.format is not WeightFormat.NVFP4
 
 
 @kernel(aligned="x codes factors scales out")
 def product(
     x: tl.tensor,  # [row, input]
     x_scales: tl.tensor,  # [group, row], with X_IS_FP8
-    codes: tl.tensor,  # [expert, output, input]. If BITS is 0, they are plain values.
+    codes: tl.tensor,  # [expert, output, byte], or plain values
     factors: tl.tensor,  # [expert, output]
     scales: tl.tensor,  # [expert, output, group]
+    zero_points: tl.tensor,  # [expert, output, group]
     bias: tl.tensor,  # [expert, output]
     out: tl.tensor,  # [split, num_out_rows, output]
     row_lists: tl.tensor,  # [expert, max_rows]: the rows of `out` that each expert computes
@@ -149,8 +159,9 @@ def product(
     num_splits: int,
     NUM_INPUTS: tl.constexpr,
     NUM_OUTPUTS: tl.constexpr,
-    BITS: tl.constexpr,
+    FORMAT: tl.constexpr,  # a `WeightFormat`, or PLAIN
     GROUP: tl.constexpr,
+    HAS_ZERO_POINTS: tl.constexpr,
     SCALES_SUMS: tl.constexpr,  # a group's scale multiplies its sums, and not its weights
     X_IS_FP8: tl.constexpr,  # the codes are then multiplied as they are
     X_GROUP: tl.constexpr,
@@ -161,18 +172,20 @@ def product(
     BLOCK_M: tl.constexpr,  # rows
     BLOCK_N: tl.constexpr,  # outputs
     BLOCK_K: tl.constexpr,  # inputs
+    STEPS_PER_ROUND: tl.constexpr,  # It divides the number of steps.
     NUM_STAGES: tl.constexpr,
 ) -> None:
     """One program sums one split of the inputs, for BLOCK_N outputs and its tiles of rows.
 
     Rows are the grid's first axis, so that programs which run together share weights in the cache.
     """
-    NUM_STEPS: tl.constexpr = (NUM_INPUTS - 1) // BLOCK_K + 1
+    NUM_ROUNDS: tl.constexpr = (NUM_INPUTS - 1) // (BLOCK_K * STEPS_PER_ROUND) + 1
+    NUM_GROUPS: tl.constexpr = (NUM_INPUTS - 1) // GROUP + 1 if GROUP > 0 else 0
     HALF: tl.constexpr = tl.bfloat16 if x.dtype.element_ty.is_bf16() else tl.float16
     expert = (tl.program_id(2) // num_splits).to(tl.int64)
     split = tl.program_id(2) % num_splits
-    first_step = split * NUM_STEPS // num_splits
-    end_step = (split + 1) * NUM_STEPS // num_splits
+    first_round = split * NUM_ROUNDS // num_splits
+    end_round = (split + 1) * NUM_ROUNDS // num_splits
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     num_rows = tl.load(row_counts + expert) if HAS_EXPERTS else max_rows
     # Rows and columns past the end repeat the last one, and are not stored.
@@ -189,55 +202,67 @@ def product(
 
         sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
         # Given here and not at launch, `num_stages` also prefetches the scales.
-        for step in tl.range(first_step, end_step, num_stages=NUM_STAGES):
-            first_input = step * BLOCK_K
-            x_tile = load_columns(x_pointers, first_input, NUM_INPUTS, BLOCK_K)
-            weights = load_weights(
-                codes,
-                weight_rows,
-                first_input,
-                NUM_INPUTS,
-                0 if X_IS_FP8 else BITS,
-                HALF,
-                HAS_FP8,
-                BLOCK_K,
-            )
-            if GROUP > 0 and not SCALES_SUMS:
-                weights = apply_group_scales(
-                    weights, scales, weight_rows, first_input, NUM_INPUTS, BITS, GROUP, HAS_FP8
+        for round_index in tl.range(first_round, end_round, num_stages=NUM_STAGES):
+            for step in tl.static_range(STEPS_PER_ROUND):
+                first_input = (round_index * STEPS_PER_ROUND + step) * BLOCK_K
+                x_tile = load_columns(x_pointers, first_input, NUM_INPUTS, BLOCK_K)
+                weights = load_weights(
+                    codes,
+                    zero_points,
+                    weight_rows,
+                    first_input,
+                    NUM_INPUTS,
+                    PLAIN if X_IS_FP8 else FORMAT,
+                    GROUP,
+                    HAS_ZERO_POINTS,
+                    HALF,
+                    HAS_FP8,
+                    BLOCK_K,
                 )
-            weights = weights.to(x_tile.dtype)
-            # sm89 and sm90 sum FP8 products with fewer bits than float32 has, so each step starts
-            # anew. Triton sees to that only on sm90. On sm89, `max_num_imprecise_acc` just keeps it
-            # from folding our own addition back into the product.
-            if SUMS_BY_STEP:
-                step_sums = tl.dot(
-                    weights,
-                    tl.trans(x_tile),
-                    input_precision="ieee",
-                    max_num_imprecise_acc=None if SCALES_SUMS or X_GROUP > 0 else BLOCK_K,
-                )
-                if SCALES_SUMS:
-                    NUM_GROUPS: tl.constexpr = (NUM_INPUTS - 1) // GROUP + 1
-                    stored = tl.load(scales + weight_rows * NUM_GROUPS + first_input // GROUP)
-                    step_sums *= decode_scales(stored, BITS, GROUP, HALF, HAS_FP8)[:, None]
-                if X_GROUP > 0:
-                    group_scales = x_scales + first_input // X_GROUP * num_x_rows
-                    step_sums *= tl.load(group_scales + x_rows)[None, :]
-                sums += step_sums
-            else:
-                sums = tl.dot(
-                    weights,
-                    tl.trans(x_tile),
-                    sums,
-                    input_precision="ieee",
-                    max_num_imprecise_acc=BLOCK_K if X_IS_FP8 else None,
-                )
+                if NUM_GROUPS > 1 and not SCALES_SUMS:
+                    weights = apply_group_scales(
+                        weights,
+                        scales,
+                        weight_rows,
+                        first_input,
+                        NUM_INPUTS,
+                        FORMAT,
+                        GROUP,
+                        HAS_FP8,
+                    )
+                weights = weights.to(x_tile.dtype)
+                # sm89 and sm90 sum FP8 products with fewer bits than float32 has, so each step
+                # starts anew. Triton sees to that only on sm90. On sm89, `max_num_imprecise_acc`
+                # just keeps it from folding our own addition back into the product.
+                if SUMS_BY_STEP:
+                    step_sums = tl.dot(
+                        weights,
+                        tl.trans(x_tile),
+                        input_precision="ieee",
+                        max_num_imprecise_acc=None if SCALES_SUMS or X_GROUP > 0 else BLOCK_K,
+                    )
+                    if SCALES_SUMS:
+                        stored = tl.load(scales + weight_rows * NUM_GROUPS + first_input // GROUP)
+                        step_sums *= decode_scales(stored, FORMAT, HALF, HAS_FP8)[:, None]
+                    if X_GROUP > 0:
+                        group_scales = x_scales + first_input // X_GROUP * num_x_rows
+                        step_sums *= tl.load(group_scales + x_rows)[None, :]
+                    sums += step_sums
+                else:
+                    sums = tl.dot(
+                        weights,
+                        tl.trans(x_tile),
+                        sums,
+                        input_precision="ieee",
+                        max_num_imprecise_acc=BLOCK_K if X_IS_FP8 else None,
+                    )
 
         # Reading the list again spares the inner loop the registers that would have kept it.
         is_row = tile_rows < num_rows
         out_rows = tl.load(row_list + tile_rows, is_row, other=0) if HAS_EXPERTS else tile_rows
-        if BITS > 0:
+        if NUM_GROUPS == 1:
+            sums *= decode_scales(tl.load(scales + weight_rows), FORMAT, HALF, HAS_FP8)[:, None]
+        if FORMAT != PLAIN:
             sums *= tl.load(factors + weight_rows)[:, None]
         if X_IS_FP8 and X_GROUP == 0:
             sums *= tl.load(x_scales + out_rows // fan_out, is_row, other=0.0)[None, :]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from splitflash.kernels.interface import Matrix
-from splitflash.kernels.quantized import Fp8Activations
+from splitflash.kernels.quantized import Fp8Activations, WeightFormat
 from splitflash.kernels.triton.fp8 import Fp8Rows, quantize
 from splitflash.kernels.triton.launching import Gpu, ceil_div, next_power_of_two
 from splitflash.kernels.triton.product_kernel import ExpertRows, Load, launch_product
@@ -79,7 +79,10 @@ class Products:
 
     def _activations(self, matrix: Matrix) -> Fp8Activations | None:
         """Return None if this product is to leave its inputs as they are."""
-        return matrix.quantized.activations if matrix.quantized and self.fp8_activations else None
+        weight = matrix.quantized
+        if weight is None or weight.format is not WeightFormat.FP8 or not self.fp8_activations:
+            return None
+        return weight.activations
 
     def _inputs(self, x: Tensor, matrix: Matrix) -> Tensor | Fp8Rows:
         activations = self._activations(matrix)

@@ -4,6 +4,7 @@ Each choice goes by a number of rows that is rounded up to a power of two. The w
 power of two, so it launches every variant.
 """
 
+import math
 from dataclasses import dataclass
 
 from splitflash.kernels.triton.launching import Gpu, ceil_div
@@ -11,7 +12,7 @@ from splitflash.kernels.triton.launching import Gpu, ceil_div
 MAX_ROWS_TO_SPLIT = 64  # with more, writing the partial sums would cost more than it gains
 _MAX_STAGES = 4
 _PROGRAMS_PER_MULTIPROCESSOR = 2
-_MIN_STEPS_PER_SPLIT = 4  # fewer would not fill the pipeline
+_MIN_ROUNDS_PER_SPLIT = 4  # fewer would not fill the pipeline
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Tile:
     rows: int
     outputs: int
     inputs: int
+    steps_per_round: int  # A round of the inner loop fills one stage of its pipeline.
     num_warps: int
     num_stages: int
 
@@ -44,13 +46,16 @@ def choose_tile(
     # A step that divides the width needs no masks, and gpt-oss's 2,880 is only a multiple of 64.
     if num_inputs % inputs == 64:
         inputs = 64
-    inputs = min(inputs, max_step or inputs)
-    stage_bytes = (rows + outputs) * inputs * itemsize
+    step = min(inputs, max_step or inputs)
+    # A small batch waits for its weights, so short steps must not leave fewer of them in flight.
+    # The larger tiles have no registers for a second step.
+    steps_per_round = math.gcd(inputs // step, ceil_div(num_inputs, step)) if rows == 16 else 1
+    stage_bytes = (rows + outputs) * step * steps_per_round * itemsize
     num_stages = min(_MAX_STAGES, gpu.shared_bytes // stage_bytes)
-    return Tile(rows, outputs, inputs, num_warps, num_stages)
+    return Tile(rows, outputs, step, steps_per_round, num_warps, num_stages)
 
 
-def count_depth_splits(gpu: Gpu, num_tokens: int, num_programs: int, num_steps: int) -> int:
+def count_depth_splits(gpu: Gpu, num_tokens: int, num_programs: int, num_rounds: int) -> int:
     """Return among how many programs to divide the inputs of each tile, which is called split-K.
 
     A small batch waits for its weights, and only many programs at once read them at the full rate.
@@ -58,4 +63,4 @@ def count_depth_splits(gpu: Gpu, num_tokens: int, num_programs: int, num_steps: 
     if num_tokens > MAX_ROWS_TO_SPLIT or num_programs >= gpu.multiprocessors:
         return 1
     wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, num_programs)
-    return max(1, min(wanted, num_steps // _MIN_STEPS_PER_SPLIT))
+    return max(1, min(wanted, num_rounds // _MIN_ROUNDS_PER_SPLIT))
