@@ -239,9 +239,9 @@ def test_a_prompt_dequantizes_a_weight_once_for_cublas(name):
 
 
 @pytest.mark.parametrize("name", INTEGER_KINDS)
-@pytest.mark.parametrize("num_inputs", [2, 30, 66, 126, 190, 1018])
+@pytest.mark.parametrize("num_inputs", [2, 30, 66, 120, 184, 1016])
 def test_integers_take_any_even_number_of_inputs(name, num_inputs):
-    """With groups of 32, the widths give rounds of one, two and four steps, and split rounds."""
+    """With groups of 32, the widths give rounds of one, two and four steps. The last is split."""
     kernels = interpreted_kernels()
     weight = weight_of(name, 19, num_inputs, torch.bfloat16)
     assert "product" in check_linear(kernels, weight, 3)

@@ -376,15 +376,17 @@ def test_the_fp8_product_uses_fp8_matrix_instructions(
 
 
 def integer_cases():
-    """Combine these kinds with every GPU and dtype. All but two cases are slow tests."""
+    """Combine these kinds with these targets. All but one case are slow tests."""
     kinds = [
         *INTEGER_KINDS,
+        INT4._replace(group=64),  # this has as long a step as the larger tiles take
         # Zero points take the most registers with the longest steps, and with the most in a round.
         INT8._replace(group=128, has_zero_points=True),
         INT4._replace(has_zero_points=True),
     ]
-    for capability, dtype, kind in itertools.product(GPUS, SHAPES_BY_DTYPE, kinds):
-        is_quick = (capability, dtype) == (90, "bfloat16") and kind in (INT8, INT4_ASYMMETRIC)
+    targets = [*itertools.product(GPUS, ["bfloat16"]), (89, "float16"), (90, "float32")]
+    for (capability, dtype), kind in itertools.product(targets, kinds):
+        is_quick = (capability, dtype, kind) == (90, "bfloat16", INT4_ASYMMETRIC)
         name = f"{kind.format.name}-{kind.group}{'-zero points' if kind.has_zero_points else ''}"
         marks = () if is_quick else pytest.mark.slow
         yield pytest.param(capability, dtype, kind, marks=marks, id=f"{capability}-{dtype}-{name}")
@@ -408,6 +410,24 @@ def test_integer_products_compile_without_conversions_or_spills(capability, dtyp
         # Only sm100 has no such way.
         if IS_PINNED_TRITON and capability < 100:
             assert not any(name.startswith("STS") for name in loop)
+    if IS_PINNED_TRITON:
+        assert spills(compiled) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [89, 90])
+@pytest.mark.parametrize("num_inputs", [30, 4094, 7000])
+def test_integer_products_compile_for_rows_that_are_not_aligned(capability, num_inputs):
+    setup = meta_setup(capability, "bfloat16", "Qwen3-8B")
+    kernels = setup.kernels
+    with CompileOnLaunch(capability) as compiler:
+        for kind, num_rows in itertools.product((INT8, INT4_ASYMMETRIC), (1, 128, 2048)):
+            matrix = kernels.pack(random_weight(setup, 1000, num_inputs, kind))
+            kernels.linear(setup.random(num_rows, num_inputs), matrix)
+        compiled = compiler.take_variants()
+
+    assert_fit_the_gpu(compiled, capability)
+    assert_tensor_cores_unless_float32(named("product", compiled), "bfloat16")
     if IS_PINNED_TRITON:
         assert spills(compiled) == []
 

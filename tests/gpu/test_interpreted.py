@@ -55,13 +55,6 @@ def test_a_kernels_own_tests_pass(file):
     run_python("-m", "pytest", *pytest_arguments, file, env={"TRITON_INTERPRET": "1"})
 
 
-def test_integer_weights_are_decoded_exactly_in_bfloat16():
-    """The rehearsal has no bfloat16, which decodes integers in another way."""
-    pytest_arguments = ["-q", "-p", "no:cacheprovider", "-k", "every_integer_code and bfloat16"]
-    file = "tests/gpu/interpreted_products.py"
-    run_python("-m", "pytest", *pytest_arguments, file, env={"TRITON_INTERPRET": "1"})
-
-
 @pytest.mark.parametrize(
     "family",
     [

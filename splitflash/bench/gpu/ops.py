@@ -206,9 +206,14 @@ def products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
             yield kernels.logits(x, kernels.pack(weight))
 
 
+def _quantized_kinds(setup: CheckSetup) -> list[WeightKind]:
+    """Return every kind, or only two of the integer ones for the interpreter, which is slow."""
+    return [*FLOAT_KINDS, INT8, INT4_ASYMMETRIC] if setup.is_rehearsal else _QUANTIZED_KINDS
+
+
 def quantized_products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
-    model_size = (setup.shape.hidden_size, setup.shape.intermediate_size)
-    for kind, (num_inputs, num_outputs) in product(_QUANTIZED_KINDS, (model_size, (176, 19))):
+    sizes = ((setup.shape.hidden_size, setup.shape.intermediate_size), (176, 19))
+    for kind, (num_inputs, num_outputs) in product(_quantized_kinds(setup), sizes):
         weight = random_weight(setup, 2 * num_outputs, num_inputs, kind)
         x = setup.random(70, num_inputs)
         yield kernels.linear(x[:3], kernels.pack(weight, bias=setup.random(2 * num_outputs)))
@@ -286,7 +291,7 @@ def experts(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         expert_size = 768
         many_tokens = 700
     local_experts = range(num_experts // 4, 3 * num_experts // 4)
-    for kind in KINDS:
+    for kind in (None, *_quantized_kinds(setup)):
         gate_ups = [random_weight(setup, 2 * expert_size, hidden_size, kind) for _ in local_experts]
         downs = [random_weight(setup, hidden_size, expert_size, kind) for _ in local_experts]
         gate_up = kernels.pack_experts(gate_ups, activation=Activation.SILU)

@@ -60,11 +60,19 @@ def launch_product(
     factors = quantized.factors if quantized else x
     scales = x if quantized is None or quantized.scales is None else quantized.scales
     zero_points = quantized.zero_points if quantized else None
+    is_integer = quantized is not None and quantized.format.is_integer
     scales_sums = _scales_apply_to_sums(quantized, x.dtype)
 
     # A step lies within one group of each side whose scale multiplies the step's sums.
     max_step = min(filter(None, (x_group, group if scales_sums else 0)), default=None)
-    tile = choose_tile(gpu, load.rows_per_matrix, matrix.inputs, x.itemsize, max_step)
+    tile = choose_tile(
+        gpu,
+        load.rows_per_matrix,
+        matrix.inputs,
+        x.itemsize,
+        max_step,
+        is_integer=is_integer,
+    )
     num_outputs = out.shape[1]
     num_column_tiles = ceil_div(num_outputs, tile.outputs)
     num_rounds = ceil_div(matrix.inputs, tile.inputs * tile.steps_per_round)

@@ -28,7 +28,13 @@ class Tile:
 
 
 def choose_tile(
-    gpu: Gpu, num_rows: int, num_inputs: int, itemsize: int, max_step: int | None
+    gpu: Gpu,
+    num_rows: int,
+    num_inputs: int,
+    itemsize: int,
+    max_step: int | None,
+    *,
+    is_integer: bool,
 ) -> Tile:
     """Return the tile for about `num_rows` rows of `itemsize` bytes a value.
 
@@ -36,9 +42,11 @@ def choose_tile(
     """
     # From sm90 on, a matrix instruction takes 64 outputs, and FP8 needs it. float32 has none, and
     # its sums would not fit the registers of the largest tile.
+    # Before sm90, that tile also lacks the registers for the scales and zero points of integers.
+    fits_largest_tile = itemsize < 4 and not (is_integer and gpu.capability < 90)
     if num_rows <= 16:
         rows, outputs, step_bytes, num_warps = (16, 64, 256, 4)
-    elif num_rows <= 64 or itemsize == 4:
+    elif num_rows <= 64 or not fits_largest_tile:
         rows, outputs, step_bytes, num_warps = (64, 64, 128, 4)
     else:
         rows, outputs, step_bytes, num_warps = (128, 128, 128, 8)
@@ -46,6 +54,9 @@ def choose_tile(
     # A step that divides the width needs no masks, and gpt-oss's 2,880 is only a multiple of 64.
     if num_inputs % inputs == 64:
         inputs = 64
+    # Rows of such a width are loaded a byte or two at a time, each into a register of its own.
+    if is_integer and num_inputs % 8:
+        inputs = min(inputs, 32)
     step = min(inputs, max_step or inputs)
     # A small batch waits for its weights, so short steps must not leave fewer of them in flight.
     # The larger tiles have no registers for a second step.

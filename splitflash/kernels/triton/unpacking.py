@@ -5,10 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from splitflash.kernels.quantized import Quantized, WeightFormat
-from splitflash.kernels.triton.launching import Gpu, ceil_div, kernel, launch
+from splitflash.kernels.triton.launching import Gpu, ceil_div, kernel, launch, next_power_of_two
 
 _BLOCK_N = 16
-_BLOCK_K = 256
+_MAX_BLOCK_K = 256
 
 # These are the values of a kernel's FORMAT. A kernel can read only globals that are constexpr.
 PLAIN = tl.constexpr(0)  # the values are multiplied as they are stored
@@ -23,9 +23,10 @@ def dequantize(weight: Quantized, gpu: Gpu) -> Tensor:
     """Return `[output, input]` in the dtype of the activations."""
     num_outputs, num_inputs = weight.shape
     out = weight.codes.new_empty(weight.shape, dtype=weight.dtype)
+    block_k = min(_MAX_BLOCK_K, next_power_of_two(num_inputs))
     launch(
         dequantize_weight,
-        (ceil_div(num_outputs, _BLOCK_N), ceil_div(num_inputs, _BLOCK_K)),
+        (ceil_div(num_outputs, _BLOCK_N), ceil_div(num_inputs, block_k)),
         weight.codes,
         weight.factors,
         weight.factors if weight.scales is None else weight.scales,  # a pointer must be given
@@ -38,7 +39,7 @@ def dequantize(weight: Quantized, gpu: Gpu) -> Tensor:
         HAS_ZERO_POINTS=weight.zero_points is not None,
         HAS_FP8=gpu.has_fp8,
         BLOCK_N=_BLOCK_N,
-        BLOCK_K=_BLOCK_K,
+        BLOCK_K=block_k,
     )
     return out
 
@@ -74,8 +75,7 @@ def load_weights(
 
     Integer codes have their zero points subtracted.
     """
-    # Triton has no `in`.
-    IS_E2M1: tl.constexpr = FORMAT == _NVFP4 or FORMAT == _MXFP4  # noqa: SIM109
+    IS_E2M1: tl.constexpr = FORMAT == _NVFP4 or FORMAT == _MXFP4  # Triton has no `in`
     if IS_E2M1 or FORMAT == _INT4:
         NUM_BYTES: tl.constexpr = NUM_INPUTS // 2
         rows = codes + weight_rows * NUM_BYTES
