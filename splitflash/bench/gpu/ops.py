@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from splitflash.bench.gpu.check_setup import CheckError, CheckSetup
+from splitflash.bench.gpu.comparison import MAX_VOCAB_SIZE
 from splitflash.bench.gpu.constraint_ops import constraints, logprobs
 from splitflash.bench.gpu.delta_net_ops import delta_net, far_states, pending_inputs
 from splitflash.kernels.interface import (
@@ -241,7 +242,7 @@ def products_by_batch_size(setup: CheckSetup, kernels: Kernels) -> Iterator[Tens
 
 def integer_table(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     """Use one INT8 matrix both as the embedding and as the LM head, as a tied model does."""
-    vocab_size = setup.shape.vocab_size
+    vocab_size = min(setup.shape.vocab_size, MAX_VOCAB_SIZE)
     width = max(setup.shape.hidden_size, 64)
     table = kernels.pack(random_weight(setup, vocab_size, width, INT8))
     token_ids = torch.randint(vocab_size, (20,), device=setup.device)
