@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from splitflash.bench.gpu.check_setup import CheckError, CheckSetup
+from splitflash.bench.gpu.comparison import MAX_VOCAB_SIZE
 from splitflash.bench.gpu.constraint_ops import constraints, logprobs
 from splitflash.bench.gpu.delta_net_ops import delta_net, far_states, pending_inputs
 from splitflash.kernels.interface import (
@@ -206,9 +207,14 @@ def products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
             yield kernels.logits(x, kernels.pack(weight))
 
 
+def _quantized_kinds(setup: CheckSetup) -> list[WeightKind]:
+    """Return every kind, or only two of the integer ones for the interpreter, which is slow."""
+    return [*FLOAT_KINDS, INT8, INT4_ASYMMETRIC] if setup.is_rehearsal else _QUANTIZED_KINDS
+
+
 def quantized_products(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
-    model_size = (setup.shape.hidden_size, setup.shape.intermediate_size)
-    for kind, (num_inputs, num_outputs) in product(_QUANTIZED_KINDS, (model_size, (176, 19))):
+    sizes = ((setup.shape.hidden_size, setup.shape.intermediate_size), (176, 19))
+    for kind, (num_inputs, num_outputs) in product(_quantized_kinds(setup), sizes):
         weight = random_weight(setup, 2 * num_outputs, num_inputs, kind)
         x = setup.random(70, num_inputs)
         yield kernels.linear(x[:3], kernels.pack(weight, bias=setup.random(2 * num_outputs)))
@@ -234,6 +240,35 @@ def products_by_batch_size(setup: CheckSetup, kernels: Kernels) -> Iterator[Tens
             yield kernels.linear(setup.random(num_rows, num_inputs), matrix)
 
 
+def integer_table(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Use one INT8 matrix both as the embedding and as the LM head, as a tied model does."""
+    vocab_size = min(setup.shape.vocab_size, MAX_VOCAB_SIZE)
+    width = max(setup.shape.hidden_size, 64)
+    table = kernels.pack(random_weight(setup, vocab_size, width, INT8))
+    token_ids = torch.randint(vocab_size, (20,), device=setup.device)
+    with setup.forbid_host_waits():
+        embeddings = kernels.embed(token_ids, table)
+    yield embeddings
+    for num_rows in (1, 20):  # a head has two tilings
+        yield kernels.logits(setup.random(num_rows, width), table).to(setup.dtype)
+
+
+def integer_range(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
+    """Use scales far below float16's range, which the rows' factors make up for.
+
+    The rows have a width that no vector load divides, and a last group of two inputs.
+    """
+    width = 258
+    for kind in (INT8._replace(has_zero_points=True), INT4_ASYMMETRIC):
+        weight = random_weight(setup, 19, width, kind)
+        assert isinstance(weight, Quantized) and weight.scales is not None
+        shifted = replace(
+            weight, scales=weight.scales.float() * 2.0**-40, factors=weight.factors * 2.0**40
+        )
+        for num_rows in (3, 257):  # with the second, the weight is dequantized for cuBLAS
+            yield kernels.linear(setup.random(num_rows, width), kernels.pack(shifted))
+
+
 def routing(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
     bias = torch.randn(160, device=setup.device) / 4
     for num_experts, gate in (
@@ -257,7 +292,7 @@ def experts(setup: CheckSetup, kernels: Kernels) -> Iterator[Tensor]:
         expert_size = 768
         many_tokens = 700
     local_experts = range(num_experts // 4, 3 * num_experts // 4)
-    for kind in KINDS:
+    for kind in (None, *_quantized_kinds(setup)):
         gate_ups = [random_weight(setup, 2 * expert_size, hidden_size, kind) for _ in local_experts]
         downs = [random_weight(setup, hidden_size, expert_size, kind) for _ in local_experts]
         gate_up = kernels.pack_experts(gate_ups, activation=Activation.SILU)
@@ -428,6 +463,8 @@ CASES: list[Case] = [
     sigmoid_gates,
     products,
     quantized_products,
+    integer_table,
+    integer_range,
     routing,
     experts,
     stores,
