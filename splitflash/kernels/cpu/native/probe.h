@@ -38,21 +38,22 @@ INLINE Vec multiply_and_add(Index operations) {
   return factor;
 }
 
-// Multiplies and adds bytes as an integer product does.
+// Multiplies and adds bytes with the instructions that integer products use.
 template <bool BY_INSTRUCTION>
 INLINE Vec add_dots(Index operations) {
-  Ints sums[TILE_ROWS] = {};
-  // Each use reads this again, so the compiler cannot reuse a product.
-  volatile Words source = Words{} + 1;
-  for (Index done = 0; done < operations; done += 8 * TILE_ROWS * LANES) {
-#pragma GCC unroll 16
-    for (Ints& sum : sums) {
-      const Words bytes = source;
-      if constexpr (BY_INSTRUCTION) add_dots_by_instruction(sum, bytes, bytes);
-      else add_dots_of_small(sum, bytes, bytes);
+  constexpr int CHAINS = 12;
+  Ints sums[CHAINS] = {};
+  Words bytes[CHAINS] = {};
+  for (Index done = 0; done < operations; done += 8 * CHAINS * LANES) {
+    if constexpr (!BY_INSTRUCTION) asm volatile("" : "+m"(bytes));  // or products would be reused
+#pragma GCC unroll 12
+    for (int i = 0; i < CHAINS; ++i) {
+      if constexpr (BY_INSTRUCTION) add_dots_by_instruction(sums[i], bytes[i], bytes[i]);
+      else add_dots_of_small(sums[i], bytes[i], bytes[i]);
     }
   }
   Ints total = {};
+#pragma GCC unroll 12
   for (const Ints& sum : sums) total += sum;
   return (Vec)total;
 }
