@@ -60,7 +60,7 @@ struct IntegerPanel {
 
   INLINE Words zero_points(int side) const {
     if (!zero_points_) return Words{} + MIDDLE_CODE;
-    return __builtin_convertvector(read<LaneBytes>(zero_points_ + group_at(side)), Words);
+    return widen(read<LaneBytes>(zero_points_ + group_at(side)));
   }
 
   INLINE void prefetch_scales() const {

@@ -105,7 +105,7 @@ INLINE void round_block(const Vec (&values)[BLOCK_STEPS / LANES], int offset, In
   Vec totals = {};
   for (int i = 0; i < BLOCK_STEPS / LANES; ++i) {
     const Vec shifted = values[i] * multiplier + ROUNDER;
-    write(out.codes + i * LANES, __builtin_convertvector((Words)shifted, LaneBytes));
+    write(out.codes + i * LANES, low_byte_of_each((Words)shifted));
     totals += shifted - ROUNDER;
   }
   out.scale = peak * (1.f / 127);
@@ -169,7 +169,8 @@ void round_and_multiply(const Linear& op, Pool& pool) {
   auto* tiles = static_cast<InputBlock*>(pool.scratch(op.rows * blocks * sizeof(InputBlock)));
 
   const int offset = WeightBlock<BITS, BY_INSTRUCTION>::offset(op.matrix);
-  parallel_rows(pool, op.rows, [&](Index row) {
+  // Eight rows' blocks fill whole cache lines.
+  parallel_rows<8>(pool, op.rows, [&](Index row) {
     const Index tile = row / height;
     round_row<T>(op, row, offset, tiles + tile * height * blocks + row % height, rows_of(tile));
   });
@@ -179,7 +180,8 @@ void round_and_multiply(const Linear& op, Pool& pool) {
     const Index first = tile * height, rows = rows_of(tile);
     const InputBlock* inputs = tiles + first * blocks;
     multiply_integers<BITS, BY_INSTRUCTION>(inputs, rows, op.matrix, panel, sums[0]);
-    for (Index row = 0; row < rows; ++row) store_sums<T>(op, first + row, panel, sums[row]);
+    const Linear copy = op;  // No store can change a copy, so its fields stay in registers.
+    for (Index row = 0; row < rows; ++row) store_sums<T>(copy, first + row, panel, sums[row]);
   };
   parallel_panels<IntegerPanel<BITS>>(pool, op.matrix, ceil_div(op.rows, height), multiply_panel);
 }

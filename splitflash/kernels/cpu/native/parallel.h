@@ -17,9 +17,8 @@ void parallel(Pool& pool, Index tasks, const Body& body) {
 }
 
 // Calls body(row) for each row, where one row is too little work to hand to another thread.
-template <class Body>
+template <Index TASK_ROWS = 16, class Body>
 void parallel_rows(Pool& pool, Index rows, const Body& body) {
-  constexpr Index TASK_ROWS = 16;
   parallel(pool, ceil_div(rows, TASK_ROWS), [&](Index task, int) {
     for (Index row = task * TASK_ROWS; row < min(rows, (task + 1) * TASK_ROWS); ++row) body(row);
   });

@@ -68,6 +68,12 @@ INLINE void write(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// These two go by way of 16 bits, since GCC would otherwise move each lane on its own.
+INLINE LaneBytes low_byte_of_each(Words x) {
+  return __builtin_convertvector(__builtin_convertvector(x, Shorts), LaneBytes);
+}
+INLINE Words widen(LaneBytes x) { return widen(__builtin_convertvector(x, Shorts)); }
+
 // Returns the nearest bfloat16, ties to even, in the high half of each word.
 INLINE Words round_to_bfloat16(Vec x) {
   const Words bits = (Words)x;
