@@ -58,7 +58,7 @@ def load_models(
         if spec.drafter.checkpoint != spec.model.checkpoint:
             draft_weights = open_checkpoint(spec.drafter.checkpoint)
             draft_fingerprint = draft_weights.fingerprint()
-        if spec.quantization:  # Four bits would cost a drafter more in acceptance than they save.
+        if spec.quantization:  # Drafters are small, and small models lose the most in four bits.
             draft_weights.quantize_to = WeightFormat.INT8
         draft_kv_writer = spec.drafter.load_kv_writer(draft_weights, target, max_positions)
         if spec.limits.max_draft_tokens:
