@@ -85,12 +85,10 @@ class Packer:
             raise ValueError("a weight must not be empty, and a bias needs a value for each row")
         gated = activation is not None
         num_outputs = num_rows // 2 if gated else num_rows
-        rounds_inputs = self._int8_activations
         if not exact and isinstance(weight, Tensor):
-            weight = quantize(weight, WeightFormat.INT8, for_int8_inputs=True)
-            rounds_inputs = True
+            weight = quantize(weight, WeightFormat.INT8, for_int8_inputs=self._int8_activations)
 
-        arithmetic = self._arithmetic(weight, rounds_inputs)
+        arithmetic = self._arithmetic(weight)
         layout = self._encode(weight, gated)
         # A panel's runs are dealt to the streams in turn: [stream, panel, run, ...].
         streams = layout.runs.unflatten(1, (-1, _NUM_STREAMS)).movedim(2, 0)
@@ -131,12 +129,12 @@ class Packer:
             return matrix
         raise ValueError("this matrix was packed by another back end or level")
 
-    def _arithmetic(self, weight: Weight, rounds_inputs: bool) -> Arithmetic:
+    def _arithmetic(self, weight: Weight) -> Arithmetic:
         if not isinstance(weight, Quantized):
             return Arithmetic.FLOATS
         # An 8-bit code less its zero point would need nine bits.
         fits_a_byte = weight.bits == 4 or weight.zero_points is None
-        if not (rounds_inputs and weight.format.is_integer and fits_a_byte):
+        if not (self._int8_activations and weight.format.is_integer and fits_a_byte):
             if weight.is_rotated:
                 raise ValueError("a rotated weight can only be multiplied as integers")
             return Arithmetic.FLOATS
