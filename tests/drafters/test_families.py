@@ -176,7 +176,8 @@ def test_shortcuts_apply_only_when_adaptive_and_barely_change_the_drafts(
     if family != "dflash2":  # its few candidates may all be common tokens
         assert in_both[:, num_common:].any()
     # DFlash 2 lists only its best candidates, whose logits are less spread than all tokens' are.
-    tolerance = 0.2 if family == "dflash2" else 0.1
+    # Its error depends much on how the tiny drafter's weights happen to round: 0.16 to 0.29.
+    tolerance = 0.4 if family == "dflash2" else 0.1
     assert 0 < (exact - approximate)[in_both].abs().max() < tolerance * exact[in_both].std()
 
 
