@@ -71,6 +71,19 @@ def test_an_answer_is_the_same_under_any_load_topology_or_drafter(settings_for, 
     assert any(count > 1 for result in rig.results.values() for count in result.trace)
 
 
+@each_width
+def test_quantized_draft_kv_crosses_the_hand_off_whole(tiny, width):
+    settings = tiny.settings | {"quantization": width, "dtype": "bfloat16"}
+
+    def accepted_counts(changes):
+        rig = Rig(settings | changes)
+        return [rig.generate(prompt, 40).trace for prompt in PROMPTS]
+
+    aggregated = accepted_counts({"prefill.replicas": 0})
+    assert accepted_counts({}) == aggregated
+    assert accepted_counts({"transfer.draft_kv": "off"}) != aggregated
+
+
 def test_activations_are_rounded_unless_that_is_switched_off(tiny):
     settings = tiny.settings | AGGREGATED | {"quantization": "int4", "dtype": "bfloat16"}
     rounded = answers(Rig(settings), together=True)
