@@ -46,10 +46,16 @@ struct IntegerPanel {
         has_float16_scales_(matrix.has_float16_scales),
         is_rotated_(matrix.is_rotated) {}
 
-  // `side` is 0 for the panel's left vector of columns, and 1 for its right.
-  static INLINE Words codes(const char* run, int side) {
-    if constexpr (BITS == 8) return read<Words>(run + side * sizeof(Words));
-    return read<Words>(run) >> 4 * side & 0x0f0f0f0f;
+  // Side 0 is the panel's left vector of columns, and side 1 its right.
+  static INLINE void read_codes(const char* run, Words (&sides)[2]) {
+    if constexpr (BITS == 8) {
+      sides[0] = read<Words>(run);
+      sides[1] = read<Words>(run + sizeof(Words));
+    } else {
+      const Words both = in_register(read<Words>(run));
+      sides[0] = both & 0x0f0f0f0f;
+      sides[1] = both >> 4 & 0x0f0f0f0f;
+    }
   }
 
   // These two are for the group at the cursor.
@@ -98,7 +104,9 @@ struct IntegerPanel {
   }
 
   INLINE Vec values(Index stream, int step, int side) const {
-    const Words code = codes(cursor.run(stream), side) >> 8 * step & 0xff;
+    Words codes[2];
+    read_codes(cursor.run(stream), codes);
+    const Words code = codes[side] >> 8 * step & 0xff;
     return __builtin_convertvector((Ints)(code - zero_points(side)), Vec) * scales(side);
   }
 

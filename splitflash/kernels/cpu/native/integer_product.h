@@ -20,6 +20,8 @@ constexpr Index BLOCK_RUNS = BLOCK_STEPS / RUN_STEPS;
 constexpr Index MAX_INTEGER_TILE_ROWS = 96;
 // So many rows are summed at once, which hides the latency of a dot instruction.
 constexpr int ROWS_AT_ONCE = 4;
+// Integer products go through a stream faster than the others, so they look further ahead.
+constexpr Index INTEGER_PREFETCH_BYTES = 2 * PREFETCH_BYTES;
 
 // One block of one row of x. A tile is [block, row] of these.
 struct InputBlock {
@@ -28,34 +30,31 @@ struct InputBlock {
   std::int32_t first_sum;  // A sum that starts here cancels the offset in the weights' bytes.
 };
 
-// The weights of a block, as bytes that exceed their values by `offset`.
-template <int BITS, bool BY_INSTRUCTION>
+// The weights of a block, as bytes that exceed their values by OFFSET.
+// Only 4-bit codes may have zero points. A branch for them would cost the block its registers.
+template <int BITS, bool BY_INSTRUCTION, bool HAS_ZERO_POINTS>
 class WeightBlock {
   static constexpr bool IS_SIGNED = BITS == 8 && !(BY_INSTRUCTION && DOT_IS_UNSIGNED);
-  // A 4-bit code less its zero point is at least -15, so this much more is positive.
-  static constexpr int ZERO_POINT_OFFSET = 16;
 
  public:
-  static int offset(const Matrix& matrix) {
-    if (IS_SIGNED) return 0;
-    return matrix.zero_points ? ZERO_POINT_OFFSET : IntegerPanel<BITS>::MIDDLE_CODE;
-  }
+  using Panel = IntegerPanel<BITS>;
+  // A 4-bit code less its zero point is at least -15, so 16 more is positive.
+  static constexpr int OFFSET = IS_SIGNED ? 0 : HAS_ZERO_POINTS ? 16 : Panel::MIDDLE_CODE;
 
-  // Reads the block at the panel's cursor. Only 4-bit codes may have zero points.
-  INLINE WeightBlock(const IntegerPanel<BITS>& panel, bool has_zero_points) {
-#pragma GCC unroll 16
-    for (int i = 0; i < 2 * BLOCK_RUNS; ++i) {
-      const int run = i / 2, side = i % 2;
-      const char* at = panel.cursor.run(run % STREAMS) + run / STREAMS * panel.RUN_BYTES;
-      bytes_[run][side] = panel.codes(at, side) ^ (IS_SIGNED ? 0x80808080 : 0);
-    }
-#pragma GCC unroll 2
-    for (int side = 0; side < 2; ++side) {
-      scales_[side] = panel.scales(side);
-      if (BITS == 8 || !has_zero_points) continue;
-      const Words in_each_byte = (ZERO_POINT_OFFSET - panel.zero_points(side)) * 0x01010101;
+  // Reads the block at the panel's cursor.
+  INLINE WeightBlock(const Panel& panel) {
+    // The scales come first, since their branch would otherwise have to carry all the bytes.
+    scales_[0] = panel.scales(0);
+    scales_[1] = panel.scales(1);
 #pragma GCC unroll 8
-      for (int run = 0; run < BLOCK_RUNS; ++run) bytes_[run][side] += in_each_byte;
+    for (int run = 0; run < BLOCK_RUNS; ++run) {
+      const char* at = panel.cursor.run(run % STREAMS) + run / STREAMS * panel.RUN_BYTES;
+      panel.read_codes(at, bytes_[run]);
+#pragma GCC unroll 2
+      for (int side = 0; side < 2; ++side) {
+        if (IS_SIGNED) bytes_[run][side] ^= 0x80808080;
+        if (HAS_ZERO_POINTS) bytes_[run][side] += (OFFSET - panel.zero_points(side)) * 0x01010101;
+      }
     }
   }
 
@@ -74,10 +73,16 @@ class WeightBlock {
         add_dots(dots[row][1], bytes_[run][1], x);
       }
     }
-#pragma GCC unroll 8
-    for (int i = 0; i < 2 * ROWS; ++i) {
-      const Vec scaled = __builtin_convertvector(dots[i / 2][i % 2], Vec) * inputs[i / 2].scale;
-      store(sums + i * LANES, madd(scaled, scales_[i % 2], load(sums + i * LANES)));
+#pragma GCC unroll 4
+    for (int row = 0; row < ROWS; ++row) {
+      // Loads limit this loop, so the scale must not be loaded again for the second side.
+      const Vec input_scale = in_register(splat(inputs[row].scale));
+#pragma GCC unroll 2
+      for (int side = 0; side < 2; ++side) {
+        float* at = sums + row * PANEL_WIDTH + side * LANES;
+        const Vec scaled = __builtin_convertvector(dots[row][side], Vec) * input_scale;
+        store(at, madd(scaled, scales_[side], load(at)));
+      }
     }
   }
 
@@ -129,36 +134,35 @@ void round_row(const Linear& op, Index row, int offset, InputBlock* out, Index s
 }
 
 // sums[row, column] = tile[row] . panel[column]
-template <int BITS, bool BY_INSTRUCTION>
+template <class Block>
 __attribute__((noinline)) void multiply_integers(const InputBlock* tile, Index rows,
                                                  const Matrix& matrix, Index index, float* sums) {
-  using P = IntegerPanel<BITS>;
+  using P = typename Block::Panel;
   constexpr Index STREAM_BYTES = BLOCK_RUNS / STREAMS * P::RUN_BYTES;  // of a block
   P panel = panel_of<P>(matrix, index);
-  const Index blocks = ceil_div(matrix.inputs, BLOCK_STEPS);
-  const bool has_zero_points = matrix.zero_points;
-  const auto prefetch = [&](Index stream) {
-    for (Index line = 0; line < STREAM_BYTES; line += CACHE_LINE)
-      __builtin_prefetch(panel.cursor.run(stream) + PREFETCH_BYTES + line);
+  const InputBlock* const end = tile + ceil_div(matrix.inputs, BLOCK_STEPS) * rows;
+  const auto prefetch = [&](Index first, Index last) {
+    for (Index stream = first; stream < last; ++stream)
+      for (Index line = 0; line < STREAM_BYTES; line += CACHE_LINE)
+        __builtin_prefetch(panel.cursor.run(stream) + INTEGER_PREFETCH_BYTES + line);
   };
 
   __builtin_memset(sums, 0, rows * PANEL_WIDTH * sizeof(float));
-  for (Index block = 0; block < blocks; ++block, tile += rows) {
-    const WeightBlock<BITS, BY_INSTRUCTION> weights(panel, has_zero_points);
+  for (; tile != end; panel.cursor.first += STREAM_BYTES) {
+    const Block weights(panel);
     panel.prefetch_scales();
-    // Prefetches are spread among the rows, since a burst of them would stall the core.
-    Index row = 0, stream = 0;
-    for (; row + ROWS_AT_ONCE <= rows; row += ROWS_AT_ONCE) {
-      if (stream < STREAMS) prefetch(stream++);
-      weights.template accumulate<ROWS_AT_ONCE>(tile + row, sums + row * PANEL_WIDTH);
-    }
-    while (stream < STREAMS) prefetch(stream++);
-    for (; row < rows; ++row) weights.template accumulate<1>(tile + row, sums + row * PANEL_WIDTH);
-    panel.cursor.first += STREAM_BYTES;
+    // Half of the prefetches come before the rows and half after, since a burst stalls the core.
+    prefetch(0, STREAMS / 2);
+    float* out = sums;
+    const InputBlock* const last = tile + rows;
+    for (; last - tile >= ROWS_AT_ONCE; tile += ROWS_AT_ONCE, out += ROWS_AT_ONCE * PANEL_WIDTH)
+      weights.template accumulate<ROWS_AT_ONCE>(tile, out);
+    prefetch(STREAMS / 2, STREAMS);
+    for (; tile != last; ++tile, out += PANEL_WIDTH) weights.template accumulate<1>(tile, out);
   }
 }
 
-template <class T, int BITS, bool BY_INSTRUCTION>
+template <class T, class Block>
 void round_and_multiply(const Linear& op, Pool& pool) {
   const Index blocks = ceil_div(op.matrix.inputs, BLOCK_STEPS);
   // A tile meets every panel, so it should stay in the second-level cache.
@@ -168,31 +172,40 @@ void round_and_multiply(const Linear& op, Pool& pool) {
   const auto rows_of = [&](Index tile) { return min(height, op.rows - tile * height); };
   auto* tiles = static_cast<InputBlock*>(pool.scratch(op.rows * blocks * sizeof(InputBlock)));
 
-  const int offset = WeightBlock<BITS, BY_INSTRUCTION>::offset(op.matrix);
   // Eight rows' blocks fill whole cache lines.
   parallel_rows<8>(pool, op.rows, [&](Index row) {
     const Index tile = row / height;
-    round_row<T>(op, row, offset, tiles + tile * height * blocks + row % height, rows_of(tile));
+    InputBlock* out = tiles + tile * height * blocks + row % height;
+    round_row<T>(op, row, Block::OFFSET, out, rows_of(tile));
   });
 
   const auto multiply_panel = [&](Index tile, Index panel, int) {
     alignas(CACHE_LINE) float sums[MAX_INTEGER_TILE_ROWS][PANEL_WIDTH];
     const Index first = tile * height, rows = rows_of(tile);
     const InputBlock* inputs = tiles + first * blocks;
-    multiply_integers<BITS, BY_INSTRUCTION>(inputs, rows, op.matrix, panel, sums[0]);
+    multiply_integers<Block>(inputs, rows, op.matrix, panel, sums[0]);
     const Linear copy = op;  // No store can change a copy, so its fields stay in registers.
     for (Index row = 0; row < rows; ++row) store_sums<T>(copy, first + row, panel, sums[row]);
   };
-  parallel_panels<IntegerPanel<BITS>>(pool, op.matrix, ceil_div(op.rows, height), multiply_panel);
+  parallel_panels<typename Block::Panel>(pool, op.matrix, ceil_div(op.rows, height), multiply_panel);
+}
+
+template <class T, bool BY_INSTRUCTION>
+void integer_product_by(const Linear& op, Pool& pool) {
+  if (op.matrix.format == INT8)
+    round_and_multiply<T, WeightBlock<8, BY_INSTRUCTION, false>>(op, pool);
+  else if (op.matrix.zero_points)
+    round_and_multiply<T, WeightBlock<4, BY_INSTRUCTION, true>>(op, pool);
+  else
+    round_and_multiply<T, WeightBlock<4, BY_INSTRUCTION, false>>(op, pool);
 }
 
 template <class T>
 void integer_product(const Linear& op, Pool& pool) {
-  const bool is_int8 = op.matrix.format == INT8;
   if constexpr (HAS_DOT_INSTRUCTION)
     if (op.matrix.arithmetic == INTEGERS_BY_DOT_INSTRUCTION)
-      return (is_int8 ? round_and_multiply<T, 8, true> : round_and_multiply<T, 4, true>)(op, pool);
-  (is_int8 ? round_and_multiply<T, 8, false> : round_and_multiply<T, 4, false>)(op, pool);
+      return integer_product_by<T, true>(op, pool);
+  integer_product_by<T, false>(op, pool);
 }
 
 }  // namespace

@@ -81,6 +81,16 @@ INLINE void add_product(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+// AVX-512 can read an operand from memory, so GCC loads a vector again for each of its uses.
+// Where loads limit a loop, this makes it load the vector once.
+template <class V>
+INLINE V in_register(V x) {
+#ifdef __AVX512F__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // dot_pairs adds to each lane of `sum` the products of the two bfloat16 in that lane of a and b.
 #ifdef __AVX512BF16__
 constexpr bool HAS_DOT_PAIRS = true;
