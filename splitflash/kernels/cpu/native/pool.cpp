@@ -16,6 +16,27 @@ namespace {
 // of a model, so helpers sleep only when the engine does.
 constexpr std::chrono::microseconds SPIN_TIME{1000};
 
+// Most waits between two ops are shorter than a call to the system, so a thread first waits in
+// place. It yields only after so many turns, which take a few microseconds.
+constexpr int TURNS_BEFORE_YIELDING = 128;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+template <class Condition>
+bool holds_soon(const Condition& condition) {
+  for (int turn = 0; turn < TURNS_BEFORE_YIELDING; ++turn) {
+    if (condition()) return true;
+    relax();
+  }
+  return false;
+}
+
 struct alignas(64) CacheLine {
   char bytes[64];
 };
@@ -83,6 +104,7 @@ struct Pool::State {
   }
 
   void await_job(std::uint64_t seen) {
+    if (holds_soon([&] { return jobs != seen; })) return;
     const auto deadline = std::chrono::steady_clock::now() + SPIN_TIME;
     while (jobs == seen && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
     if (jobs != seen) return;
@@ -136,6 +158,7 @@ void Pool::run(Index count, Task task, const void* context) {
   s.announce();
   s.work(0);
   // Every task is claimed by now, so this never waits for a helper that has yet to start.
+  if (holds_soon([&] { return s.unfinished == 0; })) return;
   while (s.unfinished != 0) std::this_thread::yield();
 }
 
