@@ -44,26 +44,51 @@ INLINE void load_halves(const T* from, Vec& left, Vec& right) {
   else left = load(from), right = load(from + LANES);
 }
 
+// The next block is prefetched at an even pace, since a burst would stall the core. Its keys come
+// while this block's are transposed. Of each panel's values, the first half come while the scores
+// are computed, and the second half while this block's values are added.
+// A half is taken to lie in one page. With smaller pages, some prefetches are merely wasted.
+constexpr Index HALF_PANEL = PANEL_WIDTH / 2;
+
 // out[row] += weights[row, keys] @ values[keys], where out and values are `width` wide.
-// `values` goes on into the next block, which is prefetched.
-template <int ROWS, class T>
-__attribute__((noinline)) void add_weighted_values(const float* weights, const T* const* values,
-                                                   Span keys, Index width, float* out) {
-  for (Index column = 0; column < width; column += PANEL_WIDTH) {
-    Vec sums[ROWS][2], left, right;
+// It takes PANELS * PANEL_WIDTH columns at a time. `values` goes on into the next block.
+template <int ROWS, int PANELS, class T>
+__attribute__((noinline)) void add_values_by_panels(const float* weights, const T* const* values,
+                                                    Span keys, Index width, float* out) {
+  for (Index column = 0; column < width; column += PANELS * PANEL_WIDTH) {
+    Vec sums[PANELS][ROWS][2], left, right;
+    const auto for_each_sum = [&](const auto& body) __attribute__((always_inline)) {
 #pragma GCC unroll 32
-    for (int i = 0; i < 2 * ROWS; ++i)
-      sums[i / 2][i % 2] = load(out + i / 2 * width + column + i % 2 * LANES);
+      for (int i = 0; i < 2 * ROWS * PANELS; ++i) {
+        const int side = i % 2, row = i / 2 % ROWS, panel = i / 2 / ROWS;
+        float* at = out + row * width + column + panel * PANEL_WIDTH + side * LANES;
+        body(sums[panel][row][side], at);
+      }
+    };
+    for_each_sum([](Vec& sum, float* at) { sum = load(at); });
 #pragma GCC unroll 1
     for (Index key = keys.begin; key < keys.end; ++key) {
-      __builtin_prefetch(values[BLOCK_KEYS + key] + column);
-      load_halves(values[key] + column, left, right);
-      accumulate(sums, weights + key, BLOCK_KEYS, left, right);
+      const Index in_panel = key & (PANEL_WIDTH - 1);
+      const T* second_half = values[BLOCK_KEYS + key - in_panel + HALF_PANEL];
+      __builtin_prefetch(second_half + (column + in_panel * PANELS) * HALF_PANEL);
+#pragma GCC unroll 2
+      for (int panel = 0; panel < PANELS; ++panel) {
+        load_halves(values[key] + column + panel * PANEL_WIDTH, left, right);
+        accumulate(sums[panel], weights + key, BLOCK_KEYS, left, right);
+      }
     }
-#pragma GCC unroll 32
-    for (int i = 0; i < 2 * ROWS; ++i)
-      store(out + i / 2 * width + column + i % 2 * LANES, sums[i / 2][i % 2]);
+    for_each_sum([](Vec& sum, float* at) { store(at, sum); });
   }
+}
+
+// Few rows leave registers for two panels, and need that many sums to keep the multipliers busy.
+template <int ROWS, class T>
+INLINE void add_weighted_values(const float* weights, const T* const* values, Span keys,
+                                Index width, float* out) {
+  if constexpr (2 * ROWS < TILE_ROWS)
+    if (width % (2 * PANEL_WIDTH) == 0)
+      return add_values_by_panels<ROWS, 2>(weights, values, keys, width, out);
+  add_values_by_panels<ROWS, 1>(weights, values, keys, width, out);
 }
 
 // One task computes up to TASK_ROWS rows, which share a sequence and a KV head.
@@ -202,7 +227,7 @@ class AttentionTask {
     if (seen.empty()) return;
     const Span panels = whole_panels(seen);
     for (Index key = panels.begin; key < panels.end; key += PANEL_WIDTH)
-      multiply<0>(tile_at(tile), count, panel_with(key), depth_, {}, weights_[0] + key, BLOCK_KEYS);
+      score_panel(tile, key);
 
     // Keys that only some rows see are added row by row: a weight of 0 would not hide a NaN.
     Span shared = (seen_by_all(first, count) - start) & block;
@@ -221,6 +246,15 @@ class AttentionTask {
       add_weighted_values<ROWS>(weights_[0], values_, shared, width_, sums_of(first));
     });
     for (Index i = 0; i < count; ++i) add_for_row(i, {shared.end, BLOCK_KEYS});
+  }
+
+  // Scores the panel that starts at `key`, and prefetches values of the next block's.
+  INLINE void score_panel(Index tile, Index key) {
+    constexpr Index FETCH_BYTES = RUN_STEPS * HALF_PANEL * sizeof(T);  // beside each run
+    char* first_half = reinterpret_cast<char*>(const_cast<T*>(values_[BLOCK_KEYS + key]));
+    const Cursor ahead = {first_half, FETCH_BYTES, STREAMS * FETCH_BYTES};
+    multiply<FETCH_BYTES>(tile_at(tile), tiling_.count(tile), panel_with(key), depth_, ahead,
+                          weights_[0] + key, BLOCK_KEYS);
   }
 
   float* sums_of(Index row) const { return sums_ + row * width_; }
