@@ -49,6 +49,9 @@ INLINE void load_halves(const T* from, Vec& left, Vec& right) {
 // are computed, and the second half while this block's values are added.
 // A half is taken to lie in one page. With smaller pages, some prefetches are merely wasted.
 constexpr Index HALF_PANEL = PANEL_WIDTH / 2;
+// The pages of the block after that are only touched, for so many bytes.
+constexpr Index TOUCHED_BYTES = 4 * CACHE_LINE;
+constexpr int TO_SECOND_LEVEL = 2;  // as __builtin_prefetch numbers the caches
 
 // out[row] += weights[row, keys] @ values[keys], where out and values are `width` wide.
 // It takes PANELS * PANEL_WIDTH columns at a time. `values` goes on into the next block.
@@ -141,6 +144,7 @@ class AttentionTask {
     for (Index start = walked.begin - walked.begin % BLOCK_KEYS; start < walked.end;
          start += BLOCK_KEYS) {
       unpack(start, seen);
+      touch_pages(Span{start + 2 * BLOCK_KEYS, start + 3 * BLOCK_KEYS} & seen);
       for (Index tile = 0; tile < tiling_.tiles; ++tile) attend(tile, start);
     }
     for (Index i = 0; i < tiling_.rows; ++i)
@@ -195,6 +199,20 @@ class AttentionTask {
       __builtin_memcpy(padded, values_[i], dim * sizeof(T));
       __builtin_memset(padded + dim, 0, (width_ - dim) * sizeof(T));
       values_[i] = padded;
+    }
+  }
+
+  // Pages lie far apart. Asking early for the start of each has its address translated, and sets
+  // the processor's own prefetcher going.
+  void touch_pages(Span keys) const {
+    const Index page_size = op_.cache.page_size;
+    for (Index at = keys.begin; at < keys.end; at += max(page_size, HALF_PANEL)) {
+      const Index page = pages_[at / page_size];
+      const T* key = key_at<T>(op_.cache, page, kv_head_, op_.layer, at % page_size);
+      for (Index i = 0; i < TOUCHED_BYTES / Index{sizeof(T)}; i += CACHE_LINE / sizeof(T)) {
+        __builtin_prefetch(key + i, 0, TO_SECOND_LEVEL);
+        __builtin_prefetch(key + value_offset(op_.cache) + i, 0, TO_SECOND_LEVEL);
+      }
     }
   }
 
