@@ -18,7 +18,7 @@ from splitflash.kernels.quantized import (
 GROUP_SIZE = MIN_INTEGER_GROUP_SIZE
 # A group's largest weight is tried at each of these distances below the middle code. At 7 nothing
 # is clipped, and beyond 8 the largest is clipped so that all the others get finer steps.
-_INT4_PEAK_CODES = (7.0, 7.8, 8.6)
+_INT4_PEAK_CODES = (7.0, 7.5, 8.0, 8.4, 8.8)
 _SMALLEST_PEAK = 1e-20  # so that a group of zeros divides to zeros
 # A CPU makes its many passes over a slab while that is in the cache. A GPU wants few launches.
 _VALUES_PER_SLAB = {"cpu": 1 << 17}
