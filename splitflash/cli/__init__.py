@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from splitflash.cli import bench, chat, doctor, run_batch, scale, serve, status, train
+from splitflash.cli import bench, chat, doctor, plan, run_batch, scale, serve, status, train, update
 from splitflash.cli.options import add_model_command
 from splitflash.errors import SetupError
 from splitflash.logs import configure_logging
@@ -22,6 +22,8 @@ app.command()(chat.chat)
 add_model_command(app, run_batch.run_batch)
 app.command()(status.status)
 app.command()(scale.scale)
+add_model_command(app, update.update)
+add_model_command(app, plan.plan)
 add_model_command(app, doctor.doctor)
 app.command()(train.train_draft)
 app.add_typer(bench.app, name="bench")

@@ -157,7 +157,7 @@ class Speculative(Section):
 
 
 class KVCache(Section):
-    """Sizes a worker's KV cache and its pages, and switches prefix reuse."""
+    """Sizes a worker's KV cache and its pages, and says where prefixes are kept for reuse."""
 
     page_size: PageSize = 32
     max_tokens: TokenCount | None = None
@@ -166,6 +166,9 @@ class KVCache(Section):
     max_states: Annotated[Count, Field(ge=2)] | None = None
     gpu_memory_fraction: Annotated[float, NotBool, Field(gt=0, le=1)] = 0.9
     prefix_reuse: bool = True
+    host_gib: Annotated[float, NotBool, Field(ge=0, allow_inf_nan=False)] = 0
+    disk_path: Name | None = None
+    disk_gib: Annotated[float, NotBool, Field(gt=0, allow_inf_nan=False)] = 16
 
 
 class Scheduler(Section):
@@ -250,6 +253,7 @@ class Config(Section):
     host: Name = "127.0.0.1"
     port: Annotated[int, NotBool, Field(ge=0, le=65535)] = 8000
     api_key: Annotated[Name | None, BeforeValidator(_only_item), Field(repr=False)] = None
+    admin_key: Annotated[Name | None, Field(repr=False)] = None
     allowed_origins: Annotated[list[str], BeforeValidator(parse_origins)] = []
     chat_template: Name | None = None
     chat_template_kwargs: dict[str, Any] = {}
