@@ -6,8 +6,8 @@ INPUTS := pyproject.toml constraints.txt setup.py $(wildcard splitflash/kernels/
 # A suite that CI runs must not pass by skipping its tests.
 SUITE := $(BIN)/pytest $(if $(CI),--fail-on-skip) --durations 5
 
-.PHONY: serve test test-slow test-installs test-hosts test-ranks test-real-model test-templates \
-	test-clients chaos gpu-check lint format
+.PHONY: serve test test-slow test-installs test-hosts test-launch test-dashboard test-ranks \
+	test-real-model test-templates test-clients chaos gpu-check lint format
 
 serve: .venv/installed
 	@exec $(BIN)/splitflash serve $(ARGS)
@@ -15,7 +15,7 @@ serve: .venv/installed
 test: lint
 	$(BIN)/pytest --numprocesses $(shell nproc) --dist loadgroup $(ARGS)
 
-# This runs every slow test but chaos. The next five targets are the parts of it that CI runs.
+# This runs every slow test but chaos. The next seven targets are the parts of it that CI runs.
 test-slow: .venv/installed-tests .templates_cache
 	$(BIN)/pytest -m slow --ignore tests/e2e/test_failover.py $(ARGS)
 
@@ -26,6 +26,14 @@ test-installs: .venv/installed-tests
 # This needs root and iproute2.
 test-hosts: .venv/installed-tests
 	$(SUITE) -m slow tests/e2e/test_hosts.py $(ARGS)
+
+# This needs root, iproute2, bubblewrap, openssh-server, rsync, ccache, curl and procps.
+test-launch: .venv/installed-tests
+	$(SUITE) -m slow tests/e2e/test_launch.py $(ARGS)
+
+# This needs root, iproute2 and prometheus.
+test-dashboard: .venv/installed-tests
+	$(SUITE) -m slow tests/e2e/test_dashboard.py $(ARGS)
 
 test-ranks: .venv/installed-tests
 	$(SUITE) -m slow tests/e2e/test_ranks.py $(ARGS)

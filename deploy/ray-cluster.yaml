@@ -1,15 +1,17 @@
-# Ray's cluster launcher runs 1P1D on three existing hosts. This was never launched: see README.md.
-# Replace the addresses and the user. Then, from the root of the checkout:
+# Ray's cluster launcher runs 1P1D on three existing hosts. docs/deployment.md is the manual.
+# Replace the addresses, wherever they stand, and the user. Then, from the root of the checkout:
 #
-#   ray up deploy/ray-cluster.yaml
-#   ray exec deploy/ray-cluster.yaml 'cat ~/.splitflash.env'             # the API key
-#   ray exec deploy/ray-cluster.yaml 'journalctl --user -fu splitflash'  # the log
-#   ray exec deploy/ray-cluster.yaml 'systemctl --user stop splitflash'  # drain, before `ray down`
+#   ray up deploy/ray-cluster.yaml                                       # returns once it serves
+#   ray exec deploy/ray-cluster.yaml 'cat ~/.splitflash.env'             # the API and admin keys
+#   ray exec deploy/ray-cluster.yaml 'tail -f ~/splitflash.log'
+#   ray exec deploy/ray-cluster.yaml '~/splitflash/deploy/router.sh stop'  # drain, before:
+#   ray down deploy/ray-cluster.yaml
 #
-# Every host needs the same Python (3.11 or later, with venv and headers), g++ and rsync. The head
-# needs systemd. `ray up` gives each host Ray's token, but the workers' UCX ports ask for none.
-# So open only SSH and the head's port 8000 to other machines.
+# Every host needs the same Python (3.11 or later, with venv and headers), g++ and rsync.
+# `ray up` gives each host Ray's token, but the workers' UCX ports ask for none. So open only SSH
+# and the head's port 8000 to other machines.
 cluster_name: splitflash
+auth_mode: token
 
 provider:
   type: local
@@ -28,26 +30,24 @@ rsync_filter: [.gitignore]
 
 setup_commands:
   - python3 -m venv ~/splitflash-venv
-  - cd ~/splitflash && ~/splitflash-venv/bin/pip install -c constraints.txt . 'ray[default]'
+  - cd ~/splitflash && rm -rf build && ~/splitflash-venv/bin/pip install -c constraints.txt .
   # The launcher calls a bare `ray`, in shells that read this file.
   - grep -q splitflash-venv ~/.bashrc || echo 'export PATH=~/splitflash-venv/bin:$PATH' >> ~/.bashrc
 
-head_setup_commands:
-  - loginctl enable-linger  # or the router would end with the SSH session
-  - >-
-    test -s ~/.splitflash.env || (umask 077 && python3 -c
-    'import secrets; print("SPLITFLASH_API_KEY=" + secrets.token_hex())' > ~/.splitflash.env)
-
 head_start_ray_commands:
-  - systemctl --user stop splitflash || true  # drain while Ray is still up
+  - ~/splitflash/deploy/router.sh stop  # drain while Ray is still up
   - ray stop
-  - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
-  # The worker hosts only begin to install now, so the placement timeout is long. The router waits
-  # for them, and then takes their GPUs if they have any. KillMode=mixed sends SIGTERM to it alone.
+  # With this provider, Ray 2.61's default autoscaler never starts the second worker host.
+  # So Ray and the router, which reads the autoscaler's events, are both told to use the older one.
+  # Without its address, Ray would take that of the default route, or loopback if there is none.
   - >-
-    systemd-run --user --unit=splitflash --collect -p Restart=always -p RestartSec=5
-    -p KillMode=mixed -p EnvironmentFile=$HOME/.splitflash.env
-    ~/splitflash-venv/bin/splitflash serve
+    RAY_enable_autoscaler_v2=0 ray start --head --node-ip-address=192.0.2.10 --port=6379
+    --include-dashboard=false --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+  # The worker hosts only begin to install now, so the placement timeout is long. The router waits
+  # for them, and then takes their GPUs if they have any.
+  - >-
+    RAY_enable_autoscaler_v2=0 ~/splitflash/deploy/router.sh start
     --config $HOME/splitflash/deploy/topologies/1p1d.yaml
     --ray-address auto --host 0.0.0.0
     --set 'prefill.resources={prefill: 1}' --set 'decode.resources={decode: 1}'
@@ -58,5 +58,5 @@ worker_start_ray_commands:
   - ray stop
   - >-
     if hostname -I | grep -qwF 192.0.2.11;
-    then ray start --address=$RAY_HEAD_IP:6379 --resources='{"prefill": 1}';
-    else ray start --address=$RAY_HEAD_IP:6379 --resources='{"decode": 1}'; fi
+    then ~/splitflash/deploy/join-ray.sh $RAY_HEAD_IP 6379 --resources='{"prefill": 1}';
+    else ~/splitflash/deploy/join-ray.sh $RAY_HEAD_IP 6379 --resources='{"decode": 1}'; fi

@@ -80,9 +80,8 @@ def test_the_launcher_file_fits_rays_schema():
 
 
 def test_the_launcher_asks_for_the_resources_that_its_hosts_offer():
-    config = config_served_by(
-        "\n".join(LAUNCHER["head_start_ray_commands"]), {"$HOME/splitflash": ROOT}
-    )
+    serve = LAUNCHER["head_start_ray_commands"][-1].replace("router.sh start", "splitflash serve")
+    config = config_served_by(serve, {"$HOME/splitflash": ROOT})
     start = LAUNCHER["worker_start_ray_commands"][-1]
     offered = [json.loads(text) for text in re.findall(r"--resources='(.*?)'", start)]
     assert offered == [config.prefill.resources, config.decode.resources]

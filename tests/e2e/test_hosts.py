@@ -1,18 +1,15 @@
 """A server runs on three hosts, which are network namespaces with no route to anything else."""
 
 import contextlib
-import ctypes
 import os
 import re
 import shutil
-import subprocess
-import uuid
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support.network import call_in_namespace, closed_network, ip
 from tests.support.ray_start import LOOPBACK_ENV, ray_folder, ray_node
 from tests.support.rig import Rig, random_prompt
 from tests.support.server import Server, eventually, flags, ids, refusal, trace
@@ -35,25 +32,9 @@ ENV = LOOPBACK_ENV | {
 }
 
 
-def ip(namespace, command):
-    subprocess.check_call(["ip", "-n", namespace, *command.split()])
-
-
 @pytest.fixture
 def namespaces():
-    """Give the namespace of each host by name, and that of the switch that connects them."""
-    names = {name: f"sf-{uuid.uuid4().hex[:8]}-{name}" for name in ("switch", *HOSTS)}
-    with contextlib.ExitStack() as stack:
-        for namespace in names.values():
-            subprocess.check_call(["ip", "netns", "add", namespace])
-            stack.callback(subprocess.call, ["ip", "netns", "delete", namespace])
-        ip(names["switch"], "link add br0 up type bridge")
-        for host, address in HOSTS.items():
-            peer = f"peer name eth0 netns {names[host]}"
-            ip(names["switch"], f"link add {host} up master br0 type veth {peer}")
-            ip(names[host], f"addr add {address}/24 dev eth0")
-            ip(names[host], "link set eth0 up")
-            ip(names[host], "link set lo up")
+    with closed_network(HOSTS) as names:
         yield names
 
 
@@ -67,25 +48,16 @@ def prefill_and_decode_partitioned(namespaces):
         ip(namespaces["switch"], f"link set {host} type bridge_slave isolated off")
 
 
-def enter_namespace(namespace):
-    """Move this thread into a namespace. Its new sockets and processes are then there too."""
-    with Path(f"/run/netns/{namespace}").open() as file:
-        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
-
-
 def run_on_the_head(namespaces, work):
     """Call `work` on the head's host, while a Ray head runs there."""
 
     def on_the_head():
-        enter_namespace(namespaces["head"])
         with ray_folder() as folder:
             arguments = ["--head", "--include-dashboard=false", f"--temp-dir={folder}"]
             with node_on(namespaces, "head", *arguments):
                 work()
 
-    # A thread of its own enters the namespace, so that later tests stay outside it.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(on_the_head).result()
+    call_in_namespace(namespaces["head"], on_the_head)
 
 
 def node_on(namespaces, host, *arguments):
