@@ -28,13 +28,15 @@ class Client:
     answers.
     """
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, admin_key: str | None = None) -> None:
         if "://" not in url:
             url = f"http://{url}"
         self.url = url.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        if bearer_key := api_key or admin_key:
+            self._headers["Authorization"] = f"Bearer {bearer_key}"
+        if api_key and admin_key:  # Both are sent, since the server may have only one of them.
+            self._headers["X-Api-Key"] = admin_key
 
     def json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """POST `body` to `path`, or GET `path` if there is no body, and return the answer."""
@@ -96,7 +98,10 @@ class Client:
 def _error_message(error: urllib.error.HTTPError) -> str:
     """Return the message in an OpenAI error body, or the HTTP status if the body is not one."""
     try:
-        message = json.load(error)["error"]["message"]
+        details = json.load(error)["error"]
+        message = details["message"]
+        if details.get("code") == "invalid_admin_key":
+            return f"{message} Give it with --admin-key."
     except (ValueError, KeyError, TypeError):
         message = f"the server answered {error.code} {error.reason}."
     if error.code == HTTPStatus.UNAUTHORIZED:

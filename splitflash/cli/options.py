@@ -23,6 +23,10 @@ Url = Annotated[str, Option(help="The server's address.", envvar="SPLITFLASH_URL
 ApiKey = Annotated[
     str | None, Option(envvar="SPLITFLASH_API_KEY", metavar="KEY", help="The server's API key.")
 ]
+AdminKey = Annotated[
+    str | None,
+    Option(envvar="SPLITFLASH_ADMIN_KEY", metavar="KEY", help="The key for update and scale."),
+]
 
 
 def _option(help: str, metavar: str, *names: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-from splitflash.cli.options import ApiKey, Url
+from splitflash.cli.options import AdminKey, ApiKey, Url
 from splitflash.client import DEFAULT_URL, Client
 from splitflash.config.load import parse_topology
 from splitflash.errors import SetupError
@@ -21,6 +21,7 @@ def scale(
     wait: Annotated[bool, Option(help="Wait until the server has those workers.")] = True,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    admin_key: AdminKey = None,
 ) -> None:
     """Add or drain workers of a running server."""
     replicas = {}
@@ -34,7 +35,7 @@ def scale(
     if not replicas:
         raise SetupError("give a topology such as 2P3D, or --prefill or --decode")
 
-    client = Client(url, api_key)
+    client = Client(url, api_key, admin_key)
     console = Console(highlight=False)
     progress = client.json("/scale", replicas)
     goal = f"{progress['prefill']}P{progress['decode']}D"

@@ -1,23 +1,96 @@
-"""Implements `splitflash doctor`, which prints the findings of bench/checkup.py."""
+"""Implements `splitflash update`, which replaces a running server's workers while it serves."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
 
 from rich.console import Console
-from rich.text import Text
-from typer import Exit
+from typer import Exit, Option
 
-from splitflash.bench.checkup import run_checks
-from splitflash.cli.options import Flags
+from splitflash.cli.options import AdminKey, Flags, Url
+from splitflash.client import DEFAULT_URL, Client, RefusedError
+from splitflash.config.load import given_settings
+from splitflash.config.schema import Settings
+from splitflash.errors import SetupError
 
-_STYLE_OF_GRADE = {"ok": "green", "warn": "yellow", "fail": "red"}
+_POLL_INTERVAL_S = 0.2
+_INTERRUPTED_STATUS = 130
 
 
-def update(flags: Flags) -> None:
-    """Check what serving needs on this machine, and say how to mend what is missing."""
+def update(
+    flags: Flags,
+    allow_pause: Annotated[
+        bool,
+        Option(
+            "--allow-pause",
+            help="Let requests wait, if the only decode worker has to end before a new one fits.",
+        ),
+    ] = False,
+    wait: Annotated[bool, Option(help="Wait until the update has ended.")] = True,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Change a running server's drafter, weights or workers' settings. The rest is kept."""
     config = flags.load()
-    console = Console(highlight=False, soft_wrap=True)
-    exit_status = 0
-    for subject, finding in run_checks(config):
-        grade = Text(f"{finding.grade:5}", style=_STYLE_OF_GRADE[finding.grade])
-        console.print(Text.assemble(grade, f"{subject:8}{finding.detail}"))
-        if finding.grade == "fail":
-            exit_status = 1
-    raise Exit(exit_status)
+    client = Client(url, config.api_key, admin_key or config.admin_key)
+    settings = with_absolute_paths(given_settings(config))
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    progress = client.json("/update", {"settings": settings, "allow_pause": allow_pause})
+    if not wait:
+        console.print("The server is updating. GET /update says how that stands.")
+        return
+    try:
+        progress = _follow(client, progress, console)
+    except KeyboardInterrupt:
+        console.print("The server goes on with the update. GET /update says how that stands.")
+        raise Exit(_INTERRUPTED_STATUS) from None
+    if progress["state"] == "failed":
+        raise SetupError(f"the update has failed: {progress['error']}")
+    console.print(progress["summary"])
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """Spell out the paths that are relative to this folder, since the server runs in another."""
+    absolute = {}
+    for setting, value in settings.items():
+        if isinstance(value, str) and _is_local_path(setting, value):
+            absolute[setting] = str(Path(value).absolute())
+    return settings | absolute
+
+
+def _is_local_path(setting: str, value: str) -> bool:
+    if value.startswith("~"):  # The server expands this, as it does for its own flags.
+        return False
+    if setting.endswith("kv_cache.disk_path"):
+        return True
+    # A name that is not there may be a hub id, a bundled drafter or an inline template.
+    with suppress(OSError):  # A template may be too long for a file's name.
+        if setting == "model" or setting.endswith("speculative.model"):
+            return Path(value).is_dir()
+        if setting == "chat_template":
+            return Path(value).is_file()
+    return False
+
+
+def _follow(client: Client, progress: dict[str, Any], console: Console) -> dict[str, Any]:
+    """Print each step of an update, and return its progress once it has ended."""
+    generation = progress["generation"]
+    last_step = None
+    while progress["state"] == "running":
+        if progress["step"] != last_step:
+            last_step = progress["step"]
+            console.print(last_step)
+        time.sleep(_POLL_INTERVAL_S)
+        try:
+            progress = client.json("/update")
+        except RefusedError:
+            raise
+        except SetupError:
+            raise SetupError(
+                f"{client.url} has stopped answering during the update. If the server still runs, "
+                "it goes on with the update."
+            ) from None
+        if progress["generation"] != generation:
+            raise SetupError("another update has begun since. The log says how this one ended.")
+    return progress

@@ -15,7 +15,7 @@ from splitflash.config.schema import Config, RoleName
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.spec import EngineSpec
 from splitflash.logs import configure_logging
-from splitflash.messages import PeerMetadata
+from splitflash.messages import PROTOCOL_VERSION, PeerMetadata
 from splitflash.models.spec import Architecture
 from splitflash.transfer.nixl_agent import open_transport
 from splitflash.transfer.ucx import restrict_ucx_ports
@@ -34,6 +34,14 @@ class RankInfo(NamedTuple):
     pid: int
 
 
+class OpenWorker(NamedTuple):
+    """Holds what a worker's first rank reports once it listens."""
+
+    endpoint: str
+    peer_metadata: PeerMetadata | None
+    target_fingerprint: str
+
+
 class WorkerActor:
     """Takes a `WorkerBuilder` through its stages, and gives the worker NIXL and its sockets.
 
@@ -48,6 +56,10 @@ class WorkerActor:
         self._port_range = config.cluster.port_range
         if self._port_range:
             restrict_ucx_ports(*self._port_range)
+
+    def protocol_version(self) -> int:
+        """The installed splitflash may have been replaced since the router started."""
+        return PROTOCOL_VERSION
 
     def rank_info(self) -> RankInfo:
         gpu_ids = ray.get_gpu_ids()
@@ -81,10 +93,8 @@ class WorkerActor:
         """Return what this rank's GPU has left for KV caches."""
         return self._builder.available_gpu_bytes()
 
-    def open(
-        self, spec: EngineSpec, vocabulary: Vocabulary, keys: Keys
-    ) -> tuple[str, PeerMetadata | None] | None:
-        """Allocate the KV cache. Rank 0 also listens, and returns its endpoint and metadata."""
+    def open(self, spec: EngineSpec, vocabulary: Vocabulary, keys: Keys) -> OpenWorker | None:
+        """Allocate the KV cache. Rank 0 also listens, and says where."""
         builder = self._builder
         builder.allocate(spec, vocabulary, open_transport)
         if builder.rank > 0:
@@ -95,7 +105,8 @@ class WorkerActor:
         loop = SocketLoop(worker, host, self._port_range, keys, builder.leader)
         self._serve = loop.run
         peer_metadata = worker.peer_metadata() if worker.transport else None
-        return loop.endpoint, peer_metadata
+        fingerprint = builder.runner.loaded_models.target_fingerprint
+        return OpenWorker(loop.endpoint, peer_metadata, fingerprint)
 
     def run(self) -> None:
         """Serve until the process is killed. A failure is logged here, since no caller waits."""

@@ -27,14 +27,21 @@ class Placement:
     without the others. A `roles` argument has one entry for each worker.
     """
 
-    def __init__(self, config: Config) -> None:
-        """With `device: auto` on a cluster that was joined, this waits for the workers' nodes."""
+    def __init__(self, config: Config, device: str | None = None) -> None:
+        """With `device: auto` on a cluster that was joined, this waits for the workers' nodes.
+
+        An update gives the `device` that the server has chosen already.
+        """
         self._config = config
-        self._is_embedded = config.cluster.ray_address is None
-        self.device: str = config.device
+        self.is_embedded = config.cluster.ray_address is None
+        self.device: str = device or config.device
         if self.device == "auto":
             self.device = self._choose_device()
         self._gpus_per_rank = self._choose_gpus_per_rank(int(ray.cluster_resources().get("GPU", 0)))
+
+    @property
+    def shares_gpus(self) -> bool:
+        return self.device == "cuda" and self._gpus_per_rank < 1
 
     def bundles(self, role: RoleName) -> list[Resources]:
         """Return what each rank of a worker claims. One also claims the role's `resources`."""
@@ -51,13 +58,13 @@ class Placement:
 
         A cluster that was joined always passes, because more nodes may be on their way.
         """
-        if self._is_embedded and (problem := self.shortfall(roles)):
+        if self.is_embedded and (problem := self.shortfall(roles)):
             raise SetupError(problem)
 
     def shortfall(self, roles: list[RoleName]) -> str | None:
         """Return why the workers do not fit the cluster's live nodes, or None if they do."""
         nodes = ray.nodes()
-        claims = [(role, self._total_claim(role)) for role in roles]
+        claims = [(role, self.total_claim(role)) for role in roles]
         problem = shortfall(claims, [node["Resources"] for node in nodes if node["Alive"]])
         live_hosts = {node["NodeManagerAddress"] for node in nodes if node["Alive"]}
         dead_hosts = {node["NodeManagerAddress"] for node in nodes} - live_hosts
@@ -91,13 +98,13 @@ class Placement:
         The router may start before the workers' nodes join, and until then sees none of their GPUs.
         """
         roles = configured_roles(self._config)
-        if not self._is_embedded:
+        if not self.is_embedded:
             self._wait_for_nodes(roles)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        claims = [self._total_claim(role) for role in set(roles)]
+        nodes = live_node_resources()
+        claims = [self.total_claim(role) for role in set(roles)]
         if any(node.get("GPU") and _fits(claim, node) for node in nodes for claim in claims):
             return "cuda"
-        if not self._is_embedded:
+        if not self.is_embedded:
             log.info(
                 "The workers' nodes have no GPU, so they use the CPU. To wait for nodes that have "
                 "one, use --device cuda."
@@ -122,18 +129,23 @@ class Placement:
         role_configs = [self._config.role(role) for role in self._config.roles]
         # NCCL refuses ranks that share a card.
         is_sharded = any(role_config.tensor_parallel > 1 for role_config in role_configs)
-        if not self._is_embedded or not num_gpus or is_sharded:
+        if not self.is_embedded or not num_gpus or is_sharded:
             return 1.0
         num_workers = sum(role_config.replicas for role_config in role_configs)
         workers_per_gpu = math.ceil(num_workers / num_gpus)
         return 100 // workers_per_gpu / 100  # rounded down, so that the shares fit in one GPU
 
-    def _total_claim(self, role: RoleName) -> Resources:
+    def total_claim(self, role: RoleName) -> Resources:
+        """Return all that a worker of this role needs on its node."""
         total: Resources = {}
         for bundle in self.bundles(role):
             for name, amount in bundle.items():
                 total[name] = total.get(name, 0) + amount
         return total
+
+
+def live_node_resources() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def configured_roles(config: Config) -> list[RoleName]:

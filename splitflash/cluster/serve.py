@@ -1,6 +1,6 @@
 """This module runs a server from start to end: it checks, starts, supervises and drains.
 
-All of that happens on the main thread. The router has a thread of its own.
+All of that happens on the main thread. The router has a thread of its own, and so has an update.
 """
 
 import logging
@@ -12,8 +12,10 @@ import torch
 from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import Models, find_models
 from splitflash.assembly.served_model import served_model
+from splitflash.cluster.generation import Events
 from splitflash.cluster.ray_instance import ray_instance
-from splitflash.cluster.supervisor import Events, Supervisor
+from splitflash.cluster.supervisor import Supervisor
+from splitflash.cluster.updater import Updater
 from splitflash.cluster.worker_pool import WorkerPool
 from splitflash.config.schema import Config
 from splitflash.errors import SetupError
@@ -49,15 +51,17 @@ def serve(config: Config) -> int:
                         "ports to this host: cluster.port_range fixes them."
                     )
             model = served_model(config, models, worker_pool.deployment)
-            supervisor = Supervisor(config, worker_pool, http, events, raylet)
+            supervisor = Supervisor(worker_pool, http, events, raylet)
+            updater = Updater(supervisor, http, model)
 
             def drain() -> None:
                 # This runs in a signal handler, which must not log, so the supervisor does that.
                 events.put(lambda: log.info("Draining"))
+                updater.stop()
                 http.close(config.cluster.drain_timeout_s)
 
-            with first_signal_calls(drain):
-                return _serve_until_stopped(http, model, supervisor)
+            with supervisor, first_signal_calls(drain):
+                return _serve_until_stopped(http, model, supervisor, updater)
 
 
 def _check_and_download_models(config: Config) -> Models:
@@ -79,14 +83,17 @@ def _check_driver(config: Config) -> None:
         raise SetupError(problem)
 
 
-def _serve_until_stopped(http: HttpServer, model: ServedModel, supervisor: Supervisor) -> int:
-    http.open(model, supervisor)
+def _serve_until_stopped(
+    http: HttpServer, model: ServedModel, supervisor: Supervisor, updater: Updater
+) -> int:
+    http.open(model, supervisor, updater)
     log.info("Serving %s at %s/v1", model.name, http.url)
     exit_status = 0
     try:
         if not supervisor.run():
             exit_status = 1
     finally:
+        updater.stop()
         http.close(grace_s=0)
         _force_exit_soon(exit_status)
     return exit_status

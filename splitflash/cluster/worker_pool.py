@@ -1,5 +1,6 @@
-"""Starts and ends a deployment's workers. Each rank of a worker is a Ray actor (actor.py)."""
+"""Starts and ends a generation's workers. Each rank of a worker is a Ray actor (actor.py)."""
 
+import itertools
 import logging
 import threading
 from collections import Counter, defaultdict
@@ -12,16 +13,20 @@ import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from splitflash.assembly.deployment import Deployment, resolve, resolve_dtype
+from splitflash.assembly.deployment import Deployment, page_size_candidates, resolve, resolve_dtype
 from splitflash.assembly.models import Models
+from splitflash.assembly.served_model import worker_profile
 from splitflash.cluster.actor import RankInfo, WorkerActor
+from splitflash.cluster.first_answer import check_first_answer
 from splitflash.cluster.gpus import advice_on_shared_gpus, order_by_gpu
 from splitflash.cluster.placement import Placement, configured_roles
 from splitflash.cluster.probes import Link, check_later_worker, log_rates, probe_links
 from splitflash.cluster.ray_calls import gather
 from splitflash.config.schema import Config, RoleName
 from splitflash.errors import OutOfGpuMemoryError, SetupError
+from splitflash.messages import PROTOCOL_VERSION
 from splitflash.router.dispatch.connection import WorkerAddress
+from splitflash.router.dispatch.profile import WorkerProfile
 from splitflash.transfer.handshake import common_groups
 from splitflash.wire import Keys
 from splitflash.worker.rendezvous import Rendezvous
@@ -30,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _REMOVAL_TIMEOUT_S = 5
 _MIN_PROBE_TIMEOUT_S = 10  # a probe also has to connect
+_MIN_FIRST_ANSWER_TIMEOUT_S = 30  # a first step may have kernels to compile
 _TIMING_TIMEOUT_S = 10  # rates are only logged, so a start does not wait long for them
 _RemoteWorkerActor: Any = ray.remote(WorkerActor)
 
@@ -51,41 +57,90 @@ class _WorkerHandle:
 
 
 class WorkerPool:
-    """Owns the workers' processes, on the Ray instance that this process is connected to.
+    """Owns one generation's processes, on the Ray instance that this process is connected to.
 
     Entering starts the configured workers, and leaving ends all workers. In between, any thread may
-    call `add` and `remove`. No worker's name is ever used twice.
+    call `add` and `remove`. No worker's name is ever used twice, even by a successor.
     """
 
     deployment: Deployment
-    """The settings as they were resolved on entering. Every later worker must fit them."""
-    first_workers: list[WorkerAddress]
-    """The workers that were started on entering."""
+    """The settings as they were resolved for the first workers. Every later one must fit them."""
 
-    def __init__(self, config: Config, models: Models, keys: Keys) -> None:
-        self.placement = Placement(config)
-        self._config = config
-        self._models = models
+    def __init__(
+        self, config: Config, models: Models, keys: Keys, device: str | None = None
+    ) -> None:
+        self.placement = Placement(config, device)
+        self.config = config
+        self.models = models
+        self.generation = 0
+        self.first_workers: list[WorkerAddress] = []
         self._keys = keys
         self._workers: dict[str, _WorkerHandle] = {}
-        self._num_ever_reserved = Counter[RoleName]()
+        self._serials = {role: itertools.count() for role in config.roles}
         self._lock = threading.Lock()
+        self._page_sizes: dict[RoleName, _PageSizes] = {}
+        self._gpu_bytes: dict[RoleName, int] = {}  # for the KV cache of each of a role's ranks
+        self._fingerprint = ""  # of the target's tensors, as the first worker has read them
+        self._first_of_role: dict[RoleName, WorkerAddress] = {}
+        # While this pool takes over, its predecessor's ranks tell how many will share each host.
+        self._predecessors_ranks_by_host = Counter[str]()
 
     def __enter__(self) -> Self:
         try:
-            with self._advising_on_shared_gpus():
-                self._start_first_workers()
+            self.start(configured_roles(self.config))
         except BaseException:
-            self.__exit__()
+            self.close()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._workers
+
+    def start(self, roles: list[RoleName]) -> None:
+        """Start the first workers, of which one must decode. After a failure, call `close`."""
+        with self._advising_on_shared_gpus():
+            self._start_first_workers(roles)
+
+    def close(self) -> None:
+        """End all workers."""
         # If Ray itself is gone, a removal blocks for a minute and ignores signals. So it runs on a
         # thread that can be abandoned.
         removal = threading.Thread(target=self._remove_all, daemon=True)
         removal.start()
         removal.join(_REMOVAL_TIMEOUT_S)
+
+    def successor(self, config: Config, models: Models, generation: int) -> "WorkerPool":
+        """Return a pool for an update's workers, on the same device. It has none of them yet."""
+        pool = WorkerPool(config, models, self._keys, self.placement.device)
+        pool.generation = generation
+        pool._serials = self._serials
+        pool._predecessors_ranks_by_host = self._ranks_by_host()
+        return pool
+
+    def end_succession(self) -> None:
+        """Note that this pool has all its workers, so that only they count from now on."""
+        self._predecessors_ranks_by_host = Counter()
+
+    def addresses(self) -> list[WorkerAddress]:
+        """Return the workers that answer messages."""
+        return [worker.address for worker in self._all_workers() if worker.address]
+
+    def profile(self, role: RoleName) -> WorkerProfile:
+        """Describe a role's workers to the router. Little is known until one has loaded."""
+        if not self._fingerprint:
+            return WorkerProfile(self.generation)
+        return worker_profile(
+            self.config, self.deployment, role, self.generation, self._fingerprint
+        )
+
+    def check_first_answer(self) -> None:
+        """Raise SetupError unless a first decode worker computes numbers for a test prompt."""
+        prompt_token_id = self.models.tokenizer.plain_token_ids[0]
+        timeout_s = max(self.config.cluster.stall_timeout_s, _MIN_FIRST_ANSWER_TIMEOUT_S)
+        check_first_answer(self._first_of_role["decode"], prompt_token_id, self._keys, timeout_s)
 
     def add(self, role: RoleName) -> WorkerAddress:
         """Start one more worker, and return once it serves. If it fails, nothing of it is left."""
@@ -118,11 +173,8 @@ class WorkerPool:
         for name in list(self._workers):
             self.remove(name)
 
-    def _start_first_workers(self) -> None:
-        """Take all configured workers through each stage together, and resolve the deployment."""
-        config = self._config
-        device = self.placement.device
-        roles = configured_roles(config)
+    def _start_first_workers(self, roles: list[RoleName]) -> None:
+        """Take the first workers through each stage together, and resolve the deployment."""
         self.placement.check(roles)
         if problem := self.placement.shortfall(roles):
             log.warning("Waiting for nodes: %s", problem)
@@ -132,17 +184,13 @@ class WorkerPool:
         if advice := self._advice_on_shared_gpus():
             log.warning(advice)
 
-        page_sizes = self._choose_kernels(workers)
-        self.deployment = resolve(config, self._models, device, page_sizes)
+        self._page_sizes = self._choose_kernels(workers)
+        self._resolve()
         for line in self.deployment.fast_paths:
             log.info(line)
 
-        log.info("Loading the weights of %s", config.model)
+        log.info("Loading the weights of %s", self.config.model)
         self._load_weights(workers)
-        if device == "cuda":
-            # Only now is it known how much memory the weights have left for the KV cache.
-            available_bytes = self._available_gpu_bytes(workers)
-            self.deployment = resolve(config, self._models, device, page_sizes, available_bytes)
         for note in self.deployment.notes:
             log.warning(note)
 
@@ -153,6 +201,21 @@ class WorkerPool:
             links += self._start_answering(worker, address)
         for error in filter(None, self._probe(links)):
             raise SetupError(error)
+
+    def _resolve(self) -> None:
+        """Resolve the deployment from what the workers have found out so far.
+
+        An update may start with a decode worker alone. Until a prefill worker has loaded, it is
+        taken to have the same kernels and memory.
+        """
+        page_sizes = dict(self._page_sizes)
+        any_size = dict.fromkeys(("target", "draft"), page_size_candidates(self.config))
+        page_sizes.setdefault("prefill", any_size | page_sizes["decode"])
+        gpu_bytes = dict(self._gpu_bytes)
+        if gpu_bytes:
+            gpu_bytes.setdefault("prefill", gpu_bytes["decode"])
+        device = self.placement.device
+        self.deployment = resolve(self.config, self.models, device, page_sizes, gpu_bytes)
 
     @contextmanager
     def _advising_on_shared_gpus(self) -> Iterator[None]:
@@ -170,8 +233,7 @@ class WorkerPool:
     def _reserve(self, role: RoleName) -> _WorkerHandle:
         """Name a new worker, and ask Ray for its resources."""
         with self._lock:
-            name = f"{role}-{self._num_ever_reserved[role]}"
-            self._num_ever_reserved[role] += 1
+            name = f"{role}-{next(self._serials[role])}"
             worker = _WorkerHandle(name, role, self.placement.reserve(role))
             self._workers[name] = worker
         return worker
@@ -186,7 +248,8 @@ class WorkerPool:
         all_roles = [worker.role for worker in self._all_workers()]
         self.placement.wait([worker.placement_group for worker in workers], all_roles)
 
-        config = self._config.model_copy(update={"api_key": None})  # only the router needs it
+        # Only the router needs the keys.
+        config = self.config.model_copy(update={"api_key": None, "admin_key": None})
         for worker in workers:
             for index, bundle in enumerate(self.placement.bundles(worker.role)):
                 num_cpus = bundle.pop("CPU")
@@ -201,6 +264,7 @@ class WorkerPool:
                 )
                 worker.actors.append(actor_class.remote(worker.name, worker.role, config))
 
+        self._check_protocol_versions(workers)
         infos = self._call_all_ranks(workers, lambda _, actor: actor.rank_info.remote())
         for worker in workers:
             order = order_by_gpu(infos[worker.name])
@@ -214,18 +278,28 @@ class WorkerPool:
         for worker in workers:
             worker.rendezvous = rendezvous[worker.name][0]
 
+    def _check_protocol_versions(self, workers: list[_WorkerHandle]) -> None:
+        results = self._call_all_ranks(workers, lambda _, actor: actor.protocol_version.remote())
+        for name, versions in results.items():
+            if versions[0] != PROTOCOL_VERSION:
+                raise SetupError(
+                    f"{name} and the router disagree on protocol_version: {versions[0]} against "
+                    f"{PROTOCOL_VERSION}. Install the same splitflash on all hosts, and restart."
+                )
+
+    def _ranks_by_host(self) -> Counter[str]:
+        return Counter(rank.host for worker in self._all_workers() for rank in worker.ranks)
+
     def _choose_kernels(self, workers: list[_WorkerHandle]) -> dict[RoleName, _PageSizes]:
         """Have each rank choose and check its kernels. Return what all of a role's ranks passed."""
-        num_ranks_by_host = Counter[str]()
-        for worker in self._all_workers():
-            num_ranks_by_host.update(rank.host for rank in worker.ranks)
+        num_ranks_by_host = self._ranks_by_host() | self._predecessors_ranks_by_host
 
         def choose(worker: _WorkerHandle, actor: Any) -> "ray.ObjectRef[Any]":
             return actor.choose_kernels.remote(
                 device=self.placement.device,
-                dtype=resolve_dtype(self._config, self._models),
+                dtype=resolve_dtype(self.config, self.models),
                 num_ranks_on_host=num_ranks_by_host[worker.ranks[0].host],
-                architectures=self._models.architectures(worker.role),
+                architectures=self.models.architectures(worker.role),
             )
 
         results = self._call_all_ranks(workers, choose)
@@ -251,6 +325,13 @@ class WorkerPool:
             return actor.load.remote(spec, worker.rendezvous)
 
         self._call_all_ranks(workers, load)
+        is_first_of_role = any(worker.role not in self._gpu_bytes for worker in workers)
+        if self.placement.device == "cuda" and is_first_of_role:
+            # Only now is it known how much memory the weights have left for the KV cache.
+            gpu_bytes = self._available_gpu_bytes(workers)
+            with self._lock:
+                self._gpu_bytes = gpu_bytes | self._gpu_bytes
+                self._resolve()
 
     def _available_gpu_bytes(self, workers: list[_WorkerHandle]) -> dict[RoleName, int]:
         """Return the GPU memory that each rank of a role may give its KV cache.
@@ -274,14 +355,15 @@ class WorkerPool:
 
         def open_rank(worker: _WorkerHandle, actor: Any) -> "ray.ObjectRef[Any]":
             spec = self.deployment.engines[worker.role]
-            return actor.open.remote(spec, self._models.vocabulary, self._keys)
+            return actor.open.remote(spec, self.models.vocabulary, self._keys)
 
         results = self._call_all_ranks(workers, open_rank)
         addresses = []
         for worker in workers:
             for follower in worker.actors[1:]:
                 _start_serving(follower)
-            endpoint, peer_metadata = results[worker.name][0]
+            endpoint, peer_metadata, fingerprint = results[worker.name][0]
+            self._check_weights(worker, fingerprint)
             address = WorkerAddress(
                 name=worker.name,
                 role=worker.role,
@@ -289,9 +371,20 @@ class WorkerPool:
                 endpoint=endpoint,
                 peer_metadata=peer_metadata,
                 rank_pids=tuple(rank.pid for rank in worker.ranks),
+                profile=self.profile(worker.role),
             )
             addresses.append(address)
         return addresses
+
+    def _check_weights(self, worker: _WorkerHandle, fingerprint: str) -> None:
+        """Refuse a worker whose weights are not its generation's. Answers would move onto them."""
+        self._fingerprint = self._fingerprint or fingerprint
+        if fingerprint != self._fingerprint:
+            raise SetupError(
+                f"{worker.name} has loaded other weights from {self.config.model} than the workers "
+                "before it. If the files have changed, put them back, or run `splitflash update` "
+                "to serve the new ones. They must be the same on every host."
+            )
 
     def _start_answering(self, worker: _WorkerHandle, address: WorkerAddress) -> list[Link]:
         """Start a worker's loop, and return its links to the workers that answer already."""
@@ -307,7 +400,7 @@ class WorkerPool:
 
     def _probe(self, links: list[Link]) -> list[str | None]:
         """Return each link's error, or None. If all links work, also log how fast they are."""
-        timeout_s = max(self._config.transfer.timeout_s, _MIN_PROBE_TIMEOUT_S)
+        timeout_s = max(self.config.transfer.timeout_s, _MIN_PROBE_TIMEOUT_S)
         is_running = self._workers.__contains__
         errors = probe_links(links, self._keys, timeout_s, is_running)
         if not any(errors):
@@ -320,11 +413,12 @@ class WorkerPool:
 
     def _check_handshake(self, new: WorkerAddress) -> None:
         """Refuse a worker whose cache groups differ from those of the other role."""
-        for other in self.first_workers:
+        for other in list(self._first_of_role.values()):
             if other.role == new.role or not other.peer_metadata or not new.peer_metadata:
                 continue
             metadata_by_role = {other.role: other.peer_metadata, new.role: new.peer_metadata}
             common_groups(metadata_by_role["prefill"], metadata_by_role["decode"])
+        self._first_of_role.setdefault(new.role, new)
 
     def _call_all_ranks(
         self,
@@ -335,7 +429,7 @@ class WorkerPool:
         calls = []
         for worker in workers:
             calls += [call(worker, actor) for actor in worker.actors]
-        results = iter(gather(calls, self._config.cluster.start_timeout_s))
+        results = iter(gather(calls, self.config.cluster.start_timeout_s))
         return {worker.name: [next(results) for _ in worker.actors] for worker in workers}
 
 

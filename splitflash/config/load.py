@@ -95,8 +95,12 @@ def load_config(file: Path | None = None, flags: Mapping[str, Any] | None = None
 
 def override(config: Config, settings: Settings, defaults: Settings | None = None) -> Config:
     """Return a copy of `config` with `settings`, and with `defaults` where the user set nothing."""
-    set_by_user = _flatten(config.model_dump(exclude_unset=True))
-    return load_config(flags=(defaults or {}) | set_by_user | settings)
+    return load_config(flags=(defaults or {}) | given_settings(config) | settings)
+
+
+def given_settings(config: Config) -> Settings:
+    """Return the settings that a file or a flag has given, under our names."""
+    return _flatten(config.model_dump(exclude_unset=True))
 
 
 def parse_assignment(text: str) -> Settings:

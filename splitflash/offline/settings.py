@@ -9,7 +9,7 @@ from splitflash.errors import SetupError
 log = logging.getLogger(__name__)
 
 # These settings change no answer, so a server's config file can be used without removing them.
-_SERVER_ONLY_SETTINGS = ("host", "port", "api_key", "allowed_origins")
+_SERVER_ONLY_SETTINGS = ("host", "port", "api_key", "admin_key", "allowed_origins")
 _SERVER_ONLY_SECTIONS = ("router", "cluster", "transfer")
 
 

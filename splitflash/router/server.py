@@ -22,8 +22,10 @@ from splitflash.router.api.app import AppState, create_app
 from splitflash.router.api.connections import KEEP_ALIVE_S, Connections, HttpConnection
 from splitflash.router.api.intake import Intake
 from splitflash.router.api.scale import Scaler
+from splitflash.router.api.update import Updater
 from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.router.dispatch.dispatcher import Dispatcher
+from splitflash.router.dispatch.profile import WorkerProfile
 from splitflash.router.metrics import Metrics
 from splitflash.router.protocol.errors import ApiError
 from splitflash.router.text.served_model import ServedModel
@@ -42,7 +44,7 @@ _GIL_SWITCH_INTERVAL_S = 0.001
 
 
 class HttpServer:
-    """Runs uvicorn and the dispatcher on one event loop. Its methods are for the main thread.
+    """Runs uvicorn and the dispatcher on one event loop. Its methods are for other threads.
 
     It answers probes as soon as it is entered, and requests once `open` has been called.
     `on_gone` is called, on the router's thread, with each worker that is lost or has drained.
@@ -101,7 +103,13 @@ class HttpServer:
         """Send a worker no new job. `on_gone` is called when it has none left."""
         self._call_on_loop(self._dispatcher.drain, name)
 
-    def open(self, model: ServedModel, scaler: Scaler | None) -> None:
+    def expect_workers(self, profiles: list[WorkerProfile]) -> None:
+        """Say which kinds of decode worker are kept running, so that a job may wait for one."""
+        self._call_on_loop(self._dispatcher.expect_workers, profiles)
+
+    def open(
+        self, model: ServedModel, scaler: Scaler | None, updater: Updater | None = None
+    ) -> None:
         """Start to take requests."""
         # A full collection over all that has been imported would stall every stream.
         gc.freeze()
@@ -109,6 +117,11 @@ class HttpServer:
         sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
         self._state.model = model
         self._state.scaler = scaler
+        self._state.updater = updater
+
+    def replace_model(self, model: ServedModel) -> None:
+        """Prepare the requests that arrive from now on for this model."""
+        self._state.model = model
 
     def close(self, grace_s: float) -> None:
         """Take no new request. Those that are still open after `grace_s` end with an error."""

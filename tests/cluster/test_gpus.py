@@ -79,7 +79,7 @@ def test_running_out_of_memory_on_a_shared_card_advises_one_worker(
     monkeypatch.setattr("ray.cluster_resources", dict)
     pool = WorkerPool(override(Config(), {"device": "cuda"}), None, None)
 
-    def start():
+    def start(roles):
         for role, host, gpu_id in [("prefill", "a", "0"), ("decode", decode_host, decode_gpu)]:
             pool._workers[role] = _WorkerHandle(role, role, None, ranks=[RankInfo(host, gpu_id, 0)])
         raise OutOfGpuMemoryError("no room.")

@@ -207,11 +207,13 @@ def test_waiting_for_a_worker_has_a_deadline():
 
 def test_a_drain_that_runs_out_of_time_moves_its_jobs():
     async def scenario():
-        async with fake_cluster({"cluster.drain_timeout_s": 0.1}) as (dispatcher, workers):
+        settings = {"cluster.drain_timeout_s": 0.1}
+        async with fake_cluster(settings, replace_lost_workers=False) as (dispatcher, workers):
             collector = dispatcher.submit([make_job("a", 100)])
+            workers.append(FakeWorker("decode-1"))
+            assert await dispatcher.connect(workers[1].address)
             tokens = await collect_tokens(collector, midway=lambda: dispatcher.drain("decode-0"))
             assert tokens == {"a": list(range(100))}
-            assert len(workers) == 2
             assert dispatcher.num_failovers == 1
 
     asyncio.run(scenario())

@@ -62,20 +62,22 @@ class ScriptedWorker:
         return "it was killed"
 
 
-async def add_worker(dispatcher, name):
+async def add_worker(dispatcher, name, **fields):
+    """Connect a worker, whose role is the start of its name. `fields` go into its address."""
+    role = name.partition("-")[0]
     with mock.patch.object(dispatcher_module, "WorkerConnection", ScriptedWorker):
-        await dispatcher.connect(WorkerAddress(name, role="decode", pid=0, endpoint=""))
+        await dispatcher.connect(WorkerAddress(name, role=role, pid=0, endpoint="", **fields))
     return next(worker for worker in dispatcher.workers if worker.name == name)
 
 
 @contextlib.asynccontextmanager
-async def scripted_cluster(settings=None):
+async def scripted_cluster(settings=None, **fields):
     """Yield a dispatcher and its one worker."""
     config = load_config(flags=settings)
     dispatcher = dispatcher_module.Dispatcher(config, Keys.generate(), on_gone=lambda name: None)
     try:
         async with asyncio.timeout(120):
-            yield dispatcher, await add_worker(dispatcher, "decode-0")
+            yield dispatcher, await add_worker(dispatcher, "decode-0", **fields)
     finally:
         await dispatcher.disconnect()
 

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.errors import ServerErrorMiddleware
 
 from splitflash.config.schema import Config
-from splitflash.router.api.auth import ApiKeyMiddleware
+from splitflash.router.api.auth import ApiKeyMiddleware, Key
 from splitflash.router.api.connections import Connections, OpenFilesMiddleware
 from splitflash.router.api.cors import AllowedOriginsMiddleware
 from splitflash.router.api.endpoints import GenerationBody
@@ -26,6 +26,7 @@ from splitflash.router.api.request_handler import RequestHandler
 from splitflash.router.api.scale import Scaler, ScaleRequest, add_scale_routes
 from splitflash.router.api.tokenize import add_tokenize_routes
 from splitflash.router.api.trimming import TrimHeapMiddleware
+from splitflash.router.api.update import Updater, UpdateRequest, add_update_routes
 from splitflash.router.dispatch.connection import WorkerConnection
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.metrics import Metrics
@@ -40,14 +41,15 @@ from splitflash.router.text.served_model import ServedModel
 
 @dataclass
 class AppState:
-    """Holds what the routes share. The model and the scaler are set once every worker is ready."""
+    """Holds what the routes share. The last three fields are set once every worker is ready."""
 
     dispatcher: Dispatcher
     metrics: Metrics
     connections: Connections
     intake: Intake
     scaler: Scaler | None = None
-    model: ServedModel | None = None
+    updater: Updater | None = None
+    model: ServedModel | None = None  # An update replaces it.
 
     def require_model(self) -> ServedModel:
         if self.model is None:
@@ -59,16 +61,25 @@ class AppState:
             raise ApiError("The server is starting.", status=503)
         return self.scaler
 
+    def require_updater(self) -> Updater:
+        if self.updater is None:
+            raise ApiError("The server is starting.", status=503)
+        return self.updater
+
 
 def create_app(config: Config, state: AppState) -> FastAPI:
     app = FastAPI(title="splitflash", docs_url=None, redoc_url=None)
-    _add_middleware(app, config, state)
+    admin_key = Key(config.admin_key) if config.admin_key else None
+    _add_middleware(app, config, state, admin_key)
     _add_error_handlers(app)
     _add_generation_routes(app, state)
     add_tokenize_routes(app, state.intake, state.require_model)
-    _add_model_routes(app, state, root=config.model)
+    _add_model_routes(app, state)
     _add_operator_routes(app, state)
-    add_scale_routes(app, state.intake, state.require_scaler, has_api_key=bool(config.api_key))
+    add_scale_routes(
+        app, state.intake, state.require_scaler, admin_key, has_api_key=bool(config.api_key)
+    )
+    add_update_routes(app, state.intake, state.require_updater, admin_key)
     add_body_schemas(
         app,
         ChatRequest,
@@ -79,11 +90,12 @@ def create_app(config: Config, state: AppState) -> FastAPI:
         TokenizeRequest,
         DetokenizeRequest,
         ScaleRequest,
+        UpdateRequest,
     )
     return app
 
 
-def _add_middleware(app: FastAPI, config: Config, state: AppState) -> None:
+def _add_middleware(app: FastAPI, config: Config, state: AppState, admin_key: Key | None) -> None:
     """Add the middleware from the inside out. Each sees the responses of all those before it."""
 
     async def on_failure(request: Request, _: Exception) -> Response:
@@ -92,7 +104,7 @@ def _add_middleware(app: FastAPI, config: Config, state: AppState) -> None:
 
     app.add_middleware(TrimHeapMiddleware)
     if config.api_key:
-        app.add_middleware(ApiKeyMiddleware, key=config.api_key)
+        app.add_middleware(ApiKeyMiddleware, api_key=Key(config.api_key), admin_key=admin_key)
     app.add_middleware(OpenFilesMiddleware, connections=state.connections)
     # FastAPI's own 500 would be sent from outside the next two. uvicorn still logs the traceback.
     app.add_middleware(ServerErrorMiddleware, handler=on_failure)
@@ -140,8 +152,12 @@ def _add_operator_routes(app: FastAPI, state: AppState) -> None:
 
     @app.get("/status")
     async def status() -> dict[str, Any]:
-        """Returns what each worker last reported."""
-        return {"workers": [_describe_worker(worker) for worker in state.dispatcher.workers]}
+        """Returns what each worker last reported, and the drafter."""
+        drafter = state.model.drafter if state.model else None
+        return {
+            "workers": [_describe_worker(worker) for worker in state.dispatcher.workers],
+            "drafter": drafter._asdict() if drafter else None,
+        }
 
 
 def _describe_worker(worker: WorkerConnection) -> dict[str, Any]:
@@ -150,6 +166,7 @@ def _describe_worker(worker: WorkerConnection) -> dict[str, Any]:
     return {
         "name": worker.name,
         "role": worker.role,
+        "generation": worker.address.profile.generation,
         "pid": worker.address.pid,
         "rank_pids": worker.address.rank_pids,
         "ready": worker.ready,
@@ -157,7 +174,7 @@ def _describe_worker(worker: WorkerConnection) -> dict[str, Any]:
     }
 
 
-def _add_model_routes(app: FastAPI, state: AppState, root: str) -> None:
+def _add_model_routes(app: FastAPI, state: AppState) -> None:
     created_at = int(time.time())
 
     def model_card() -> dict[str, Any]:
@@ -167,7 +184,7 @@ def _add_model_routes(app: FastAPI, state: AppState, root: str) -> None:
             "object": "model",
             "created": created_at,
             "owned_by": "splitflash",
-            "root": root,
+            "root": served_model.root,
             "max_model_len": served_model.max_model_len,
         }
 

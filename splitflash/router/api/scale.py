@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field
 
 from splitflash.config.schema import RoleName
 from splitflash.errors import SetupError
+from splitflash.router.api.auth import Key, require_admin_key
 from splitflash.router.api.intake import Intake
 from splitflash.router.api.openapi import request_body_spec
 from splitflash.router.protocol.errors import ApiError
@@ -36,7 +37,12 @@ class Scaler(Protocol):
 
 
 def add_scale_routes(
-    app: FastAPI, intake: Intake, get_scaler: Callable[[], Scaler], *, has_api_key: bool
+    app: FastAPI,
+    intake: Intake,
+    get_scaler: Callable[[], Scaler],
+    admin_key: Key | None,
+    *,
+    has_api_key: bool,
 ) -> None:
     @app.get("/scale")
     async def progress() -> dict[str, Any]:
@@ -46,7 +52,9 @@ def add_scale_routes(
     @app.post("/scale", openapi_extra=request_body_spec(ScaleRequest))
     async def scale(request: Request) -> dict[str, Any]:
         """Sets the numbers of workers wanted, and returns without waiting for them."""
-        if not has_api_key and not _is_from_local_program(request):
+        if admin_key:
+            require_admin_key(request, admin_key)
+        elif not has_api_key and not _is_from_local_program(request):
             raise ApiError("Without an API key, only this host may scale the server.", status=403)
         body = await intake.parse(request, ScaleRequest)
         replicas: Any = body.model_dump(exclude_none=True)

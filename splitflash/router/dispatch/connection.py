@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import zmq
 import zmq.asyncio
@@ -17,6 +17,7 @@ from splitflash.messages import (
     decode,
     encode,
 )
+from splitflash.router.dispatch.profile import WorkerProfile
 from splitflash.wire import Keys, dial
 
 _STALL_CHECK_INTERVAL_S = 0.25
@@ -33,6 +34,7 @@ class WorkerAddress:
     endpoint: str
     peer_metadata: PeerMetadata | None = None  # Without this, it takes no part in hand-offs.
     rank_pids: tuple[int, ...] = ()
+    profile: WorkerProfile = field(default_factory=WorkerProfile)
 
 
 class WorkerConnection:

@@ -1,6 +1,7 @@
 """This module sends jobs to workers, and sees each job through, whatever becomes of its worker.
 
 When a worker is lost, its jobs resume on another from the tokens that they already have.
+During an update, that is only ever a worker with the weights on which their request began.
 
 One of those jobs may be what killed the worker, and would kill the next one too. So a job that
 loses two workers without a token in between becomes a suspect. Suspects run in ever smaller groups,
@@ -22,6 +23,7 @@ from splitflash.config.schema import Config
 from splitflash.messages import Abort, Job, JobOutput, Submit
 from splitflash.router.dispatch.collector import OutputCollector
 from splitflash.router.dispatch.connection import WorkerAddress, WorkerConnection
+from splitflash.router.dispatch.profile import Requirements, WorkerProfile
 from splitflash.router.dispatch.prompt_queue import OpenRequest, OutputLimit, PromptQueue
 from splitflash.router.dispatch.registry import Assignment, WorkerRegistry
 from splitflash.router.protocol.errors import ApiError
@@ -123,11 +125,19 @@ class Dispatcher:
         return True
 
     def drain(self, name: str) -> None:
-        """Send a worker no new job. Those still on it after the drain timeout move to others."""
+        """Send a worker no new request. Jobs still on it after the drain timeout move to others.
+
+        It stays for as long as it takes, if a request needs it and no ready worker would do.
+        """
         for worker in self._registry.loads:
             if worker.name == name and not worker.draining:
                 worker.draining = True
                 self._spawn(self._remove_when_drained(worker))
+
+    def expect_workers(self, profiles: list[WorkerProfile]) -> None:
+        """Say which kinds of decode worker are kept running. No job waits for any other kind."""
+        self._registry.expected_profiles = profiles
+        self._schedule_dispatch()
 
     async def disconnect(self) -> None:
         """Close every connection. The dispatcher cannot be used after this."""
@@ -152,10 +162,15 @@ class Dispatcher:
         while worker in self._registry.loads:
             load = self._registry.loads[worker]
             is_idle = load.num_open_jobs == 0 and load.num_pending_prompt_tokens == 0
-            if is_idle or time.monotonic() > deadline:
+            if (is_idle or time.monotonic() > deadline) and not self._is_needed(worker):
                 log.info("%s has drained", worker.name)
                 self._remove_worker(worker, crashed=False)
             await asyncio.sleep(_POLL_INTERVAL_S)
+
+    def _is_needed(self, worker: WorkerConnection) -> bool:
+        """Tell whether an open request depends on a draining worker, as no ready one suits it."""
+        all_requirements = {request.requirements for request in self._requests.values()}
+        return any(worker in self._registry.decode_workers_for(each) for each in all_requirements)
 
     def _remove_worker(self, worker: WorkerConnection, *, crashed: bool) -> None:
         """Forget a worker, and move the jobs that it owned to other workers."""
@@ -171,6 +186,8 @@ class Dispatcher:
                 state.num_crashes += 1
         for state in orphans:
             self._unassign(state)
+        for request in {state.request for state in orphans}:
+            self._release_weights(request)
 
         if worker in self._registry.loads:
             self._registry.remove(worker)
@@ -182,6 +199,12 @@ class Dispatcher:
             if state.job.id in self._jobs:  # Its request may have failed with an earlier orphan.
                 self._fail_over(state)
         self._schedule_dispatch()
+
+    def _release_weights(self, request: OpenRequest) -> None:
+        """Let a request begin again on any weights, if nothing of it is computed or under way."""
+        is_on_a_worker = any(self._jobs[job_id].assignment for job_id in request.open_job_ids)
+        if not request.num_output_tokens and not is_on_a_worker:
+            request.requirements = Requirements(request.requirements.num_tokens)
 
     def _fail_over(self, state: _JobState) -> None:
         """Queue a job whose worker is gone, unless too many workers have crashed under it."""
@@ -207,7 +230,8 @@ class Dispatcher:
         The first job enters the queue now, and the others as room frees.
         """
         self.check_queue_has_room()
-        request = OpenRequest(deque(jobs), output_limit)
+        num_tokens = max(len(job.prompt_token_ids) + job.max_tokens for job in jobs)
+        request = OpenRequest(deque(jobs), output_limit, Requirements(num_tokens))
         self._requests[request.collector] = request
         self._enter_next_job(request)
         self._schedule_dispatch()
@@ -263,16 +287,19 @@ class Dispatcher:
         if state.is_suspect and not self._has_room_for_suspect(state):
             return False
         job = state.job
+        requirements = state.request.requirements
         if state.output_token_ids:
-            if not self.can_serve:
+            if not self._registry.decode_workers_for(requirements):
                 return False  # This spares copying the tokens of every job that waits.
             # After the first token, each sibling is a job of its own, and moves by itself.
             job = replace(job, output_token_ids=state.output_token_ids.tolist(), siblings={})
         # A suspect stays off the prefill workers, so that it can kill only its owner.
-        assignment = self._registry.assign(job, force_local_prefill=state.is_suspect)
+        assignment = self._registry.assign(job, requirements, force_local_prefill=state.is_suspect)
         if assignment is None:
             return False
 
+        weights = assignment.owner.address.profile.weights
+        state.request.requirements = Requirements(requirements.num_tokens, weights)
         if state.is_suspect:
             self._running_suspects.add(state)
         num_tokens_to_prefill = len(job.prompt_token_ids) + len(job.output_token_ids)
@@ -397,15 +424,30 @@ class Dispatcher:
             yield self._enter_next_job(request)
 
     async def _expire_unassigned(self) -> None:
-        """Fail the jobs that have waited too long, oldest first. This ends when none waits."""
+        """Fail the jobs that wait in vain, oldest first. This ends when none waits."""
         while self._unassigned_deadlines:
-            state, deadline = next(iter(self._unassigned_deadlines.items()))
-            # A job that waits although a worker is ready is a suspect, whose turn will come.
-            if time.monotonic() > deadline and not self.can_serve:
-                error = ApiError("No decode worker came back in time.", status=503)
-                self._fail(state.request, error)
-            else:
-                await asyncio.sleep(_POLL_INTERVAL_S)
+            oldest_deadlines: dict[OpenRequest, float] = {}
+            for state, deadline in self._unassigned_deadlines.items():
+                oldest_deadlines.setdefault(state.request, deadline)
+            for request, deadline in oldest_deadlines.items():
+                if reason := self._reason_to_stop_waiting(request.requirements, deadline):
+                    self._fail(request, ApiError(reason, status=503))
+            await asyncio.sleep(_POLL_INTERVAL_S)
+
+    def _reason_to_stop_waiting(self, requirements: Requirements, deadline: float) -> str | None:
+        # A job that waits although a worker would take it is a suspect, whose turn will come.
+        if self._registry.decode_workers_for(requirements):
+            return None
+        if not self._registry.expects_worker_for(requirements):
+            if requirements.weights is None:
+                return "An update has lowered max_model_len below this request's length."
+            return (
+                "The last worker that could continue this request was lost during an update, and "
+                "the new workers have other weights or a lower max_model_len. Send it again."
+            )
+        if time.monotonic() > deadline:
+            return "No decode worker came back in time."
+        return None
 
     def _spawn(self, coroutine: Coroutine[None, None, None]) -> "asyncio.Task[None]":
         """Start a task that `disconnect` will cancel."""

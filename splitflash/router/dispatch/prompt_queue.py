@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from splitflash.messages import Job
 from splitflash.router.dispatch.collector import OutputCollector
+from splitflash.router.dispatch.profile import Requirements
 from splitflash.router.protocol.errors import ApiError
 
 # Even if a whole batch ends in one step, as many jobs are on the worker to take its place.
@@ -33,6 +34,7 @@ class OpenRequest:
 
     waiting_jobs: deque[Job]  # These prompts have not entered the queue yet.
     output_limit: OutputLimit | None
+    requirements: Requirements  # All its prompts and choices run on the same weights.
     collector: OutputCollector = field(default_factory=OutputCollector)
     submitted_at: float = field(default_factory=time.monotonic)
     open_job_ids: set[str] = field(default_factory=set)  # These are all choices that have entered.

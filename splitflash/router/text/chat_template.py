@@ -71,6 +71,7 @@ class ChatTemplate:
         self._check_settings(settings)
 
         source = str(hf_tokenizer.chat_template or "")
+        self.source = source
         self.exists = bool(source)
         self.renders_tools = re.search(r"\btools\b", source) is not None
         self.accepts_bare_tools = bool(self._render_sample([_USER], tools=[_BARE_TOOL]))

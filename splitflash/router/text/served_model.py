@@ -1,7 +1,7 @@
 """This module defines all that the router knows of the model."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.router.protocol.errors import ApiError
@@ -11,6 +11,11 @@ _CHARS_PER_TOKEN_OF_PROSE = 4
 _PIECE_CHARS = 1 << 16
 # A cut may fall inside a word or a special token, whose two parts then take more tokens.
 _MAX_TOKENS_ADDED_BY_CUT = 256
+
+
+class DrafterName(NamedTuple):
+    method: str
+    model: str | None  # Lookups have no checkpoint.
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class ServedModel:
     max_prompt_tokens: int
     max_model_len: int
     verification: str  # This is the setting `speculative.verification`.
+    root: str = ""  # This is the id or the folder that it was loaded from.
+    drafter: DrafterName | None = None
 
     def check_name(self, name: str) -> None:
         """Raise a 404 if a request names another model. A request need not name one."""
