@@ -12,6 +12,7 @@ MAX_TOP_LOGPROBS = 20  # A captured step has room for so many.
 
 FinishReason = Literal["stop", "length", "error"]
 Route = Literal["disaggregated", "local"]
+TierName = Literal["host", "disk"]
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -180,6 +181,8 @@ class PeerMetadata:
     protocol_version: int
     groups: dict[str, GroupMetadata]  # those that may travel
     agents: list[AgentMetadata]  # by rank
+    # Workers that differ in this can be paired, but the last bits of their pages differ.
+    arithmetic: str = ""
 
 
 # Router to worker
@@ -258,6 +261,19 @@ class PageUsage(Record, frozen=True):
     pool: str = "full"  # the groups of one pool share its pages
 
 
+class TierStatus(Record, frozen=True, omit_defaults=False):
+    """Holds a worker's totals for its cache tiers. docs/metrics.md explains each."""
+
+    hit_tokens: int = 0
+    declined_tokens: int = 0
+    dropped_pages: int = 0
+    damaged_pages: int = 0
+    unsaved_pages: int = 0
+    loaded_bytes: dict[TierName, int] = {}
+    written_bytes: dict[TierName, int] = {}
+    used_bytes: dict[TierName, int] = {}
+
+
 class WorkerStatus(Tagged, frozen=True):
     """A worker sends this when it changes, and once a second as its heartbeat."""
 
@@ -273,6 +289,7 @@ class WorkerStatus(Tagged, frozen=True):
     eager_steps: int = 0  # that had decodes, and that none of its graphs could serve
     step_s: int = 0  # how long the present step has taken so far
     unreachable: frozenset[str] = frozenset()  # prefill workers that have stopped answering
+    tiers: TierStatus | None = None
 
 
 # The hand-off, in order. Decode sends Fetch, Ping, Confirm and Cancel.

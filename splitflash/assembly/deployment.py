@@ -10,6 +10,7 @@ from splitflash.assembly.lookups import max_lookup_tokens
 from splitflash.assembly.models import Models
 from splitflash.assembly.pool_sizes import PagesByWindow, PoolSizer, pages_while_decoding
 from splitflash.assembly.pools import PoolPlanner
+from splitflash.assembly.tiers import notes_on_tiers, resolve_tiers
 from splitflash.config.schema import CheckpointFormat, Config, DraftTransfer, RoleName
 from splitflash.drafters.base import DrafterSpec
 from splitflash.engine.cache.memory import cache_bytes
@@ -134,6 +135,7 @@ def resolve(
     notes = _notes_on_layout(config, layout, drafters) if layout else _notes_on_no_drafter(config)
     notes += _notes_on_states(engines)
     notes += _notes_on_windows(config, engines)
+    notes += notes_on_tiers(config, engines)
     deployment = Deployment(engines, layout.transfer if layout else "off", notes, log_lines)
     if deployment.max_length < engines["decode"].limits.max_model_len:
         notes.append(
@@ -178,6 +180,7 @@ def _resolve_engine(
     page_size = settings.kv_cache.page_size
     dtype = resolve_dtype(config, models)
     quantization = resolve_quantization(config, models)
+    tiers = resolve_tiers(settings.kv_cache, drafter, layout)
     _check_sharding(role, settings.tensor_parallel, models.target, drafter)
     limits = _resolve_limits(config, role, models.target, drafter, layout, device, fast_paths)
     planner = PoolPlanner(
@@ -206,6 +209,7 @@ def _resolve_engine(
             adaptive=settings.speculative.adaptive,
             fast_paths=fast_paths,
             world_size=settings.tensor_parallel,
+            tiers=tiers,
         )
 
     # The smallest cache holds a prompt of one token, and its lookahead.

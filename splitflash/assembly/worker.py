@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import partial
 
 import torch
 
@@ -20,6 +21,8 @@ from splitflash.engine.core import Engine
 from splitflash.engine.runner.device import Device
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.spec import EngineSpec
+from splitflash.engine.tiers.folder import check_folder
+from splitflash.engine.tiers.store import PageStore
 from splitflash.kernels.driver import outdated_driver
 from splitflash.kernels.interface import Kernels
 from splitflash.kernels.select import select_kernels, verified_page_sizes
@@ -50,6 +53,7 @@ class WorkerBuilder:
         self.rank = rank
         self.world_size = config.role(role).tensor_parallel
         self.transport: Transport | None = None
+        self.store: PageStore | None = None
         self.leader: LeaderRank | None = None
         self._config = config
         self._incarnation = uuid.uuid4().hex[:12]
@@ -107,6 +111,7 @@ class WorkerBuilder:
             self._tp_group = join_ranks(
                 self.rank, self.world_size, rendezvous.store_path, spec.device, timeout_s
             )
+        self._disk_path = check_folder(spec.tiers.disk_path) if spec.tiers.disk_path else None
         self._runner_builder = RunnerBuilder(
             spec, self.kernels, tp_group=self._tp_group, device=device
         )
@@ -124,8 +129,12 @@ class WorkerBuilder:
         vocabulary: Vocabulary | None,
         open_transport: Callable[[str, RankCaches], Transport] | None = None,
     ) -> None:
-        """Allocate the KV cache, and register the groups that travel with a transport."""
+        """Allocate the KV cache, open its tiers, and register the groups that travel."""
         self.runner = self._runner_builder.build(spec)
+        # On a CPU, a host tier would only be a second copy in the same memory.
+        host_bytes = spec.tiers.host_bytes if self.runner.device.is_asynchronous else 0
+        if host_bytes or self._disk_path:
+            self.store = PageStore(self.runner, host_bytes, self._disk_path)
         self._vocabulary = vocabulary
         if vocabulary and self.rank == 0:
             _ = vocabulary.compiled  # now, and not in the middle of other requests' streams
@@ -142,19 +151,22 @@ class WorkerBuilder:
     def build_follower(self) -> FollowerRank:
         """Finish a rank other than the first."""
         assert self._rendezvous
-        return FollowerRank(self._rendezvous.connect(self.rank), self.runner, self.transport)
+        connection = self._rendezvous.connect(self.rank)
+        return FollowerRank(connection, self.runner, self.transport, self.store)
 
     def build_worker(
         self, clock: Callable[[], float] = time.monotonic, executor: Executor | None = None
     ) -> Worker:
         """Finish the first rank, which has the scheduler. It waits for the others to connect."""
-        engine = Engine(self.runner, clock, executor, self._vocabulary)
+        engine = Engine(self.runner, clock, executor, self._vocabulary, self.store)
         timeout_s = self._config.transfer.timeout_s
         transport = self.transport
         if self._rendezvous_host:
             connections = self._rendezvous_host.accept(self.world_size - 1)
             self.leader = LeaderRank(connections, transport, timeout_s)
             engine.on_plan = self.leader.broadcast_plan
+            if tiers := engine.tiers:
+                tiers.start_task = partial(self.leader.start_tier_task, tiers.start_task)
             if transport:
                 transport = self.leader  # it reads on every rank
         self._log_summary(engine.spec)
@@ -191,6 +203,16 @@ class WorkerBuilder:
         if len(spec.cache.pools) > 1:
             for pool in spec.cache.pools:
                 log.info("%s: %s", self.name, _describe_pool(spec, pool))
+        if self.store and self.store.host:
+            log.info("%s: a host tier of %g GiB", self.name, spec.tiers.host_bytes / 2**30)
+        if self.store and self.store.disk:
+            log.info(
+                "%s: a disk tier in %s, with %.2f of %g GiB in use",
+                self.name,
+                self._disk_path,
+                self.store.used_bytes()["disk"] / 2**30,
+                spec.tiers.disk_bytes / 2**30,
+            )
 
 
 def build_local_worker(config: Config, models: Models) -> tuple[Deployment, DecodeWorker]:

@@ -25,6 +25,7 @@ from splitflash.messages import (
     LeaseId,
     Message,
     Offer,
+    PeerMetadata,
     PrefillStats,
     Probe,
     RemovePeer,
@@ -79,7 +80,7 @@ class DecodeWorker(Worker):
                 if pull := self._renew_pull(message.lease):
                     self._on_confirmed(pull, message)
             case AddPeer(peer_metadata=peer):
-                self._peers.add(peer, common_groups(peer, self.peer_metadata()))
+                self._add_peer(peer)
             case Probe(peer_metadata=peer):
                 groups = common_groups(peer, self.peer_metadata())
                 self._peers.request_probe(sender, message, groups)
@@ -133,6 +134,15 @@ class DecodeWorker(Worker):
             fallbacks=self._num_fallbacks,
             unreachable=self._peers.unreachable_names,
         )
+
+    def _add_peer(self, peer: PeerMetadata) -> None:
+        own = self.peer_metadata()
+        self._peers.add(peer, common_groups(peer, own))
+        # Its pages would be saved under our key, and so would all that we compute from them.
+        if self.engine.tiers and peer.arithmetic != own.arithmetic:
+            self.engine.tiers.stop_saving(
+                f"{peer.name} rounds differently ({peer.arithmetic}, against {own.arithmetic})"
+            )
 
     # A hand-off, in order.
 

@@ -17,6 +17,7 @@ from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.sampling.grammar_threads import wait_for_quick_masks
 from splitflash.engine.scheduler import ScheduledStep, Scheduler
+from splitflash.engine.tiers.store import PageStore
 
 
 class _TimedOutput(NamedTuple):
@@ -43,18 +44,22 @@ class Engine:
         clock: Callable[[], float] = time.monotonic,
         executor: Executor | None = None,
         vocabulary: Vocabulary | None = None,
+        store: PageStore | None = None,
     ) -> None:
-        """Without a `vocabulary`, the engine can serve no grammar."""
+        """Without a `vocabulary` the engine can serve no grammar, and without a `store` no tier."""
         self.runner = runner
         self.spec = runner.spec
         self.clock = clock
-        self.scheduler = Scheduler(self.spec.limits, self.spec.cache, clock, vocabulary)
+        self.scheduler = Scheduler(self.spec.limits, self.spec.cache, clock, vocabulary, store)
+        self.tiers = self.scheduler.tiers
         self.draft_length_policy = make_draft_length_policy(self.spec)
         self.lookup_policy = LookupPolicy(self.spec) if self.spec.limits.max_lookup_tokens else None
-        # This is called on another thread when a step or a grammar's mask is done. It tells the
-        # caller that it is time to `commit` and `launch`.
+        # This is called on another thread when a step, a grammar's mask or a tier's task is done.
+        # It tells the caller that it is time to `commit` and `launch`.
         self.on_work_done: Callable[[], object] = lambda: None
         self.scheduler.grammars.on_mask_done = lambda: self.on_work_done()
+        if self.tiers:
+            self.tiers.on_work_done = lambda: self.on_work_done()
         # With tensor parallelism, this sends each plan to the other ranks.
         self.on_plan: Callable[[StepPlan], object] = lambda plan: None
 
@@ -66,20 +71,13 @@ class Engine:
 
     def launch(self) -> None:
         """Plan and start as many steps as may be in flight. It waits only for quick masks."""
-        if self.scheduler.grammars:
-            self._prepare_grammars()
-        while len(self._in_flight) < self.spec.limits.steps_in_flight:
-            step = self.scheduler.plan(self.draft_length_policy.choose, self.lookup_policy)
-            if step is None:
-                return
-            if not self._in_flight:
-                self._last_progress_at = self.clock()
-            self.on_plan(step.plan)
-            future = self._submit(step)
-            future.add_done_callback(lambda _: self.on_work_done())
-            self._in_flight.append(_StepInFlight(step, future))
-        # No more steps can start, but a prefill worker can already begin on an admitted prompt.
-        self.scheduler.admit()
+        if self.tiers:
+            for request, is_whole in self.tiers.poll(self.scheduler.waiting):
+                self.scheduler.finish_load(request, is_whole)
+        self._launch_steps()
+        if self.tiers:
+            # The plan has had first pick of the pages that the last save has unpinned.
+            self.tiers.start_saving()
 
     def commit(self) -> list[EngineOutput]:
         """Commit every step that has ended, and return the new tokens. It never waits."""
@@ -92,6 +90,10 @@ class Engine:
             if step.plan.decodes:
                 # The time of a step with prefill chunks says nothing about the cost of drafts.
                 self._learn_from_step(step.plan, output, None if step.plan.chunks else seconds)
+            if self.tiers and step.plan.chunks:
+                self.tiers.costs.record_step(step.plan, seconds)
+        if self.tiers:
+            self.tiers.start_saving()  # before the next plan can evict what has just been freed
         return outputs
 
     def run_until_idle(self) -> Generator[list[EngineOutput], None, None]:
@@ -122,6 +124,22 @@ class Engine:
         if not self._in_flight:
             return 0.0
         return self.clock() - self._last_progress_at
+
+    def _launch_steps(self) -> None:
+        if self.scheduler.grammars:
+            self._prepare_grammars()
+        while len(self._in_flight) < self.spec.limits.steps_in_flight:
+            step = self.scheduler.plan(self.draft_length_policy.choose, self.lookup_policy)
+            if step is None:
+                return
+            if not self._in_flight:
+                self._last_progress_at = self.clock()
+            self.on_plan(step.plan)
+            future = self._submit(step)
+            future.add_done_callback(lambda _: self.on_work_done())
+            self._in_flight.append(_StepInFlight(step, future))
+        # No more steps can start, but a prefill worker can already begin on an admitted prompt.
+        self.scheduler.admit()
 
     def _learn_from_step(self, plan: StepPlan, output: StepOutput, seconds: float | None) -> None:
         if self.runner.device.is_asynchronous:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from splitflash.engine.cache.block_table import BlockTable
 from splitflash.engine.lookup.matcher import ContextMatcher
@@ -12,8 +13,17 @@ from splitflash.messages import FinishReason, Job, LogprobTable
 class RequestStatus(Enum):
     WAITING = auto()  # for a request slot and pages
     WAITING_FOR_REMOTE_KV = auto()  # it has them, and a prefill worker's KV is on its way
+    LOADING = auto()  # it has them, and a cache tier's pages are on their way
     RUNNING = auto()
     FINISHED = auto()
+
+
+class UnloadedPage(NamedTuple):
+    """A request holds this page as a prefix cache hit, and a cache tier has yet to fill it."""
+
+    pool: str
+    page_index: int  # it is cached under the hash of this page of the request's tokens
+    page_id: int
 
 
 @dataclass(eq=False)
@@ -36,6 +46,10 @@ class Request:
     is_on_device: bool = False  # a plan has set up that slot
     block_tables: dict[str, BlockTable] = field(default_factory=dict)  # by pool
     page_hashes: list[bytes] = field(default_factory=list)
+    # These two are set only during its admission. The pages at the indices in the first, by pool,
+    # count as cached because a tier has them. The second lists those that its hit has then taken.
+    loadable_pages: dict[str, set[int]] = field(default_factory=dict)
+    unloaded_pages: list[UnloadedPage] = field(default_factory=list)
     grammar: ChoiceGrammar | None = None  # if its job has one, for as long as it has a slot
     matcher: ContextMatcher | None = None  # with lookups, from its first decode step on
 

@@ -25,6 +25,8 @@ from splitflash.engine.request import Request, RequestStatus
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.sampling.grammar_threads import ChoiceGrammar, GrammarThreads
 from splitflash.engine.spec import SchedulerLimits
+from splitflash.engine.tiers.manager import TierManager
+from splitflash.engine.tiers.store import PageStore
 from splitflash.messages import LogprobTable
 
 _SERVING_ORDER = attrgetter("serving_order")
@@ -53,10 +55,12 @@ class Scheduler:
         cache: CacheSpec,
         clock: Callable[[], float] = time.monotonic,
         vocabulary: Vocabulary | None = None,
+        store: PageStore | None = None,
     ) -> None:
         self.limits = limits
         self.grammars = GrammarThreads(vocabulary)
         self.kv_cache = KVCacheManager(cache, limits)
+        self.tiers = TierManager(self.kv_cache, store, clock) if store else None
         # Both lists are in serving order. A running request has a slot and pages.
         self.waiting: list[Request] = []
         self.running: list[Request] = []
@@ -82,6 +86,8 @@ class Scheduler:
 
     def finish_request(self, request: Request) -> None:
         """End a request in any state. Steps in flight keep its slot and pages until they commit."""
+        if self.tiers and request.num_steps_in_flight == 0:
+            self.tiers.on_request_end(request)
         if request.status is RequestStatus.WAITING:
             self.waiting.remove(request)
         elif request.status is not RequestStatus.FINISHED:
@@ -114,9 +120,21 @@ class Scheduler:
         self.kv_cache.cache_and_free_pages(request)
         return self._commit_first_tokens(request, first_tokens)
 
+    def finish_load(self, request: Request, is_whole: bool) -> None:
+        """Let a request go on from the pages that a tier has loaded, or else admit it anew."""
+        if not is_whole:
+            self.requeue(request)
+            return
+        request.status = RequestStatus.RUNNING
+        request.num_computed_tokens = request.num_cached_tokens
+        request.num_scheduled_tokens = request.num_cached_tokens
+        self._queue_copies(self.kv_cache.copies_at_admission(request))
+
     def admit(self) -> None:
         """Give waiting requests a slot and their prompt's pages, so that no chunk lacks pages."""
         while self.waiting and self._free_slots and not self._is_short_of_pages:
+            if self.tiers and self.tiers.is_searching(self.waiting[0]):
+                return
             if not self._try_to_admit(self.waiting[0]):
                 self._admit_overtakers()
                 return
@@ -152,13 +170,20 @@ class Scheduler:
         end = request.num_prefill_tokens
         if request.will_decode:
             end += self.limits.num_lookahead_tokens
+        if self.tiers and not self.tiers.choose_pages(request):
+            return False
         if not self.kv_cache.reserve(request, self._free_slots[-1], end, len(self.running)):
             return False
 
         self.waiting.remove(request)
         request.admitted_at = self._clock()
-        self._start_running(request, request.num_cached_tokens)
-        self._queue_copies(self.kv_cache.copies_at_admission(request))
+        if self.tiers and self.tiers.start_load(request):
+            # Its tokens do not yet count as computed, or a prefill worker would offer their pages.
+            self._start_running(request, num_computed_tokens=0)
+            request.status = RequestStatus.LOADING
+        else:
+            self._start_running(request, request.num_cached_tokens)
+            self._queue_copies(self.kv_cache.copies_at_admission(request))
         return True
 
     def _enqueue(self, request: Request) -> None:
@@ -281,7 +306,7 @@ class Scheduler:
         self._is_short_of_pages = True
         while starved := self._find_starved_request():
             later = self.running[self.running.index(starved) + 1 :]
-            # A request that waits for remote KV is spared, or the prefill's work would be lost.
+            # A request whose pages are on their way is spared, or that work would be lost.
             victims = [request for request in later if request.status is RequestStatus.RUNNING]
             if not victims:
                 return True

@@ -97,6 +97,15 @@ class FastPaths:
 
 
 @dataclass(frozen=True)
+class TierSpec:
+    """Says where cached pages are kept besides the KV cache. By default there is no such place."""
+
+    host_bytes: int = 0  # for all ranks together. Only an accelerator uses them.
+    disk_path: str | None = None  # absolute, or from `~`
+    disk_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class EngineSpec:
     model: ModelSpec
     drafter: DrafterSpec | None
@@ -108,6 +117,7 @@ class EngineSpec:
     adaptive: bool = False  # the number of draft tokens follows measured speed and acceptance
     fast_paths: FastPaths = FastPaths()
     world_size: int = 1  # of tensor parallelism
+    tiers: TierSpec = TierSpec()
     # For training, the engine records the outputs of these layers. It then has no drafter.
     recorded_layer_ids: tuple[int, ...] = ()
 

@@ -69,6 +69,7 @@ class LocalEngine:
                     new_requests = list(itertools.islice(unsent, max_open_requests - num_open))
                     num_open += len(new_requests)
                     if num_open == 0:
+                        self._worker_thread.submit(self._finish_saving, cancelled).result()
                         return
                     future = self._worker_thread.submit(self._advance, new_requests, cancelled)
                     ended = future.result()
@@ -104,6 +105,18 @@ class LocalEngine:
         except Exception as error:
             self._crash = error
             raise
+
+    def _finish_saving(self, cancelled: threading.Event) -> None:
+        """Let the cache tiers get the last pages, since the process may exit after this run."""
+        tiers = self.worker.engine.tiers
+        while tiers and not self._crash:
+            self._wake_up.clear()
+            if cancelled.is_set():
+                return
+            self.worker.poll()
+            if not tiers.status().unsaved_pages and not self.worker.engine.is_busy:
+                return
+            self._wake_up.wait(self.worker.max_sleep_s())
 
     def _add(self, request: PreparedRequest) -> None:
         processor = OutputProcessor(

@@ -17,7 +17,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from splitflash.messages import WorkerStatus
+from splitflash.messages import TierName, TierStatus, WorkerStatus
 from splitflash.router.dispatch.connection import WorkerConnection
 from splitflash.router.dispatch.dispatcher import Dispatcher
 from splitflash.router.text.output_processor import ChoiceState
@@ -41,6 +41,19 @@ _PER_WORKER_METRICS = [
     (CounterMetricFamily, "vllm:num_preemptions", "preemptions", "Requests preempted."),
     (CounterMetricFamily, "splitflash:fallbacks", "fallbacks", "Hand-offs given up to recompute."),
     (CounterMetricFamily, "splitflash:eager_steps", "eager_steps", "Steps without a CUDA graph."),
+]
+# Each is named for the field of `TierStatus` that it shows.
+_TIER_METRICS = [
+    (CounterMetricFamily, "hit_tokens", "Prompt tokens restored from a tier."),
+    (CounterMetricFamily, "declined_tokens", "Prompt tokens that were faster to compute."),
+    (CounterMetricFamily, "dropped_pages", "Pages that a tier did not get."),
+    (CounterMetricFamily, "damaged_pages", "Entries that failed their check."),
+    (GaugeMetricFamily, "unsaved_pages", "Pages that wait to be written."),
+]
+_PER_TIER_METRICS = [
+    (CounterMetricFamily, "loaded_bytes", "Bytes loaded from a tier."),
+    (CounterMetricFamily, "written_bytes", "Bytes written to a tier."),
+    (GaugeMetricFamily, "used_bytes", "Bytes that a tier holds."),
 ]
 
 
@@ -249,6 +262,7 @@ class _WorkerMetrics:
             yield family
 
         yield self._cache_group_usage(workers)
+        yield from self._tier_metrics(workers)
 
         failovers = CounterMetricFamily(
             "splitflash:failovers", "Choices moved to another worker.", labels=["model_name"]
@@ -281,6 +295,23 @@ class _WorkerMetrics:
                 labels = [self._model_name, worker.name, worker.role, group]
                 family.add_metric(labels, usage.pages_in_use / usage.pages_total)
         return family
+
+    def _tier_metrics(self, workers: list[WorkerConnection]) -> Iterator[Metric]:
+        labels = ["model_name", "worker", "role"]
+        statuses = [
+            ([self._model_name, worker.name, worker.role], worker.status.tiers or TierStatus())
+            for worker in workers
+        ]
+        for metric_type, field, help in _TIER_METRICS:
+            family = metric_type(f"splitflash:tier_{field}", help, labels=labels)
+            for label_values, status in statuses:
+                family.add_metric(label_values, getattr(status, field))
+            yield family
+        for metric_type, field, help in _PER_TIER_METRICS:
+            family = metric_type(f"splitflash:tier_{field}", help, labels=[*labels, "tier"])
+            for (label_values, status), tier in itertools.product(statuses, get_args(TierName)):
+                family.add_metric([*label_values, tier], getattr(status, field).get(tier, 0))
+            yield family
 
 
 def _fullest_group_usage(statuses: list[WorkerStatus]) -> float:

@@ -6,7 +6,8 @@ from collections import defaultdict
 
 from splitflash.engine.core import Engine
 from splitflash.engine.outputs import EngineOutput
-from splitflash.engine.request import Request
+from splitflash.engine.request import Request, RequestStatus
+from splitflash.engine.tiers.identity import describe_arithmetic
 from splitflash.messages import (
     PROTOCOL_VERSION,
     Abort,
@@ -139,6 +140,7 @@ class Worker:
         num_queued = sum(
             request.is_prefilling and not request.num_steps_in_flight for request in admitted
         )
+        num_queued += sum(request.status is RequestStatus.LOADING for request in admitted)
         return WorkerStatus(
             running=len(admitted) - num_queued,
             waiting=len(self.scheduler.waiting) + num_queued,
@@ -149,6 +151,7 @@ class Worker:
             preemptions=self.scheduler.num_preemptions,
             eager_steps=self.engine.runner.num_eager_steps,
             step_s=int(self.engine.busy_s),
+            tiers=self.engine.tiers.status() if self.engine.tiers else None,
         )
 
     def peer_metadata(self) -> PeerMetadata:
@@ -161,6 +164,7 @@ class Worker:
             protocol_version=PROTOCOL_VERSION,
             groups={name: self._describe(cache.groups[name]) for name in cache.transferred_groups},
             agents=self.transport.agents,
+            arithmetic=describe_arithmetic(self.engine.runner),
         )
 
     def _describe(self, group: CacheGroup) -> GroupMetadata:

@@ -4,6 +4,7 @@ They are on one host, and talk in msgpack over Unix sockets, so each sees anothe
 """
 
 import itertools
+import threading
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,7 @@ import msgspec
 
 from splitflash.engine.plan import StepPlan
 from splitflash.engine.runner.model_runner import ModelRunner
+from splitflash.engine.tiers.store import PageStore, StartTask, TaskResult, TierTask
 from splitflash.messages import AgentMetadata, PeerMetadata, Record, Tagged
 from splitflash.transfer.transport import JointRead, PageRead, Read, TransferError, Transport
 
@@ -45,7 +47,12 @@ class _RemovePeer(Tagged, frozen=True):
     incarnation: str
 
 
-_Command = _RunStep | _ReadPages | _StagePages | _RemovePeer
+class _RunTierTask(Tagged, frozen=True):
+    task_id: int
+    task: TierTask
+
+
+_Command = _RunStep | _ReadPages | _StagePages | _RemovePeer | _RunTierTask
 _command_decoder: "msgspec.msgpack.Decoder[_Command]" = msgspec.msgpack.Decoder(_Command)
 
 
@@ -60,6 +67,7 @@ class _FollowerReady(Record, frozen=True):
 class _TaskDone(Record, frozen=True):
     task_id: int
     error: str = ""
+    tier_result: TaskResult | None = None
 
 
 @dataclass
@@ -79,6 +87,29 @@ class _Task:
         return True
 
 
+class _JointTierTask:
+    """Adds up the ranks' results of a tier's task. The leader's own comes on another thread."""
+
+    def __init__(self, num_ranks: int) -> None:
+        self.future: Future[TaskResult] = Future()
+        self._result = TaskResult()
+        self._num_unanswered = num_ranks
+        self._lock = threading.Lock()
+
+    def add(self, result: TaskResult) -> None:
+        with self._lock:
+            self._result.add(result)
+            self._num_unanswered -= 1
+            if self._num_unanswered == 0:
+                self.future.set_result(self._result)
+
+    def add_own(self, ended: Future[TaskResult]) -> None:
+        if error := ended.exception():
+            self.future.set_exception(error)
+        else:
+            self.add(ended.result())
+
+
 class LeaderRank:
     """Commands the followers. It is also the whole worker's `Transport`, if that has one."""
 
@@ -90,6 +121,7 @@ class LeaderRank:
         self._transport = transport
         self._timeout_s = timeout_s
         self._tasks: dict[int, _Task] = {}
+        self._tier_tasks: dict[tuple[int, int], _JointTierTask] = {}  # by rank and task id
         self._task_ids = itertools.count()
         self._known_incarnations: set[str] = set()  # of the peers that the followers know
 
@@ -103,6 +135,16 @@ class LeaderRank:
     def broadcast_plan(self, plan: StepPlan) -> None:
         self._broadcast(_RunStep(plan))
 
+    def start_tier_task(self, start_own: StartTask, task: TierTask) -> Future[TaskResult]:
+        """Have every rank move its own heads of the task's pages."""
+        joint = _JointTierTask(num_ranks=1 + len(self.connections))
+        task_id = next(self._task_ids)
+        for rank in range(1, 1 + len(self.connections)):
+            self._tier_tasks[rank, task_id] = joint
+        self._broadcast(_RunTierTask(task_id, task))
+        start_own(task).add_done_callback(joint.add_own)
+        return joint.future
+
     def poll(self) -> None:
         """Take the followers' answers, without waiting. It raises if a follower is gone."""
         for rank, connection in enumerate(self.connections, start=1):
@@ -111,6 +153,9 @@ class LeaderRank:
                     answer = msgspec.msgpack.decode(connection.recv_bytes(), type=_TaskDone)
                 except (EOFError, OSError):
                     raise RuntimeError(f"rank {rank} is gone") from None
+                if answer.tier_result:
+                    self._tier_tasks.pop((rank, answer.task_id)).add(answer.tier_result)
+                    continue
                 task = self._tasks[answer.task_id]
                 task.num_unanswered -= 1
                 if answer.error:
@@ -173,14 +218,20 @@ class FollowerRank:
     """
 
     def __init__(
-        self, connection: Connection, runner: ModelRunner, transport: Transport | None
+        self,
+        connection: Connection,
+        runner: ModelRunner,
+        transport: Transport | None,
+        store: PageStore | None,
     ) -> None:
         self._connection = connection
         self._runner = runner
         self._transport = transport
+        self._store = store
         self._step_thread = ThreadPoolExecutor(1, thread_name_prefix="steps")
         self._steps: deque[Future[object]] = deque()
         self._reads: dict[int, Read] = {}  # by task id
+        self._tier_tasks: dict[int, Future[TaskResult]] = {}  # by task id
         self._peers: dict[str, PeerMetadata] = {}  # by incarnation
         if transport:
             self._send(_FollowerReady(transport.agents, transport.needs_staging))
@@ -191,7 +242,8 @@ class FollowerRank:
         """Run until the leader is gone or a step fails. The connection's closing tells of that."""
         with self._connection:
             while True:
-                if self._connection.poll(_READ_POLL_S if self._reads else _IDLE_POLL_S):
+                has_tasks = self._reads or self._tier_tasks
+                if self._connection.poll(_READ_POLL_S if has_tasks else _IDLE_POLL_S):
                     try:
                         frame = self._connection.recv_bytes()
                     except (EOFError, OSError):
@@ -200,10 +252,15 @@ class FollowerRank:
                 while self._steps and self._steps[0].done():
                     self._steps.popleft().result()  # raises a failed step's error
                 self._poll_reads()
+                self._poll_tier_tasks()
 
     def _execute(self, command: _Command) -> None:
         if isinstance(command, _RunStep):
             self._steps.append(self._step_thread.submit(self._runner.run, command.plan))
+            return
+        if isinstance(command, _RunTierTask):
+            assert self._store
+            self._tier_tasks[command.task_id] = self._store.start(command.task)
             return
         assert self._transport
         match command:
@@ -231,6 +288,12 @@ class FollowerRank:
                 error = str(failure)
             del self._reads[task_id]
             self._send(_TaskDone(task_id, error))
+
+    def _poll_tier_tasks(self) -> None:
+        for task_id, future in list(self._tier_tasks.items()):
+            if future.done():
+                del self._tier_tasks[task_id]
+                self._send(_TaskDone(task_id, tier_result=future.result()))
 
     def _send(self, message: _FollowerReady | _TaskDone) -> None:
         self._connection.send_bytes(msgspec.msgpack.encode(message))

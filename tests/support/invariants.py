@@ -20,6 +20,11 @@ def check_pages(worker):
     pins = [*scheduler._pending_pins, *(pages for step in steps for pages in step.pinned_pages)]
     if worker.route == "local":
         pins += [pages for _, pages in worker._quarantine.reads]
+    if tiers := scheduler.tiers:
+        tasks = [tiers._save, *(load.task for load in tiers._loads)]
+        pins += [task.pinned_pages for task in tasks if task]
+        loading = [load.request for load in tiers._loads]
+        assert set(tiers._searches) <= {*scheduler.waiting, *loading}
     for name, manager in scheduler.kv_cache.managers.items():
         held = Counter(page_id for request in owners for page_id in request.held_pages[name])
         assert SCRATCH_PAGE not in held

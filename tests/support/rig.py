@@ -39,7 +39,8 @@ class ManualExecutor(Executor):
     def run_one(self):
         if self.queue:
             future, function, args = self.queue.popleft()
-            future.set_result(function(*args))
+            if future.set_running_or_notify_cancel():
+                future.set_result(function(*args))
 
 
 class InlineExecutor(ManualExecutor):
@@ -171,10 +172,12 @@ class Rig:
         self.results = {}  # by job id
         self.sent = []  # every message of every worker
         self.paused = set()  # the roles that neither receive nor poll
+        self.paused_tier_threads = set()  # by name
         self.tamper = lambda message: [message]  # applied to messages between workers
         # These are all by role.
         self.workers = {}
         self.executors = {}
+        self.tier_threads = {}  # the first rank's `searcher`, `loader` and `saver`, by name
         self.inboxes = {}
         self.ranks = {}  # each rank's `WorkerBuilder`, which has its runner and its transport
 
@@ -210,6 +213,13 @@ class Rig:
         self.inboxes[role] = deque()
         self.workers[role] = first.build_worker(lambda: self.now, self.executors[role])
         self.workers[role].scheduler.grammars.new_executor = InlineExecutor
+        self.tier_threads[role] = {}
+        if tiers := self.workers[role].engine.tiers:
+            for owner, name in (tiers, "searcher"), (first.store, "loader"), (first.store, "saver"):
+                self.tier_threads[role][name] = ManualExecutor()
+                setattr(owner, name, self.tier_threads[role][name])
+            # Real times would decide between loading and computing. Without them, it always loads.
+            tiers.costs.record_step = lambda plan, seconds: None
 
     def _load(self, builder, spec, rendezvous):
         builder.choose_kernels("cpu", spec.dtype)
@@ -267,7 +277,9 @@ class Rig:
         raise AssertionError(f"stuck: {[worker.status() for worker in self.workers.values()]}")
 
     def tick(self, *, reads=True):
-        """Let each worker receive, poll and run one step, and then let the reads end."""
+        """Let each worker receive, poll, and run one step and its tiers' tasks. Then reads end."""
+        for leader in self.leaders:
+            leader.poll()
         for role, worker in self.workers.items():
             if role in self.paused:
                 continue
@@ -279,6 +291,9 @@ class Rig:
             self._deliver(role, worker)
             if self._is_due():
                 self.executors[role].run_one()
+            for name, thread in self.tier_threads[role].items():
+                if name not in self.paused_tier_threads and self._is_due():
+                    thread.run_one()
         if reads:
             for read in list(self.pending_reads):
                 if self._is_due():

@@ -60,36 +60,45 @@ class KVCacheManager:
     def manager_of(self, group_name: str) -> PoolManager:
         return self.managers[self.spec.pool_of[group_name].name]
 
+    def find_hit(self, request: Request) -> int:
+        """Return how many of a waiting request's tokens need not be computed."""
+        # The last token is always computed, for its logits, or is the anchor of a resumed request.
+        max_tokens = len(request.token_ids) - 1
+        managers = list(self.managers.values())
+        kv_managers = [manager for manager in managers if not manager.spec.holds_states]
+        request.num_matched_tokens = _longest_hit(kv_managers, request, max_tokens)
+        if any(pool.cached_window_interval for pool in self.spec.pools):
+            full = [manager for manager in kv_managers if manager.spec.window is None]
+            request.num_full_pool_hit_tokens = _longest_hit(full, request, max_tokens)
+        if self.spec.state_pool:
+            return _longest_hit(managers, request, request.num_matched_tokens)
+        return request.num_matched_tokens
+
     def reserve(self, request: Request, slot: int, end: int, num_running: int) -> bool:
         """Give a new request its pages for the positions below `end`, if they fit.
 
-        It reuses what it can of the prefix cache, and sets `request.num_cached_tokens`. If the
-        pages do not fit, it sets `request.waits_for_pool`.
+        It reuses what it can of the prefix cache, and sets `request.num_cached_tokens`. Any
+        hits among `request.loadable_pages` get new pages, which go in `request.unloaded_pages`.
+        If the pages do not fit, it sets `request.waits_for_pool`.
         """
-        # The last token is always computed, for its logits, or is the anchor of a resumed request.
         max_reused_tokens = len(request.token_ids) - 1
         num_cached_tokens = 0
         # With a remote prefill, each pool reuses what it has, and the rest is pulled. Otherwise
         # all pools have to agree on one position from which prefill goes on.
         if not request.remote_prefill:
-            managers = list(self.managers.values())
-            kv_managers = [manager for manager in managers if not manager.spec.holds_states]
-            request.num_matched_tokens = _longest_hit(kv_managers, request, max_reused_tokens)
-            if any(pool.cached_window_interval for pool in self.spec.pools):
-                full = [manager for manager in kv_managers if manager.spec.window is None]
-                request.num_full_pool_hit_tokens = _longest_hit(full, request, max_reused_tokens)
-            num_cached_tokens = request.num_matched_tokens
-            if self.spec.state_pool:
-                num_cached_tokens = _longest_hit(managers, request, num_cached_tokens)
+            num_cached_tokens = self.find_hit(request)
             max_reused_tokens = num_cached_tokens
 
         tables = {}
         ends = {}
+        hits = {}
         for name, manager in self.managers.items():
             tables[name] = manager.new_table(request, max_reused_tokens)
             ends[name] = manager.end_at_admission(request, num_cached_tokens, end)
             num_needed = manager.count_missing_pages(tables[name], ends[name])
-            num_needed += manager.pool.count_evictable(tables[name].held_page_ids)
+            hits[name] = manager.cached_hits(tables[name])
+            num_needed += manager.pool.count_evictable(hits[name])
+            num_needed += len(manager.unloaded_indices(tables[name]))
             if request.will_decode:
                 num_needed += _watermark(manager, num_running)
             if num_needed > manager.pool.num_available:
@@ -100,8 +109,9 @@ class KVCacheManager:
         request.slot = slot
         request.block_tables = tables
         request.num_cached_tokens = num_cached_tokens
-        self.pin(request.held_pages)
+        self.pin(hits)
         for name, manager in self.managers.items():
+            request.unloaded_pages += manager.allocate_unloaded(request)
             manager.extend(request, ends[name])
         return True
 

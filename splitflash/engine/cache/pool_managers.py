@@ -7,22 +7,27 @@ manager in `state_manager.py`.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 
 from splitflash.engine.cache.block_table import BlockTable
 from splitflash.engine.cache.pool import SCRATCH_PAGE, Arena, PagePool
 from splitflash.engine.cache.prefix_cache import CachedPage, PrefixCache
 from splitflash.engine.cache.spec import PoolSpec, pages_for
 from splitflash.engine.plan import PageCopy
-from splitflash.engine.request import Request
+from splitflash.engine.request import Request, UnloadedPage
 from splitflash.engine.spec import SchedulerLimits
 
 # The next turn may drop the last tokens of a prompt, and the next question about a document
 # replaces them. So a window pool prefers to keep every hit that ends this near a prompt's end.
 _PROMPT_TAIL_TOKENS = 256
+# Until a request is admitted, this stands in its table for a hit that a cache tier has.
+_IN_TIER = -1
 
 
 class PoolManager(ABC):
     """Keeps the block tables that requests have in one pool."""
+
+    _first_page_entry = 0  # a table's entry for the request's first page of tokens
 
     def __init__(self, spec: PoolSpec, limits: SchedulerLimits) -> None:
         self.spec = spec
@@ -31,6 +36,8 @@ class PoolManager(ABC):
         self._draft_groups = [group for group in spec.groups if group.for_drafter]
         self.pool: PagePool | Arena
         self.prefix_cache: PrefixCache | None = None
+        # The cache tiers hear of each newly cached page that a later hit may need, by its hash.
+        self.on_page_to_save: Callable[[bytes], object] = lambda page_hash: None
         if spec.is_arena:
             self.pool = Arena(spec.num_pages, limits.max_running)
         else:
@@ -114,6 +121,42 @@ class PoolManager(ABC):
         for _ in range(self.count_missing_pages(table, end)):
             self._append_page(request, table)
 
+    def cached_hits(self, table: BlockTable) -> list[int]:
+        """Return those hits of a new table that are in the prefix cache, and not in a tier."""
+        return [page_id for page_id in table.held_page_ids if page_id != _IN_TIER]
+
+    def unloaded_indices(self, table: BlockTable) -> list[int]:
+        """Return the indices of the pages that a new table expects from a tier."""
+        entries = enumerate(table.page_ids, start=-self._first_page_entry)
+        return [page_index for page_index, page_id in entries if page_id == _IN_TIER]
+
+    def allocate_unloaded(self, request: Request) -> list[UnloadedPage]:
+        """Give each hit that is in a tier a page to be loaded into."""
+        assert request.slot is not None
+        table = request.block_tables[self.spec.name]
+        pages = []
+        for page_index in self.unloaded_indices(table):
+            page_id = self.pool.allocate(request.slot, page_index)
+            table.page_ids[self._first_page_entry + page_index] = page_id
+            pages.append(UnloadedPage(self.spec.name, page_index, page_id))
+        return pages
+
+    def cache_loaded_page(self, request: Request, page: UnloadedPage) -> None:
+        assert self.prefix_cache
+        cached = CachedPage(page.page_id, has_draft_kv=True)  # the tiers take no other pages
+        self.prefix_cache.insert(request, page.page_index, cached)
+
+    def indices_to_save_at_end(self, request: Request) -> Iterable[int]:
+        """List, from the last, the pages that the tiers should have of a request that ends now."""
+        num_pages = min(len(request.page_hashes), request.num_computed_tokens // self.page_size)
+        # A hit at the last page boundary may need the page that was freed last.
+        first_in_use = request.block_tables[self.spec.name].first_held_index - 1
+        return (
+            page_index
+            for page_index in reversed(range(num_pages))
+            if page_index >= first_in_use or self._is_worth_keeping(request, page_index)
+        )
+
     def _is_worth_keeping(self, request: Request, page_index: int) -> bool:
         """Return whether a later hit is likely to need this page, which the request has freed."""
         return True
@@ -146,6 +189,9 @@ class PoolManager(ABC):
     def _lookup(self, request: Request, page_index: int) -> int | None:
         """Return the cached page at this index, if it has all that this request needs of it."""
         cached = self.prefix_cache.lookup(request, page_index) if self.prefix_cache else None
+        is_loadable = page_index in request.loadable_pages.get(self.spec.name, ())
+        if is_loadable and not (cached and cached.has_draft_kv):
+            cached = CachedPage(_IN_TIER, has_draft_kv=True)
         if cached is None:
             return None
         page_end = (page_index + 1) * self.page_size
@@ -165,7 +211,9 @@ class PoolManager(ABC):
         for page_index in range(table.first_uncached_index, end_index):
             has_draft_kv = self._draft_kv_is_whole(request, page_index * self.page_size)
             page = CachedPage(table.page_ids[page_index], has_draft_kv)
-            self.prefix_cache.insert(request, page_index, page)
+            is_new = self.prefix_cache.insert(request, page_index, page)
+            if is_new and has_draft_kv and self._is_worth_keeping(request, page_index):
+                self.on_page_to_save(request.page_hashes[page_index])
             table.first_uncached_index = page_index + 1
 
     def _draft_kv_is_whole(self, request: Request, position: int) -> bool:

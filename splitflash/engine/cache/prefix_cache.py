@@ -35,16 +35,17 @@ class PrefixCache:
         if page := self.lookup(request, page_index):
             self._pool.demote(page.page_id)
 
-    def insert(self, request: Request, page_index: int, page: CachedPage) -> None:
-        """Cache a page. It replaces one with the same tokens only if it adds draft KV."""
+    def insert(self, request: Request, page_index: int, page: CachedPage) -> bool:
+        """Cache a page, and return True, unless it adds nothing to one with the same tokens."""
         page_hash = self._page_hash(request, page_index)
         known = self.entries.get(page_hash)
         if known is not None:
             if known.has_draft_kv or not page.has_draft_kv:
-                return
+                return False
             self._pool.uncache(known.page_id)
         self.entries[page_hash] = page
         self._pool.cache(page.page_id, on_eviction=lambda: self.entries.pop(page_hash))
+        return True
 
     def remove(self, request: Request, page_index: int) -> None:
         """Forget a page, if it is cached."""
@@ -53,13 +54,17 @@ class PrefixCache:
 
     def _page_hash(self, request: Request, page_index: int) -> bytes:
         # All pools that cache prefixes have one page size, so they share the request's hashes.
-        hashes = request.page_hashes
-        while len(hashes) <= page_index:
-            start = len(hashes) * self._page_size
-            token_ids = array("i", request.token_ids[start : start + self._page_size])
-            parent = hashes[-1] if hashes else _sha256(b"salt" + request.job.cache_salt.encode())
-            hashes.append(_sha256(parent + token_ids.tobytes()))
-        return hashes[page_index]
+        extend_page_hashes(request.page_hashes, request, self._page_size, page_index + 1)
+        return request.page_hashes[page_index]
+
+
+def extend_page_hashes(hashes: list[bytes], request: Request, page_size: int, end: int) -> None:
+    """Append the hashes of the request's pages, until there are at least `end`."""
+    while len(hashes) < end:
+        start = len(hashes) * page_size
+        token_ids = array("i", request.token_ids[start : start + page_size])
+        parent = hashes[-1] if hashes else _sha256(b"salt" + request.job.cache_salt.encode())
+        hashes.append(_sha256(parent + token_ids.tobytes()))
 
 
 def _sha256(data: bytes) -> bytes:

@@ -39,6 +39,8 @@ class StateManager(PoolManager):
     new request.
     """
 
+    _first_page_entry = 1  # the request's own state comes first
+
     def __init__(self, spec: PoolSpec, limits: SchedulerLimits) -> None:
         super().__init__(spec, limits)
         self._unwritten_snapshots: set[int] = set()  # pages that steps have yet to fill
@@ -133,7 +135,11 @@ class StateManager(PoolManager):
         if page_id in self._unwritten_snapshots:
             self._unwritten_snapshots.remove(page_id)
             # Entry `i` of the table follows page `i - 1` of KV, under whose hash it is cached.
-            self.prefix_cache.insert(request, index - 1, CachedPage(page_id, has_draft_kv=True))
+            snapshot = CachedPage(page_id, has_draft_kv=True)
+            is_new = self.prefix_cache.insert(request, index - 1, snapshot)
+            # Of an answer's snapshots the tiers get only the last, as the request ends.
+            if is_new and index * self.page_size <= request.num_prefill_tokens:
+                self.on_page_to_save(request.page_hashes[index - 1])
             # Within the answer, the snapshot that this one follows is no longer needed.
             previous_position = (index - 1) * self.page_size
             if previous_position > request.num_prefill_tokens:

@@ -25,6 +25,12 @@ class Device(Protocol):
         may call it.
         """
 
+    def copy_beside_steps(self, sources: Sequence[Tensor], destinations: Sequence[Tensor]) -> None:
+        """Copy between the host and memory that no step in flight writes, and wait for the end.
+
+        This is for other threads than the steps'. It neither waits for a step nor delays one.
+        """
+
 
 class Accelerator(Device, Protocol):
     """A device that can take the fast paths."""
@@ -53,6 +59,10 @@ class CpuDevice:
         values = [tensor.tolist() for tensor in tensors]
         return lambda: values
 
+    def copy_beside_steps(self, sources: Sequence[Tensor], destinations: Sequence[Tensor]) -> None:
+        for source, destination in zip(sources, destinations, strict=True):
+            np.copyto(destination.numpy(), source.numpy())  # torch would wake its own threads
+
 
 class CudaDevice:
     """Gives each copy a pinned buffer of its own, which torch reuses once the copy has ended."""
@@ -62,6 +72,7 @@ class CudaDevice:
     def __init__(self) -> None:
         self._side_stream = torch.cuda.Stream()
         self._capture_stream = torch.cuda.Stream()
+        self._copy_stream = torch.cuda.Stream()
 
     def upload(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
         pinned = CpuDevice().upload(values, dtype).pin_memory()
@@ -81,6 +92,14 @@ class CudaDevice:
             return [buffer.tolist() for buffer in buffers]
 
         return wait
+
+    def copy_beside_steps(self, sources: Sequence[Tensor], destinations: Sequence[Tensor]) -> None:
+        copied = torch.cuda.Event(blocking=True)
+        with torch.cuda.stream(self._copy_stream):
+            for source, destination in zip(sources, destinations, strict=True):
+                destination.copy_(source, non_blocking=True)
+            copied.record()
+        copied.synchronize()
 
     def run_on_side_stream(self, work: Callable[[], object]) -> Callable[[], object]:
         main_stream = torch.cuda.current_stream()

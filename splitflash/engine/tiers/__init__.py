@@ -1,0 +1,1 @@
+"""Keeps cached pages in host memory and on disk, and brings them back. See docs/cache-tiers.md."""

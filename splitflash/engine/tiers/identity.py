@@ -1,0 +1,75 @@
+"""Sums up all that shapes a page's bits, besides its tokens and its request's `cache_salt`."""
+
+import functools
+import hashlib
+import importlib.metadata
+import platform
+
+import torch
+
+from splitflash.engine.runner.model_runner import ModelRunner
+from splitflash.models.checkpoint import Checkpoint
+from splitflash.models.quantization.parse import CONFIG_FILES
+
+
+def pool_identities(runner: ModelRunner) -> dict[str, bytes]:
+    """Return a hash for each pool of this rank. Equal hashes and tokens mean equal pages.
+
+    Nothing here depends on the role or on the pools' sizes, so prefill and decode share entries.
+    """
+    spec = runner.spec
+    models = runner.loaded_models
+    facts: list[object] = [
+        describe_arithmetic(runner),
+        models.tp_group.rank,
+        spec.dtype,
+        spec.quantization,
+        models.target_fingerprint,
+        spec.model.architecture,
+        _configs(spec.model.checkpoint),
+    ]
+    if drafter := spec.drafter:
+        facts += [
+            drafter.methods[0],
+            models.draft_fingerprint,
+            drafter.architecture,
+            drafter.context_maths,
+            _configs(drafter.checkpoint),
+        ]
+    return {
+        pool.name: hashlib.sha256(repr([facts, pool.groups, pool.page_size]).encode()).digest()
+        for pool in spec.cache.pools
+    }
+
+
+def describe_arithmetic(runner: ModelRunner) -> str:
+    """Say what makes two workers with one model round differently: code, processor and sharding."""
+    kernels = runner.kernels
+    processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    if runner.spec.device == "cuda":
+        processor = torch.cuda.get_device_name()
+    facts = {
+        "splitflash": _installed_version("splitflash"),
+        "torch": torch.__version__,
+        "triton": _installed_version("triton") if kernels.name == "triton" else None,
+        "processor": processor,
+        "kernels": getattr(kernels, "level", kernels.name),
+        "int8_activations": kernels.int8_activations,
+        "fp8_activations": getattr(kernels, "fp8_activations", False),
+        "tensor_parallel": runner.spec.world_size,
+    }
+    return ", ".join(f"{name}={value}" for name, value in facts.items() if value)
+
+
+def _configs(checkpoint: Checkpoint) -> list[object]:
+    """Return the config files whole, since a family may read keys that no `Architecture` shows."""
+    checkpoint = checkpoint.on_this_host()
+    return [checkpoint.json(name) for name in CONFIG_FILES]
+
+
+@functools.cache
+def _installed_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:  # it runs from a copy of its sources
+        return "unknown"
