@@ -57,6 +57,7 @@ class LLM:
             settings["model"] = os.fspath(model)
         if draft is not None:
             settings["speculative.model"] = os.fspath(draft)
+        settings = _with_paths_as_text(settings)
         config_file = None if config is None else Path(config)
         self._engine = LocalEngine(single_worker_config(load_config(config_file, settings)))
         self._model = self._engine.model
@@ -174,6 +175,18 @@ def _with_priorities(
         jobs = [replace(job, priority=int(priority)) for job in request.jobs]
         prioritized.append(dataclasses.replace(request, jobs=jobs))
     return prioritized
+
+
+def _with_paths_as_text(settings: dict[str, Any]) -> dict[str, Any]:
+    """Let a setting such as `kv_cache.disk_path` be a `Path`, as `model` may be."""
+    converted = {}
+    for key, value in settings.items():
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif isinstance(value, dict):
+            value = _with_paths_as_text(value)
+        converted[key] = value
+    return converted
 
 
 def _list_prompts(prompts: Any) -> list[Any]:

@@ -1,6 +1,14 @@
 """Helps tests to fill a disk tier, to look at its files and to damage them."""
 
+import itertools
+import threading
+
+from splitflash.assembly.models import find_models
+from splitflash.assembly.worker import build_local_worker
+from splitflash.config.load import load_config
 from splitflash.engine.tiers.folder import SUBFOLDER
+from splitflash.messages import Job, Submit
+from splitflash.worker.base import ROUTER
 
 AGGREGATED = {"prefill.replicas": 0}
 
@@ -36,3 +44,17 @@ def serve(rig, prompt, max_tokens=20, **fields):
     result = rig.generate(prompt, max_tokens, **fields)
     rig.assert_clean()
     return result
+
+
+def write_forever(settings, prompt, salt_prefix):
+    """Answer one prompt under ever new salts, on a worker whose tier has its real threads."""
+    config = load_config(flags=settings | {"decode.threads": 1})
+    _, worker = build_local_worker(config, find_models(config))
+    work_done = threading.Semaphore(0)
+    worker.engine.on_work_done = work_done.release
+    for number in itertools.count():
+        worker.receive(ROUTER, Submit(Job("job", prompt, 2, cache_salt=f"{salt_prefix}{number}")))
+        while worker.requests:
+            worker.poll()
+            work_done.acquire(timeout=0.1)
+        worker.outbox.clear()
