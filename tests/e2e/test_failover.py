@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -19,11 +20,20 @@ from tests.support.checkpoints import MAX_LENGTH, edited_copy
 from tests.support.neighbours import NEIGHBOURS, Target, find_lone_byte_token_id
 from tests.support.rig import random_prompt
 from tests.support.server import COMMAND, Server, eventually, gone, ids, refusal, streamed_ids
+from tests.support.tiers import on_disk
+from tests.support.updates import ADMIN_KEY, with_a_wrong_shape, with_nan
 
 PORTS = range(21400, 21500)  # below the ports that the kernel gives to other tests' sockets
 LOCAL_PREFILL_BELOW = 8
 MAX_WORKER_GROWTH_MIB = 40
 MAX_ROUTER_GROWTH_MIB = 95  # 100 MB
+SETTINGS = {
+    "cluster.stall_timeout_s": 4,
+    "router.local_prefill_below": LOCAL_PREFILL_BELOW,
+    "scheduler.prefill_chunk": 32,
+    "prefill.threads": 1,
+    "decode.threads": 1,
+}
 LIGHT_NEIGHBOURS = ["long_prompt", "invalid_text"]
 
 PTRACE_SEIZE = 0x4206
@@ -33,14 +43,7 @@ WAIT_FOR_ANY_THREAD = 0x40000000  # __WALL
 
 @pytest.fixture(scope="module")
 def failover_server(tiny):
-    settings = {
-        "cluster.stall_timeout_s": 4,
-        "cluster.port_range": f"{PORTS[0]}-{PORTS[-1]}",
-        "router.local_prefill_below": LOCAL_PREFILL_BELOW,
-        "scheduler.prefill_chunk": 32,
-        "prefill.threads": 1,
-        "decode.threads": 1,
-    }
+    settings = SETTINGS | {"cluster.port_range": f"{PORTS[0]}-{PORTS[-1]}"}
     with Server(tiny.settings | settings, "--topology=2P2D") as server:
         yield server
 
@@ -121,16 +124,47 @@ def test_a_stream_moves_to_another_worker_with_its_penalties_stops_and_grammar(c
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    ("num_requests", "num_faults", "neighbours"),
-    [
-        pytest.param(100, 5, LIGHT_NEIGHBOURS, id="short"),
-        pytest.param(1000, 30, list(NEIGHBOURS), id="long", marks=pytest.mark.slow),
-    ],
-)
-def test_chaos_changes_no_answer_and_leaks_nothing(
-    cluster, tiny, num_requests, num_faults, neighbours
-):
+def test_a_few_faults_change_no_answer_and_leak_nothing(cluster, tiny):
+    saboteur = chaos.Saboteur(cluster)
+    assert_survives_chaos(cluster, tiny, saboteur, 100, chaos.QUICK_FAULTS, LIGHT_NEIGHBOURS)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_chaos_with_updates_and_a_damaged_disk_tier_changes_no_answer(tiny, tmp_path):
+    tier_folder = tmp_path / "tier"
+    # No drafter, page size or folder changes a seeded answer, so each has one right text.
+    copy = edited_copy(tiny.model, tmp_path / "copy")
+    updates = {
+        "update": [
+            {"model": copy, "scheduler.max_running": 32},
+            {"speculative.model": "ngram"},
+            {"speculative.model": tiny.draft, "kv_cache.page_size": 32},
+            {"model": tiny.model, "kv_cache.page_size": 16},
+        ],
+        "broken update": [
+            {"model": with_a_wrong_shape(tiny.model, tmp_path / "shape")},
+            {"model": with_nan(tiny.model, tmp_path / "nan")},
+        ],
+    }
+    settings = tiny.settings | SETTINGS | on_disk(tier_folder) | {"admin_key": ADMIN_KEY}
+    with Server(settings, "--topology=2P2D") as server:
+        server.http.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
+        saboteur = chaos.Saboteur(server, tier_folder, updates)
+        faults = chaos.ALL_FAULTS * 5
+        tiers = assert_survives_chaos(server, tiny, saboteur, 1000, faults, list(NEIGHBOURS))
+        server.assert_clean(fallbacks=None, timeout_s=15)
+        assert_serves(server, tiny)
+
+        outcomes = Counter((fault, each["state"]) for fault, each in saboteur.update_results)
+        assert outcomes == {("update", "succeeded"): 5, ("broken update", "failed"): 5}
+        totals = {key: sum(each[key] for each in tiers) for key in ("hit_tokens", "damaged_pages")}
+        print(f"{saboteur.num_damaged_files} files were damaged, and the workers report {totals}")
+        assert min(totals.values()) > 0
+
+
+def assert_survives_chaos(cluster, tiny, saboteur, num_requests, faults, neighbours):
+    """Assert that no answer changes and nothing leaks. Return each worker's last tier status."""
     cluster.settle(prefill=2, decode=2)
     requests = chaos.make_requests(num_requests)
     with ThreadPoolExecutor(chaos.NUM_CLIENTS) as pool:
@@ -140,9 +174,11 @@ def test_chaos_changes_no_answer_and_leaks_nothing(
     router_mib_before = resident_mib(cluster.process.pid)
     log_start = len(cluster.log)
     workers_seen = set()
+    tiers_by_worker = {}
 
     def record_processes():
         for worker in cluster.workers():
+            tiers_by_worker[worker["name"]] = worker["tiers"]
             with contextlib.suppress(psutil.NoSuchProcess):
                 workers_seen.add(psutil.Process(worker["pid"]))
 
@@ -150,13 +186,13 @@ def test_chaos_changes_no_answer_and_leaks_nothing(
     lone_byte_token_id = find_lone_byte_token_id(AutoTokenizer.from_pretrained(tiny.model))
     target = Target(cluster.http.base_url.port, MAX_LENGTH, lone_byte_token_id, patience_s=10)
     with chaos.neighbours_visiting(target, neighbours) as statuses:
-        answers, victims = chaos.run_with_faults(cluster, requests, num_faults, record_processes)
+        answers = chaos.run_with_faults(cluster, requests, saboteur, faults, record_processes)
     print(f"the neighbours got {statuses}")
     assert not [name for name in neighbours if 500 in statuses[name]]
     lost = set(re.findall(r"(\S+) is lost", cluster.log[log_start:]))
     assert lost, "the log no longer says which workers are lost"
-    assert lost <= victims
-    assert answers == {index: expected[index] for index in answers}
+    assert lost <= saboteur.victims
+    assert answers == [(index, expected[index]) for index, _ in answers]
     num_moved = num_failovers(cluster) - failovers_before
     assert num_moved > 0
     print(f"{len(answers)} answers equal, {num_moved:.0f} moved")
@@ -175,6 +211,7 @@ def test_chaos_changes_no_answer_and_leaks_nothing(
         f"MiB: router {router_mib_before:.0f} to {resident_mib(router_pid):.0f}, "
         f"largest worker {worker_mib_before:.0f} to {worker_mib_after:.0f}"
     )
+    return list(tiers_by_worker.values())
 
 
 def test_the_scale_command_drains_and_adds_workers(cluster):

@@ -15,6 +15,7 @@ import pytest
 from tests.support import oracles
 from tests.support.checkpoints import edited_copy, save_target
 from tests.support.server import COMMAND, Server, eventually, gone, ids, refusal, streamed_ids
+from tests.support.tiers import on_disk
 from tests.support.updates import (
     ADMIN_KEY,
     NUM_ANSWER_TOKENS,
@@ -78,7 +79,8 @@ def room_for(num_workers):
 
 def test_the_drafter_the_weights_and_a_broken_checkpoint_lose_no_request(tiny, other, tmp_path):
     assert all(tiny.ref(each, 8) != other.ref(each, 8) for each in PROMPTS)
-    with AdminServer(tiny.settings | {"speculative.model": "none"}) as server:
+    settings = on_disk(tmp_path / "tier") | {"speculative.model": "none"}
+    with AdminServer(tiny.settings | settings) as server:
         assert server.drafter() is None
         first_workers = [psutil.Process(pid) for pid in server.pids()]
 
@@ -105,7 +107,7 @@ def test_the_drafter_the_weights_and_a_broken_checkpoint_lose_no_request(tiny, o
 
         with steady_traffic(server) as traffic:
             assert "new weights" in server.run_update(other.model)
-        # A page of the other model's would have changed an answer, since the prompts repeat.
+        # The prompts repeat, so another model's page, from memory or disk, would change an answer.
         counts = traffic.count_by_model(tiny=tiny, other=other)
         assert min(counts.values()) >= len(PROMPTS), counts
         assert traffic.answers[-1].token_ids == other.ref(PROMPTS[-1], NUM_ANSWER_TOKENS)

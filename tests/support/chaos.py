@@ -1,4 +1,4 @@
-"""Generates seeded traffic, and sends it to a server while workers are killed, frozen or scaled."""
+"""Generates seeded traffic, and sends it to a server while its workers and its disk tier suffer."""
 
 import contextlib
 import itertools
@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from tests.support.server import eventually
 
 NUM_CLIENTS = 12
 NEIGHBOUR_PAUSE_S = 1
+REPEAT_PAUSE_S = 0.1
 SAMPLING_OPTIONS = [
     {},
     {"temperature": 1.0},
@@ -25,7 +27,22 @@ SAMPLING_OPTIONS = [
     {"temperature": 1.0, "stop": ["ee", "~"], "min_tokens": 10},
     {"temperature": 1.0, "regex": r"(\w{3,8}, ){6}end", "ignore_eos": False},
 ]
-FAULTS = ["kill decode", "kill prefill", "stop decode", "drain", "scale", "stop prefill"]
+QUICK_FAULTS = ["kill decode", "kill prefill", "stop decode", "drain", "scale"]
+# An update takes many batches' time, so the faults after it hit it half way.
+ALL_FAULTS = [
+    "update",
+    "kill decode",
+    "truncate files",
+    "kill prefill",
+    "flip bits",
+    "stop decode",
+    "drain",
+    "delete files",
+    "scale",
+    "broken update",
+    "stop prefill",
+]
+NEED_NO_UPDATE_RUNNING = ["update", "broken update", "drain", "scale"]
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 TOPOLOGIES = {"drain": [(1, 1), (0, 2), (2, 1)], "scale": [(2, 2), (2, 3)]}  # (prefill, decode)
 
@@ -94,26 +111,87 @@ def neighbours_visiting(target, names):
     visits.result()
 
 
-def inject_fault(server, fault, rng):
-    """Inject a fault, and return the name of the worker that it has killed or frozen, if any."""
-    if fault in TOPOLOGIES:
-        prefill, decode = rng.choice(TOPOLOGIES[fault])
-        server.http.post("/scale", json={"prefill": prefill, "decode": decode}).raise_for_status()
-        return None
-    action, role = fault.split()
-    # This waits for only one ready worker, so a fault may hit a server that is still recovering.
-    candidates = eventually(lambda: server.ready(role), 180)
-    victim = max(candidates, key=lambda worker: worker["running"])
-    os.kill(victim["pid"], SIGNALS[action])
-    eventually(lambda: all(worker["name"] != victim["name"] for worker in server.workers()), 60)
-    return victim["name"]
+def flip_a_bit(file, rng):
+    """Change the file in place, and never make one that a worker has just evicted."""
+    with file.open("r+b") as stream:
+        offset = rng.randrange(max(1, file.stat().st_size))
+        stream.seek(offset)
+        flipped = bytes(byte ^ 1 << rng.randrange(8) for byte in stream.read(1))
+        stream.seek(offset)
+        stream.write(flipped)
 
 
-def run_with_faults(server, requests, num_faults, after_fault):
+FILE_FAULTS = {
+    "truncate files": lambda file, rng: os.truncate(file, rng.randint(0, file.stat().st_size // 2)),
+    "flip bits": flip_a_bit,
+    "delete files": lambda file, rng: file.unlink(),
+}
+
+
+class Saboteur:
+    """Injects faults into one server, and records what came of them.
+
+    `updates` has, for "update" and "broken update", the settings that they give in turn.
+    """
+
+    def __init__(self, server, tier_folder=None, updates=None):
+        self.victims = set()  # the names of the workers that were killed or frozen
+        self.update_results = []  # each update's fault, and its last body of `GET /update`
+        self.num_damaged_files = 0
+        self._server = server
+        self._tier_folder = tier_folder
+        self._updates = {fault: itertools.cycle(each) for fault, each in (updates or {}).items()}
+        self._running_update = None
+        self._rng = random.Random(0)
+
+    def inject(self, fault):
+        if fault in TOPOLOGIES:
+            prefill, decode = self._rng.choice(TOPOLOGIES[fault])
+            self._post("/scale", {"prefill": prefill, "decode": decode})
+        elif fault in FILE_FAULTS:
+            self._damage_half_of_the_files(FILE_FAULTS[fault])
+        elif fault in self._updates:
+            self._post("/update", {"settings": next(self._updates[fault])})
+            self._running_update = fault
+        else:
+            action, role = fault.split()
+            self._signal_a_worker(role, SIGNALS[action])
+
+    def is_updating(self):
+        if self._running_update:
+            progress = self._server.http.get("/update").json()
+            if progress["state"] != "running":
+                self.update_results.append((self._running_update, progress))
+                self._running_update = None
+        return self._running_update is not None
+
+    def _post(self, route, body):
+        response = self._server.http.post(route, json=body)
+        assert response.status_code == 200, response.text
+
+    def _damage_half_of_the_files(self, damage):
+        for file in list(self._tier_folder.glob("*/*.page")):
+            if self._rng.random() < 0.5:
+                with contextlib.suppress(FileNotFoundError):  # a worker may evict it meanwhile
+                    damage(file, self._rng)
+                    self.num_damaged_files += 1
+
+    def _signal_a_worker(self, role, signal_number):
+        server = self._server
+        # This waits for only one ready worker, so a fault may hit a server that is recovering.
+        candidates = eventually(lambda: server.ready(role), 180)
+        victim = max(candidates, key=lambda worker: worker["running"])
+        with contextlib.suppress(ProcessLookupError):  # an update may have ended it just now
+            os.kill(victim["pid"], signal_number)
+        eventually(lambda: all(each["name"] != victim["name"] for each in server.workers()), 60)
+        self.victims.add(victim["name"])
+
+
+def run_with_faults(server, requests, saboteur, faults, after_fault):
     """Send the requests in batches, and inject a fault while each batch but the last is running.
 
-    One client in ten hangs up early. Returns the choices of all the others by request index, and
-    the names of the workers that were killed or frozen.
+    While a fault waits for an update to end, earlier requests are sent again. One client in ten
+    hangs up early. Returns the request's index and the choices of each of the others.
     """
     rng = random.Random(0)
     hang_up_after = {}
@@ -121,28 +199,35 @@ def run_with_faults(server, requests, num_faults, after_fault):
         if rng.random() < 0.1:
             hang_up_after[index] = rng.randint(1, 6)
     started = threading.Semaphore(0)
+    futures = []
 
     def client(index):
         started.release()
-        return stream_choices(server, requests[index], hang_up_after.get(index))
+        return index, stream_choices(server, requests[index], hang_up_after.get(index))
 
-    batch_size = len(requests) // (num_faults + 1)
-    faults = list(itertools.islice(itertools.cycle(FAULTS), num_faults))
-    futures = {}
-    victims = set()
+    def send(indices):
+        # Four requests are always left out of this wait, so that a fault finds open streams.
+        num_awaited = len(indices) if futures else max(1, len(indices) - 4)
+        futures.extend(pool.submit(client, index) for index in indices)
+        for _ in range(num_awaited):
+            assert started.acquire(timeout=200)
+
+    def repeat_until_updated(num_sent):
+        while saboteur.is_updating():
+            send([rng.randrange(num_sent)])
+            time.sleep(REPEAT_PAUSE_S)
+
+    batch_size = len(requests) // (len(faults) + 1)
     with ThreadPoolExecutor(NUM_CLIENTS) as pool:
         for batch_index, fault in enumerate(faults):
-            for index in range(batch_index * batch_size, (batch_index + 1) * batch_size):
-                futures[index] = pool.submit(client, index)
-            # Four requests are always left out of this wait, so that a fault finds open streams.
-            num_awaited = max(1, batch_size - 4) if batch_index == 0 else batch_size
-            for _ in range(num_awaited):
-                assert started.acquire(timeout=200)
-            if victim := inject_fault(server, fault, rng):
-                victims.add(victim)
+            start = batch_index * batch_size
+            if fault in NEED_NO_UPDATE_RUNNING:
+                repeat_until_updated(start)
+            send(range(start, start + batch_size))
+            saboteur.inject(fault)
             after_fault()
-        for index in range(len(futures), len(requests)):
-            futures[index] = pool.submit(client, index)
-    print(f"{len(requests)} requests, {len(hang_up_after)} hang-ups, faults: {Counter(faults)}")
-    answers = {index: futures[index].result() for index in futures if index not in hang_up_after}
-    return answers, victims
+        send(range(len(faults) * batch_size, len(requests)))
+        repeat_until_updated(len(requests))
+    print(f"{len(futures)} requests, faults: {Counter(faults)}")
+    results = [future.result() for future in futures]
+    return [(index, choices) for index, choices in results if index not in hang_up_after]
