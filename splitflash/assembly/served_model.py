@@ -45,6 +45,7 @@ def worker_profile(
     maths = (
         fingerprint,
         spec.model.architecture,
+        spec.model.tie_word_embeddings,
         spec.dtype,
         spec.quantization,
         config.kernels.fp8_activations,

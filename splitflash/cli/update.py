@@ -30,9 +30,23 @@ def update(
     wait: Annotated[bool, Option(help="Wait until the update has ended.")] = True,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
+    # With these flags of `serve`, its command line can be repeated. A change is refused by name.
+    topology: Annotated[str | None, Option(hidden=True)] = None,
+    host: Annotated[str | None, Option(hidden=True)] = None,
+    port: Annotated[int | None, Option(hidden=True)] = None,
+    served_model_name: Annotated[str | None, Option(hidden=True)] = None,
+    api_key: Annotated[str | None, Option(hidden=True)] = None,
+    allowed_origins: Annotated[list[str] | None, Option(hidden=True)] = None,
 ) -> None:
     """Change a running server's drafter, weights or workers' settings. The rest is kept."""
-    config = flags.load()
+    config = flags.load(
+        topology,
+        host=host,
+        port=port,
+        served_model_name=served_model_name,
+        api_key=api_key,
+        allowed_origins=allowed_origins or None,
+    )
     client = Client(url, config.api_key, admin_key or config.admin_key)
     settings = with_absolute_paths(given_settings(config))
     console = Console(highlight=False, markup=False, soft_wrap=True)

@@ -7,7 +7,7 @@ import pytest
 
 from splitflash.cluster.placement import Placement
 from splitflash.cluster.rollout import Replicas, Step, plan_rollout
-from splitflash.cluster.room import Room
+from splitflash.cluster.room import Room, _free_bytes
 from splitflash.config.load import load_config
 from splitflash.errors import SetupError
 
@@ -78,7 +78,7 @@ def room_on_this_host(monkeypatch, resources, device, free_bytes):
     """Return the room beside a running 1P1D, whose workers take 100 bytes each."""
     monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": resources}])
     monkeypatch.setattr("ray.cluster_resources", lambda: resources)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=free_bytes))
+    monkeypatch.setattr("splitflash.cluster.room._free_bytes", lambda: free_bytes)
     monkeypatch.setattr("splitflash.cluster.room._resident_bytes", lambda pid: 100)
     running = Replicas(prefill=1, decode=1)
     workers = [SimpleNamespace(role=role, rank_pids=[0]) for role in running]
@@ -97,3 +97,12 @@ def test_spare_room_is_a_free_gpu_or_on_a_cpu_free_memory(
     room = room_on_this_host(monkeypatch, {"CPU": 8, "GPU": num_gpus}, device, free_bytes)
     steps = plan(1, 1, room.fits)
     assert max((step.old + step.new).total() for step in steps) == 2 + num_spare
+
+
+@pytest.mark.parametrize(("limit", "free_bytes"), [("max", 500), ("300", 180), ("9000", 500)])
+def test_a_containers_limit_bounds_the_free_memory(monkeypatch, tmp_path, limit, free_bytes):
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    (tmp_path / "memory.stat").write_text("anon 100\nfile 170\nshmem 20\n")
+    monkeypatch.setattr("splitflash.cluster.room._CGROUP", tmp_path)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=500))
+    assert _free_bytes() == free_bytes

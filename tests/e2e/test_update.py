@@ -57,6 +57,19 @@ class AdminServer(Server):
         command = [*COMMAND, *self.arguments("update", *flags)]
         return subprocess.check_output(command, text=True, cwd=cwd)
 
+    def begin_update(self, settings, **options):
+        response = self.http.post("/update", json={"settings": settings} | options)
+        assert response.status_code == 200, response.text
+
+    def wait_for_update(self):
+        """Return the body of `GET /update`, once the update has ended."""
+        eventually(lambda: not self.step(), 600)
+        return self.http.get("/update").json()
+
+    def update(self, settings, **options):
+        self.begin_update(settings, **options)
+        return self.wait_for_update()
+
     def generations(self):
         return [worker["generation"] for worker in self.workers()]
 
@@ -137,9 +150,9 @@ def test_what_cannot_change_or_cannot_run_is_refused_and_changes_no_worker(tiny,
             return refusal(*server.arguments("update", *flags))
 
         assert "cannot change port, router.policy" in refused(
-            "--set=port=1", "--set=router.policy=round_robin"
+            "--port=1", "--set=router.policy=round_robin"
         )
-        assert "splitflash scale" in refused("--set=decode.replicas=2")
+        assert "splitflash scale" in refused("--topology=1P2D")
         assert "cannot find the model" in refused(str(tmp_path / "nowhere"))
         assert "eos_token_id" in refused(edited_copy(other.model, tmp_path / "eos", eos_token_id=9))
 
@@ -157,18 +170,21 @@ def test_what_cannot_change_or_cannot_run_is_refused_and_changes_no_worker(tiny,
 
 @pytest.mark.slow
 def test_a_long_answer_outlasts_the_drain_timeout_on_its_own_weights(tiny, other):
-    settings = {"cluster.drain_timeout_s": 0.1, "scheduler.max_running": 1}
+    settings = {
+        "cluster.drain_timeout_s": 0.1,
+        "cluster.stall_timeout_s": 300,
+        "scheduler.max_running": 1,
+    }
     with AdminServer(tiny.settings | settings, "--topology=aggregated") as server:
         (old_worker,) = map(psutil.Process, server.pids())
         # The list runs a prompt at a time. Frozen, its worker cannot finish before the update.
         prompts = PROMPTS * 2
         stream = server.stream(prompts, 400, ignore_eos=True, n=2)
-        server.http.post("/update", json={"settings": {"model": other.model}}).raise_for_status()
-        eventually(lambda: "Loading the weights" in server.log.partition("Update 1")[2], 120)
         chunks = [next(stream)]
         old_worker.suspend()
 
-        eventually(lambda: server.step().startswith("Draining"), 25)
+        server.begin_update({"model": other.model})
+        eventually(lambda: server.step().startswith("Draining"), 120)
         assert server.http.post("/update", json={}).status_code == 409
         assert server.http.post("/scale", json={"decode": 2}).status_code == 409
         eventually(lambda: [each["generation"] for each in server.ready()] == [1])
@@ -188,7 +204,7 @@ def test_a_long_answer_outlasts_the_drain_timeout_on_its_own_weights(tiny, other
 def test_without_spare_room_workers_change_one_at_a_time_and_roll_back(tiny, other):
     with AdminServer(tiny.settings | room_for(3), "--topology=1P2D") as server:
         # A decode worker comes first, and passes. Only then does a prefill worker fail to start.
-        server.http.post("/update", json={"settings": {"model": other.model}}).raise_for_status()
+        server.begin_update({"model": other.model})
         with steady_traffic(server) as traffic:
             eventually(lambda: server.step().startswith("Starting 1 prefill"), 200)
             serving = set(server.pids())
@@ -277,8 +293,8 @@ def test_an_update_outlives_its_client_and_an_old_worker_but_not_sigterm(tiny, o
         assert traffic.count_by_model(tiny=tiny)["tiny"] > 0
         assert server.generations() == [1]
 
-        server.http.post("/update", json={"settings": {"model": other.model}}).raise_for_status()
-        eventually(lambda: "Loading the weights" in server.log.partition("Update 2")[2], 120)
+        server.begin_update({"model": other.model})
+        eventually(lambda: server.step().startswith("Starting"), 60)
         processes = server.family()
         stream = server.stream(PROMPTS[0], 500, ignore_eos=True)
         chunks = [next(stream)]

@@ -154,19 +154,6 @@ class Server:
 
         eventually(reached, 180)
 
-    def update(self, settings, **options):
-        """Run an update to its end, and return the body of `GET /update`."""
-        response = self.http.post("/update", json={"settings": settings} | options)
-        assert response.status_code == 200, response.text
-        return self.wait_for_update()
-
-    def wait_for_update(self):
-        def ended():
-            progress = self.http.get("/update").json()
-            return progress["state"] != "running" and progress
-
-        return eventually(ended, START_TIMEOUT_S)
-
     def post(self, prompt, **options):
         """Send a request, which is greedy by default, and return the HTTP response.
 
