@@ -38,25 +38,26 @@ head_start_ray_commands:
   - ~/splitflash/deploy/router.sh stop  # drain while Ray is still up
   - ray stop
   # With this provider, Ray 2.61's default autoscaler never starts the second worker host.
-  # So Ray and the router, which reads the autoscaler's events, are both told to use the older one.
   # Without its address, Ray would take that of the default route, or loopback if there is none.
   - >-
     RAY_enable_autoscaler_v2=0 ray start --head --node-ip-address=192.0.2.10 --port=6379
     --include-dashboard=false --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
   # The worker hosts only begin to install now, so the placement timeout is long. The router waits
-  # for them, and then takes their GPUs if they have any.
+  # for them, and then takes their GPUs if they have any. The autoscaler's events would fill its log
+  # with errors about that wait.
   - >-
-    RAY_enable_autoscaler_v2=0 ~/splitflash/deploy/router.sh start
+    RAY_SCHEDULER_EVENTS=0 ~/splitflash/deploy/router.sh start
     --config $HOME/splitflash/deploy/topologies/1p1d.yaml
     --ray-address auto --host 0.0.0.0
     --set 'prefill.resources={prefill: 1}' --set 'decode.resources={decode: 1}'
     --set cluster.port_range=20000-20100 --set cluster.placement_timeout_s=1800
 
-# This provider has one node type, so a host takes its role from its address.
+# This provider has one node type, so a host takes its role from its address. It has room
+# for two workers, so that `splitflash update` can start a new one beside the old.
 worker_start_ray_commands:
   - ray stop
   - >-
     if hostname -I | grep -qwF 192.0.2.11;
-    then ~/splitflash/deploy/join-ray.sh $RAY_HEAD_IP 6379 --resources='{"prefill": 1}';
-    else ~/splitflash/deploy/join-ray.sh $RAY_HEAD_IP 6379 --resources='{"decode": 1}'; fi
+    then ~/splitflash/deploy/join-ray.sh $RAY_HEAD_IP 6379 --resources='{"prefill": 2}';
+    else ~/splitflash/deploy/join-ray.sh $RAY_HEAD_IP 6379 --resources='{"decode": 2}'; fi

@@ -84,7 +84,11 @@ def test_the_launcher_asks_for_the_resources_that_its_hosts_offer():
     config = config_served_by(serve, {"$HOME/splitflash": ROOT})
     start = LAUNCHER["worker_start_ray_commands"][-1]
     offered = [json.loads(text) for text in re.findall(r"--resources='(.*?)'", start)]
-    assert offered == [config.prefill.resources, config.decode.resources]
+    # An update runs a new worker beside the old one.
+    assert offered == [
+        {name: 2 * amount for name, amount in role.resources.items()}
+        for role in (config.prefill, config.decode)
+    ]
     assert config.prefill.replicas == config.decode.replicas == 1
     prefill_host, _ = LAUNCHER["provider"]["worker_ips"]
     assert f" {prefill_host};" in start

@@ -21,6 +21,7 @@ import yaml
 from tests.support.network import call_in_namespace, closed_network
 from tests.support.rig import random_prompt
 from tests.support.server import Server, eventually
+from tests.support.tiers import on_disk
 
 pytestmark = [
     pytest.mark.slow,
@@ -35,8 +36,8 @@ DASHBOARD = json.loads((DEPLOY / "grafana-dashboard.json").read_text())
 API_KEY = "a-key"
 MODEL_NAME = "org/tiny-1.5B"
 PROMETHEUS_ADDRESS = "127.0.0.1:9090"
-# The traffic causes none of these, so their series have to be there, but may be 0.
-MAY_BE_ZERO = ("fallbacks", "preemptions", "failovers")
+# The traffic need not cause these, so their series have to be there, but may be 0.
+MAY_BE_ZERO = ("fallbacks", "preemptions", "failovers", "computed, as that was faster")
 
 
 @contextlib.contextmanager
@@ -70,7 +71,10 @@ def prometheus(folder, server):
 
 
 def send_traffic(server):
-    """Send more requests than run at once, each prompt twice, and one that is refused."""
+    """Send more requests than run at once, and one that is refused.
+
+    Each prompt comes twice. Together they overflow the pool, so a next round needs the disk tier.
+    """
     prompts = [random_prompt(200, seed) for seed in range(12) for _ in range(2)]
     with ThreadPoolExecutor(12) as pool:
         list(pool.map(lambda prompt: server.generate(prompt, 64, ignore_eos=True), prompts))
@@ -138,5 +142,6 @@ def test_every_query_of_the_dashboard_has_data_under_traffic(tiny, tmp_path):
         "speculative.adaptive": False,
         "scheduler.max_running": 4,
     }
+    settings |= on_disk(tmp_path / "tier")
     with closed_network({"host": "10.77.0.1"}) as namespaces:
         call_in_namespace(namespaces["host"], lambda: check_dashboard(settings, tmp_path))

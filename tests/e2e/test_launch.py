@@ -9,7 +9,6 @@ import shlex
 import shutil
 import stat
 import subprocess
-import time
 
 import pytest
 import yaml
@@ -45,7 +44,8 @@ class Operator:
     def __init__(self, host, ssh_key):
         self._host = host
         self._checkout = host.home / "checkout"
-        files = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True)
+        list_files = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+        files = subprocess.check_output(list_files, cwd=ROOT, text=True)
         for name in files.split("\0")[:-1]:
             (self._checkout / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, self._checkout / name)
@@ -108,12 +108,11 @@ def assert_serves_as_one_machine(operator, hosts, api_key, one_machine):
         # The worker is on its role's host, with the kernels that were built there.
         maps = hosts[worker["role"]].run(f"cat /proc/{worker['pid']}/maps").stdout
         assert re.search(r"splitflash-venv/.*/splitflash/kernels/cpu/_native", maps)
-        assert re.search("libnixl", maps)
+        assert "libnixl" in maps
 
 
 def assert_nothing_runs(hosts):
     def processes():
-        time.sleep(0.5)
         return {name: host.user_processes() for name, host in hosts.items()}
 
     try:
@@ -145,6 +144,12 @@ def test_ray_up_serves_as_one_machine_and_ray_down_leaves_nothing_running(hosts,
         hosts[name].run("grep 'a newer version' splitflash-venv/lib/*/*/splitflash/__init__.py")
     assert_serves_as_one_machine(operator, hosts, keys["API"], one_machine)
 
+    # The admin key is in force, and the hosts have room for an update.
+    assert operator.request("/scale", keys["API"], {"decode": 1})[0] in (401, 403)
+    operator.ray("exec", "set -a; . ~/.splitflash.env; splitflash update --draft eagle3")
+    with_eagle3 = Rig({"speculative.model": "eagle3"}, checked=False)
+    assert_serves_as_one_machine(operator, hosts, keys["API"], with_eagle3)
+    assert "Traceback" not in (hosts["head"].home / "splitflash.log").read_text()
+
     operator.ray("down", "--yes")
     assert_nothing_runs(hosts)
-    assert "Traceback" not in (hosts["head"].home / "splitflash.log").read_text()

@@ -1,7 +1,7 @@
 """Runs test hosts that have sshd, no systemd and no route out, for Ray's cluster launcher.
 
-`ray stop` ends every Ray process that it can see, and Ray's defaults call outside addresses. So each
-host has network, PID and mount namespaces of its own, and runs nothing until that has been checked.
+`ray stop` ends every Ray process that it can see, and Ray's defaults call outside addresses. So
+each host has network, PID and mount namespaces of its own, which are checked before it is used.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ def has_tools():
     return os.geteuid() == 0 and all(shutil.which(tool, path=SYSTEM_PATH) for tool in TOOLS)
 
 
-def login_environment(addresses):
+def _login_environment(addresses):
     """Return all that the hosts' login shells have beyond a bare machine's."""
     return {
         "PATH": f"/usr/lib/ccache:{sys.base_prefix}/bin:{SYSTEM_PATH}",
@@ -146,7 +146,7 @@ def _prepare_shared_files(addresses, folder, cache):
         subprocess.check_call(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key])
     shutil.copy(folder / "key.pub", shared / "authorized_keys")
 
-    exports = [f"export {name}={value}" for name, value in login_environment(addresses).items()]
+    exports = [f"export {name}={value}" for name, value in _login_environment(addresses).items()]
     etc_files = {
         "profile": exports,
         "passwd": [
