@@ -21,7 +21,7 @@ is_running() {
 make_keys() {
     (umask 077 && touch "$KEYS")
     for name in SPLITFLASH_API_KEY SPLITFLASH_ADMIN_KEY; do
-        if ! grep -q "^$name=" "$KEYS"; then
+        if ! grep -qE "^(export +)?$name=" "$KEYS"; then
             [ -z "$(tail -c 1 "$KEYS")" ] || echo >>"$KEYS" # an editor may leave no last newline
             echo "$name=$(python3 -c 'import secrets; print(secrets.token_hex())')" >>"$KEYS"
         fi
@@ -71,6 +71,7 @@ start() {
     local log_bytes
     log_bytes=$(wc -c <"$LOG")
     setsid nohup "$BASH" "$0" supervise "$raylet" "$@" </dev/null >>"$LOG" 2>&1 &
+    local supervisor=$!
 
     while IFS= read -r line; do
         echo "$line"
@@ -78,7 +79,7 @@ start() {
         *"Serving "*" at http"*) return 0 ;;
         "$ENDED"*) break ;;
         esac
-    done < <(exec tail --follow --bytes=+$((log_bytes + 1)) --pid=$$ "$LOG")
+    done < <(exec tail --follow --bytes=+$((log_bytes + 1)) --pid="$supervisor" "$LOG")
     stop
     echo "error: the router did not start. If it lacks nodes, the log of the worker hosts'" \
         "set-up is /tmp/ray/session_latest/logs/monitor.out, on the head." >&2
