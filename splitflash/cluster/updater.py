@@ -170,7 +170,7 @@ class Updater:
             self._check_not_shutting_down()
             if added := step.new - target.wanted:
                 self._report(f"Starting {_describe(added, target)}")
-            elif retired := source.wanted - step.old:
+            elif retired := source.serving - step.old:
                 self._report(f"Draining {_describe(retired, source)}")
             if step.new and not target.pool.first_workers:
                 self._start_first_workers(source, target, step.new)

@@ -13,10 +13,10 @@ import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from splitflash.assembly.deployment import Deployment, page_size_candidates, resolve, resolve_dtype
+from splitflash.assembly.deployment import Deployment, resolve_dtype
 from splitflash.assembly.models import Models
-from splitflash.assembly.served_model import worker_profile
 from splitflash.cluster.actor import RankInfo, WorkerActor
+from splitflash.cluster.agreement import Agreement, PageSizes, check_protocol_version
 from splitflash.cluster.first_answer import check_first_answer
 from splitflash.cluster.gpus import advice_on_shared_gpus, order_by_gpu
 from splitflash.cluster.placement import Placement, configured_roles
@@ -24,10 +24,8 @@ from splitflash.cluster.probes import Link, check_later_worker, log_rates, probe
 from splitflash.cluster.ray_calls import gather
 from splitflash.config.schema import Config, RoleName
 from splitflash.errors import OutOfGpuMemoryError, SetupError
-from splitflash.messages import PROTOCOL_VERSION
 from splitflash.router.dispatch.connection import WorkerAddress
 from splitflash.router.dispatch.profile import WorkerProfile
-from splitflash.transfer.handshake import common_groups
 from splitflash.wire import Keys
 from splitflash.worker.rendezvous import Rendezvous
 
@@ -38,9 +36,6 @@ _MIN_PROBE_TIMEOUT_S = 10  # a probe also has to connect
 _MIN_FIRST_ANSWER_TIMEOUT_S = 30  # a first step may have kernels to compile
 _TIMING_TIMEOUT_S = 10  # rates are only logged, so a start does not wait long for them
 _RemoteWorkerActor: Any = ray.remote(WorkerActor)
-
-_PageSizes = dict[str, frozenset[int]]
-"""The page sizes at which attention passed its check, for the "target" and the "draft" model."""
 
 
 @dataclass
@@ -63,9 +58,6 @@ class WorkerPool:
     call `add` and `remove`. No worker's name is ever used twice, even by a successor.
     """
 
-    deployment: Deployment
-    """The settings as they were resolved for the first workers. Every later one must fit them."""
-
     def __init__(
         self, config: Config, models: Models, keys: Keys, device: str | None = None
     ) -> None:
@@ -78,10 +70,7 @@ class WorkerPool:
         self._workers: dict[str, _WorkerHandle] = {}
         self._serials = {role: itertools.count() for role in config.roles}
         self._lock = threading.Lock()
-        self._page_sizes: dict[RoleName, _PageSizes] = {}
-        self._gpu_bytes: dict[RoleName, int] = {}  # for the KV cache of each of a role's ranks
-        self._fingerprint = ""  # of the target's tensors, as the first worker has read them
-        self._first_of_role: dict[RoleName, WorkerAddress] = {}
+        self._agreement = Agreement(config, models, self.placement.device)
         # While this pool takes over, its predecessor's ranks tell how many will share each host.
         self._predecessors_ranks_by_host = Counter[str]()
 
@@ -98,6 +87,11 @@ class WorkerPool:
 
     def __contains__(self, name: str) -> bool:
         return name in self._workers
+
+    @property
+    def deployment(self) -> Deployment:
+        """These are the settings as they were resolved for the first workers."""
+        return self._agreement.deployment
 
     def start(self, roles: list[RoleName]) -> None:
         """Start the first workers, of which one must decode. After a failure, call `close`."""
@@ -129,28 +123,25 @@ class WorkerPool:
         return [worker.address for worker in self._all_workers() if worker.address]
 
     def profile(self, role: RoleName) -> WorkerProfile:
-        """Describe a role's workers to the router. Little is known until one has loaded."""
-        if not self._fingerprint:
-            return WorkerProfile(self.generation)
-        return worker_profile(
-            self.config, self.deployment, role, self.generation, self._fingerprint
-        )
+        return self._agreement.profile(role, self.generation)
 
     def check_first_answer(self) -> None:
         """Raise SetupError unless a first decode worker computes numbers for a test prompt."""
         prompt_token_id = self.models.tokenizer.plain_token_ids[0]
         timeout_s = max(self.config.cluster.stall_timeout_s, _MIN_FIRST_ANSWER_TIMEOUT_S)
-        check_first_answer(self._first_of_role["decode"], prompt_token_id, self._keys, timeout_s)
+        worker = next(each for each in self.first_workers if each.role == "decode")
+        check_first_answer(worker, prompt_token_id, self._keys, timeout_s)
 
     def add(self, role: RoleName) -> WorkerAddress:
         """Start one more worker, and return once it serves. If it fails, nothing of it is left."""
         worker = self._reserve(role)
         try:
             self._start_actors([worker])
-            self._check_page_sizes(worker, self._choose_kernels([worker])[role])
+            page_sizes = self._choose_kernels([worker])[role]
+            self._agreement.check_page_sizes(worker.name, role, page_sizes)
             self._load_weights([worker])
             (address,) = self._open([worker])
-            self._check_handshake(address)
+            self._agreement.check_handshake(address)
             results = self._probe(self._start_answering(worker, address))
             is_only = self._is_only_decode_worker(worker)
             check_later_worker(worker.name, results, is_only_decode_worker=is_only)
@@ -184,8 +175,7 @@ class WorkerPool:
         if advice := self._advice_on_shared_gpus():
             log.warning(advice)
 
-        self._page_sizes = self._choose_kernels(workers)
-        self._resolve()
+        self._agreement.settle_page_sizes(self._choose_kernels(workers))
         for line in self.deployment.fast_paths:
             log.info(line)
 
@@ -197,25 +187,10 @@ class WorkerPool:
         self.first_workers = self._open(workers)
         links = []
         for worker, address in zip(workers, self.first_workers, strict=True):
-            self._check_handshake(address)
+            self._agreement.check_handshake(address)
             links += self._start_answering(worker, address)
         for error in filter(None, self._probe(links)):
             raise SetupError(error)
-
-    def _resolve(self) -> None:
-        """Resolve the deployment from what the workers have found out so far.
-
-        An update may start with a decode worker alone. Until a prefill worker has loaded, it is
-        taken to have the same kernels and memory.
-        """
-        page_sizes = dict(self._page_sizes)
-        any_size = dict.fromkeys(("target", "draft"), page_size_candidates(self.config))
-        page_sizes.setdefault("prefill", any_size | page_sizes["decode"])
-        gpu_bytes = dict(self._gpu_bytes)
-        if gpu_bytes:
-            gpu_bytes.setdefault("prefill", gpu_bytes["decode"])
-        device = self.placement.device
-        self.deployment = resolve(self.config, self.models, device, page_sizes, gpu_bytes)
 
     @contextmanager
     def _advising_on_shared_gpus(self) -> Iterator[None]:
@@ -264,7 +239,10 @@ class WorkerPool:
                 )
                 worker.actors.append(actor_class.remote(worker.name, worker.role, config))
 
-        self._check_protocol_versions(workers)
+        versions = self._call_all_ranks(workers, lambda _, actor: actor.protocol_version.remote())
+        for worker in workers:
+            check_protocol_version(worker.name, versions[worker.name][0])
+
         infos = self._call_all_ranks(workers, lambda _, actor: actor.rank_info.remote())
         for worker in workers:
             order = order_by_gpu(infos[worker.name])
@@ -278,19 +256,10 @@ class WorkerPool:
         for worker in workers:
             worker.rendezvous = rendezvous[worker.name][0]
 
-    def _check_protocol_versions(self, workers: list[_WorkerHandle]) -> None:
-        results = self._call_all_ranks(workers, lambda _, actor: actor.protocol_version.remote())
-        for name, versions in results.items():
-            if versions[0] != PROTOCOL_VERSION:
-                raise SetupError(
-                    f"{name} and the router disagree on protocol_version: {versions[0]} against "
-                    f"{PROTOCOL_VERSION}. Install the same splitflash on all hosts, and restart."
-                )
-
     def _ranks_by_host(self) -> Counter[str]:
         return Counter(rank.host for worker in self._all_workers() for rank in worker.ranks)
 
-    def _choose_kernels(self, workers: list[_WorkerHandle]) -> dict[RoleName, _PageSizes]:
+    def _choose_kernels(self, workers: list[_WorkerHandle]) -> dict[RoleName, PageSizes]:
         """Have each rank choose and check its kernels. Return what all of a role's ranks passed."""
         num_ranks_by_host = self._ranks_by_host() | self._predecessors_ranks_by_host
 
@@ -303,7 +272,7 @@ class WorkerPool:
             )
 
         results = self._call_all_ranks(workers, choose)
-        passed_by_role: dict[RoleName, _PageSizes] = {}
+        passed_by_role: dict[RoleName, PageSizes] = {}
         for worker in workers:
             passed_by_all = passed_by_role.setdefault(worker.role, {})
             for passed_by_rank in results[worker.name]:
@@ -311,27 +280,15 @@ class WorkerPool:
                     passed_by_all[model] = passed_by_all.get(model, sizes) & sizes
         return passed_by_role
 
-    def _check_page_sizes(self, worker: _WorkerHandle, passed: _PageSizes) -> None:
-        """Refuse a later worker whose kernels fail at a page size that the deployment uses."""
-        cache = self.deployment.engines[worker.role].cache
-        for group in cache.groups.values():
-            model = "draft" if group.for_drafter else "target"
-            if cache.pool_of[group.name].page_size not in passed[model]:
-                raise SetupError(f"{worker.name} fails the check of {model} pages' size")
-
     def _load_weights(self, workers: list[_WorkerHandle]) -> None:
         def load(worker: _WorkerHandle, actor: Any) -> "ray.ObjectRef[Any]":
             spec = self.deployment.engines[worker.role]
             return actor.load.remote(spec, worker.rendezvous)
 
         self._call_all_ranks(workers, load)
-        is_first_of_role = any(worker.role not in self._gpu_bytes for worker in workers)
-        if self.placement.device == "cuda" and is_first_of_role:
+        if any(self._agreement.needs_gpu_bytes(worker.role) for worker in workers):
             # Only now is it known how much memory the weights have left for the KV cache.
-            gpu_bytes = self._available_gpu_bytes(workers)
-            with self._lock:
-                self._gpu_bytes = gpu_bytes | self._gpu_bytes
-                self._resolve()
+            self._agreement.settle_gpu_bytes(self._available_gpu_bytes(workers))
 
     def _available_gpu_bytes(self, workers: list[_WorkerHandle]) -> dict[RoleName, int]:
         """Return the GPU memory that each rank of a role may give its KV cache.
@@ -363,7 +320,7 @@ class WorkerPool:
             for follower in worker.actors[1:]:
                 _start_serving(follower)
             endpoint, peer_metadata, fingerprint = results[worker.name][0]
-            self._check_weights(worker, fingerprint)
+            self._agreement.check_weights(worker.name, fingerprint)
             address = WorkerAddress(
                 name=worker.name,
                 role=worker.role,
@@ -375,16 +332,6 @@ class WorkerPool:
             )
             addresses.append(address)
         return addresses
-
-    def _check_weights(self, worker: _WorkerHandle, fingerprint: str) -> None:
-        """Refuse a worker whose weights are not its generation's. Answers would move onto them."""
-        self._fingerprint = self._fingerprint or fingerprint
-        if fingerprint != self._fingerprint:
-            raise SetupError(
-                f"{worker.name} has loaded other weights from {self.config.model} than the workers "
-                "before it. If the files have changed, put them back, or run `splitflash update` "
-                "to serve the new ones. They must be the same on every host."
-            )
 
     def _start_answering(self, worker: _WorkerHandle, address: WorkerAddress) -> list[Link]:
         """Start a worker's loop, and return its links to the workers that answer already."""
@@ -410,15 +357,6 @@ class WorkerPool:
     def _is_only_decode_worker(self, worker: _WorkerHandle) -> bool:
         answering = [each for each in self._all_workers() if each.role == "decode" and each.address]
         return answering == [worker]
-
-    def _check_handshake(self, new: WorkerAddress) -> None:
-        """Refuse a worker whose cache groups differ from those of the other role."""
-        for other in list(self._first_of_role.values()):
-            if other.role == new.role or not other.peer_metadata or not new.peer_metadata:
-                continue
-            metadata_by_role = {other.role: other.peer_metadata, new.role: new.peer_metadata}
-            common_groups(metadata_by_role["prefill"], metadata_by_role["decode"])
-        self._first_of_role.setdefault(new.role, new)
 
     def _call_all_ranks(
         self,
