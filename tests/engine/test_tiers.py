@@ -160,7 +160,11 @@ def test_lagging_tiers_aborts_and_preemptions_change_no_answer(models, tmp_path,
     alone = Rig(settings | AGGREGATED | {"kv_cache.prefix_reuse": False}, checked=False)
     expected = [alone.generate(prompt, 30).tokens for prompt in prompts]
 
-    tight = {"kv_cache.max_tokens": 256, "kv_cache.max_states": 4, "scheduler.overlap": seed % 4 == 1}
+    tight = {
+        "kv_cache.max_tokens": 256,
+        "kv_cache.max_states": 4,
+        "scheduler.overlap": seed % 4 == 1,
+    }
     topology = AGGREGATED if seed % 2 else {}
     rig = Rig(settings | tight | topology | on_disk(tmp_path, gib=0.0005), seed=seed)
     kept = []
