@@ -29,6 +29,7 @@ def generate_and_save(server, prompt):
     return reply
 
 
+@pytest.mark.slow
 def test_a_server_finds_the_prompt_of_one_that_was_killed(hybrid, tmp_path):
     settings = hybrid.settings | FIXED_DRAFTS | on_disk("cache")
     with Server(settings, cwd=tmp_path) as server:
@@ -79,7 +80,7 @@ def test_writers_killed_in_mid_write_change_no_answer_and_leave_nothing(model, t
     max_bytes = 4 << 20  # so that later writers die while they evict
     settings |= on_disk(tmp_path, gib=max_bytes / 2**30)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.tiers"])
+    context.set_forkserver_preload(["tests.conftest", "tests.support.tiers"])  # slow to import
     rng = random.Random(0)
     hits = []
     for kill in range(NUM_KILLS):
