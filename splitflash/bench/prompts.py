@@ -56,11 +56,12 @@ def read_prompts_or_chats(path: Path | None = None) -> list[str | Chat]:
 
     A bad file raises SetupError, which names the line.
     """
-    return [located.prompt for located in read_located_prompts(path or _BUNDLED_PROMPTS)]
+    return [located.prompt for located in read_located_prompts(path)]
 
 
-def read_located_prompts(path: Path) -> list[LocatedPrompt]:
+def read_located_prompts(path: Path | None) -> list[LocatedPrompt]:
     """Return a file's prompts with their places in it, for a caller that checks them further."""
+    path = path or _BUNDLED_PROMPTS
     try:
         prompts = [
             LocatedPrompt(f"{path}, {record.location}", _extract_prompt(record))

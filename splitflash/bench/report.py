@@ -4,7 +4,7 @@ import importlib.util
 import json
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 Run = dict[str, Any]
 """The figures of one measured case, by name. They are a row of the table, and a JSON object."""
+
+Column = str | Callable[[Run], str]
+"""A cell is made by a format string over a run's fields, or by a function of the run."""
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -48,14 +51,14 @@ class Report:
     def show(
         self,
         runs: list[Run],
-        columns: dict[str, str],
+        columns: Mapping[str, Column],
         method: dict[str, Any],
         draw: Callable[["Figure"], None],
     ) -> None:
         """Print the runs as a table, and write the files that were asked for.
 
-        `columns` maps each heading to a format string over a run's fields. `method` says how the
-        runs were made, and goes into the JSON file. `draw` fills the chart's empty figure.
+        `columns` are by heading. `method` says how the runs were made, and goes into the JSON file.
+        `draw` fills the chart's empty figure.
         """
         _print_table(runs, columns)
         if self.json_file:
@@ -69,18 +72,22 @@ class Report:
             figure.savefig(self.plot_file, dpi=150)
 
 
-def _print_table(runs: list[Run], columns: dict[str, str]) -> None:
+def _print_table(runs: list[Run], columns: Mapping[str, Column]) -> None:
     first_heading, *other_headings = columns
     table = Table()
     table.add_column(first_heading, no_wrap=True)
     for heading in other_headings:
         table.add_column(heading, justify="right")
     for run in runs:
-        table.add_row(*(template.format(**run) for template in columns.values()))
+        table.add_row(*(_cell(column, run) for column in columns.values()))
     # In a narrow terminal rich would cut figures short, so it is told that the table fits.
     console = Console()
     console.width = console.measure(table, options=console.options.update_width(999)).maximum
     console.print(table)
+
+
+def _cell(column: Column, run: Run) -> str:
+    return column.format(**run) if isinstance(column, str) else column(run)
 
 
 def _describe_processor() -> str:

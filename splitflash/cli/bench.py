@@ -26,6 +26,13 @@ JsonFile = Annotated[Path | None, Option("--json", help="Write the figures here.
 PromptFile = Annotated[Path | None, Option(help=PROMPT_FILE_HELP, metavar="FILE")]
 NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
 PlotFile = Annotated[Path | None, Option("--plot", help="Write a chart here.", metavar="FILE")]
+IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Always run to --max-tokens.")]
+FirstTokenLimit = Annotated[
+    float, Option(min=0, help="Goodput's limit on the time to the first token.")
+]
+GapLimit = Annotated[
+    float, Option(min=0, help="Goodput's limit on the longest gap between chunks.")
+]
 
 
 def acceptance(
@@ -96,7 +103,7 @@ def serve(
     ] = None,
     num_prompts: NumPrompts = None,
     max_tokens: Annotated[int, Option(min=1, help="The most tokens in an answer.")] = 128,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Always run to --max-tokens.")] = False,
+    ignore_eos: IgnoreEos = False,
     temperature: Annotated[float, Option(min=0)] = 0.0,
     concurrency: Annotated[
         int | None, Option(min=1, help="Requests at a time.", show_default="1")
@@ -115,12 +122,8 @@ def serve(
     long_prompt_pause_s: Annotated[
         float, Option(min=0, max=3600, help="The pause before each long prompt.")
     ] = 1.0,
-    first_token_limit_ms: Annotated[
-        float, Option(min=0, help="Goodput's limit on the time to the first token.")
-    ] = 2000,
-    gap_limit_ms: Annotated[
-        float, Option(min=0, help="Goodput's limit on the longest gap between chunks.")
-    ] = 200,
+    first_token_limit_ms: FirstTokenLimit = 2000,
+    gap_limit_ms: GapLimit = 200,
     json_file: JsonFile = None,
     plot_file: PlotFile = None,
 ) -> None:

@@ -1,23 +1,81 @@
-"""Implements `splitflash doctor`, which prints the findings of bench/checkup.py."""
+"""Implements `splitflash plan`: checks the flags, and then runs bench/plan/command.py."""
 
-from rich.console import Console
-from rich.text import Text
-from typer import Exit
+import math
+import random
+from typing import Annotated
 
-from splitflash.bench.checkup import run_checks
+from typer import Exit, Option
+
+from splitflash.bench.prompts import read_located_prompts
+from splitflash.bench.report import Report
+from splitflash.cli.bench import (
+    FirstTokenLimit,
+    GapLimit,
+    IgnoreEos,
+    JsonFile,
+    PlotFile,
+    PromptFile,
+)
 from splitflash.cli.options import Flags
+from splitflash.errors import SetupError
+from splitflash.signals import signals_deferred, signals_interrupt
 
-_STYLE_OF_GRADE = {"ok": "green", "warn": "yellow", "fail": "red"}
+_MAX_PROMPTS = 2000  # a larger file is sampled, since every prompt has to be tokenized
 
 
-def plan(flags: Flags) -> None:
-    """Check what serving needs on this machine, and say how to mend what is missing."""
+def plan(
+    flags: Flags,
+    rate: Annotated[float, Option(help="The requests a second to serve.", show_default=False)],
+    prompts: PromptFile = None,
+    first_token_limit_ms: FirstTokenLimit = 2000,
+    gap_limit_ms: GapLimit = 200,
+    attainment: Annotated[
+        float, Option(help="The share of requests that must keep to both limits.")
+    ] = 0.9,
+    max_tokens: Annotated[int, Option(min=2, help="The most tokens in an answer.")] = 128,
+    ignore_eos: IgnoreEos = False,
+    temperature: Annotated[float, Option(min=0, max=2)] = 0.0,
+    max_workers: Annotated[
+        int, Option(min=1, max=256, help="Consider no larger topology than this.")
+    ] = 32,
+    json_file: JsonFile = None,
+    plot_file: PlotFile = None,
+) -> None:
+    """Measure one worker of each role on your prompts, and recommend a topology for a rate."""
+    positive_flags = {
+        "--rate": rate,
+        "--first-token-limit-ms": first_token_limit_ms,
+        "--gap-limit-ms": gap_limit_ms,
+    }
+    for flag, value in positive_flags.items():
+        if not 0 < value < math.inf:
+            raise SetupError(f"{flag} should be a number above 0, and is {value:g}")
+    if not 0 < attainment <= 1:
+        raise SetupError("--attainment should be above 0 and at most 1, such as 0.99 for 99%")
     config = flags.load()
-    console = Console(highlight=False, soft_wrap=True)
-    exit_status = 0
-    for subject, finding in run_checks(config):
-        grade = Text(f"{finding.grade:5}", style=_STYLE_OF_GRADE[finding.grade])
-        console.print(Text.assemble(grade, f"{subject:8}{finding.detail}"))
-        if finding.grade == "fail":
-            exit_status = 1
-    raise Exit(exit_status)
+    report = Report(json_file, plot_file)
+    its_prompts = read_located_prompts(prompts)
+    if len(its_prompts) > _MAX_PROMPTS:
+        its_prompts = random.Random(0).sample(its_prompts, _MAX_PROMPTS)
+
+    with signals_interrupt():
+        with signals_deferred():  # an interrupted import of torch may crash
+            from splitflash.bench.plan.command import run_plan
+            from splitflash.bench.plan.jobs import Workload
+            from splitflash.bench.plan.search import Goal
+
+        workload = Workload(
+            prompts=its_prompts,
+            max_tokens=max_tokens,
+            ignore_eos=ignore_eos,
+            temperature=temperature,
+        )
+        goal = Goal(
+            rate=rate,
+            first_token_limit_ms=first_token_limit_ms,
+            gap_limit_ms=gap_limit_ms,
+            attainment=attainment,
+            max_workers=max_workers,
+        )
+        if not run_plan(config, workload, goal, report):
+            raise Exit(1)

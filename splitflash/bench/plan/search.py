@@ -1,0 +1,190 @@
+"""Judges topologies by simulating them, and finds the smallest that meets the goal."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from splitflash.bench.plan.simulation import Cluster, Outcome, simulate
+from splitflash.bench.plan.topology import Topology
+
+_MIN_REQUESTS = 2000
+# A worker's queue takes some hundred requests to reach its steady state.
+_REQUESTS_PER_WORKER = 300
+# Closer to saturation, the queue of a real server grows for longer than a simulation lasts.
+_MAX_LOAD = 0.95
+_NUM_BISECTIONS = 6
+_IDLE_RATE = 1e-6  # no request then meets another
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Holds the flags that say what the cluster must do."""
+
+    rate: float  # requests a second
+    first_token_limit_ms: float
+    gap_limit_ms: float  # on a request's longest gap between chunks, as in `bench serve`
+    attainment: float  # the share of requests that must keep to both limits
+    max_workers: int
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Says how a topology serves one rate. The field names are also keys of the JSON file."""
+
+    first_token_p50_ms: float
+    first_token_p90_ms: float
+    longest_gap_p90_ms: float
+    token_p50_ms: float
+    within_first_token_limit: float  # these three are shares of the requests
+    within_gap_limit: float
+    within_limits: float
+    prefill_busy: float | None  # these three are shares of the time
+    decode_busy: float
+    router_busy: float
+
+
+class Planner:
+    def __init__(self, cluster: Cluster, goal: Goal) -> None:
+        self.cluster = cluster
+        self.goal = goal
+        self.predict = functools.cache(self._predict)
+        self.saturated_rate = functools.cache(self._saturated_rate)
+        self.max_rate = functools.cache(self._max_rate)
+
+    def size(self, topology: Topology) -> int:
+        """Return the GPUs, or else the cores, that a topology's workers take."""
+        shapes = self.cluster.shapes
+        size = topology.num_decode * shapes["decode"].size
+        if topology.num_prefill:
+            size += topology.num_prefill * shapes["prefill"].size
+        return size
+
+    def keeps_up(self, topology: Topology, rate: float) -> bool:
+        return rate <= _MAX_LOAD * self.saturated_rate(topology)
+
+    def meets_goal(self, topology: Topology, rate: float | None = None) -> bool:
+        rate = rate or self.goal.rate
+        if not self.keeps_up(topology, rate):
+            return False
+        return self.predict(topology, rate).within_limits >= self.goal.attainment
+
+    def when_idle(self, topology: Topology) -> Prediction:
+        """Return the best that any number of such workers can do."""
+        return self.predict(topology, _IDLE_RATE)
+
+    def smallest_aggregated(self) -> Topology | None:
+        if not self.meets_goal(Topology(0, 1), _IDLE_RATE):
+            return None
+        count = _first_true(lambda n: self.meets_goal(Topology(0, n)), self.goal.max_workers)
+        return Topology(0, count) if count else None
+
+    def smallest_disaggregated(self) -> Topology | None:
+        """Find the least that each role needs beside plenty of the other, and go up from there."""
+        most = self.goal.max_workers - 1
+        if not self.cluster.profile.handoff or not self.meets_goal(Topology(1, 1), _IDLE_RATE):
+            return None
+        # Equal numbers give a bound for each role, so that no simulation is needlessly large.
+        plenty = _first_true(lambda n: self.meets_goal(Topology(n, n)), most)
+        if plenty is None:
+            return None
+        num_prefill = _first_true(lambda n: self.meets_goal(Topology(n, plenty)), plenty)
+        num_decode = _first_true(lambda n: self.meets_goal(Topology(plenty, n)), plenty)
+        assert num_prefill and num_decode
+        # The roles share one budget for latency, so more of one may make up for less of the other.
+        candidates = [
+            Topology(prefill, decode)
+            for prefill in range(max(1, num_prefill - 1), most + 1)
+            for decode in range(max(1, num_decode - 1), most + 2 - prefill)
+        ]
+        candidates.sort(key=self.size)
+        smallest = next(filter(self.meets_goal, candidates), None)
+        if smallest is None:
+            return None
+        equals = [each for each in candidates if self.size(each) == self.size(smallest)]
+        return self.best(list(filter(self.meets_goal, equals)))
+
+    def best(self, topologies: list[Topology]) -> Topology:
+        """Return the smallest, and of equals the one with the most room for more traffic."""
+        return min(topologies, key=lambda each: (self.size(each), -self.max_rate(each)))
+
+    def _simulate(self, topology: Topology, rate: float) -> Outcome:
+        num_requests = max(_MIN_REQUESTS, _REQUESTS_PER_WORKER * max(topology))
+        return simulate(self.cluster, topology, rate, num_requests)
+
+    def _saturated_rate(self, topology: Topology) -> float:
+        """Return the requests a second that a topology completes if its queue is never empty."""
+        outcome = self._simulate(topology, math.inf)
+        return len(outcome.requests) / outcome.seconds
+
+    def _max_rate(self, topology: Topology) -> float:
+        """Return the highest rate within the limits, or 0 if no rate that was tried is."""
+        low = 0.0
+        high = _MAX_LOAD * self.saturated_rate(topology)
+        if self.meets_goal(topology, high):
+            return high
+        # Starting at the goal's rate keeps this figure on the same side of it as the verdict.
+        if self.meets_goal(topology):
+            low = self.goal.rate
+        else:
+            high = min(high, self.goal.rate)
+        for _ in range(_NUM_BISECTIONS):
+            middle = (low + high) / 2
+            if self.meets_goal(topology, middle):
+                low = middle
+            else:
+                high = middle
+        return low
+
+    def _predict(self, topology: Topology, rate: float) -> Prediction:
+        outcome = self._simulate(topology, rate)
+        requests = outcome.requests
+        first_token_ms = 1e3 * np.array(
+            [each.first_token_at - each.arrived_at for each in requests]
+        )
+        longest_gap_ms = 1e3 * np.array([each.longest_gap_s for each in requests])
+        token_ms = [
+            1e3 * (each.finished_at - each.first_token_at) / max(each.answer_len - 1, 1)
+            for each in requests
+        ]
+        has_timely_first_token = first_token_ms <= self.goal.first_token_limit_ms
+        has_short_gaps = longest_gap_ms <= self.goal.gap_limit_ms
+
+        seconds = outcome.seconds
+        busy = {role: busy_s / seconds for role, busy_s in outcome.busy_s.items()}
+        router = self.cluster.profile.router
+        router_s = sum(router.request_s + each.num_chunks * router.chunk_s for each in requests)
+        return Prediction(
+            first_token_p50_ms=float(np.median(first_token_ms)),
+            first_token_p90_ms=float(np.percentile(first_token_ms, 90)),
+            longest_gap_p90_ms=float(np.percentile(longest_gap_ms, 90)),
+            token_p50_ms=float(np.median(token_ms)),
+            within_first_token_limit=float(has_timely_first_token.mean()),
+            within_gap_limit=float(has_short_gaps.mean()),
+            within_limits=float((has_timely_first_token & has_short_gaps).mean()),
+            prefill_busy=busy.get("prefill"),
+            decode_busy=busy["decode"],
+            router_busy=router_s / seconds,
+        )
+
+
+def _first_true(holds: Callable[[int], bool], most: int) -> int | None:
+    """Return the least count from 1 to `most` that holds. Small counts are cheaper to try."""
+    failing = 0
+    count = 1
+    while count <= most and not holds(count):
+        if count == most:
+            return None
+        failing = count
+        count = min(2 * count, most)
+    if count > most:
+        return None
+    while count - failing > 1:
+        middle = (failing + count) // 2
+        if holds(middle):
+            count = middle
+        else:
+            failing = middle
+    return count
