@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.pool import ThreadPool  # unlike an executor's, its threads let Ctrl-C exit
 from typing import Any
 
@@ -18,6 +18,7 @@ Prompt = str | Chat | list[int]
 """Token ids go to the completions route. The chat route gets a chat, or text as a user's turn."""
 
 _ORDINARY_TOKEN_IDS = range(100, 250)  # every vocabulary has these, even a byte-level one
+MAX_SILENCE_S = 600  # after this long without a byte, the client gives up in any case
 
 
 def random_prompt(num_tokens: int) -> list[int]:
@@ -52,14 +53,24 @@ class RequestResult:
 
 
 class LoadGenerator:
-    """Sends requests to one server. Every request's body has `common_fields`."""
+    """Sends requests to one server. Every request's body has `common_fields`.
 
-    def __init__(self, client: Client, model: str | None, common_fields: dict[str, Any]) -> None:
+    A request fails once its stream has had no output for `silence_limit_s`.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        model: str | None,
+        common_fields: dict[str, Any],
+        silence_limit_s: float = MAX_SILENCE_S,
+    ) -> None:
         try:
             self.model = model or client.json("/v1/models")["data"][0]["id"]
         except (LookupError, TypeError):
             raise SetupError(f"{client.url}/v1/models names no model") from None
         self._client = client
+        self._silence_limit_s = silence_limit_s
         self._common_fields = {
             "model": self.model,
             "stream_options": {"include_usage": True},
@@ -79,11 +90,28 @@ class LoadGenerator:
             path = "/v1/completions"
             body["prompt"] = prompt
 
+        # Keep-alive comments and empty chunks defeat the socket's timeout, and nothing interrupts
+        # a blocked read. So the stream is read on a thread that can be left behind.
         result = RequestResult(sent_at=time.perf_counter())
+        reader = threading.Thread(target=self._read, args=(path, body, result), daemon=True)
+        reader.start()
+        while reader.is_alive():
+            last_output_at = result.chunk_times[-1] if result.chunk_times else result.sent_at
+            time_left_s = last_output_at + self._silence_limit_s - time.perf_counter()
+            if time_left_s <= 0:
+                result.error = f"the stream had no output for {self._silence_limit_s:g} s"
+                return replace(result)  # a copy, since the reader may yet change its own
+            reader.join(time_left_s)
+        return result
+
+    def _read(self, path: str, body: dict[str, Any], result: RequestResult) -> None:
+        """Fill `result` from a stream. If it is given an error meanwhile, hang up."""
         usage: dict[str, int] = {}
         finish_reason = None
         try:
             for event in self._client.events(path, body):
+                if result.error:
+                    return
                 usage = event.get("usage") or usage
                 for choice in event.get("choices") or []:
                     finish_reason = choice.get("finish_reason") or finish_reason
@@ -95,10 +123,11 @@ class LoadGenerator:
                 result.error = f"the stream ended with the finish_reason {finish_reason}"
         except SetupError as error:
             result.error = str(error)
+        except (AttributeError, TypeError) as error:
+            result.error = f"the stream is not in OpenAI's form: {error}"
         result.num_prompt_tokens = usage.get("prompt_tokens", 0)
         result.has_usage = bool(usage.get("completion_tokens"))
         result.num_output_tokens = usage.get("completion_tokens") or len(result.chunk_times)
-        return result
 
     def send_concurrently(self, prompts: Sequence[Prompt], concurrency: int) -> list[RequestResult]:
         """Send all prompts, keeping `concurrency` requests open at a time."""

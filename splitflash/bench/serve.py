@@ -53,6 +53,7 @@ class LoadSettings:
     long_prompt_pause_s: float
     first_token_limit_ms: float
     gap_limit_ms: float
+    silence_limit_s: float
 
     def meets_latency_limits(self, result: RequestResult) -> bool:
         """Return whether a request counts towards goodput."""
@@ -93,7 +94,10 @@ def bench_serve(
     }
     if settings.ignore_eos:  # this is no field of OpenAI's, so it is sent only if asked for
         fields["ignore_eos"] = True
-    generators = {name: LoadGenerator(clients[name], settings.model, fields) for name in clients}
+    generators = {
+        name: LoadGenerator(client, settings.model, fields, settings.silence_limit_s)
+        for name, client in clients.items()
+    }
 
     warm_up_prompt: Prompt = [100] if isinstance(prompts[0], list) else "Hello."
     for name, generator in generators.items():

@@ -11,7 +11,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from splitflash.bench.load_generator import Prompt, random_prompt
+from splitflash.bench.load_generator import MAX_SILENCE_S, Prompt, random_prompt
 from splitflash.bench.prompts import PROMPT_FILE_HELP, read_prompts_or_chats
 from splitflash.bench.report import Report
 from splitflash.cli.options import Flags, add_model_command
@@ -124,6 +124,10 @@ def serve(
     ] = 1.0,
     first_token_limit_ms: FirstTokenLimit = 2000,
     gap_limit_ms: GapLimit = 200,
+    silence_limit_s: Annotated[
+        float,
+        Option(min=0.1, max=MAX_SILENCE_S, help="A stream fails after so long without output."),
+    ] = MAX_SILENCE_S,
     json_file: JsonFile = None,
     plot_file: PlotFile = None,
 ) -> None:
@@ -168,6 +172,7 @@ def serve(
         long_prompt_pause_s=long_prompt_pause_s,
         first_token_limit_ms=first_token_limit_ms,
         gap_limit_ms=gap_limit_ms,
+        silence_limit_s=silence_limit_s,
     )
     bench_serve(clients, workload, settings, report)
 

@@ -1,5 +1,6 @@
 """`bench serve` measures two fake servers. Times get only lower bounds, which load cannot break."""
 
+import contextlib
 import json
 import threading
 import time
@@ -36,9 +37,20 @@ class FakeOpenAIHandler(BaseHTTPRequestHandler):
         for pause_s in (FIRST_TOKEN_MS / 1e3, gap_s, 0):
             time.sleep(pause_s)
             self.send_chunk({"delta": {"content": "ab"}})
-        if prompt != "cut":
+        if prompt in ("mute", "pings", "empty"):
+            self.hang(prompt)
+        elif prompt != "cut":
             usage = {"completion_tokens": TOKENS_PER_ANSWER}
             self.send_chunk({"delta": {}, "finish_reason": "stop"}, usage=usage)
+
+    def hang(self, manner):
+        """Never end the stream, but keep its connection open until the test is over."""
+        with contextlib.suppress(OSError):
+            while not self.server.is_closing.wait(0.05):
+                if manner == "pings":
+                    self.wfile.write(b": ping\n\n")
+                elif manner == "empty":
+                    self.send_chunk({"delta": {}})
 
     def respond(self, status, text):
         self.send_response(status)
@@ -67,6 +79,7 @@ def bench(tmp_path, requests):
         server = ThreadingHTTPServer(("127.0.0.1", 0), FakeOpenAIHandler)
         server.model_name = name
         server.requests = requests
+        server.is_closing = threading.Event()
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
         servers.append(server)
         urls.append(f"--url={name}=http://127.0.0.1:{server.server_port}/v1")
@@ -79,6 +92,7 @@ def bench(tmp_path, requests):
 
     yield run
     for server in servers:
+        server.is_closing.set()
         server.shutdown()
         server.server_close()
 
@@ -103,6 +117,13 @@ def test_failures_and_long_gaps_count_against_goodput(bench):
 
     run, _ = bench(["slow"], "--gap-limit-ms=1e6", "--first-token-limit-ms=1e6")
     assert run["goodput_per_s"] == 1 / run["seconds"]
+
+
+def test_a_stream_that_never_ends_fails_and_the_others_count(bench):
+    prompts = ["mute", "pings", "empty", "1"]
+    run, _ = bench(prompts, "--concurrency=4", "--silence-limit-s=2")
+    assert (run["requests"], run["failed"]) == (1, 3)
+    assert run["tokens"] == TOKENS_PER_ANSWER
 
 
 def test_long_prompts_are_sent_beside_poisson_arrivals_and_never_repeat(bench, requests):

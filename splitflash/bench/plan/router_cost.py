@@ -1,7 +1,9 @@
 """Measures the real router over HTTP, on loopback, in front of the worker that is running."""
 
 import secrets
+import threading
 import time
+from functools import partial
 from multiprocessing.pool import ThreadPool
 
 from splitflash.bench.load_generator import LoadGenerator, Prompt
@@ -18,6 +20,7 @@ from splitflash.wire import Keys
 _NUM_REQUESTS = 4
 _NUM_STREAMS = 16  # a busy router wakes up once for the chunks of a whole batch
 _STREAM_TOKENS = 24
+_ROUTER_THREAD_NAMES = ("router", "intake")
 
 
 def measure_router(
@@ -45,30 +48,32 @@ def measure_router(
 
         _send(generator, prompt, 1, max_tokens=1)  # a route's first request is slow
         request_s = min(_send(generator, prompt, 1, max_tokens=1)[0] for _ in range(_NUM_REQUESTS))
+        # What the streams take beyond their first chunks is the cost of the later chunks.
+        firsts_s, _ = _send(generator, prompt, _NUM_STREAMS, max_tokens=1)
         streams_s, num_chunks = _send(
             generator, prompt, _NUM_STREAMS, max_tokens=min(max_tokens, _STREAM_TOKENS)
         )
-    chunks_s = max(0.0, streams_s - _NUM_STREAMS * request_s)
-    return RouterCost(request_s=request_s, chunk_s=chunks_s / num_chunks)
+    chunk_s = max(0.0, streams_s - firsts_s) / max(1, num_chunks - _NUM_STREAMS)
+    return RouterCost(request_s=request_s, chunk_s=chunk_s)
 
 
 def _send(
     generator: LoadGenerator, prompt: Prompt, num_streams: int, *, max_tokens: int
 ) -> tuple[float, int]:
-    """Return the router's processor time for so many streams at once, and their number of chunks.
-
-    The router is in this process, so its time is all that the clients' threads have not used.
-    """
-
-    def stream(_: int) -> tuple[float, int]:
-        started_at = time.thread_time()
-        result = generator.send(prompt, max_tokens=max_tokens)
+    """Return the router's processor time for so many streams at once, and their chunks."""
+    started_at = _router_cpu_s()
+    with ThreadPool(num_streams) as pool:
+        results = pool.map(partial(generator.send, max_tokens=max_tokens), [prompt] * num_streams)
+    for result in results:
         if result.error:
             raise SetupError(f"a request through the router failed: {result.error}")
-        return time.thread_time() - started_at, len(result.chunk_times)
+    return _router_cpu_s() - started_at, sum(len(result.chunk_times) for result in results)
 
-    with ThreadPool(num_streams) as pool:
-        started_at = time.process_time()
-        client_times_s, chunk_counts = zip(*pool.map(stream, range(num_streams)), strict=True)
-        process_s = time.process_time() - started_at
-    return process_s - sum(client_times_s), sum(chunk_counts)
+
+def _router_cpu_s() -> float:
+    """Return the time of the router's threads. The clients' threads are in this process too."""
+    return sum(
+        time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+        for thread in threading.enumerate()
+        if thread.ident and thread.name.startswith(_ROUTER_THREAD_NAMES)
+    )

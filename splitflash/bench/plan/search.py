@@ -47,6 +47,8 @@ class Prediction:
 
 
 class Planner:
+    """Answers questions about one cluster and one goal. No simulation is run twice."""
+
     def __init__(self, cluster: Cluster, goal: Goal) -> None:
         self.cluster = cluster
         self.goal = goal

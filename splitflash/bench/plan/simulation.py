@@ -1,28 +1,14 @@
-"""Plays requests through a topology, as a seeded discrete-event simulation.
+"""Plays requests through a topology, as a seeded discrete-event simulation."""
 
-The choice of workers and of chunks is made by the router's and the scheduler's own code. A step
-takes its measured time, and yields each request the measured mean number of tokens.
-"""
-
-import functools
-import heapq
 import itertools
-import math
 import random
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from splitflash.bench.plan.profile import DecodeCost, PrefillCost, Profile
+from splitflash.bench.plan.simulated_worker import Clock, SimulatedRequest, SimulatedWorker
 from splitflash.bench.plan.topology import Topology, WorkerShape
 from splitflash.config.schema import RoleName, Router
-from splitflash.engine.prefill_policy import choose_chunk_sizes
-from splitflash.engine.request import Request
-from splitflash.messages import Job
 from splitflash.router.dispatch.balancer import LoadBalancer, WorkerLoad
-
-_NO_JOB = Job("", [], 1)
-_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -34,21 +20,10 @@ class Cluster:
     router: Router
 
 
-@dataclass(eq=False)
-class SimulatedRequest:
-    """Holds a request's sizes, and the times that a client would see."""
-
-    arrived_at: float
-    prompt_len: int
-    answer_len: int
-    first_token_at: float = 0.0
-    finished_at: float = 0.0
-    longest_gap_s: float = 0.0
-    num_chunks: int = 1
-
-
 @dataclass
 class Outcome:
+    """Holds what a simulation found. Every request has finished."""
+
     requests: list[SimulatedRequest]
     busy_s: dict[RoleName, float]  # the mean of a role's workers
 
@@ -76,153 +51,15 @@ def _shuffled_cycle(values: list[int], count: int, rng: random.Random) -> list[i
     return rng.sample(cycle, count)
 
 
-class _Clock:
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._events: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = []
-        self._counter = itertools.count()  # events of one time keep their order
-
-    def call_at(self, time: float, function: Callable[..., None], *arguments: object) -> None:
-        heapq.heappush(self._events, (time, next(self._counter), function, arguments))
-
-    def run(self) -> None:
-        while self._events:
-            self.now, _, function, arguments = heapq.heappop(self._events)
-            function(*arguments)
-
-
-@dataclass(order=True)
-class _Decoding:
-    """A request decodes until its worker's `progress` reaches `ends_at_progress`."""
-
-    ends_at_progress: float
-    first_step: int = field(compare=False)
-    request: SimulatedRequest = field(compare=False)
-    on_finished: Callable[[], None] = field(compare=False)
-
-
-class _Worker:
-    """Admits requests and runs steps. As in the engine, a role is only how it is used."""
-
-    def __init__(
-        self, clock: _Clock, shape: WorkerShape, prefill: PrefillCost, decode: DecodeCost
-    ) -> None:
-        self.busy_s = 0.0
-        self.reads_end_at = 0.0  # of the hand-offs so far, which share one link
-        self._clock = clock
-        self._shape = shape
-        self._prefill_cost = prefill
-        self._decode_step = functools.cache(decode.at)
-
-        self._waiting: deque[tuple[float, Callable[[], None]]] = deque()
-        self._num_admitted = 0
-        self._cache_in_use = 0.0
-        self._prefilling: dict[Request, Callable[[], None]] = {}  # with what to call at its end
-        self._joining: list[tuple[SimulatedRequest, Callable[[], None]]] = []
-        self._decoding: list[_Decoding] = []  # a heap
-        self._is_stepping = False
-        # All requests of a step gain as many tokens, so one count serves for them all.
-        self._progress = 0.0
-        self._step_ends_at: list[float] = []
-        self._step_gaps_s: list[float] = []  # from the end of the step before
-
-    def reserve(self, num_tokens: int, on_admitted: Callable[[], None]) -> None:
-        """Queue for a slot, and for the pages of so many tokens."""
-        self._waiting.append((self._shape.share_of_cache(num_tokens), on_admitted))
-        self._admit()
-
-    def release(self, num_tokens: int) -> None:
-        self._num_admitted -= 1
-        self._cache_in_use -= self._shape.share_of_cache(num_tokens)
-        self._admit()
-
-    def prefill(self, start: int, end: int, on_done: Callable[[], None]) -> None:
-        prompt = Request(_NO_JOB, num_scheduled_tokens=start, num_prefill_tokens=end)
-        self._prefilling[prompt] = on_done
-        self._wake_up()
-
-    def decode(self, request: SimulatedRequest, on_finished: Callable[[], None]) -> None:
-        self._joining.append((request, on_finished))
-        self._wake_up()
-
-    def _admit(self) -> None:
-        while self._waiting and self._num_admitted < self._shape.limits.max_running:
-            share, on_admitted = self._waiting[0]
-            if self._cache_in_use + share > 1 + _ROUNDING:
-                return
-            self._waiting.popleft()
-            self._num_admitted += 1
-            self._cache_in_use += share
-            on_admitted()
-
-    def _wake_up(self) -> None:
-        if not self._is_stepping:
-            self._is_stepping = True
-            self._clock.call_at(self._clock.now, self._start_step)
-
-    def _start_step(self) -> None:
-        for request, on_finished in self._joining:
-            end = self._progress + request.answer_len - 1
-            item = _Decoding(end, len(self._step_ends_at), request, on_finished)
-            heapq.heappush(self._decoding, item)
-        self._joining.clear()
-        if not self._decoding and not self._prefilling:
-            self._is_stepping = False
-            return
-
-        seconds = 0.0
-        num_decode_tokens = 0
-        if self._decoding:
-            step = self._decode_step(len(self._decoding))
-            seconds = step.seconds
-            num_decode_tokens = math.ceil(step.batch_size * (1 + step.drafts_per_request))
-            self._progress += step.tokens_per_request
-        if self._prefilling:
-            # A mixed step reads the weights once, so it has one fixed cost and not two.
-            seconds = max(seconds, self._prefill_cost.step_s)
-            seconds += self._schedule_chunks(num_decode_tokens)
-        self.busy_s += seconds
-        self._clock.call_at(self._clock.now + seconds, self._end_step)
-
-    def _schedule_chunks(self, num_decode_tokens: int) -> float:
-        """Give prompts the tokens that decodes have left, and return what they add to the step."""
-        limits = self._shape.limits
-        budget = max(limits.max_batch_tokens - num_decode_tokens, limits.max_batch_tokens // 4, 1)
-        sizes = choose_chunk_sizes(list(self._prefilling), budget, limits.prefill_chunk)
-        seconds = 0.0
-        for prompt, size in sizes.items():
-            seconds += self._prefill_cost.chunk_s(prompt.num_scheduled_tokens, size)
-            prompt.num_scheduled_tokens += size
-        return seconds
-
-    def _end_step(self) -> None:
-        now = self._clock.now
-        self._step_gaps_s.append(now - self._step_ends_at[-1] if self._step_ends_at else 0.0)
-        self._step_ends_at.append(now)
-        while self._decoding and self._decoding[0].ends_at_progress <= self._progress + _ROUNDING:
-            item = heapq.heappop(self._decoding)
-            request = item.request
-            first_gap_s = self._step_ends_at[item.first_step] - request.first_token_at
-            later_gaps_s = self._step_gaps_s[item.first_step + 1 :]
-            request.longest_gap_s = max([first_gap_s, *later_gaps_s])
-            request.num_chunks += 1 + len(later_gaps_s)
-            item.on_finished()
-        for prompt in [
-            each for each in self._prefilling if not each.num_unscheduled_prefill_tokens
-        ]:
-            self._prefilling.pop(prompt)()
-        self._start_step()
-
-
 class _Simulation:
-    """Plays the router, and takes each request along its route."""
+    """Takes each request along its route, which the router's own balancer chooses."""
 
     def __init__(self, cluster: Cluster, topology: Topology) -> None:
-        self._clock = _Clock()
+        self._clock = Clock()
         self._cluster = cluster
         self._profile = profile = cluster.profile
         self._balancers: dict[RoleName, LoadBalancer] = {}
-        self._workers: dict[RoleName, dict[WorkerLoad, _Worker]] = {}
+        self._workers: dict[RoleName, dict[WorkerLoad, SimulatedWorker]] = {}
         decode_cost = profile.decode
         if topology.num_prefill:
             assert profile.handoff
@@ -249,11 +86,11 @@ class _Simulation:
         shape = self._cluster.shapes[role]
         self._balancers[role] = balancer
         self._workers[role] = {
-            balancer.add_worker(num_pages=0): _Worker(self._clock, shape, prefill, decode)
+            balancer.add_worker(num_pages=0): SimulatedWorker(self._clock, shape, prefill, decode)
             for _ in range(count)
         }
 
-    def _choose(self, role: RoleName) -> tuple[WorkerLoad, _Worker]:
+    def _choose(self, role: RoleName) -> tuple[WorkerLoad, SimulatedWorker]:
         workers = self._workers[role]
         load = self._balancers[role].choose(list(workers), [], "", computes_prompt=True)
         return load, workers[load]
