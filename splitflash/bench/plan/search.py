@@ -1,8 +1,8 @@
 """Judges topologies by simulating them, and finds the smallest that meets the goal."""
 
+import bisect
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,37 +80,52 @@ class Planner:
     def smallest_aggregated(self) -> Topology | None:
         if not self.meets_goal(Topology(0, 1), _IDLE_RATE):
             return None
-        count = _first_true(lambda n: self.meets_goal(Topology(0, n)), self.goal.max_workers)
-        return Topology(0, count) if count else None
+        return self._first_passing([Topology(0, n + 1) for n in range(self.goal.max_workers)])
 
     def smallest_disaggregated(self) -> Topology | None:
         """Find the least that each role needs beside plenty of the other, and go up from there."""
-        most = self.goal.max_workers - 1
         if not self.cluster.profile.handoff or not self.meets_goal(Topology(1, 1), _IDLE_RATE):
             return None
+        max_workers = self.goal.max_workers
         # Equal numbers give a bound for each role, so that no simulation is needlessly large.
-        plenty = _first_true(lambda n: self.meets_goal(Topology(n, n)), most)
-        if plenty is None:
+        even = self._first_passing([Topology(n, n) for n in range(1, max_workers)])
+        if even is None:
             return None
-        num_prefill = _first_true(lambda n: self.meets_goal(Topology(n, plenty)), plenty)
-        num_decode = _first_true(lambda n: self.meets_goal(Topology(plenty, n)), plenty)
-        assert num_prefill and num_decode
-        # The roles share one budget for latency, so more of one may make up for less of the other.
-        candidates = [
-            Topology(prefill, decode)
-            for prefill in range(max(1, num_prefill - 1), most + 1)
-            for decode in range(max(1, num_decode - 1), most + 2 - prefill)
-        ]
-        candidates.sort(key=self.size)
-        smallest = next(filter(self.meets_goal, candidates), None)
-        if smallest is None:
-            return None
-        equals = [each for each in candidates if self.size(each) == self.size(smallest)]
-        return self.best(list(filter(self.meets_goal, equals)))
+        counts = range(1, even.num_decode + 1)
+        few_prefill = self._first_passing([even._replace(num_prefill=n) for n in counts]) or even
+        few_decode = self._first_passing([even._replace(num_decode=n) for n in counts]) or even
+
+        # The roles share one budget for latency, so more of one may spare one of the other.
+        min_prefill = max(1, few_prefill.num_prefill - 1)
+        min_decode = max(1, few_decode.num_decode - 1)
+        passing: list[Topology] = []
+        for num_prefill in range(min_prefill, max_workers):
+            row = [
+                Topology(num_prefill, n) for n in range(min_decode, max_workers - num_prefill + 1)
+            ]
+            if passing:
+                row = [each for each in row if self.size(each) <= self.size(passing[-1])]
+            if found := self._first_passing(row):
+                passing.append(found)
+        return self.best(passing) if passing else None
 
     def best(self, topologies: list[Topology]) -> Topology:
         """Return the smallest, and of equals the one with the most room for more traffic."""
-        return min(topologies, key=lambda each: (self.size(each), -self.max_rate(each)))
+        least = min(map(self.size, topologies))
+        return max((each for each in topologies if self.size(each) == least), key=self.max_rate)
+
+    def _first_passing(self, growing: list[Topology]) -> Topology | None:
+        """Bisect a list in which more workers never do worse.
+
+        The bound doubles first, since small topologies are quicker to simulate.
+        """
+        start = 0
+        while start < len(growing):
+            last = min(2 * start, len(growing) - 1)
+            if self.meets_goal(growing[last]):
+                return growing[bisect.bisect_left(growing, True, start, last, key=self.meets_goal)]
+            start = last + 1
+        return None
 
     def _simulate(self, topology: Topology, rate: float) -> Outcome:
         num_requests = max(_MIN_REQUESTS, _REQUESTS_PER_WORKER * max(topology))
@@ -170,23 +185,3 @@ class Planner:
             decode_busy=busy["decode"],
             router_busy=router_s / seconds,
         )
-
-
-def _first_true(holds: Callable[[int], bool], most: int) -> int | None:
-    """Return the least count from 1 to `most` that holds. Small counts are cheaper to try."""
-    failing = 0
-    count = 1
-    while count <= most and not holds(count):
-        if count == most:
-            return None
-        failing = count
-        count = min(2 * count, most)
-    if count > most:
-        return None
-    while count - failing > 1:
-        middle = (failing + count) // 2
-        if holds(middle):
-            count = middle
-        else:
-            failing = middle
-    return count
