@@ -206,6 +206,8 @@ def test_a_link_a_file_and_another_users_folder_are_refused(settings, folder, mo
     folder.unlink()
     folder.write_text("notes")
     assert_refused("is not a folder")
+    with pytest.raises(SetupError, match="Not a directory"):
+        Rig(settings | on_disk(folder / "below"))
     folder.unlink()
     folder.mkdir()
     (folder / SUBFOLDER).symlink_to(folder.parent)

@@ -1,6 +1,7 @@
 """A prefix that comes back from a cache tier gives the cold run's tokens and drafts."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -221,6 +222,19 @@ def test_a_loading_request_is_preempted_only_once_loaded_and_resumes_from_the_ti
     rig.assert_clean()
     assert (first.tokens, second.tokens) == (tiny.ref(short, 170), tiny.ref(PROMPT, 20))
     assert rig.decode.status().preemptions and second.prefill_stats.cached_tokens == 96
+
+
+def test_a_stored_prompt_that_finds_no_room_is_not_looked_over_at_every_step(tiny, tmp_path):
+    settings = tiny.settings | AGGREGATED | on_disk(tmp_path) | {"kv_cache.max_tokens": 192}
+    cold = serve(Rig(settings), PROMPT)
+    rig = Rig(settings)
+    kv_cache = rig.decode.scheduler.kv_cache
+    first = rig.submit(random_prompt(100), 80)
+    rig.until(lambda: first.tokens and not tier_status(rig).unsaved_pages)
+    kv_cache.reserve = Mock(wraps=kv_cache.reserve)
+    (second,) = rig.finish(rig.submit(PROMPT, 20))
+    assert (outcome(second), second.prefill_stats.cached_tokens) == (outcome(cold), 96)
+    assert kv_cache.reserve.call_count == 2 and len(first.trace) > 10
 
 
 def test_a_slow_writer_pins_one_batch_and_drops_what_is_evicted_meanwhile(tiny, tmp_path):

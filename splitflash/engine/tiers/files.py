@@ -118,7 +118,11 @@ def _read_and_check(file: int, key: bytes, page: memoryview) -> bool:
     if not _is_own_file(status) or status.st_size != _HEADER.size + len(page):
         return False
     header = bytearray(_HEADER.size)
-    return os.readv(file, [header, page]) == status.st_size and header == _make_header(key, page)
+    try:
+        num_read = os.readv(file, [header, page])
+    except OSError:  # a file on a bad sector would otherwise stay, and fail for good
+        return False
+    return num_read == status.st_size and header == _make_header(key, page)
 
 
 def _write_all(file: int, content: memoryview) -> None:

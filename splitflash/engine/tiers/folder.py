@@ -21,13 +21,23 @@ class UnsafeFolderError(OSError):
     """The path is no folder, or somebody else controls what it holds."""
 
 
+# The last two are for an unknown user after `~`, and for a null byte.
+_BAD_PATH_ERRORS = (
+    UnsafeFolderError,
+    PermissionError,
+    NotADirectoryError,
+    RuntimeError,
+    ValueError,
+)
+
+
 def check_folder(disk_path: str) -> Path:
-    """Return the folder's path on this host, or refuse one that will never be safe to use."""
+    """Return the folder's path on this host, or refuse one that will never be of use."""
     try:
         path = Path(disk_path).expanduser()
         with open_folder(path, create=True):
             pass
-    except (UnsafeFolderError, RuntimeError, ValueError) as error:
+    except _BAD_PATH_ERRORS as error:
         raise SetupError(f"kv_cache.disk_path={disk_path} cannot be used: {error}") from None
     except OSError:
         pass  # A full or read-only disk must not keep a worker from starting. The tier warns of it.

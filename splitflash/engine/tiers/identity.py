@@ -9,7 +9,7 @@ import torch
 
 from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.models.checkpoint import Checkpoint
-from splitflash.models.quantization.parse import CONFIG_FILES
+from splitflash.models.quantization.parse import find_raw_config
 
 
 def pool_identities(runner: ModelRunner) -> dict[str, bytes]:
@@ -64,7 +64,7 @@ def describe_arithmetic(runner: ModelRunner) -> str:
 def _configs(checkpoint: Checkpoint) -> list[object]:
     """Return the config files whole, since a family may read keys that no `Architecture` shows."""
     checkpoint = checkpoint.on_this_host()
-    return [checkpoint.json(name) for name in CONFIG_FILES]
+    return [checkpoint.json("config.json"), find_raw_config(checkpoint)]
 
 
 @functools.cache

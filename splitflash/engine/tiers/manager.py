@@ -12,6 +12,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from splitflash.engine.cache.kv_cache_manager import KVCacheManager, PagesByPool
@@ -26,6 +27,12 @@ log = logging.getLogger(__name__)
 
 # A later search would be fresher, and an earlier one never keeps an admission waiting.
 _SEARCH_AHEAD = 8
+
+
+@dataclass
+class _Search:
+    future: Future[StoredPages]
+    available_at_last_try: dict[str, int] = field(default_factory=dict)  # pages, by pool
 
 
 class _Task(NamedTuple):
@@ -66,7 +73,7 @@ class TierManager:
         self._pools = [pool for pool in kv_cache.spec.pools if pool.caches_prefixes]
         self._write_behind = WriteBehind(kv_cache, store.page_bytes)
         self._may_save = True
-        self._searches: dict[Request, Future[StoredPages]] = {}
+        self._searches: dict[Request, _Search] = {}
         self._choice = _Choice()
         self._loads: list[_Load] = []
         self._save: _Task | None = None
@@ -121,10 +128,10 @@ class TierManager:
         if request.remote_prefill or len(request.token_ids) <= self._pools[0].page_size:
             return False
         if request not in self._searches:
-            search = self.searcher.submit(search_tiers, self._store, self._pools, request)
-            search.add_done_callback(lambda _: self.on_work_done())
-            self._searches[request] = search
-        return not self._searches[request].done()
+            future = self.searcher.submit(search_tiers, self._store, self._pools, request)
+            future.add_done_callback(lambda _: self.on_work_done())
+            self._searches[request] = _Search(future)
+        return not self._searches[request].future.done()
 
     def choose_pages(self, request: Request) -> bool:
         """Set `request.loadable_pages` for a try at admission. Returns False if it must wait."""
@@ -132,11 +139,23 @@ class TierManager:
             return False
         self._choice = _Choice()
         request.loadable_pages = {}
-        if request in self._searches:
-            stored = self._searches[request].result()
-            request.page_hashes += stored.page_hashes[len(request.page_hashes) :]
-            if any(stored.tiers.values()):
-                self._choice = self._choose_among(stored, request)
+        search = self._searches.get(request)
+        if search is None:
+            return True
+        stored = search.future.result()
+        request.page_hashes += stored.page_hashes[len(request.page_hashes) :]
+        if not any(stored.tiers.values()):
+            return True
+
+        # A choice walks all the prompt's pages. So a prompt that found no room is not tried again
+        # at every step, but only once there is more.
+        managers = self._kv_cache.managers
+        available = {name: manager.pool.num_available for name, manager in managers.items()}
+        pool = request.waits_for_pool
+        if pool and available[pool] <= search.available_at_last_try.get(pool, -1):
+            return False
+        search.available_at_last_try = available
+        self._choice = self._choose_among(stored, request)
         return True
 
     def start_load(self, request: Request) -> bool:
@@ -153,7 +172,7 @@ class TierManager:
             for pool, page_index, page_id in pages
         ]
         task = self._start_task(TierTask("load", tier_pages))
-        stored = self._searches[request].result()
+        stored = self._searches[request].future.result()
         self._loads.append(_Load(task, request, stored, pages, self._choice.num_saved_tokens))
         return True
 
@@ -211,7 +230,7 @@ class TierManager:
 
     def _forget_search(self, request: Request) -> None:
         if search := self._searches.pop(request, None):
-            search.cancel()
+            search.future.cancel()
 
     # Saving.
 

@@ -19,10 +19,6 @@ from splitflash.models.quantization.config import (
 from splitflash.models.quantization.parse_compressed_tensors import parse_compressed_tensors
 from splitflash.models.quantization.parse_gptq_awq import parse_auto_round, parse_awq, parse_gptq
 
-# Older versions of AutoGPTQ and AutoAWQ wrote these. Other tools use the same names.
-_OLDER_CONFIG_FILES = ("quantize_config.json", "quant_config.json")
-CONFIG_FILES = ("config.json", "hf_quant_config.json", *_OLDER_CONFIG_FILES)  # all that are read
-
 _SUPPORTED = (
     "These are: FP8 and NVFP4 from ModelOpt or compressed-tensors; gpt-oss's MXFP4; INT8 and INT4 "
     "from compressed-tensors, GPTQ or auto-round; and AWQ's INT4 in its gemm packing. A group of "
@@ -39,7 +35,7 @@ _MODELOPT_ACTIVATIONS: dict[str, ActivationScheme] = {
 
 def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | None:
     """Return None if no weight is quantized. Raise a `SetupError` for an unsupported scheme."""
-    config, source = _find_config(checkpoint)
+    config, source = find_raw_config(checkpoint)
     if not config:
         return None
     invalid = f"{checkpoint.name}: {source} is not valid"
@@ -56,7 +52,7 @@ def read_quantization_config(checkpoint: Checkpoint) -> QuantizationConfig | Non
         raise SetupError(f"{invalid}: {error}") from None
 
 
-def _find_config(checkpoint: Checkpoint) -> tuple[Any, str]:
+def find_raw_config(checkpoint: Checkpoint) -> tuple[Any, str]:
     """Return the checkpoint's description of its quantization, and the key or file that has it."""
     model_config = checkpoint.json("config.json")
     if config := (
@@ -67,7 +63,8 @@ def _find_config(checkpoint: Checkpoint) -> tuple[Any, str]:
         return config, "quantization_config"
     if config := checkpoint.json("hf_quant_config.json"):  # from older versions of ModelOpt
         return config, "hf_quant_config.json"
-    for file_name in _OLDER_CONFIG_FILES:
+    # Older versions of AutoGPTQ and AutoAWQ wrote these. Other tools use the same names.
+    for file_name in ("quantize_config.json", "quant_config.json"):
         config = checkpoint.json(file_name)
         if _find_method(config):
             return config, file_name
