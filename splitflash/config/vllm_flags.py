@@ -148,6 +148,7 @@ RULES: list[Rule] = [
     ),
     Sets(["--block-size X"], _copy_to("kv_cache.page_size")),
     Sets(["--enable-prefix-caching"], _copy_to("kv_cache.prefix_reuse")),
+    Sets(["--kv-offloading-size X"], _copy_to("kv_cache.host_gib")),
     Sets(["--max-num-seqs X"], _copy_to("scheduler.max_running")),
     Sets(["--max-num-batched-tokens X"], _copy_to("scheduler.max_batch_tokens")),
     Sets(["--long-prefill-token-threshold X"], _prefill_chunk),
@@ -281,9 +282,14 @@ RULES: list[Rule] = [
         unless=("1",),
     ),
     Refused(
-        ["--cpu-offload-gb X", "--kv-offloading-size X"],
-        "Weights and KV are never offloaded. For more memory, raise `--tensor-parallel-size`.",
+        ["--cpu-offload-gb X"],
+        "Weights are never offloaded. For more memory, raise `--tensor-parallel-size`.",
         unless=("0",),
+    ),
+    Refused(
+        ["--kv-offloading-backend X"],
+        "The cache tiers are built in. For a disk, use `--set kv_cache.disk_path=FOLDER`.",
+        unless=("native",),
     ),
     Refused(
         ["--runner X", "--task X", "--convert X"],
