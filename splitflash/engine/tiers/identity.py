@@ -4,12 +4,15 @@ import functools
 import hashlib
 import importlib.metadata
 import platform
+from pathlib import Path
 
 import torch
 
 from splitflash.engine.runner.model_runner import ModelRunner
 from splitflash.models.checkpoint import Checkpoint
 from splitflash.models.quantization.parse import find_raw_config
+
+_PACKAGE = Path(__file__).parents[2]
 
 
 def pool_identities(runner: ModelRunner) -> dict[str, bytes]:
@@ -50,6 +53,7 @@ def describe_arithmetic(runner: ModelRunner) -> str:
         processor = torch.cuda.get_device_name()
     facts = {
         "splitflash": _installed_version("splitflash"),
+        "code": _CODE_FINGERPRINT,
         "torch": torch.__version__,
         "triton": _installed_version("triton") if kernels.name == "triton" else None,
         "processor": processor,
@@ -73,3 +77,17 @@ def _installed_version(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:  # it runs from a copy of its sources
         return "unknown"
+
+
+def _fingerprint_code(package: Path) -> str:
+    """Hash the sources and the native kernels, which may change while the version stays."""
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*")):
+        if path.suffix in (".py", ".so") and path.is_file():
+            digest.update(bytes(path.relative_to(package)))
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:16]
+
+
+# This is taken at import. By the time the weights have loaded, the files may be a newer release's.
+_CODE_FINGERPRINT = _fingerprint_code(_PACKAGE)
