@@ -22,6 +22,7 @@ from splitflash.engine.runner.device import Device
 from splitflash.engine.sampling.grammar import Vocabulary
 from splitflash.engine.spec import EngineSpec
 from splitflash.engine.tiers.folder import check_folder
+from splitflash.engine.tiers.host import check_host_memory
 from splitflash.engine.tiers.store import PageStore
 from splitflash.kernels.driver import outdated_driver
 from splitflash.kernels.interface import Kernels
@@ -133,6 +134,7 @@ class WorkerBuilder:
         self.runner = self._runner_builder.build(spec)
         # On a CPU, a host tier would only be a second copy in the same memory.
         host_bytes = spec.tiers.host_bytes if self.runner.device.is_asynchronous else 0
+        check_host_memory(host_bytes)
         if host_bytes or self._disk_path:
             self.store = PageStore(self.runner, host_bytes, self._disk_path)
         self._vocabulary = vocabulary

@@ -10,6 +10,7 @@ from splitflash.bench.gpu.check_setup import ALL_FAST_PATHS
 from splitflash.engine.plan import PrefillChunk, StepPlan
 from splitflash.engine.request import RequestStatus
 from splitflash.engine.tiers.costs import TierCosts
+from splitflash.errors import SetupError
 from splitflash.transfer.nixl_agent import NixlTransport
 from tests.support import model_variants
 from tests.support.checkpoints import sliding_copy
@@ -320,6 +321,11 @@ def test_an_accelerator_gets_evicted_pages_back_from_host_memory(models, tmp_pat
     status = tier_status(rig)
     assert list(status.loaded_bytes) == ["host"]
     assert status.written_bytes["disk"] == status.written_bytes["host"] == status.used_bytes["host"]
+
+
+def test_a_host_tier_that_is_larger_than_the_hosts_memory_is_refused(tiny):
+    with pytest.raises(SetupError, match=r"kv_cache.host_gib=65536 is more than this host's"):
+        Rig(tiny.settings | AGGREGATED | {"kv_cache.host_gib": 65536}, fast=ALL_FAST_PATHS)
 
 
 def test_the_host_tier_keeps_within_its_budget(tiny):

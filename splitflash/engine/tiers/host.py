@@ -1,9 +1,22 @@
 """The tier in host memory, for a worker whose KV cache is on a GPU."""
 
+import os
 import threading
 from collections import OrderedDict
 
 from torch import Tensor
+
+from splitflash.errors import SetupError
+
+
+def check_host_memory(max_bytes: int) -> None:
+    """Refuse a tier that cannot fit. It fills slowly, so its worker would die only hours later."""
+    num_host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if max_bytes > num_host_bytes:
+        raise SetupError(
+            f"kv_cache.host_gib={max_bytes / 2**30:g} is more than this host's "
+            f"{num_host_bytes / 2**30:.0f} GiB of memory. Each worker takes that much, so lower it."
+        )
 
 
 class HostTier:
