@@ -3,9 +3,12 @@
 import errno
 import fcntl
 import os
+import shutil
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -156,6 +159,14 @@ def test_other_weights_another_config_or_another_drafter_miss(tiny, settings, tm
     assert cached_tokens_after_restart(settings) == 96
 
 
+def test_a_fine_tune_that_differs_in_one_bit_misses(tiny, settings, tmp_path):
+    cached_tokens_after_restart(settings)
+    tuned = shutil.copytree(tiny.model, tmp_path / "tuned")
+    weights = tuned / "model.safetensors"
+    flip_bit(weights, weights.stat().st_size // 8 * 4)
+    assert cached_tokens_after_restart(settings | {"model": str(tuned)}) == 0
+
+
 def test_rounded_activations_are_part_of_the_key(settings):
     settings |= {"dtype": "bfloat16", "quantization": "int8"}
     if not Rig(settings).decode.engine.runner.kernels.int8_activations:
@@ -170,6 +181,22 @@ def test_another_release_or_format_misses(settings, monkeypatch):
     assert cached_tokens_after_restart(settings) == 0
     monkeypatch.setattr(store, "FORMAT_VERSION", files.FORMAT_VERSION + 1)
     assert cached_tokens_after_restart(settings) == 0
+
+
+def test_other_code_under_the_same_version_misses(settings, tmp_path, monkeypatch):
+    """A `git pull` or a new build of the kernels changes no version number."""
+    package = tmp_path / "package"
+    shutil.copytree(identity._PACKAGE, package, ignore=shutil.ignore_patterns("bundled"))
+
+    def cached_tokens_after_writing(name):
+        with (package / name).open("ab") as file:
+            file.write(b"\n")
+        monkeypatch.setattr(identity, "_CODE_FINGERPRINT", identity._fingerprint_code(package))
+        return cached_tokens_after_restart(settings)
+
+    cached_tokens_after_restart(settings)
+    names = ["models/rope.pyc", "models/layers/rope.py", "kernels/cpu/_native.abi3.so"]
+    assert [cached_tokens_after_writing(name) for name in names] == [96, 0, 0]
 
 
 def test_a_salt_shares_pages_only_with_itself(settings):
@@ -294,6 +321,27 @@ def test_a_damaged_ledger_is_counted_anew(folder, ledger):
     assert pages.touch([key(number) for number in range(8)]) == set(map(key, range(4, 8)))
 
 
+def test_a_page_that_another_worker_has_just_written_is_neither_written_nor_counted_again(folder):
+    prefill, decode = (PageFiles(folder, max_bytes=2 * BLOCK) for _ in range(2))
+    prefill.write(key(0), CONTENT)
+    decode.tidy()
+    assert not decode.write(key(0), CONTENT)
+    assert decode.write(key(1), CONTENT)
+    assert len(entries(folder)) == 2 and decode.budget.used_bytes == 2 * BLOCK
+
+
+def test_failed_writes_take_no_room_from_sound_entries(folder, monkeypatch):
+    pages = PageFiles(folder, max_bytes=4 * BLOCK)
+    for number in range(3):
+        pages.write(key(number), CONTENT)
+    pages.tidy()
+    monkeypatch.setattr(files, "_write_all", Mock(side_effect=OSError(errno.EIO, "it fails")))
+    for number in range(3, 8):
+        with pytest.raises(OSError, match="it fails"):
+            pages.write(key(number), CONTENT)
+    assert (len(entries(folder, ".pa*")), pages.budget.used_bytes) == (3, 3 * BLOCK)
+
+
 def test_a_start_trims_to_a_lower_budget_and_removes_only_dead_writers_files(folder):
     pages = PageFiles(folder, max_bytes=8 * BLOCK)
     for number in range(8):
@@ -348,6 +396,43 @@ def test_a_frozen_writers_lock_stops_only_writes(settings, folder, expected, mon
     assert len(entries(folder)) == 6
 
 
+def test_a_frozen_writers_lock_is_waited_for_once_and_not_for_each_page(folder, monkeypatch):
+    pages = PageFiles(folder, max_bytes=8 * BLOCK)
+    pages.tidy()
+    clock = SimpleNamespace(sleep=Mock(), monotonic=lambda: clock.sleep.call_count)
+    monkeypatch.setattr(budget, "time", clock)
+
+    def count_waits(number):
+        before = clock.sleep.call_count
+        with pytest.raises(TimeoutError):
+            pages.write(key(number), CONTENT)
+        return clock.sleep.call_count - before
+
+    descriptor = os.open(folder / SUBFOLDER, os.O_RDONLY)
+    for first in (0, 10):  # once the lock was free again, it is worth a new wait
+        with budget.lock_folder(descriptor):
+            assert count_waits(first) > 0
+            assert count_waits(first + 1) == 0
+        assert pages.write(key(first), CONTENT)
+    os.close(descriptor)
+
+
+def test_a_crawling_disk_does_not_keep_a_batch_pinned_until_all_is_written(settings, monkeypatch):
+    rig = Rig(settings)
+    page_files = rig.ranks["decode"][0].store.disk.files
+    page_files.write = Mock(wraps=page_files.write)
+    seconds_per_write = 0.8 * disk.TIMEOUT_S  # so that no single write counts as hanging
+    clock = SimpleNamespace(perf_counter=lambda: seconds_per_write * page_files.write.call_count)
+    monkeypatch.setattr(store, "time", clock)
+    rig.paused_tier_threads.add("saver")
+    rig.generate(PROMPT, 4)
+    assert rig.decode.status().pages_in_use == 6
+
+    rig.tier_threads["decode"]["saver"].run_one()
+    rig.tick()
+    assert (page_files.write.call_count, tier_status(rig).dropped_pages) == (2, 4)
+
+
 def test_a_read_that_hangs_is_given_up_and_never_reaches_the_kv_cache(
     settings, expected, monkeypatch, caplog
 ):
@@ -379,7 +464,8 @@ def test_llm_has_saved_its_pages_when_it_returns(tiny, folder):
     def generate():
         kv_cache = {"page_size": 16, "max_tokens": 256, "disk_path": folder}
         llm = LLM(tiny.model, draft=tiny.draft, kv_cache=kv_cache, decode={"threads": 1})
-        (output,) = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=10))
+        params = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
+        (output,) = llm.generate(PROMPT, params)
         assert llm._engine.worker.status().tiers.unsaved_pages == 0
         return list(output.outputs[0].token_ids), output.num_cached_tokens
 

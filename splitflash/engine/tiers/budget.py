@@ -38,11 +38,11 @@ class _File(NamedTuple):
 
 
 @contextlib.contextmanager
-def lock_folder(folder: int) -> Iterator[None]:
+def lock_folder(folder: int, *, may_wait: bool = True) -> Iterator[None]:
     """Keep all other writers out. One that is frozen keeps its lock, so the wait has a deadline."""
     deadline = time.monotonic() + _LOCK_TIMEOUT_S
     while not try_to_lock(folder):
-        if time.monotonic() > deadline:
+        if not may_wait or time.monotonic() > deadline:
             raise TimeoutError("another process keeps the folder locked")
         time.sleep(_LOCK_POLL_S)
     try:
@@ -87,6 +87,16 @@ class Budget:
         if not self._evict_down_to(folder, self._max_bytes - num_bytes):
             raise OSError(errno.EFBIG, "other workers' writes take up all of kv_cache.disk_gib")
         self.used_bytes += num_bytes
+        self._write_ledger(folder)
+
+    def discard(self, folder: int, name: str) -> None:
+        """Delete a file whose write has failed, and give back the room that it had reserved."""
+        try:
+            self._read_ledger(folder)
+            num_bytes = _in_whole_blocks(os.lstat(name, dir_fd=folder).st_size)
+        finally:
+            os.unlink(name, dir_fd=folder)
+        self.used_bytes = max(0, self.used_bytes - num_bytes)
         self._write_ledger(folder)
 
     def give_up(self, folder: int, file_bytes: int) -> None:

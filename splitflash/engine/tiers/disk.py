@@ -37,7 +37,7 @@ class DiskTier:
         return bool(self._readers.call(self.files.read, key, page.numpy().data))
 
     def write(self, key: bytes, page: Tensor) -> bool | None:
-        """Return True if the page was written, False if another worker does that, or else None."""
+        """Return True if the page was written, False if another worker saves it, or else None."""
         return self._writer.call(self.files.write, key, page.numpy().data)
 
 

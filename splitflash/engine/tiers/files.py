@@ -11,6 +11,7 @@ import stat
 import struct
 import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from splitflash.engine.tiers.budget import (
@@ -40,9 +41,10 @@ class PageFiles:
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.path = path
         self.budget = Budget(max_bytes)
+        self._is_locked_out = False
 
     def tidy(self) -> None:
-        with open_folder(self.path, create=True) as folder, lock_folder(folder):
+        with open_folder(self.path, create=True) as folder, self._lock(folder):
             self.budget.tidy(folder)
 
     def touch(self, keys: list[bytes]) -> set[bytes]:
@@ -53,7 +55,7 @@ class PageFiles:
                 name = key.hex() + ENTRY_SUFFIX
                 # A read-only disk takes no new time, and its pages can be loaded all the same.
                 with contextlib.suppress(OSError):
-                    if _is_own_file(os.lstat(name, dir_fd=folder)):
+                    if _has_entry(folder, name):
                         found.add(key)
                         _mark_as_used(folder, name)
         return found
@@ -72,7 +74,7 @@ class PageFiles:
         return False
 
     def write(self, key: bytes, page: memoryview) -> bool:
-        """Store a page, and return False if another worker has just taken that over."""
+        """Store a page, and return False if another worker has done that or is doing it."""
         with open_folder(self.path, create=True) as folder:
             try:
                 return self._write(folder, key, page)
@@ -80,7 +82,7 @@ class PageFiles:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
             # Otherwise a disk that fills up would keep its oldest pages for good.
-            with lock_folder(folder):
+            with self._lock(folder):
                 self.budget.give_up(folder, _HEADER.size + len(page))
             return self._write(folder, key, page)
 
@@ -90,23 +92,40 @@ class PageFiles:
         partial_name = key.hex() + PARTIAL_SUFFIX
         with contextlib.ExitStack() as cleanup:
             # Files come and change their names only under the lock, so that a count misses none.
-            with lock_folder(folder):
+            with self._lock(folder):
+                # Prefill and decode come by a prompt's pages at about the same time.
+                if _has_entry(folder, name):
+                    return False
                 file = cleanup.enter_context(
                     open_file(folder, partial_name, os.O_WRONLY | os.O_CREAT)
                 )
                 if not try_to_lock(file):
                     return False
                 unless_renamed = cleanup.enter_context(contextlib.ExitStack())
-                unless_renamed.callback(os.unlink, partial_name, dir_fd=folder)
+                unless_renamed.callback(self._discard, folder, partial_name)
                 self.budget.reserve(folder, len(header) + len(page))
                 os.ftruncate(file, len(header) + len(page))
             _write_all(file, memoryview(header))
             _write_all(file, page)
             _mark_as_used(folder, partial_name)
-            with lock_folder(folder):
+            with self._lock(folder):
                 os.rename(partial_name, name, src_dir_fd=folder, dst_dir_fd=folder)
             unless_renamed.pop_all()
         return True
+
+    def _discard(self, folder: int, partial_name: str) -> None:
+        """Undo a failed write. If that fails too, the next count of the files puts it right."""
+        with contextlib.suppress(OSError), self._lock(folder):
+            self.budget.discard(folder, partial_name)
+
+    @contextlib.contextmanager
+    def _lock(self, folder: int) -> Iterator[None]:
+        """Lock the folder. A writer that is frozen with the lock is waited for only once."""
+        may_wait = not self._is_locked_out
+        self._is_locked_out = True
+        with lock_folder(folder, may_wait=may_wait):
+            self._is_locked_out = False
+            yield
 
 
 def _make_header(key: bytes, page: memoryview) -> bytes:
@@ -128,6 +147,13 @@ def _read_and_check(file: int, key: bytes, page: memoryview) -> bool:
 def _write_all(file: int, content: memoryview) -> None:
     while content:  # a disk that fills up takes a part, and only the next call says why
         content = content[os.write(file, content) :]
+
+
+def _has_entry(folder: int, name: str) -> bool:
+    try:
+        return _is_own_file(os.lstat(name, dir_fd=folder))
+    except FileNotFoundError:
+        return False
 
 
 def _is_own_file(status: os.stat_result) -> bool:

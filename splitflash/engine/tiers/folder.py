@@ -76,9 +76,8 @@ def _open_own_folder(path: Path, parent: int | None = None) -> Iterator[int]:
     _check_is_own_folder(path, os.lstat(name, dir_fd=parent))
     folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     try:
-        _check_is_own_folder(
-            path, os.fstat(folder)
-        )  # it may have been swapped since the first look
+        # It may have been swapped since the first look.
+        _check_is_own_folder(path, os.fstat(folder))
         yield folder
     finally:
         os.close(folder)

@@ -22,7 +22,7 @@ from splitflash.messages import TierName
 
 log = logging.getLogger(__name__)
 
-_MIN_LOAD_BYTES_PER_S = 20e6  # a load that is slower than this, after `TIMEOUT_S`, is given up
+_MIN_BYTES_PER_S = 20e6  # a task that is slower than this, after `TIMEOUT_S`, is given up
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +117,7 @@ class PageStore:
         """Write each page to the tiers that lack it, and count it as just used in the others."""
         result = TaskResult()
         keys = [self._key(page.pool, page.page_hash) for page in pages]
+        deadline = self._deadline(pages)
         on_disk = self.disk.touch(keys) if self.disk else set()
         for index, (page, key) in enumerate(zip(pages, keys, strict=True)):
             content = self.host.get(key) if self.host else None
@@ -126,20 +127,23 @@ class PageStore:
                     result.count("host", content.nbytes)
                 else:
                     result.failed.add(index)
-            if self.disk and key not in on_disk:
-                content = self._download(page) if content is None else content
-                was_written = self.disk.write(key, content)
-                if was_written:
-                    result.count("disk", content.nbytes)
-                elif was_written is None:
-                    result.failed.add(index)
+            if not self.disk or key in on_disk:
+                continue
+            if time.perf_counter() > deadline:
+                result.failed.add(index)
+                continue
+            content = self._download(page) if content is None else content
+            was_written = self.disk.write(key, content)
+            if was_written:
+                result.count("disk", content.nbytes)
+            elif was_written is None:
+                result.failed.add(index)
         return result
 
     def _load(self, pages: list[TierPage]) -> TaskResult:
         """Load all that can be loaded. It goes on past a damaged entry, to delete any others."""
         result = TaskResult(failed=set(range(len(pages))))
-        num_bytes = sum(self.page_bytes(page.pool) for page in pages)
-        deadline = time.perf_counter() + TIMEOUT_S + num_bytes / _MIN_LOAD_BYTES_PER_S
+        deadline = self._deadline(pages)
         for index, page in enumerate(pages):
             started_at = time.perf_counter()
             if started_at > deadline:
@@ -154,6 +158,11 @@ class PageStore:
                 result.failed.remove(index)
                 result.count(tier, self.page_bytes(page.pool), time.perf_counter() - started_at)
         return result
+
+    def _deadline(self, pages: list[TierPage]) -> float:
+        """Return when a task that starts now gives up. Requests may wait for the pages it pins."""
+        num_bytes = sum(self.page_bytes(page.pool) for page in pages)
+        return time.perf_counter() + TIMEOUT_S + num_bytes / _MIN_BYTES_PER_S
 
     def _load_page(self, page: TierPage) -> TierName | None:
         key = self._key(page.pool, page.page_hash)
