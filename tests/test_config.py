@@ -65,6 +65,12 @@ def test_off_and_none_mean_the_same_quoted_or_not(word):
     assert config.speculative.model == "none"
 
 
+@pytest.mark.parametrize("word", ["off", "none", "None", "null"])
+def test_none_is_neither_a_folder_nor_an_admin_key(tmp_path, word):
+    config = load_text(tmp_path, f"admin_key: {word}\nkv_cache: {{disk_path: {word}}}")
+    assert (config.admin_key, config.kv_cache.disk_path) == (None, None)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -17,14 +17,14 @@ _MULTIPLIERS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
-def _disabled_as(canonical_word: str) -> BeforeValidator:
-    """Return a validator that turns `off` and `none`, in any case, into `canonical_word`."""
+def _disabled_as(canonical: str | None) -> BeforeValidator:
+    """Return a validator that turns `off` and `none`, in any case, into `canonical`."""
 
     def normalize(value: Any) -> Any:
         if value is False:  # YAML reads an unquoted `off` as false
-            return canonical_word
+            return canonical
         if isinstance(value, str) and value.lower() in ("off", "none"):
-            return canonical_word
+            return canonical
         return value
 
     return BeforeValidator(normalize)
@@ -167,7 +167,7 @@ class KVCache(Section):
     gpu_memory_fraction: Annotated[float, NotBool, Field(gt=0, le=1)] = 0.9
     prefix_reuse: bool = True
     host_gib: Annotated[float, NotBool, Field(ge=0, allow_inf_nan=False)] = 0
-    disk_path: Name | None = None
+    disk_path: Annotated[Name | None, _disabled_as(None)] = None
     disk_gib: Annotated[float, NotBool, Field(gt=0, allow_inf_nan=False)] = 16
 
 
@@ -253,7 +253,7 @@ class Config(Section):
     host: Name = "127.0.0.1"
     port: Annotated[int, NotBool, Field(ge=0, le=65535)] = 8000
     api_key: Annotated[Name | None, BeforeValidator(_only_item), Field(repr=False)] = None
-    admin_key: Annotated[Name | None, Field(repr=False)] = None
+    admin_key: Annotated[Name | None, _disabled_as(None), Field(repr=False)] = None
     allowed_origins: Annotated[list[str], BeforeValidator(parse_origins)] = []
     chat_template: Name | None = None
     chat_template_kwargs: dict[str, Any] = {}
