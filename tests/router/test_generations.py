@@ -7,6 +7,7 @@ import pytest
 from splitflash.messages import AddPeer, Job, JobOutput, PeerMetadata, Submit
 from splitflash.router.dispatch.profile import WorkerProfile
 from splitflash.router.protocol.errors import ApiError
+from tests.support.scripted_router import scripted_router
 from tests.support.scripted_workers import STATS, add_worker, scripted_cluster, settle
 
 OLD = WorkerProfile(generation=0, weights="old", max_tokens=100)
@@ -134,6 +135,44 @@ def test_a_request_that_was_checked_against_the_old_length_never_reaches_a_short
         assert "max_model_len" in await error_of(dispatcher.submit([make_job("a", max_tokens=19)]))
         dispatcher.submit([make_job("b", max_tokens=18)])
         assert list(new.jobs) == ["b"]
+
+    run(scenario)
+
+
+def test_a_request_with_only_a_ceiling_gets_the_length_that_an_update_has_left():
+    async def scenario(dispatcher, old):
+        # This is an update with a pause. The new workers' length is known once they have loaded.
+        dispatcher.expect_workers([WorkerProfile(generation=1)])
+        dispatcher.drain("decode-0")
+        await asyncio.sleep(SEVERAL_POLLS_S)
+        dispatcher.submit([make_job("a", max_tokens=98)], may_shorten=True)
+        too_long = dispatcher.submit([Job("b", [1] * 20, 80)], may_shorten=True)
+
+        dispatcher.expect_workers([SHORTER])
+        new = await add_worker(dispatcher, "decode-1", profile=SHORTER)
+        assert "max_model_len" in await error_of(too_long)
+        await settle()
+        assert {job.id: job.max_tokens for job in new.jobs.values()} == {"a": 18}
+
+    run(scenario)
+
+
+def test_a_client_that_has_set_no_exact_max_tokens_has_only_a_ceiling(tiny, tmp_path):
+    chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
+    with scripted_router(tiny.model, tmp_path) as router:
+        router.server.expect_workers([WorkerProfile(max_tokens=100)])
+        for route, limit in [("/v1/chat/completions", {}), ("/v1/messages", {"max_tokens": 500})]:
+            router.job_for(route, chat | limit)
+            assert len(router.jobs[-1].prompt_token_ids) + router.jobs[-1].max_tokens == 100
+        assert router.job_for("/v1/chat/completions", chat | {"max_tokens": 500})[1] == 500
+
+
+def test_a_list_does_not_begin_on_a_prefill_worker_that_has_outlived_its_decode_workers():
+    async def scenario(dispatcher, old):
+        old_prefill = await add_worker(dispatcher, "prefill-0", profile=OLD)
+        new = await switch_to(NEW_WEIGHTS, dispatcher)
+        dispatcher.submit([make_job(job_id, max_tokens=1) for job_id in "abc"])
+        assert (list(old_prefill.jobs), list(new.jobs)) == ([], ["a"])
 
     run(scenario)
 

@@ -43,7 +43,11 @@ class RequestHandler:
         )
         self.reply = new_reply(model, request, self._processor)
         self._submitted_at = time.monotonic()
-        self._collector = dispatcher.submit(request.jobs, output_limit(request))
+        body = request.body
+        may_shorten = body.requested_max_tokens is None or body.max_tokens_is_ceiling
+        self._collector = dispatcher.submit(
+            request.jobs, output_limit(request), may_shorten=may_shorten
+        )
 
     async def whole_reply(self) -> Json:
         """Wait until every choice has finished, and return the reply."""

@@ -224,14 +224,20 @@ class Dispatcher:
         if self._queue.is_full:
             raise ApiError("The queue is full. Try again shortly.", status=429)
 
-    def submit(self, jobs: list[Job], output_limit: OutputLimit | None = None) -> OutputCollector:
+    def submit(
+        self, jobs: list[Job], output_limit: OutputLimit | None = None, *, may_shorten: bool = False
+    ) -> OutputCollector:
         """Start one request. The outputs of all its choices go to the collector.
 
-        The first job enters the queue now, and the others as room frees.
+        The first job enters the queue now, and the others as room frees. `may_shorten` says that
+        `max_tokens` is only a ceiling, which gives way if an update has lowered max_model_len.
         """
         self.check_queue_has_room()
         num_tokens = max(len(job.prompt_token_ids) + job.max_tokens for job in jobs)
-        request = OpenRequest(deque(jobs), output_limit, Requirements(num_tokens))
+        min_num_tokens = num_tokens
+        if may_shorten:
+            min_num_tokens = max(len(job.prompt_token_ids) for job in jobs) + 1
+        request = OpenRequest(deque(jobs), output_limit, Requirements(num_tokens), min_num_tokens)
         self._requests[request.collector] = request
         self._enter_next_job(request)
         self._schedule_dispatch()
@@ -286,8 +292,12 @@ class Dispatcher:
         """Send a job to a worker, and return whether one could take it."""
         if state.is_suspect and not self._has_room_for_suspect(state):
             return False
+        self._shorten_to_fit(state.request)
         job = state.job
         requirements = state.request.requirements
+        num_tokens_left = requirements.num_tokens - len(job.prompt_token_ids)
+        if job.max_tokens > num_tokens_left:
+            job = replace(job, max_tokens=num_tokens_left)
         if state.output_token_ids:
             if not self._registry.decode_workers_for(requirements):
                 return False  # This spares copying the tokens of every job that waits.
@@ -313,6 +323,15 @@ class Dispatcher:
         peer_name = assignment.prefill_worker.name if assignment.is_disaggregated else None
         assignment.owner.send(Submit(job, prefill_worker=peer_name, is_failover=state.has_moved))
         return True
+
+    def _shorten_to_fit(self, request: OpenRequest) -> None:
+        """Lower the length of a request that has not begun, if no worker will have room for it."""
+        profiles = self._registry.expected_profiles
+        if not profiles or request.requirements.weights is not None:
+            return
+        max_num_tokens = max(profile.max_tokens for profile in profiles)
+        if request.min_num_tokens <= max_num_tokens < request.requirements.num_tokens:
+            request.requirements = Requirements(max_num_tokens)
 
     def _has_room_for_suspect(self, state: _JobState) -> bool:
         suspects = [state, *self._running_suspects]
@@ -430,6 +449,7 @@ class Dispatcher:
             for state, deadline in self._unassigned_deadlines.items():
                 oldest_deadlines.setdefault(state.request, deadline)
             for request, deadline in oldest_deadlines.items():
+                self._shorten_to_fit(request)
                 if reason := self._reason_to_stop_waiting(request.requirements, deadline):
                     self._fail(request, ApiError(reason, status=503))
             await asyncio.sleep(_POLL_INTERVAL_S)

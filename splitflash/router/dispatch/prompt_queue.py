@@ -35,6 +35,8 @@ class OpenRequest:
     waiting_jobs: deque[Job]  # These prompts have not entered the queue yet.
     output_limit: OutputLimit | None
     requirements: Requirements  # All its prompts and choices run on the same weights.
+    # If an update lowers max_model_len before it begins, its `num_tokens` may fall to this.
+    min_num_tokens: int
     collector: OutputCollector = field(default_factory=OutputCollector)
     submitted_at: float = field(default_factory=time.monotonic)
     open_job_ids: set[str] = field(default_factory=set)  # These are all choices that have entered.

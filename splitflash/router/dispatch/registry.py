@@ -109,10 +109,12 @@ class WorkerRegistry:
                 and len(job.prompt_token_ids) <= worker.address.profile.max_tokens
             ]
 
-        if prefill_workers and job.max_tokens == 1:
+        if job.max_tokens == 1:
             # Prefill samples the only token, so no page needs to travel.
-            worker = self._choose(prefill_workers, job, computes_prompt=True)
-            return Assignment(owner=worker, prefill_worker=worker)
+            owners = [each for each in prefill_workers if self._may_own(each, requirements)]
+            if owners:
+                worker = self._choose(owners, job, computes_prompt=True)
+                return Assignment(owner=worker, prefill_worker=worker)
 
         decode_workers = self.decode_workers_for(requirements)
         if not decode_workers:
@@ -127,6 +129,16 @@ class WorkerRegistry:
             return Assignment(owner=owner, prefill_worker=owner)
         prefill_worker = self._choose(reachable, job, computes_prompt=True)
         return Assignment(owner=owner, prefill_worker=prefill_worker)
+
+    def _may_own(self, prefill_worker: WorkerConnection, requirements: Requirements) -> bool:
+        """Keep a request from beginning on weights whose decode workers an update has retired.
+
+        A prefill worker does not stay for the rest of a list, so nothing could finish it.
+        """
+        if requirements.weights is not None:
+            return True
+        weights = prefill_worker.address.profile.weights
+        return self.expects_worker_for(Requirements(requirements.num_tokens, weights))
 
     def _peers_of(self, worker: WorkerConnection) -> list[WorkerConnection]:
         return [other for other in self.loads if _are_peers(worker, other)]
