@@ -34,9 +34,9 @@ class Client:
         self.url = url.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
         if bearer_key := api_key or admin_key:
-            self._headers["Authorization"] = f"Bearer {bearer_key}"
+            self._headers["Authorization"] = f"Bearer {_header_value(bearer_key)}"
         if api_key and admin_key:  # Both are sent, since the server may have only one of them.
-            self._headers["X-Api-Key"] = admin_key
+            self._headers["X-Api-Key"] = _header_value(admin_key)
 
     def json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """POST `body` to `path`, or GET `path` if there is no body, and return the answer."""
@@ -93,6 +93,14 @@ class Client:
                 f"no server answers at {self.url} ({getattr(error, 'reason', error)}). "
                 "Start one with `splitflash serve`, or give its --url."
             ) from None
+
+
+def _header_value(key: str) -> str:
+    """Return a key's UTF-8 bytes as the Latin-1 text that urllib sends unchanged."""
+    key_bytes = key.encode(errors="surrogateescape").strip()
+    if len(key_bytes.splitlines()) > 1:  # urllib's own error would print the key.
+        raise SetupError("a key cannot have a line break in it")
+    return key_bytes.decode("latin-1")
 
 
 def _error_message(error: urllib.error.HTTPError) -> str:

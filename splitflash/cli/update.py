@@ -1,5 +1,6 @@
 """Implements `splitflash update`, which replaces a running server's workers while it serves."""
 
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -8,14 +9,15 @@ from typing import Annotated, Any
 from rich.console import Console
 from typer import Exit, Option
 
-from splitflash.cli.options import AdminKey, Flags, Url
+from splitflash.cli.options import AdminKey, Flags
 from splitflash.client import DEFAULT_URL, Client, RefusedError
 from splitflash.config.load import given_settings
-from splitflash.config.schema import Settings
+from splitflash.config.schema import Config, Settings
 from splitflash.errors import SetupError
 
 _POLL_INTERVAL_S = 0.2
 _INTERRUPTED_STATUS = 130
+_LOOPBACK_BY_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def update(
@@ -28,7 +30,14 @@ def update(
         ),
     ] = False,
     wait: Annotated[bool, Option(help="Wait until the update has ended.")] = True,
-    url: Url = DEFAULT_URL,
+    url: Annotated[
+        str | None,
+        Option(
+            help="The server's address. Without it, the settings' host and port are used.",
+            envvar="SPLITFLASH_URL",
+            show_default=DEFAULT_URL,
+        ),
+    ] = None,
     admin_key: AdminKey = None,
     # With these flags of `serve`, its command line can be repeated. A change is refused by name.
     topology: Annotated[str | None, Option(hidden=True)] = None,
@@ -47,7 +56,9 @@ def update(
         api_key=api_key,
         allowed_origins=allowed_origins or None,
     )
-    client = Client(url, config.api_key, admin_key or config.admin_key)
+    # A server without an admin key says that updates are off only to a client with the API key.
+    api_key = config.api_key or os.environ.get("SPLITFLASH_API_KEY")
+    client = Client(url or _server_url(config), api_key, admin_key or config.admin_key)
     settings = with_absolute_paths(given_settings(config))
     console = Console(highlight=False, markup=False, soft_wrap=True)
     progress = client.json("/update", {"settings": settings, "allow_pause": allow_pause})
@@ -62,6 +73,14 @@ def update(
     if progress["state"] == "failed":
         raise SetupError(f"the update has failed: {progress['error']}")
     console.print(progress["summary"])
+
+
+def _server_url(config: Config) -> str:
+    """Return where a server with these settings listens, as seen from its own host."""
+    host = _LOOPBACK_BY_WILDCARD.get(config.host, config.host)
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{config.port}"
 
 
 def with_absolute_paths(settings: Settings) -> Settings:

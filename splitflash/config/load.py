@@ -41,6 +41,8 @@ _SECTION_PATHS = {_parent_path(path) for path in _SETTING_PATHS} - {""}
 # The user chooses the keys under these paths: the names of Ray resources, or of Jinja variables.
 _OPEN_PATHS = {path for path in _SETTING_PATHS if path.endswith((".resources", "_kwargs"))}
 _MAPPING_PATHS = _SECTION_PATHS | _OPEN_PATHS
+# No message may quote the value of these settings, since messages end up in logs.
+_SECRET_NAME = re.compile(r"(api|admin)[-_]key")
 
 
 class _LiteralLoader(yaml.SafeLoader):
@@ -162,7 +164,10 @@ def _read_file(file: Path) -> tuple[Settings, Locations]:
         root_node = yaml.compose(text, _LiteralLoader)  # only nodes know their lines
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        message = f"{file}, line {line}: not valid YAML: {error.problem}"
+        problem = error.problem
+        if _SECRET_NAME.match("".join(text.splitlines()[line - 1 : line])):
+            problem = "put the key in quotes"
+        message = f"{file}, line {line}: not valid YAML: {problem}"
         if "'\\t'" in str(error.problem):
             message += " (indent with spaces, not tabs)"
         raise SetupError(message) from None
@@ -234,7 +239,10 @@ def _explain_invalid_value(errors: list[ErrorDetails]) -> tuple[str, str]:
     for error in errors:
         if _path_of_error(error) == path:
             requirements.append(re.sub(r"^(Input|String|Value error,) ", "", error["msg"]))
-    return path, f"{', or '.join(requirements)} (got {errors[0]['input']!r})"
+    problem = ", or ".join(requirements)
+    if _SECRET_NAME.fullmatch(path):
+        return path, problem
+    return path, f"{problem} (got {errors[0]['input']!r})"
 
 
 def _path_of_error(error: ErrorDetails) -> str:

@@ -7,6 +7,7 @@ from fastapi import Request
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from splitflash.errors import SetupError
 from splitflash.router.api.http import error_response
 from splitflash.router.protocol.errors import ApiError
 
@@ -18,7 +19,11 @@ class Key:
     """Recognizes one key in a request's headers, in constant time."""
 
     def __init__(self, key: str) -> None:
-        self._digest = hashlib.sha256(key.encode()).digest()
+        # A key that was read from a file often ends in a line break, which no header can carry.
+        stripped_key = key.encode().strip()
+        if not stripped_key:  # It would match a request that has no key.
+            raise SetupError("api_key and admin_key cannot be blank")
+        self._digest = hashlib.sha256(stripped_key).digest()
 
     def is_in(self, scope: Scope) -> bool:
         """Accept OpenAI's header or Anthropic's. A client may send both, with a dummy in one."""
@@ -29,7 +34,7 @@ class Key:
 
     def _matches(self, key: str) -> bool:
         # Digests are compared, so that the time taken does not even reveal the key's length.
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+        digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
         return hmac.compare_digest(digest, self._digest)
 
 
