@@ -62,8 +62,9 @@ class Generation:
     @property
     def has_surplus(self) -> bool:
         """This is true while it has more workers than are wanted, be they starting or draining."""
+        # The states are read in the order in which a worker has them, so none slips between two.
         starting = Replicas({role: each.num_starting for role, each in self._start_states.items()})
-        return bool(self._draining or self.serving + starting - self.wanted)
+        return bool(self.serving + starting - self.wanted or self._draining)
 
     @property
     def is_as_wanted(self) -> bool:

@@ -19,7 +19,7 @@ from splitflash.cluster.rollout import Replicas, Step, plan_rollout
 from splitflash.cluster.room import Room
 from splitflash.cluster.supervisor import Supervisor
 from splitflash.cluster.worker_pool import WorkerPool
-from splitflash.config.changes import apply_changes
+from splitflash.config.changes import apply_changes, overruling_paths
 from splitflash.config.load import given_settings, load_config
 from splitflash.config.schema import Config, Settings
 from splitflash.errors import SetupError
@@ -96,7 +96,8 @@ class Updater:
             summary = self._update(config, changes, allow_pause)
             log.info("Update %d has succeeded. %s", number, summary)
             result = _Progress(number, "succeeded", summary=summary)
-        except Exception as error:
+        # A panic in a Rust library is no Exception, and must end the update too.
+        except BaseException as error:
             if self._is_shutting_down:
                 log.info("Update %d is abandoned, since the server shuts down", number)
                 result = _Progress(number, "failed", error="the server is shutting down")
@@ -134,7 +135,7 @@ class Updater:
             is_unforeseen = not isinstance(error, SetupError)
             log.warning("The update is rolled back: %s", error, exc_info=is_unforeseen)
             raise SetupError(f"{_sentence(error)} {self._roll_back(old, new, room)}") from None
-        return self._summarize(old.pool, pool)
+        return self._summarize(old.pool, pool, changes)
 
     def _prepare_pool(self, config: Config, changes: Settings) -> WorkerPool:
         """Make every refusal that needs no weights, and return a pool that has no worker yet."""
@@ -253,7 +254,7 @@ class Updater:
         log.info("Update %d: %s", self._progress.generation, step)
         self._progress = replace(self._progress, step=step)
 
-    def _summarize(self, old: WorkerPool, new: WorkerPool) -> str:
+    def _summarize(self, old: WorkerPool, new: WorkerPool, changes: Settings) -> str:
         is_same = old.profile("decode").weights == new.profile("decode").weights
         weights = "the same weights as before" if is_same else "new weights"
         drafter = new.deployment.engines["decode"].drafter
@@ -261,6 +262,8 @@ class Updater:
         summary = f"The server runs {new.config.model}, with {weights} and {drafting}."
         if new.config.model != self._first_model.name:
             summary += f" Its name in the API is still {self._first_model.name}."
+        if paths := overruling_paths(new.config, changes):
+            summary += f" A role's own setting wins, and these have stayed: {', '.join(paths)}."
         return " ".join([summary, *new.deployment.notes])
 
 

@@ -41,9 +41,23 @@ def apply_changes(running: Config, changes: Settings, in_effect: Settings) -> Co
     kept = given_settings(running)
     for path in _paths_of_replaced_checkpoints(kept, changes):
         kept.pop(path, None)
+    for path in _paths_of_replaced_resources(kept, changes):
+        del kept[path]
     unchanging = _FIXED_PATHS | _REPLICA_PATHS
     changes = {path: value for path, value in changes.items() if _setting(path) not in unchanging}
     return load_config(flags=kept | changes)
+
+
+def overruling_paths(config: Config, changes: Settings) -> list[str]:
+    """Return the roles' own settings that an update has kept, and that hide one of its changes."""
+    given = given_settings(config)
+    paths = []
+    for path, value in changes.items():
+        for role in config.roles:
+            own_path = f"{role}.{path}"
+            if own_path not in changes and given.get(own_path, value) != value:
+                paths.append(own_path)
+    return paths
 
 
 def _refuse_fixed_settings(running: Config, requested: Config, in_effect: Settings) -> None:
@@ -78,6 +92,16 @@ def _paths_of_replaced_checkpoints(kept: Settings, changes: Settings) -> list[st
             # A role's own drafter would overrule the one that is now given for both.
             for each_prefix in [prefix] if prefix else ("", *_ROLE_PREFIXES):
                 paths += [each_prefix + key for key in DRAFTER_PATHS]
+    return paths
+
+
+def _paths_of_replaced_resources(kept: Settings, changes: Settings) -> list[str]:
+    """A role's resources change as a whole. Otherwise a worker would need the old ones as well."""
+    paths = []
+    for role_prefix in _ROLE_PREFIXES:
+        prefix = f"{role_prefix}resources."
+        if any(path.startswith(prefix) for path in changes):
+            paths += [path for path in kept if path.startswith(prefix)]
     return paths
 
 

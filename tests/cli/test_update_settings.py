@@ -11,7 +11,7 @@ from splitflash.assembly.deployment import resolve
 from splitflash.assembly.models import find_models
 from splitflash.assembly.served_model import served_model, worker_profile
 from splitflash.cli.update import with_absolute_paths
-from splitflash.config.changes import apply_changes
+from splitflash.config.changes import apply_changes, overruling_paths
 from splitflash.config.load import given_settings, load_config
 from splitflash.errors import SetupError
 from tests.support.checkpoints import VOCAB, edited_copy
@@ -52,6 +52,25 @@ def after(changes, in_effect=None):
 def test_what_is_left_out_stays_unless_it_describes_a_replaced_checkpoint(changes, dropped):
     kept = {path: value for path, value in RUNNING.items() if path not in dropped}
     assert after(changes) == kept | changes
+
+
+def test_a_roles_resources_are_replaced_as_a_whole():
+    running = load_config(flags={"prefill.resources.a100": 1, "decode.resources.a100": 1})
+    config = apply_changes(running, {"decode.resources.h100": 1}, {})
+    assert (config.prefill.resources, config.decode.resources) == ({"a100": 1}, {"h100": 1})
+
+
+@pytest.mark.parametrize(
+    ("changes", "paths"),
+    [
+        ({"scheduler.max_running": 128}, ["decode.scheduler.max_running"]),
+        ({"scheduler.max_running": 64}, []),
+        ({"scheduler.max_running": 128, "decode.scheduler.max_running": 64}, []),
+    ],
+)
+def test_a_kept_setting_of_a_role_is_named_if_it_hides_a_change(changes, paths):
+    config = apply_changes(load_config(flags={"decode.scheduler.max_running": 64}), changes, {})
+    assert overruling_paths(config, changes) == paths
 
 
 def test_vllms_names_work_too():
@@ -133,6 +152,14 @@ def test_a_model_that_reads_text_otherwise_is_refused_by_name(tiny, tmp_path, co
     if edit:
         edit(tmp_path)
     with pytest.raises(SetupError, match=f"differs from the running model in its {name}"):
+        find_next(tiny, tmp_path)
+
+
+def test_a_tokenizer_that_makes_its_library_panic_is_refused(tiny, tmp_path):
+    path = Path(edited_copy(tiny.model, tmp_path), "tokenizer.json")
+    normalizer = {"type": "Precompiled", "precompiled_charsmap": None}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"normalizer": normalizer}))
+    with pytest.raises(SetupError, match="cannot load the tokenizer"):
         find_next(tiny, tmp_path)
 
 

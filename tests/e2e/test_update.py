@@ -267,6 +267,17 @@ def test_a_lone_worker_without_room_changes_only_if_requests_may_wait(tiny, othe
 
 
 @pytest.mark.slow
+def test_a_request_without_max_tokens_waits_out_a_pause_that_lowers_the_length(tiny):
+    settings = room_for(1) | {"decode.scheduler.max_running": 4}
+    with AdminServer(tiny.settings | settings, "--topology=aggregated") as server:
+        server.begin_update({"max_model_len": 64, "scheduler.max_running": 8}, allow_pause=True)
+        eventually(lambda: server.step().startswith("Starting"), 60)
+        reply = server.generate(PROMPTS[0], None, ignore_eos=True)
+        assert ids(reply) == tiny.ref(PROMPTS[0], 64 - len(PROMPTS[0]))
+        assert "stayed: decode.scheduler.max_running" in server.wait_for_update()["summary"]
+
+
+@pytest.mark.slow
 def test_files_replaced_in_place_serve_only_after_an_update(tiny, other, tmp_path):
     settings = {"model": edited_copy(tiny.model, tmp_path)}
     with AdminServer(tiny.settings | settings, "--topology=aggregated") as server:

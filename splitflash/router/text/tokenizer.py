@@ -28,7 +28,9 @@ class Tokenizer:
         try:
             self._hf_tokenizer = _load_hf_tokenizer(folder)
             self._backend = self._hf_tokenizer.backend_tokenizer
-        except Exception as error:  # transformers and tokenizers raise many types.
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Besides errors of many types, tokenizers may panic.
             raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
