@@ -257,8 +257,8 @@ class Updater:
     def _summarize(self, old: WorkerPool, new: WorkerPool, changes: Settings) -> str:
         is_same = old.profile("decode").weights == new.profile("decode").weights
         weights = "the same weights as before" if is_same else "new weights"
-        drafter = new.deployment.engines["decode"].drafter
-        drafting = f"the drafter {drafter.checkpoint.name}" if drafter else "no drafter"
+        drafter = served_model(new.config, new.models, new.deployment).drafter
+        drafting = f"the drafter {drafter.model or drafter.method}" if drafter else "no drafter"
         summary = f"The server runs {new.config.model}, with {weights} and {drafting}."
         if new.config.model != self._first_model.name:
             summary += f" Its name in the API is still {self._first_model.name}."

@@ -270,11 +270,14 @@ def test_a_lone_worker_without_room_changes_only_if_requests_may_wait(tiny, othe
 def test_a_request_without_max_tokens_waits_out_a_pause_that_lowers_the_length(tiny):
     settings = room_for(1) | {"decode.scheduler.max_running": 4}
     with AdminServer(tiny.settings | settings, "--topology=aggregated") as server:
-        server.begin_update({"max_model_len": 64, "scheduler.max_running": 8}, allow_pause=True)
+        changes = {"max_model_len": 64, "scheduler.max_running": 8, "speculative.model": "ngram"}
+        server.begin_update(changes, allow_pause=True)
         eventually(lambda: server.step().startswith("Starting"), 60)
         reply = server.generate(PROMPTS[0], None, ignore_eos=True)
         assert ids(reply) == tiny.ref(PROMPTS[0], 64 - len(PROMPTS[0]))
-        assert "stayed: decode.scheduler.max_running" in server.wait_for_update()["summary"]
+        summary = server.wait_for_update()["summary"]
+        assert "the drafter ngram" in summary
+        assert "stayed: decode.scheduler.max_running" in summary
 
 
 @pytest.mark.slow
