@@ -6,6 +6,7 @@ import pytest
 
 from splitflash.config.load import (
     load_config,
+    override,
     parse_assignment,
     parse_topology,
     setting_paths,
@@ -63,6 +64,13 @@ def test_off_and_none_mean_the_same_quoted_or_not(word):
     config = load_config(flags=flags | parse_assignment(f"speculative.model={word}"))
     assert config.transfer.draft_kv == "off"
     assert config.speculative.model == "none"
+
+
+def test_a_role_can_be_pinned_by_a_nodes_address(tmp_path):
+    resources = {"node:192.0.2.11": 0.01}
+    config = load_text(tmp_path, "decode:\n  resources: {'node:192.0.2.11': 0.01}")
+    assert config.decode.resources == resources
+    assert override(config, {"port": 1}).decode.resources == resources
 
 
 @pytest.mark.parametrize("word", ["off", "none", "None", "null"])

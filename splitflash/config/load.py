@@ -79,14 +79,15 @@ def load_config(file: Path | None = None, flags: Mapping[str, Any] | None = None
     for path, value in (file_settings | flag_settings).items():
         if path in _MAPPING_PATHS and value is None:
             continue  # this is a heading whose keys are all commented out
-        if path not in _SETTING_PATHS and _parent_path(path) not in _OPEN_PATHS:
+        section_path, key = _split_off_key(path)
+        if path not in _SETTING_PATHS and section_path not in _OPEN_PATHS:
             raise error_at(path, _explain_unknown_path(path))
-        *parents, key = path.split(".")
+        parents = section_path.split(".") if section_path else []
         branch = tree
         for parent in parents:
             branch = branch.setdefault(parent, {})
             if not isinstance(branch, dict):
-                raise error_at(path, f"{_parent_path(path)} should be names and values")
+                raise error_at(path, f"{section_path} should be names and values")
         branch[key] = value
     try:
         return Config.model_validate(tree)
@@ -124,6 +125,15 @@ def parse_topology(text: str) -> Settings:
     if match := re.fullmatch(r"(\d+)P(\d+)D", text, re.IGNORECASE):
         return {"prefill.replicas": int(match[1]), "decode.replicas": int(match[2])}
     raise SetupError(f"a --topology is `aggregated`, or has the form 2P3D, not {text!r}")
+
+
+def _split_off_key(path: str) -> tuple[str, str]:
+    """Return a path's section and key. A resource's name may have dots, as Ray's node:IP has."""
+    role, separator, resource_name = path.partition(".resources.")
+    if separator:
+        return f"{role}.resources", resource_name
+    section_path, _, key = path.rpartition(".")
+    return section_path, key
 
 
 def _in_our_names(given: Settings, locations: Locations) -> tuple[Settings, Locations]:
