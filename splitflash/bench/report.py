@@ -4,7 +4,8 @@ import importlib.util
 import json
 import os
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,9 +38,10 @@ class Report:
     plot_file: Path | None = None
 
     def __post_init__(self) -> None:
-        for path in (self.json_file, self.plot_file):
-            if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
-                raise SetupError(f"cannot write {path}: name a file in a folder that exists")
+        for path in self._files:
+            _check_writable(path)
+        if len({path.resolve() for path in self._files}) < len(self._files):
+            raise SetupError("--json and --plot name the same file")
         if self.plot_file is None:
             return
         if self.plot_file.suffix.lower() not in _CHART_SUFFIXES:
@@ -47,6 +49,17 @@ class Report:
             raise SetupError(f"--plot writes a file that ends in one of {suffixes}")
         if importlib.util.find_spec("matplotlib") is None:
             raise SetupError("--plot needs matplotlib. Install it with `pip install matplotlib`.")
+
+    @property
+    def _files(self) -> list[Path]:
+        return [path for path in (self.json_file, self.plot_file) if path]
+
+    def refuse_to_replace(self, input_file: Path | None) -> None:
+        """Raise SetupError if the report would replace a file that the benchmark reads."""
+        for path in self._files:
+            with suppress(OSError):  # the reader says what is wrong with an input
+                if input_file and path.is_file() and path.samefile(input_file):
+                    raise SetupError(f"cannot write {path}: it is an input of this command")
 
     def show(
         self,
@@ -60,19 +73,47 @@ class Report:
         `columns` are by heading. `method` says how the runs were made, and goes into the JSON file.
         `draw` fills the chart's empty figure.
         """
-        _print_table(runs, columns)
+        print_table(runs, columns)
+        self.save(runs, method, draw)
+
+    def save(
+        self, runs: list[Run], method: dict[str, Any], draw: Callable[["Figure"], None]
+    ) -> None:
+        """Write the files as `show` does, and print nothing."""
         if self.json_file:
             document = method | {"processor": _describe_processor(), "runs": runs}
-            self.json_file.write_text(json.dumps(document, indent=2) + "\n")
+            with _writing(self.json_file):
+                self.json_file.write_text(json.dumps(document, indent=2) + "\n")
         if self.plot_file:
             from matplotlib.figure import Figure
 
             figure = Figure(figsize=(9, 3.2), layout="constrained")
             draw(figure)
-            figure.savefig(self.plot_file, dpi=150)
+            with _writing(self.plot_file):
+                figure.savefig(self.plot_file, dpi=150)
 
 
-def _print_table(runs: list[Run], columns: Mapping[str, Column]) -> None:
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _check_writable(path: Path) -> None:
+    """Raise SetupError unless the file can be written. It is left as it was."""
+    with _writing(path):
+        if path.is_dir() or not path.parent.is_dir():
+            raise SetupError(f"cannot write {path}: name a file in a folder that exists")
+        if not path.exists():
+            path.touch()
+            path.resolve().unlink()  # the path may be a link to a file that is yet to be made
+        elif not os.access(path, os.W_OK):  # opening a named pipe would end its reader's input
+            raise SetupError(f"cannot write {path}: it is read-only")
+
+
+def print_table(runs: list[Run], columns: Mapping[str, Column]) -> None:
     first_heading, *other_headings = columns
     table = Table()
     table.add_column(first_heading, no_wrap=True)
@@ -81,7 +122,7 @@ def _print_table(runs: list[Run], columns: Mapping[str, Column]) -> None:
     for run in runs:
         table.add_row(*(_cell(column, run) for column in columns.values()))
     # In a narrow terminal rich would cut figures short, so it is told that the table fits.
-    console = Console()
+    console = Console(markup=False, emoji=False)  # a cell may have a name that the user gave
     console.width = console.measure(table, options=console.options.update_width(999)).maximum
     console.print(table)
 

@@ -197,11 +197,13 @@ def _summarize(results: _ServerResults, settings: LoadSettings) -> Run:
 def _draw(runs: list[Run], results: dict[str, _ServerResults], figure: "Figure") -> None:
     """Draw each server's throughput, and the distributions of its two latencies."""
     rate_axes, first_token_axes, gap_axes = figure.subplots(1, 3)
-    for run in runs:
-        bar = rate_axes.barh(run["name"], run["tokens_per_s"])
+    for row, run in enumerate(runs):
+        bar = rate_axes.barh(row, run["tokens_per_s"])
         rate_axes.bar_label(bar, fmt="%.1f", padding=3)
         first_token_axes.ecdf(results[run["name"]].first_token_times_ms)
         gap_axes.ecdf(results[run["name"]].gaps_ms)
+    # matplotlib would take a name with two dollar signs for a formula.
+    rate_axes.set_yticks(range(len(runs)), [run["name"] for run in runs], parse_math=False)
     rate_axes.invert_yaxis()
     rate_axes.margins(x=0.25)
     rate_axes.set(title="Tokens/s")

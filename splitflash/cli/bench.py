@@ -27,12 +27,6 @@ PromptFile = Annotated[Path | None, Option(help=PROMPT_FILE_HELP, metavar="FILE"
 NumPrompts = Annotated[int | None, Option(min=1, help="Use only this many prompts.")]
 PlotFile = Annotated[Path | None, Option("--plot", help="Write a chart here.", metavar="FILE")]
 IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Always run to --max-tokens.")]
-FirstTokenLimit = Annotated[
-    float, Option(min=0, help="Goodput's limit on the time to the first token.")
-]
-GapLimit = Annotated[
-    float, Option(min=0, help="Goodput's limit on the longest gap between chunks.")
-]
 
 
 def acceptance(
@@ -49,6 +43,7 @@ def acceptance(
 
     config = flags.load()
     report = Report(json_file, plot_file)
+    report.refuse_to_replace(prompts)
     its_prompts = read_prompts_or_chats(prompts)[:num_prompts]
     from splitflash.bench.acceptance import Workload, bench_acceptance
 
@@ -122,8 +117,12 @@ def serve(
     long_prompt_pause_s: Annotated[
         float, Option(min=0, max=3600, help="The pause before each long prompt.")
     ] = 1.0,
-    first_token_limit_ms: FirstTokenLimit = 2000,
-    gap_limit_ms: GapLimit = 200,
+    first_token_limit_ms: Annotated[
+        float, Option(min=0, help="Goodput's limit on the time to the first token.")
+    ] = 2000,
+    gap_limit_ms: Annotated[
+        float, Option(min=0, help="Goodput's limit on the longest gap between chunks.")
+    ] = 200,
     silence_limit_s: Annotated[
         float,
         Option(min=0.1, max=MAX_SILENCE_S, help="A stream fails after so long without output."),
@@ -139,6 +138,7 @@ def serve(
     if prompts and prompt_tokens:
         raise SetupError("--prompt-tokens takes the place of --prompts. Give one of them.")
     report = Report(json_file, plot_file)
+    report.refuse_to_replace(prompts)
     clients = _make_clients(url or [DEFAULT_URL], api_key or [])
     concurrency = concurrency or 1
 

@@ -151,6 +151,13 @@ def test_what_cannot_be_measured_is_refused(bench, flags, cause):
         bench(["refused"], *flags)
 
 
+def test_a_servers_name_is_no_formula_in_the_chart(bench, tmp_path):
+    first, _ = bench(["1"])
+    name = "$2_or_$3"
+    bench(["1"], f"--url={name}={first['url']}", f"--plot={tmp_path}/out.svg")
+    assert name in (tmp_path / "out.svg").read_text()
+
+
 def test_a_chat_is_sent_with_its_tools(bench, requests):
     chat = {
         "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1"}],
