@@ -71,4 +71,4 @@ def test_plan_fails_if_nothing_meets_the_goal_with_one_sharded_role_and_tiny_ans
     assert plan["recommended"] is None
     assert plan["workers"] == {"decode": "2 cores"}
     assert "even on idle workers" in result.stdout
-    assert "no prefill worker was measured" in result.stdout
+    assert "prefill.replicas is 0" in result.stdout

@@ -24,7 +24,7 @@ from splitflash.bench.report import Report
 from splitflash.cluster.ray_instance import ray_instance
 from splitflash.cluster.worker_pool import WorkerPool
 from splitflash.config.load import override
-from splitflash.config.schema import Config, RoleName, Settings
+from splitflash.config.schema import Config, KVCache, RoleName, Settings
 from splitflash.messages import Job
 from splitflash.router.text.served_model import ServedModel
 from splitflash.wire import Keys
@@ -70,6 +70,7 @@ def measured_config(config: Config) -> Config:
             settings[f"{role}.threads"] = num_threads
         # An earlier run's pages would pass for prefix hits, and ours would crowd a server's out.
         settings[f"{role}.kv_cache.disk_path"] = None
+        settings[f"{role}.kv_cache.disk_gib"] = KVCache().disk_gib  # or it would be called idle
     return override(config, settings)
 
 
@@ -110,11 +111,7 @@ def _measure(
         )
 
         log.info("Timing decode steps")
-        mean_len = round(
-            statistics.mean(traffic.prompt_lens) + statistics.mean(traffic.answer_lens)
-        )
-        num_fitting = int(1 / decode_shape.share_of_cache(mean_len))
-        wave_sizes = measure.choose_wave_sizes(min(decode_shape.limits.max_running, num_fitting))
+        wave_sizes = measure.choose_wave_sizes(decode_shape.max_requests(traffic.mean_total_len))
 
         def time_decode(*, with_handoff: bool) -> DecodeCost:
             source = measure.decoding_jobs(answers, deployment.max_length, from_start=with_handoff)

@@ -1,5 +1,6 @@
 """Shows a plan: what was measured, a table of topologies, the recommendation, and a chart."""
 
+import math
 import statistics
 from dataclasses import asdict
 from functools import partial
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from splitflash.bench.plan.search import Planner
 from splitflash.bench.plan.simulation import Cluster
 from splitflash.bench.plan.topology import Topology
-from splitflash.bench.report import Column, Report, Run
+from splitflash.bench.report import Column, Report, Run, print_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 _JSON_VERSION = 1
 _BUSY_ROUTER = 0.7
 _PLOTTED_LOADS = (0.02, 0.2, 0.4, 0.6, 0.75, 0.9)  # shares of a topology's saturated rate
+_MAX_STRETCH = 10  # a goal's line that is further out would flatten the curves, and is left out
+_OPAQUE = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # or a goal's line crosses a figure
 
 
 def show_plan(planner: Planner, report: Report, method: dict[str, Any]) -> Topology | None:
@@ -44,18 +47,21 @@ def show_plan(planner: Planner, report: Report, method: dict[str, Any]) -> Topol
     )
     columns: dict[str, Column] = {
         "Topology": "{name}",
-        "First, ms": partial(_cell, "{first_token_p50_ms:.0f}"),
-        "p90": partial(_cell, "{first_token_p90_ms:.0f}"),
-        "Longest\ngap, p90": partial(_cell, "{longest_gap_p90_ms:.0f}"),
+        _size_heading(planner.cluster): "{size}",
+        "First\ntoken\np50, ms": partial(_cell, "{first_token_p50_ms:.0f}"),
+        "First\ntoken\np90, ms": partial(_cell, "{first_token_p90_ms:.0f}"),
+        "Longest\ngap\np90, ms": partial(_cell, "{longest_gap_p90_ms:.0f}"),
         "Within\nlimits": partial(_cell, "{within_limits:.1%}"),
-        "Most\nreq/s": "{max_rate:.2f}",
+        "Max req/s\nwithin\nlimits": lambda run: _format_rate(run["max_rate"]),
         "Saturated\ntokens/s": "{saturated_tokens_per_s:.0f}",
         "Verdict": "{verdict}",
     }
-    report.show(runs, columns, document, partial(_draw, planner, topologies))
+    print_table(runs, columns)
     if any(topology.is_extrapolated for topology in topologies):
         print("* Extrapolated: only one worker of each role was measured.")
-    print("", *conclusion, sep="\n")
+    print("", *conclusion, sep="\n", flush=True)
+    # The files come last, so that a full disk does not cost the user the result.
+    report.save(runs, document, partial(_draw, planner, topologies))
     return recommended
 
 
@@ -81,6 +87,7 @@ def _run(planner: Planner, topology: Topology) -> Run:
         "topology": topology.flag,
         "prefill_workers": topology.num_prefill,
         "decode_workers": topology.num_decode,
+        "size": planner.size(topology),
         "extrapolated": topology.is_extrapolated,
         "verdict": _verdict(planner, topology),
         "tokens_per_s": min(rate, saturated_rate) * mean_answer_len,
@@ -113,16 +120,34 @@ def _cell(template: str, run: Run) -> str:
     return "-" if run["verdict"] == "overloaded" else template.format(**run)
 
 
+def _size_heading(cluster: Cluster) -> str:
+    if cluster.shapes["decode"].device == "cuda":
+        return "GPUs"
+    return "Cores" if all(shape.num_threads for shape in cluster.shapes.values()) else "Ranks"
+
+
+def _format_rate(rate: float) -> str:
+    """Keep two significant digits of a low rate, which a large model on a CPU has."""
+    return f"{rate:.2g}" if 0 < rate < 0.1 else f"{rate:.2f}"
+
+
 def _measurements(cluster: Cluster) -> list[str]:
     profile = cluster.profile
     traffic = profile.traffic
     prompt_len = statistics.median_low(traffic.prompt_lens)
     num_cached = min(traffic.num_cached_tokens, prompt_len - 1)
-    workers = [f"{shape.describe()} for {role}" for role, shape in cluster.shapes.items()]
+    kinds = {"prefill": "prefill", "decode": "decode or aggregated"}
+    workers = [
+        f"{shape.describe()} for each {kinds[role]} worker"
+        for role, shape in cluster.shapes.items()
+    ]
+    num_computed = prompt_len - num_cached
     prefill = (profile.handoff or profile.local).prefill
-    prefill_s = prefill.step_s + prefill.chunk_s(num_cached, prompt_len - num_cached)
+    limits = cluster.shapes["prefill" if profile.handoff else "decode"].limits
+    num_steps = math.ceil(num_computed / min(limits.prefill_chunk, limits.max_batch_tokens))
+    prefill_s = num_steps * prefill.step_s + prefill.chunk_s(num_cached, num_computed)
     lines = [
-        f"Workers   {', and '.join(workers)} (also when aggregated), shared with nothing else",
+        f"Workers   {', and '.join(workers)}",
         f"Prompts   {len(traffic.prompt_lens)}, with a median of {prompt_len} tokens, "
         f"{num_cached} of them cached",
         f"Answers   {len(traffic.answer_lens)}, with a mean of "
@@ -131,14 +156,14 @@ def _measurements(cluster: Cluster) -> list[str]:
     ]
     if handoff := profile.handoff:
         lines.append(
-            f"Hand-off  {handoff.bytes_per_token * prompt_len / 2**20:.1f} MiB, which adds "
-            f"{handoff.delay_s(prompt_len) * 1e3:.0f} ms"
+            f"Hand-off  {handoff.bytes_per_token * num_computed / 2**20:.1f} MiB of KV, which "
+            f"adds {handoff.delay_s(prompt_len) * 1e3:.0f} ms to the first token"
         )
     points = profile.decode.points
     for step in sorted({points[0], points[-1]}):
         lines.append(
             f"Decode    {step.seconds * 1e3:.1f} ms a step at a batch of {step.batch_size:.0f}, "
-            f"with an acceptance length of {step.tokens_per_request:.2f}"
+            f"and {step.tokens_per_request:.2f} tokens a step for each request"
         )
     router = profile.router
     lines.append(
@@ -160,7 +185,7 @@ def _conclusion(
     if not aggregated:
         lines.append(f"Aggregated: {_why_none(planner, Topology(0, 1))}")
     if not planner.cluster.profile.handoff:
-        lines.append("Disaggregated: not considered, since no prefill worker was measured.")
+        lines.append("Disaggregated: not considered, since prefill.replicas is 0.")
     elif not disaggregated:
         lines.append(f"Disaggregated: {_why_none(planner, Topology(1, 1))}")
     return lines
@@ -173,9 +198,12 @@ def _recommendation(planner: Planner, topology: Topology) -> list[str]:
         if has_workers and shape.device == "cpu" and shape.num_threads:
             flags.append(f"--set {role}.threads={shape.num_threads}")
     basis = ", which is extrapolated" if topology.is_extrapolated else ""
+    roles = ""
+    if topology.num_prefill:
+        roles = f" ({topology.num_prefill} prefill and {topology.num_decode} decode)"
     lines = [
-        f"Recommended: {topology}{basis}. It keeps to the limits up to "
-        f"{planner.max_rate(topology):.2f} requests a second.",
+        f"Recommended: {topology}{roles}{basis}. It keeps to the limits up to "
+        f"{_format_rate(planner.max_rate(topology))} requests a second.",
         f"Serve it with your flags and: {' '.join(flags)}",
     ]
     router_busy = planner.predict(topology, planner.goal.rate).router_busy
@@ -215,22 +243,28 @@ def _draw(planner: Planner, topologies: list[Topology], figure: "Figure") -> Non
     goal = planner.goal
     rate_axes, first_token_axes, gap_axes = figure.subplots(1, 3)
     for row, topology in enumerate(topologies):
-        bar = rate_axes.barh(row, planner.max_rate(topology))
-        rate_axes.bar_label(bar, fmt="%.2f", padding=3)
+        max_rate = planner.max_rate(topology)
+        bar = rate_axes.barh(row, max_rate)
+        rate_axes.bar_label(bar, [_format_rate(max_rate)], padding=3, bbox=_OPAQUE)
         rates = [load * planner.saturated_rate(topology) for load in _PLOTTED_LOADS]
+        # With these points, a line agrees with the table, and crosses a limit where its bar ends.
+        rates += [rate for rate in (max_rate, goal.rate) if planner.keeps_up(topology, rate)]
+        rates.sort()
         predictions = [planner.predict(topology, rate) for rate in rates]
         first_token_axes.plot(rates, [each.first_token_p90_ms for each in predictions], ".-")
         gap_axes.plot(rates, [each.longest_gap_p90_ms for each in predictions], ".-")
     rate_axes.set_yticks(range(len(topologies)), map(_label, topologies))
     rate_axes.invert_yaxis()
-    rate_axes.set(title="Most within the limits", xlabel="Requests/s (*: extrapolated)")
+    rate_axes.set(title="Max rate within limits", xlabel="Requests/s (*: extrapolated)")
     first_token_axes.set(title="First token, p90, ms", xlabel="Requests/s")
     gap_axes.set(title="Longest gap, p90, ms", xlabel="Requests/s (dashed: the goal)")
     goal_style: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
     for axes in (rate_axes, first_token_axes, gap_axes):
-        axes.axvline(goal.rate, **goal_style)
+        if goal.rate <= _MAX_STRETCH * axes.get_xlim()[1]:
+            axes.axvline(goal.rate, **goal_style)
     rate_axes.margins(x=0.25)
-    first_token_axes.axhline(goal.first_token_limit_ms, **goal_style)
-    gap_axes.axhline(goal.gap_limit_ms, **goal_style)
-    first_token_axes.set_ylim(bottom=0)
-    gap_axes.set_ylim(bottom=0)
+    limits_ms = {first_token_axes: goal.first_token_limit_ms, gap_axes: goal.gap_limit_ms}
+    for axes, limit_ms in limits_ms.items():
+        if limit_ms <= _MAX_STRETCH * axes.get_ylim()[1]:
+            axes.axhline(limit_ms, **goal_style)
+        axes.set_ylim(bottom=0)

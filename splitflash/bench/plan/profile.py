@@ -156,6 +156,10 @@ class Traffic:
     answer_lens: list[int]
     num_cached_tokens: int  # a prompt's usual prefix hit, such as a shared system prompt
 
+    @property
+    def mean_total_len(self) -> int:
+        return round(np.mean(self.prompt_lens) + np.mean(self.answer_lens))
+
 
 @dataclass(frozen=True)
 class Profile:

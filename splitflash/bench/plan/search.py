@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from splitflash.bench.plan.simulation import Cluster, Outcome, simulate
+from splitflash.bench.plan.simulation import Cluster, simulate, simulate_saturation
 from splitflash.bench.plan.topology import Topology
 
 _MIN_REQUESTS = 2000
@@ -16,7 +16,8 @@ _REQUESTS_PER_WORKER = 300
 # Closer to saturation, the queue of a real server grows for longer than a simulation lasts.
 _MAX_LOAD = 0.95
 _NUM_BISECTIONS = 6
-_IDLE_RATE = 1e-6  # no request then meets another
+# No request then meets another. At a far lower rate, a step would be lost in the clock's rounding.
+_IDLE_RATE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -87,22 +88,21 @@ class Planner:
         if not self.cluster.profile.handoff or not self.meets_goal(Topology(1, 1), _IDLE_RATE):
             return None
         max_workers = self.goal.max_workers
-        # Equal numbers give a bound for each role, so that no simulation is needlessly large.
         even = self._first_passing([Topology(n, n) for n in range(1, max_workers)])
         if even is None:
             return None
+        # The roles share one budget for misses, so one more of either may spare many of the other.
+        # No topology that is smaller than the even one has more than this plenty.
+        least_size = min(shape.size for shape in self.cluster.shapes.values())
+        plenty = min(self.size(even) // least_size, max_workers - 1)
         counts = range(1, even.num_decode + 1)
-        few_prefill = self._first_passing([even._replace(num_prefill=n) for n in counts]) or even
-        few_decode = self._first_passing([even._replace(num_decode=n) for n in counts]) or even
+        few_prefill = self._first_passing([Topology(n, plenty) for n in counts]) or even
+        few_decode = self._first_passing([Topology(plenty, n) for n in counts]) or even
 
-        # The roles share one budget for latency, so more of one may spare one of the other.
-        min_prefill = max(1, few_prefill.num_prefill - 1)
-        min_decode = max(1, few_decode.num_decode - 1)
         passing: list[Topology] = []
-        for num_prefill in range(min_prefill, max_workers):
-            row = [
-                Topology(num_prefill, n) for n in range(min_decode, max_workers - num_prefill + 1)
-            ]
+        for num_prefill in range(few_prefill.num_prefill, max_workers):
+            counts = range(few_decode.num_decode, max_workers - num_prefill + 1)
+            row = [Topology(num_prefill, n) for n in counts]
             if passing:
                 row = [each for each in row if self.size(each) <= self.size(passing[-1])]
             if found := self._first_passing(row):
@@ -127,14 +127,11 @@ class Planner:
             start = last + 1
         return None
 
-    def _simulate(self, topology: Topology, rate: float) -> Outcome:
-        num_requests = max(_MIN_REQUESTS, _REQUESTS_PER_WORKER * max(topology))
-        return simulate(self.cluster, topology, rate, num_requests)
-
     def _saturated_rate(self, topology: Topology) -> float:
         """Return the requests a second that a topology completes if its queue is never empty."""
-        outcome = self._simulate(topology, math.inf)
-        return len(outcome.requests) / outcome.seconds
+        if not topology.num_prefill and topology.num_decode > 1:
+            return topology.num_decode * self.saturated_rate(Topology(0, 1))
+        return simulate_saturation(self.cluster, topology, _num_requests(topology))
 
     def _max_rate(self, topology: Topology) -> float:
         """Return the highest rate within the limits, or 0 if no rate that was tried is."""
@@ -156,7 +153,11 @@ class Planner:
         return low
 
     def _predict(self, topology: Topology, rate: float) -> Prediction:
-        outcome = self._simulate(topology, rate)
+        rate = max(rate, _IDLE_RATE)
+        # By Little's law, the open requests fall at least in proportion to the rate.
+        load = min(rate / self.saturated_rate(topology), 1)
+        num_open = math.ceil(load * self.cluster.num_slots(topology))
+        outcome = simulate(self.cluster, topology, rate, _num_requests(topology), num_open)
         requests = outcome.requests
         first_token_ms = 1e3 * np.array(
             [each.first_token_at - each.arrived_at for each in requests]
@@ -169,10 +170,8 @@ class Planner:
         has_timely_first_token = first_token_ms <= self.goal.first_token_limit_ms
         has_short_gaps = longest_gap_ms <= self.goal.gap_limit_ms
 
-        seconds = outcome.seconds
-        busy = {role: busy_s / seconds for role, busy_s in outcome.busy_s.items()}
         router = self.cluster.profile.router
-        router_s = sum(router.request_s + each.num_chunks * router.chunk_s for each in requests)
+        mean_num_chunks = float(np.mean([each.num_chunks for each in requests]))
         return Prediction(
             first_token_p50_ms=float(np.median(first_token_ms)),
             first_token_p90_ms=float(np.percentile(first_token_ms, 90)),
@@ -181,7 +180,11 @@ class Planner:
             within_first_token_limit=float(has_timely_first_token.mean()),
             within_gap_limit=float(has_short_gaps.mean()),
             within_limits=float((has_timely_first_token & has_short_gaps).mean()),
-            prefill_busy=busy.get("prefill"),
-            decode_busy=busy["decode"],
-            router_busy=router_s / seconds,
+            prefill_busy=outcome.busy.get("prefill"),
+            decode_busy=outcome.busy["decode"],
+            router_busy=rate * (router.request_s + mean_num_chunks * router.chunk_s),
         )
+
+
+def _num_requests(topology: Topology) -> int:
+    return max(_MIN_REQUESTS, _REQUESTS_PER_WORKER * max(topology))

@@ -28,13 +28,13 @@ _ROUNDING = 1e-9
 class SimulatedRequest:
     """Holds a request's sizes, and the times that a client would see."""
 
-    arrived_at: float
     prompt_len: int
     answer_len: int
+    arrived_at: float = 0.0
     first_token_at: float = 0.0
     finished_at: float = 0.0
     longest_gap_s: float = 0.0
-    num_chunks: int = 1
+    num_chunks: float = 1
 
 
 class Clock:
@@ -44,14 +44,18 @@ class Clock:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = []
         self._counter = itertools.count()  # events of one time keep their order
+        self._is_stopped = False
 
     def call_at(self, time: float, function: Callable[..., None], *arguments: object) -> None:
         heapq.heappush(self._events, (time, next(self._counter), function, arguments))
 
     def run(self) -> None:
-        while self._events:
+        while self._events and not self._is_stopped:
             self.now, _, function, arguments = heapq.heappop(self._events)
             function(*arguments)
+
+    def stop(self) -> None:
+        self._is_stopped = True
 
 
 class _Run(NamedTuple):
@@ -60,7 +64,12 @@ class _Run(NamedTuple):
     started_at: float
     num_steps: int
     step_s: float
-    tokens_per_step: float  # for each decoding request
+    tokens_per_step: float  # for each decoding request, on average
+    steps_per_turn: float  # above 1 if a step's tokens are too few for all that decode
+
+    @property
+    def longest_gap_s(self) -> float:
+        return math.ceil(self.steps_per_turn) * self.step_s
 
 
 @dataclass(order=True)
@@ -69,7 +78,7 @@ class _Decoding:
 
     ends_at_progress: float
     num_earlier_runs: int = field(compare=False)
-    num_earlier_steps: int = field(compare=False)
+    num_earlier_turns: float = field(compare=False)
     request: SimulatedRequest = field(compare=False)
     on_finished: Callable[[], None] = field(compare=False)
 
@@ -86,6 +95,7 @@ class SimulatedWorker:
         self._shape = shape
         self._prefill_cost = prefill
         self._decode_step = functools.cache(decode.at)
+        self._share_of_cache = functools.cache(shape.share_of_cache)
 
         self._waiting: deque[tuple[float, Callable[[], None]]] = deque()
         self._num_admitted = 0
@@ -98,17 +108,17 @@ class SimulatedWorker:
         self._run: _Run | None = None
         # All requests of a step gain as many tokens, so one count serves for them all.
         self._progress = 0.0
-        self._num_steps = 0
-        self._step_s_by_run: list[float] = []
+        self._num_turns = 0.0
+        self._longest_gap_s_by_run: list[float] = []
 
     def reserve(self, num_tokens: int, on_admitted: Callable[[], None]) -> None:
         """Queue for a slot, and for the pages of so many tokens."""
-        self._waiting.append((self._shape.share_of_cache(num_tokens), on_admitted))
+        self._waiting.append((self._share_of_cache(num_tokens), on_admitted))
         self._admit()
 
     def release(self, num_tokens: int) -> None:
         self._num_admitted -= 1
-        self._cache_in_use -= self._shape.share_of_cache(num_tokens)
+        self._cache_in_use -= self._share_of_cache(num_tokens)
         self._admit()
 
     def prefill(self, start: int, end: int, on_done: Callable[[], None]) -> None:
@@ -146,32 +156,45 @@ class SimulatedWorker:
 
     def _start_run(self) -> None:
         """Plan steps up to the next change: the end of an answer, or of a chunk."""
-        batch_size = len(self._decoding) + len(self._joining)
-        if not batch_size and not self._prefilling:
+        num_decoding = len(self._decoding) + len(self._joining)
+        if not num_decoding and not self._prefilling:
             self._is_idle = True
             return
 
-        step = self._decode_step(batch_size) if batch_size else _NO_DECODES
+        step = _NO_DECODES
+        steps_per_turn = 1.0
+        if num_decoding:
+            step = self._decode_step(min(num_decoding, self._max_decodes(num_decoding)))
+            steps_per_turn = num_decoding / step.batch_size
         step_s = step.seconds
         if self._prefilling:
             # A mixed step reads the weights once, so it has one fixed cost and not two.
             step_s = max(step_s, self._prefill_cost.step_s)
-            step_s += self._schedule_chunks(math.ceil(batch_size * (1 + step.drafts_per_request)))
+            num_decode_tokens = math.ceil(step.batch_size * (1 + step.drafts_per_request))
+            step_s += self._schedule_chunks(num_decode_tokens)
         self._start_decoding(first_step_ends_at=self._clock.now + step_s)
 
         num_steps = 1
+        tokens_per_step = step.tokens_per_request / steps_per_turn
         if not self._prefilling:
             num_tokens_left = self._decoding[0].ends_at_progress - self._progress
-            num_steps = max(1, math.ceil(num_tokens_left / step.tokens_per_request - _ROUNDING))
-        self._set_run(_Run(self._clock.now, num_steps, step_s, step.tokens_per_request))
+            num_steps = max(1, math.ceil(num_tokens_left / tokens_per_step - _ROUNDING))
+        self._set_run(_Run(self._clock.now, num_steps, step_s, tokens_per_step, steps_per_turn))
+
+    def _max_decodes(self, num_decoding: int) -> int:
+        """As in the scheduler, decodes leave a quarter of a step to prompts, and may take turns."""
+        limits = self._shape.limits
+        backlog = sum(prompt.num_unscheduled_prefill_tokens for prompt in self._prefilling)
+        num_drafts = round(self._decode_step(num_decoding).drafts_per_request)
+        return limits.max_decodes(num_drafts, min(backlog, limits.max_batch_tokens // 4))
 
     def _start_decoding(self, first_step_ends_at: float) -> None:
         for request, on_finished in self._joining:
             request.longest_gap_s = first_step_ends_at - request.first_token_at
             item = _Decoding(
                 ends_at_progress=self._progress + request.answer_len - 1,
-                num_earlier_runs=len(self._step_s_by_run),
-                num_earlier_steps=self._num_steps,
+                num_earlier_runs=len(self._longest_gap_s_by_run),
+                num_earlier_turns=self._num_turns,
                 request=request,
                 on_finished=on_finished,
             )
@@ -181,7 +204,7 @@ class SimulatedWorker:
     def _schedule_chunks(self, num_decode_tokens: int) -> float:
         """Give prompts the tokens that decodes have left, and return what they add to the step."""
         limits = self._shape.limits
-        budget = max(limits.max_batch_tokens - num_decode_tokens, limits.max_batch_tokens // 4, 1)
+        budget = max(limits.max_batch_tokens - num_decode_tokens, 1)
         sizes = choose_chunk_sizes(list(self._prefilling), budget, limits.prefill_chunk)
         seconds = 0.0
         for prompt, size in sizes.items():
@@ -195,15 +218,15 @@ class SimulatedWorker:
         self._run = None
         self.busy_s += run.num_steps * run.step_s
         self._progress += run.num_steps * run.tokens_per_step
-        self._num_steps += run.num_steps
-        self._step_s_by_run.append(run.step_s)
+        self._num_turns += run.num_steps / run.steps_per_turn
+        self._longest_gap_s_by_run.append(run.longest_gap_s)
 
         while self._decoding and self._decoding[0].ends_at_progress <= self._progress + _ROUNDING:
             item = heapq.heappop(self._decoding)
             request = item.request
-            longest_step_s = max(self._step_s_by_run[item.num_earlier_runs :])
-            request.longest_gap_s = max(request.longest_gap_s, longest_step_s)
-            request.num_chunks += self._num_steps - item.num_earlier_steps
+            longest_gap_s = max(self._longest_gap_s_by_run[item.num_earlier_runs :])
+            request.longest_gap_s = max(request.longest_gap_s, longest_gap_s)
+            request.num_chunks += self._num_turns - item.num_earlier_turns
             item.on_finished()
         for prompt in list(self._prefilling):
             if not prompt.num_unscheduled_prefill_tokens:

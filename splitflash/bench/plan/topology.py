@@ -54,6 +54,10 @@ class WorkerShape:
             return "the default threads of a host like the measured one"
         return "1 core" if self.size == 1 else f"{self.size} cores"
 
+    def max_requests(self, num_tokens: int) -> int:
+        """Return how many requests of so many tokens a worker can hold at once."""
+        return min(self.limits.max_running, int(1 / self.share_of_cache(num_tokens)))
+
     def share_of_cache(self, num_tokens: int) -> float:
         """Return the largest share of any pool that a request of so many tokens holds."""
         shares = []
