@@ -17,7 +17,7 @@ def without_request_logs() -> Iterator[None]:
     old_level = router_log.level
     router_log.setLevel(logging.WARNING)
     try:
-        with redirect_stderr(_LineFilter(sys.stderr)):  # type: ignore[type-var]
+        with redirect_stderr(_LineFilter(sys.stderr)):
             yield
     finally:
         router_log.setLevel(old_level)
