@@ -88,7 +88,7 @@ class Placement:
             return
         problem = self.shortfall(roles)
         if problem is None:
-            free = _format_resources(ray.available_resources())
+            free = _format_resources(_without_rays_own(ray.available_resources()))
             problem = f"other jobs hold the cluster, which has {free} free."
         raise SetupError(f"{problem} Nothing came in cluster.placement_timeout_s={timeout_s:g}.")
 
@@ -194,9 +194,13 @@ def _fits(claim: Resources, free: Resources) -> bool:
 
 
 def _format_resources(resources: Resources) -> str:
-    parts = []
-    for name, amount in resources.items():
-        is_of_a_placement_group = "_group_" in name
-        if not name.startswith(_RAYS_OWN_RESOURCES) and not is_of_a_placement_group:
-            parts.append(f"{amount:g} {name}")
-    return ", ".join(parts)
+    return ", ".join(f"{amount:g} {name}" for name, amount in resources.items())
+
+
+def _without_rays_own(resources: Resources) -> Resources:
+    """Leave out what Ray adds for each node and placement group, which would bury the rest."""
+    return {
+        name: amount
+        for name, amount in resources.items()
+        if not name.startswith(_RAYS_OWN_RESOURCES) and "_group_" not in name
+    }

@@ -24,3 +24,8 @@ def test_what_is_missing_is_named():
 def test_a_workers_resources_must_be_on_one_node():
     nodes = [{"CPU": 1, "GPU": 1}, {"CPU": 1, "fast": 1}]
     assert "1 fast on one node" in shortfall([("decode", FAST_GPU)], nodes)
+
+
+def test_an_address_that_no_node_has_is_named():
+    nodes = [{"CPU": 1, "node:192.0.2.10": 1}]
+    assert "0 node:192.0.2.11 in all" in shortfall([("decode", {"node:192.0.2.11": 0.01})], nodes)
