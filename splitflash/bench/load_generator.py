@@ -138,13 +138,12 @@ class LoadGenerator:
         self, prompts: Sequence[Prompt], requests_per_s: float, seed: int
     ) -> list[RequestResult]:
         """Send all prompts as Poisson arrivals. No request waits for an earlier one's answer."""
-        rng = random.Random(seed)
-        due_at = time.perf_counter()
+        delays_s = arrival_times_s(len(prompts), requests_per_s, seed)
+        started_at = time.perf_counter()
         pending = []
         with ThreadPool(len(prompts)) as pool:
-            for prompt in prompts:
-                due_at += rng.expovariate(requests_per_s)
-                time.sleep(max(due_at - time.perf_counter(), 0))
+            for prompt, delay_s in zip(prompts, delays_s, strict=True):
+                time.sleep(max(started_at + delay_s - time.perf_counter(), 0))
                 pending.append(pool.apply_async(self.send, [prompt]))
             return [result.get() for result in pending]
 
@@ -170,6 +169,17 @@ class LoadGenerator:
         finally:
             stop.set()
         sender.join()
+
+
+def arrival_times_s(num_requests: int, requests_per_s: float, seed: int) -> list[float]:
+    """Return the times of Poisson arrivals, scaled so that the run as a whole has just that rate.
+
+    Unscaled, 40 arrivals miss their rate by 16% in a typical run, which changes every latency.
+    """
+    rng = random.Random(seed)
+    times = list(itertools.accumulate(rng.expovariate(1) for _ in range(num_requests)))
+    duration_s = num_requests / requests_per_s
+    return [each / times[-1] * duration_s for each in times]
 
 
 def _has_text(choice: dict[str, Any]) -> bool:
