@@ -1,7 +1,9 @@
 """`bench serve` measures two fake servers. Times get only lower bounds, which load cannot break."""
 
 import contextlib
+import itertools
 import json
+import statistics
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from typer.testing import CliRunner
 
+from splitflash.bench.load_generator import arrival_times_s
 from splitflash.cli.bench import app
 from splitflash.errors import SetupError
 
@@ -133,6 +136,13 @@ def test_long_prompts_are_sent_beside_poisson_arrivals_and_never_repeat(bench, r
     prompts_to_a = [prompt for model, prompt in requests if model == "a"]
     distinct_long_prompts = {tuple(prompt) for prompt in prompts_to_a if len(prompt) == 50}
     assert run["long_prompts"] == len(distinct_long_prompts) > 0
+
+
+def test_a_short_run_has_its_rate_and_the_gaps_stay_exponential():
+    assert arrival_times_s(40, 0.25, seed=0)[-1] == pytest.approx(160)
+    times_s = arrival_times_s(4000, 2, seed=0)
+    gaps_s = [later - earlier for earlier, later in itertools.pairwise(times_s)]
+    assert statistics.stdev(gaps_s) == pytest.approx(0.5, rel=0.1)
 
 
 @pytest.mark.parametrize(
